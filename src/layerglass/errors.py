@@ -16,6 +16,14 @@ def one_line(error: BaseException, limit: int = 240) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
+def refuse_newer(subject: str, version: int, known: int) -> None:
+    """`subject` is as in "a.json: the report". A version that is no number raises TypeError."""
+    if version > known:
+        raise LayerglassError(
+            f"{subject} is from a newer layerglass (version {version}; this one reads {known}); upgrade layerglass"
+        )
+
+
 def require(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say which extra brings it."""
     try:

@@ -13,12 +13,12 @@ from layerglass.errors import LayerglassError
 
 def write_atomically(path: Path, content: bytes, mode: int | None = None) -> None:
     """Replace `path` in one step, so that a failed write leaves what was there."""
-    partial = path.parent / f".{path.name}.{os.getpid()}.partial"
+    partial = path.parent / f".{os.urandom(8).hex()}.partial"  # Short, and another one in each thread.
     try:
         try:
             if mode is not None:
-                partial.touch()
-                partial.chmod(mode)
+                partial.touch(mode)
+                partial.chmod(mode)  # Whatever the umask took away.
             partial.write_bytes(content)
             partial.replace(path)
         finally:

@@ -63,3 +63,8 @@ def test_a_mapping_pairs_inputs_and_outputs(tmp_path):
     golden, suspect = write("g.onnx", "a", "b", "score"), write("s.onnx", "q", "p", "value")
     assert layerglass.diff(golden, suspect).verdict == "diverged"
     assert layerglass.diff(golden, suspect, mapping={"a": "p", "b": "q", "score": "value"}).verdict == "match"
+    for name, text in (("a.json", '{"a": "p", "b": "q"}'), ("a.YAML", "\ufeffa: p\r\nb: q\r\n")):
+        (tmp_path / name).write_bytes(text.encode())
+        assert layerglass.diff(golden, suspect, mapping=tmp_path / name).verdict == "match"
+    with pytest.raises(layerglass.LayerglassError, match="not a mapping of names"):
+        layerglass.diff(golden, suspect, mapping={"a": 1})

@@ -103,7 +103,7 @@ def test_notes_and_preferences(stored, monkeypatch):
 )
 def test_a_newer_file_is_refused(stored, file, read):
     (stored / file).write_text(json.dumps({**json.loads((stored / file).read_bytes()), "version": 99}))
-    with pytest.raises(layerglass.LayerglassError, match="version 99; upgrade"):
+    with pytest.raises(layerglass.LayerglassError, match=r"newer layerglass \(version 99"):
         read(stored)
 
 
@@ -112,7 +112,7 @@ def test_a_newer_checkpoint_is_refused(stored):
     with safe_open(checkpoint.path, "pt") as file:
         tensors, header = {name: file.get_tensor(name).clone() for name in file.keys()}, file.metadata()  # noqa: SIM118
     save_file(tensors, checkpoint.path, {**header, "version": "99"})
-    with pytest.raises(layerglass.LayerglassError, match="version 99; upgrade"):
+    with pytest.raises(layerglass.LayerglassError, match=r"newer layerglass \(version 99"):
         checkpoint.load(Net())
 
 
@@ -122,4 +122,4 @@ def test_a_newer_log_is_refused(stored, monkeypatch):
         said = " ".join(layerglass.read_run(stored / "run-1").problems)
     except layerglass.LayerglassError as error:
         said = str(error)
-    assert "version 1; upgrade" in said
+    assert "newer layerglass (version 1" in said

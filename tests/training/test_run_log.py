@@ -194,7 +194,7 @@ def test_version_1_opens_and_a_later_version_is_refused(tmp_path):
     assert log.lineage["checkpoints"][0]["step"] == 2
     later = pa.schema({"other": pa.int8()}, metadata={"format": "layerglass-run", "version": "2"})
     (tmp_path / "layerglass.1.rank0.ab.arrows").write_bytes(later.serialize().to_pybytes())
-    with pytest.raises(LayerglassError, match="version 2; upgrade"):
+    with pytest.raises(LayerglassError, match=r"newer layerglass \(version 2"):
         read_run(tmp_path)
 
 

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +9,7 @@ import click
 
 from layerglass.cli._options import PATH, examples, input_options, refuse_overwriting, with_media
 from layerglass.cli._terminal import progress_bar, show
-from layerglass.errors import LayerglassError, one_line
+from layerglass.errors import LayerglassError
 from layerglass.files import to_json
 from layerglass.formats.recordings import is_recording
 
@@ -40,7 +37,7 @@ _EXAMPLES = examples(
 @click.option("--suspect-device", metavar="DEVICE", help="PyTorch device of the suspect, such as cuda.")
 @click.option("--golden-provider", metavar="NAME", help="ONNX Runtime provider of the golden.")
 @click.option("--suspect-provider", metavar="NAME", help="ONNX Runtime provider of the suspect, such as cuda.")
-@click.option("--map", "maps", multiple=True, metavar="GOLDEN=SUSPECT", help="Pair two names; or a JSON file of pairs.")
+@click.option("--map", "maps", multiple=True, metavar="GOLDEN=SUSPECT", help="Pair two names; or a file of pairs.")
 @click.option("--ignore", multiple=True, metavar="PATTERN", help="Never blame this node, module, operator or output.")
 @click.option("--tolerance", type=float, help="The relative error allowed per step, in place of the expected noise.")
 @click.option(
@@ -96,57 +93,26 @@ def command(golden: str, suspect: str | None, output: Path | None, as_json: bool
 
 def _compare(golden: str, suspect: str | None, settings: dict[str, Any], for_viewer: bool) -> Report:
     from layerglass.diagnosis.run import Options
-    from layerglass.diffing.inquiry import GIVEN, Extras, inquire
-    from layerglass.inputs.files import read_inputs
-    from layerglass.runners.model import Placement, open_model
+    from layerglass.diffing.dispatch import Selection, compare
+    from layerglass.diffing.given import Files
+    from layerglass.diffing.inquiry import Extras
+    from layerglass.runners.model import Placement
 
-    files = settings["files"]
-    inputs = {} if files[1:] else read_inputs(files)  # Whether several files are one set depends on the models.
-    extras = Extras(*(settings[name] for name in ("sweep", "save_input", "advise", "target_error", "repro")))
+    def some(*names: str) -> dict[str, Any]:
+        return {name: settings[name] for name in names}
+
     changes = settings["suspect_dtype"], settings["weights"]
     placements = (
         Placement(settings["golden_device"], settings["golden_provider"]),
         Placement(settings["suspect_device"], settings["suspect_provider"], *changes),
     )
-
-    def inputs_for(folder: str | None) -> dict[str, Any] | None:
-        return with_media(inputs, settings, folder)
-
     with progress_bar() as progress:
-        choice = tuple(settings[name] for name in ("step", "rank", "tensors", "scheduler", "jobs"))
-        if suspect is None or is_recording(golden) or is_recording(suspect) or choice != (None, None, (), None, None):
-            from layerglass.postmortem.api import Request, diff_recordings
-
-            extras.refuse_for_recordings()
-            inputs = read_inputs(files)
-            request = Request(*choice, settings["maps"], settings["ignore"], settings["tolerance"], progress)  # type: ignore[call-arg]
-            return diff_recordings(golden, suspect, request, placements, inputs_for, settings["backward"])
-        mapping = _mapping(settings["maps"])
-        options = Options(settings["backward"], mapping, settings["ignore"], settings["tolerance"], progress)
-        options = dataclasses.replace(options, accumulates=for_viewer)
-        models = open_model(golden, placements[0], "golden"), open_model(suspect, placements[1], "suspect")
-        sets: dict[str, Any] = {GIVEN: inputs_for(models[0].folder or models[1].folder)}
-        if files[1:]:
-            from layerglass.sweep.sets import sets_of_files
-
-            sets = sets_of_files(files, sets[GIVEN] or {}, models, mapping)
-        return inquire(models, sets, options, extras)
-
-
-def _mapping(entries: Sequence[str]) -> dict[str, str]:
-    mapping = {}
-    for entry in entries:
-        name, paired, other = entry.partition("=")
-        if paired and not Path(entry).is_file():
-            mapping[name.strip()] = other.strip()
-            continue
-        try:
-            stored = json.loads(Path(entry).read_bytes())
-        except (OSError, ValueError, RecursionError) as error:
-            raise LayerglassError(
-                f"--map {entry}: neither GOLDEN=SUSPECT nor a JSON file ({one_line(error)})"
-            ) from error
-        if not isinstance(stored, dict) or not all(isinstance(other, str) for other in stored.values()):
-            raise LayerglassError(f'{entry}: not a mapping of names; write {{"golden name": "suspect name"}}')
-        mapping.update(stored)
-    return mapping
+        return compare(
+            (golden, suspect),
+            placements,
+            Files(settings["files"], lambda folder: with_media({}, settings, folder)),
+            settings["maps"],
+            Options(**some("backward", "ignore", "tolerance"), progress=progress, accumulates=for_viewer),
+            Extras(**some("sweep", "save_input", "advise", "target_error", "repro")),
+            Selection(**some("step", "rank", "tensors", "scheduler", "jobs")),
+        )

@@ -20,11 +20,11 @@ from layerglass.compare.lockstep import Setup, replay_in_step
 from layerglass.compare.outputs import OutputPair, Outputs, output_errors, pair_outputs, pairing_notes
 from layerglass.compare.overrides import Ignored, mapped_values
 from layerglass.compare.trace import Trace
+from layerglass.diagnosis.exhibiting import with_exhibit
 from layerglass.diagnosis.explaining import Explainer
 from layerglass.diagnosis.verdict import decide, look_unrelated
 from layerglass.errors import LayerglassError
 from layerglass.inputs.fitting import Feeds, fit_inputs
-from layerglass.report.exhibit import with_exhibit
 from layerglass.report.result import Culprit, Output, Report
 from layerglass.runners.execution import Execution, StepError
 from layerglass.runners.model import Model

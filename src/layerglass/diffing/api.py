@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from layerglass.diagnosis.explaining import Explainer
 from layerglass.diagnosis.run import Options
-from layerglass.diffing.inquiry import Extras, inquire, sets_of
+from layerglass.diffing.dispatch import Selection, compare
+from layerglass.diffing.given import Tensors
+from layerglass.diffing.inquiry import Extras
 from layerglass.errors import LayerglassError
-from layerglass.formats.recordings import is_recording
 from layerglass.report.result import Report
-from layerglass.runners.model import Placement, open_model
+from layerglass.runners.model import Placement
 
 if TYPE_CHECKING:
     from layerglass.causes import Hypothesis
@@ -59,23 +60,17 @@ def diff(
         Placement(_text(golden_device), golden_provider),
         Placement(_text(suspect_device), suspect_provider, _text(suspect_dtype), _weights(weights)),
     )
-    ignore = [ignore] if isinstance(ignore, str) else ignore
-    folders = [Path(tensors)] if isinstance(tensors, str | os.PathLike) else list(map(Path, tensors))
-    choice = step, rank, tuple(folders), scheduler, jobs
-    extras = Extras(
-        sweep, Path(save_input) if save_input else None, advise, target_error, Path(repro) if repro else None
+    patterns = (ignore,) if isinstance(ignore, str) else tuple(ignore)
+    folders = (Path(tensors),) if isinstance(tensors, str | os.PathLike) else tuple(map(Path, tensors))
+    return compare(
+        (golden, suspect),
+        placements,
+        Tensors(inputs),
+        [mapping] if mapping else [],
+        Options(backward, ignore=patterns, tolerance=tolerance, explainer=Explainer(hypotheses)),
+        Extras(sweep, Path(save_input) if save_input else None, advise, target_error, Path(repro) if repro else None),
+        Selection(step, rank, folders, scheduler, jobs),
     )
-    if suspect is None or is_recording(golden) or is_recording(suspect) or choice != (None, None, (), None, None):
-        from layerglass.postmortem.api import Request, diff_recordings
-
-        extras.refuse_for_recordings()
-        request = Request(*choice, (mapping,) if mapping else (), tuple(ignore), tolerance)
-        return diff_recordings(golden, suspect, request, placements, lambda folder: inputs, backward)
-    if not isinstance(mapping, Mapping | None):
-        raise LayerglassError(f"{mapping}: a mapping file is for recordings; give a mapping of names")
-    options = Options(backward, mapping or {}, ignore, tolerance, explainer=Explainer(hypotheses))
-    models = open_model(golden, placements[0], "golden"), open_model(suspect, placements[1], "suspect")
-    return inquire(models, sets_of(inputs), options, extras)
 
 
 def assert_matches(

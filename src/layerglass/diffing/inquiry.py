@@ -15,8 +15,6 @@ from layerglass.errors import LayerglassError
 from layerglass.report.result import Report
 from layerglass.runners.model import Model
 
-GIVEN = "the given input"
-
 
 @dataclass(frozen=True, slots=True)
 class Extras:
@@ -38,13 +36,6 @@ class Extras:
             raise LayerglassError(
                 "a recording cannot run again; leave out the options for sweeps, advice and reproducers"
             )
-
-
-def sets_of(inputs: Any) -> dict[str, Any]:
-    """A list of mappings is several sets of inputs. Anything else is one."""
-    if isinstance(inputs, list) and inputs and all(isinstance(item, Mapping) for item in inputs):
-        return {f"inputs[{index}]": item for index, item in enumerate(inputs)}
-    return {GIVEN: inputs}
 
 
 def inquire(models: Sequence[Model], sets: Mapping[str, Any], options: Options, extras: Extras) -> Report:

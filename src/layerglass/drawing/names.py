@@ -17,11 +17,6 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def shortened(text: str, most: int) -> str:
-    """Both ends of a name tell it from its siblings."""
-    return text if len(text) <= most else f"{text[: most // 2]}…{text[len(text) - (most - 1) // 2 :]}"
-
-
 def end_of(path: str) -> str:
     """The last steps of a long path."""
     for separator in "/." if len(path) > _LONGEST_PATH else ():

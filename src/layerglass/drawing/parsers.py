@@ -9,9 +9,10 @@ from layerglass.drawing import findings, timing, wording
 from layerglass.drawing.bodies import BOUNDARY, is_boundary
 from layerglass.drawing.constants import size_of
 from layerglass.drawing.diagram import Box, Edge, Part
-from layerglass.drawing.names import end_of, shortened
+from layerglass.drawing.names import end_of
 from layerglass.drawing.operators import Family, family_of, is_minor, sign_of
-from layerglass.graph import CONTROL, Value
+from layerglass.graph import CONTROL, Value, spelling
+from layerglass.printing import shortened
 
 _LINE = 32
 _MOST_LINES = 2
@@ -24,10 +25,10 @@ class TextParser:
     """A part's full name, its types and all its attributes. The default for text."""
 
     def parse(self, part: Part) -> tuple[Box | None, Sequence[Edge]]:
-        details = [", ".join(filter(None, map(wording.type_of, _data(part.outputs))))]
+        details = [", ".join(filter(None, map(spelling.type_of, _data(part.outputs))))]
         if part.kind == "call":
             details.append(", ".join(wording.all_attributes(part.nodes[0])))
-            details += [f"{value.name} {wording.type_of(value)}".strip() for value in part.constants]
+            details += [f"{value.name} {spelling.type_of(value)}".strip() for value in part.constants]
         elif part.kind == "constant":
             details.append(wording.literal_of(part.outputs[0]))
         elif part.kind in ("group", "frame"):

@@ -9,11 +9,12 @@ from layerglass.drawing.bodies import BOUNDARY
 from layerglass.drawing.constants import Constants, is_constant
 from layerglass.drawing.diagram import Edge, Finding, Kind, Part
 from layerglass.drawing.findings import worst
-from layerglass.drawing.names import end_of, group_name, node_name, shortened
+from layerglass.drawing.names import end_of, group_name, node_name
 from layerglass.drawing.outline import Outline
 from layerglass.graph import ABSENT, CONTROL, Graph, Node
 from layerglass.graph.groups import Group, Member, nodes_of
 from layerglass.graph.repeats import Repeats
+from layerglass.printing import shortened
 
 _MOST_OUTPUTS = 8
 

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from layerglass.drawing.names import shortened
 from layerglass.graph import Node, Value
 from layerglass.graph.likeness import small_array
+from layerglass.graph.spelling import size_of, spelled
+from layerglass.printing import shortened
 
-_MOST_ITEMS = 8
-_LONGEST_SETTING = 2000
 _NEUTRAL_AT_ONE = re.compile(r"stride|dilation|group|^alpha$|^beta$|multiplier|^rates$")
 _MEANINGFUL_AT_ZERO = re.compile(r"axis|axes|dim$|dims$|index|perm")
 _SAID_BY_WEIGHTS = re.compile(
@@ -23,15 +22,9 @@ _DEFAULT_WORDS = ("", "NOTSET", "NONE", "None", "none")
 _FIRST = re.compile(r"pool|kernel|ksize|stride|group|activation")
 
 
-def type_of(value: Value) -> str:
-    """As in "float32[1, 3, 224, 224]"; empty where nothing is known."""
-    shape = "" if value.shape is None else f"[{', '.join(map(_size, value.shape))}]"
-    return f"{value.dtype or ''}{shape}"
-
-
 def shape_of(value: Value) -> str:
     """The sizes, joined by multiplication signs."""
-    return "" if value.shape is None else "×".join(shortened(_size(size), 16) for size in value.shape) or "scalar"
+    return "" if value.shape is None else "×".join(shortened(size_of(size), 16) for size in value.shape) or "scalar"
 
 
 def literal_of(value: Value) -> str:
@@ -54,19 +47,6 @@ def amount(count: int, noun: str) -> str:
 def all_attributes(node: Node) -> list[str]:
     """Those that start with an underscore are a framework's notes to itself."""
     return [f"{key}={spelled(setting)}" for key, setting in node.attributes.items() if not key.startswith("_")]
-
-
-def settings_of(node: Node) -> dict[str, str]:
-    """For looking up: with all digits, and with lists in full."""
-
-    def in_full(setting: Any) -> str:
-        if isinstance(setting, list | tuple):
-            return f"[{', '.join(map(in_full, setting[:_LONGEST_SETTING]))}]"
-        if isinstance(setting, float):
-            return f"{setting:.7g}"
-        return setting if isinstance(setting, str) and "\0" not in setting else spelled(setting)
-
-    return {key: shortened(in_full(setting), _LONGEST_SETTING) for key, setting in node.attributes.items()}
 
 
 def main_attributes(node: Node, has_weights: bool) -> list[str]:
@@ -92,21 +72,3 @@ def weight_shapes(values: Sequence[Value]) -> list[str]:
 
 def _is_word(setting: Any) -> bool:
     return isinstance(setting, str) and len(setting) <= 24 and setting.isprintable()
-
-
-def _size(size: int | str | None) -> str:
-    return "?" if size is None else str(size)
-
-
-def spelled(setting: Any) -> str:
-    if isinstance(setting, Value):
-        return type_of(setting)
-    if isinstance(setting, float):
-        return f"{setting:.4g}"
-    if isinstance(setting, Mapping):
-        setting = [f"{key}={spelled(inner)}" for key, inner in itertools.islice(setting.items(), _MOST_ITEMS + 1)]
-    if isinstance(setting, list | tuple):
-        return f"[{', '.join([*map(spelled, setting[:_MOST_ITEMS]), *['…'] * (len(setting) > _MOST_ITEMS)])}]"
-    if isinstance(setting, bytes) or "\0" in str(setting):
-        return "(binary)"
-    return shortened(str(setting), 60)

@@ -84,17 +84,17 @@ def _is_profile(model: Any) -> bool:
 
 
 def _read_with(module: str) -> Callable[[Any], Graph]:
-    """Only the reader in play is imported."""
+    """Only the reader in play is imported. Those of our own results and of live models are with what makes them."""
     return lambda model: importlib.import_module(f"layerglass.{module}").read(model)
 
 
 CAFFE = Reader("caffe", _is_caffe, _read_with("formats.caffe.reader"), (".prototxt", ".caffemodel"))
 ONNX = Reader("onnx", _is_onnx, _read_with("formats.onnx.model"), (".onnx", ".onnxtxt", ".onnxtext", ".onnxjson"))
-PROFILE = Reader("profile", _is_profile, _read_with("formats.profile"))
-PYTORCH = Reader("pytorch", _is_pytorch, _read_with("formats.pytorch.reader"), (".pt2",))
+PROFILE = Reader("profile", _is_profile, _read_with("profiling.reader"))
+PYTORCH = Reader("pytorch", _is_pytorch, _read_with("runners.torch.reader"), (".pt2",))
 RECORDING = Reader("recording", is_recording, _read_with("recording.graph"), (".vis", ".db"))
 RELAY = Reader("relay", _is_relay, _read_with("formats.relay.reader"), (".relay", ".rly"))
-REPORT = Reader("report", _is_report, _read_with("formats.report"))
+REPORT = Reader("report", _is_report, _read_with("report.reader"))
 SAFETENSORS = Reader("safetensors", _is_safetensors, _read_with("formats.safetensors"), (".safetensors",))
 TENSORFLOW = Reader("tensorflow", _is_tensorflow, _read_with("formats.tensorflow.reader"), (".pb", ".pbtxt", ".meta"))
 TFLITE = Reader("tflite", _is_tflite, _read_with("formats.tflite.reader"), (".tflite",))

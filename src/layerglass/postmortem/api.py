@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from layerglass.errors import LayerglassError
 from layerglass.formats.calls import Place, Recording
+from layerglass.formats.mappings import MappingSpec
 from layerglass.formats.recordings import is_recording, open_recording
 from layerglass.postmortem.examination import examine
 from layerglass.postmortem.findings import Cause
@@ -19,7 +20,7 @@ from layerglass.postmortem.outcome import Outcome, Task
 from layerglass.postmortem.pool import examine_all
 from layerglass.postmortem.ranks import overflow_routes, rule
 from layerglass.postmortem.summing import leading, report_of
-from layerglass.report.result import Report
+from layerglass.report.result import Report, parse_report
 from layerglass.report.wording import counted
 from layerglass.runners.model import Placement, open_model
 
@@ -31,7 +32,7 @@ class Request:
     tensors: Sequence[Path] = ()
     scheduler: str | None = None
     jobs: int | None = None
-    maps: Sequence[Mapping[str, str] | str | os.PathLike[str]] = ()
+    maps: Sequence[MappingSpec] = ()
     ignore: Sequence[str] = ()
     tolerance: float | None = None
     progress: Callable[[str, int, int], None] = lambda task, done, total: None
@@ -103,7 +104,7 @@ def compare_recordings(golden: Recording | None, suspect: Recording, request: Re
     chosen = [place for place in request.chosen(suspect) if place in twins]
     outcomes = examined(chosen)
     if outcomes[0].written_report and request == Request(progress=request.progress):
-        return Report._parse(outcomes[0].written_report, suspect.label)
+        return parse_report(outcomes[0].written_report, suspect.label)
     _check_names(outcomes)
     # Where an error comes from another rank or an earlier step, those are asked although they were not chosen.
     wanted = set(chosen)

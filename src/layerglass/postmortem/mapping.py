@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import json
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
-from layerglass.errors import LayerglassError, one_line
-from layerglass.limits import LARGEST_TABLE, read_within
+from layerglass.errors import LayerglassError
+from layerglass.formats.mappings import MappingSpec, read_mapping
 
 TOP_LEVEL = ("TopLayer", "Cell")
 
@@ -28,13 +24,11 @@ class Overrides:
         return bool(self.names or self.layers)
 
 
-def read_overrides(entries: Iterable[Mapping[str, str] | str | os.PathLike[str]]) -> Overrides:
+def read_overrides(entries: Iterable[MappingSpec]) -> Overrides:
     """Each entry is a mapping from golden names, "GOLDEN=SUSPECT", or a JSON, YAML or .vis.config file."""
     overrides = Overrides()
     for entry in entries:
-        if isinstance(entry, str) and "=" in entry and not Path(entry).is_file():
-            entry = dict([map(str.strip, entry.split("=", 1))])  # type: ignore[list-item]
-        stored: Any = entry if isinstance(entry, Mapping) else _load(Path(entry))
+        stored = read_mapping(entry)
         values = list(stored.values()) if isinstance(stored, Mapping) else [None]
         if all(isinstance(value, str) for value in values):
             if str(entry).lower().endswith(".config"):
@@ -48,14 +42,3 @@ def read_overrides(entries: Iterable[Mapping[str, str] | str | os.PathLike[str]]
         else:
             raise LayerglassError(f"{entry}: not a mapping of names; see the manual's page on recordings")
     return overrides
-
-
-def _load(path: Path) -> Any:
-    import yaml
-
-    try:
-        content = read_within(path, LARGEST_TABLE)
-        # The base loader makes only strings, so a child named 0 or "on" keeps its name.
-        return yaml.load(content, yaml.BaseLoader) if path.suffix.lower() in (".yaml", ".yml") else json.loads(content)
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        raise LayerglassError(f"--map {path}: neither GOLDEN=SUSPECT nor a mapping file ({one_line(error)})") from error

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from layerglass.displayed import DisplayedWithGraph
-from layerglass.errors import LayerglassError, one_line
+from layerglass.errors import LayerglassError, one_line, refuse_newer
 from layerglass.files import to_json, write_atomically
 from layerglass.graph import Graph
 from layerglass.graph.stored import from_stored, to_stored
@@ -116,15 +116,14 @@ def parse_profile(content: bytes, source: object) -> Profile:
         raise LayerglassError(f"{source}: the profile is damaged ({one_line(error)}); make it again") from error
     if not isinstance(stored, dict) or stored.get("format") != FORMAT:
         raise LayerglassError(f"{source}: not a profile; save one with layerglass profile -o")
-    if stored.get("version") != VERSION:
-        raise LayerglassError(f"{source}: the profile has version {stored.get('version')}; upgrade layerglass")
     try:
+        refuse_newer(f"{source}: the profile", stored["version"], VERSION)
         graph = from_stored(stored.get("graph", {}))
         graph.overlays = msgspec.convert(graph.overlays, dict[str, dict[int, float]])
         if any(not 0 <= node < len(graph.nodes) for overlay in graph.overlays.values() for node in overlay):
             raise ValueError("its graph is damaged")
         return msgspec.convert({**stored, "graph": graph, "trace": None}, Profile)
-    except (msgspec.ValidationError, ValueError, TypeError, AttributeError) as error:
+    except (msgspec.ValidationError, KeyError, ValueError, TypeError, AttributeError) as error:
         raise LayerglassError(f"{source}: the profile is damaged ({one_line(error)}); make it again") from error
 
 

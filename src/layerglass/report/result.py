@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from layerglass.displayed import DisplayedWithGraph
-from layerglass.errors import LayerglassError, one_line
+from layerglass.errors import LayerglassError, one_line, refuse_newer
 from layerglass.files import strict, to_json, write_atomically
 from layerglass.formats.recordings import GRAPH_SUFFIXES
 from layerglass.graph import Graph
@@ -150,29 +150,28 @@ class Report(DisplayedWithGraph):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Report:
         try:
-            return cls._parse(read_within(Path(path)), path)
+            return parse_report(read_within(Path(path)), path)
         except OSError as error:
             raise LayerglassError(f"{path}: {error.strerror}; check the path") from error
 
-    @classmethod
-    def _parse(cls, content: bytes | str, path: str | os.PathLike[str]) -> Report:
-        try:
-            stored = json.loads(content)
-        except (ValueError, RecursionError) as error:
-            raise LayerglassError(f"{path}: not a saved report; to compare two models, name both") from error
-        if not isinstance(stored, dict) or stored.get("format") != FORMAT:
-            raise LayerglassError(f"{path}: not a saved report; to compare two models, name both")
-        if stored.get("version") != VERSION:
-            raise LayerglassError(f"{path}: the report has version {stored.get('version')}; upgrade layerglass")
-        try:
-            parts = {"culprits": Culprit, "contributors": Step, "outputs": Output}
-            stored.update({key: [_restored(kind, item) for item in stored[key]] for key, kind in parts.items()})
-            stored["exhibit"] = Exhibit.from_stored(stored["exhibit"]) if stored.get("exhibit") else None
-            report = _restored(cls, {**stored, "graph": _graph(stored.get("graph", {}))})
-            str(report)  # Finds values of the wrong type here, rather than in the middle of showing them.
-        except (KeyError, TypeError, ValueError, AttributeError, IndexError, ArithmeticError, RecursionError) as error:
-            raise LayerglassError(f"{path}: the report is damaged ({one_line(error)}); save it again") from error
-        return report
+
+def parse_report(content: bytes | str, path: str | os.PathLike[str]) -> Report:
+    try:
+        stored = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise LayerglassError(f"{path}: not a saved report; to compare two models, name both") from error
+    if not isinstance(stored, dict) or stored.get("format") != FORMAT:
+        raise LayerglassError(f"{path}: not a saved report; to compare two models, name both")
+    try:
+        refuse_newer(f"{path}: the report", stored["version"], VERSION)
+        parts = {"culprits": Culprit, "contributors": Step, "outputs": Output}
+        stored.update({key: [_restored(kind, item) for item in stored[key]] for key, kind in parts.items()})
+        stored["exhibit"] = Exhibit.from_stored(stored["exhibit"]) if stored.get("exhibit") else None
+        report = _restored(Report, {**stored, "graph": _graph(stored.get("graph", {}))})
+        str(report)  # Finds values of the wrong type here, rather than in the middle of showing them.
+    except (KeyError, TypeError, ValueError, AttributeError, IndexError, ArithmeticError, RecursionError) as error:
+        raise LayerglassError(f"{path}: the report is damaged ({one_line(error)}); save it again") from error
+    return report
 
 
 _PARTS = {f"{part.__name__} | None": part for part in (Cause, Remainder, Proof)}

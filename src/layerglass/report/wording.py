@@ -98,7 +98,7 @@ def _lines(report: Report, width: int) -> Iterator[Line]:
             ]
         yield []
     if report.recorded and report.recorded["places"][1:]:
-        from layerglass.postmortem.table import table_lines
+        from layerglass.report.places import table_lines
 
         yield from table_lines(report.recorded["places"], width)
     coverage = f"Compared {math.floor(report.coverage * 100)}% of the suspect's operators."

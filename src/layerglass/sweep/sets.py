@@ -17,10 +17,9 @@ _SIDE_INPUT = re.compile(r"mask|label|target|position|type|length", re.IGNORECAS
 
 
 def sets_of_files(
-    specs: Sequence[str], shared: Mapping[str, Any], models: Sequence[Model], aliases: Mapping[str, str]
+    files: Mapping[str, dict[str, Any]], shared: Mapping[str, Any], models: Sequence[Model], aliases: Mapping[str, str]
 ) -> dict[str, dict[str, Any]]:
     """Each set of inputs, by the files that it comes from. `shared` goes into all of them."""
-    files = {spec: read_inputs([spec]) for spec in specs}
     # Tensors with no names take the positions after those of the files before them, so they never clash.
     names = {spec: {name for name in stored if not name.isdigit()} for spec, stored in files.items()}
     counts = Counter(name for own in names.values() for name in own)

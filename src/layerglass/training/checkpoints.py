@@ -18,7 +18,7 @@ import safetensors.numpy
 from layerglass.arrays import Array, numpy_dtype
 from layerglass.buckets.path import BucketPath
 from layerglass.buckets.service import BucketError
-from layerglass.errors import LayerglassError, one_line
+from layerglass.errors import LayerglassError, one_line, refuse_newer
 from layerglass.files import strict, to_json
 from layerglass.training.packing import array_readers, pack, unpack
 from layerglass.training.storage import Location, Named, locate, on_disk, one_listing, side_by_side
@@ -198,8 +198,7 @@ def _header(file: Any, path: Location) -> dict[str, str]:
 def _checked(header: dict[str, str] | None, path: Location) -> dict[str, str]:
     if not header or header.get("format") != _FORMAT:
         raise LayerglassError(f"{path}: not a checkpoint that layerglass saved; check the path")
-    if int(header["version"]) > _VERSION:
-        raise LayerglassError(f"{path}: the checkpoint has version {header['version']}; upgrade layerglass")
+    refuse_newer(f"{path}: the checkpoint", int(header["version"]), _VERSION)
     return header
 
 

@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 
 from layerglass.arrays import Array, numpy_dtype
-from layerglass.errors import LayerglassError
+from layerglass.errors import LayerglassError, refuse_newer
 from layerglass.formats.calls import DEEPEST, GRADIENTS, MODULE, OPERATOR, Call, CallTree, Part, Place, Sides, Slot
 from layerglass.formats.capture.lines import FORMAT, VERSION, Called, Differentiated, End, Returned, Stack, Tensor
 from layerglass.formats.contents import damaged
@@ -45,8 +45,7 @@ def read_header(folder: Path) -> dict[str, Any]:
         header = json.loads(read_within(path, LARGEST_TABLE))
         if header["format"] != FORMAT:
             raise ValueError("it names another format")
-        if header["version"] != VERSION:
-            raise LayerglassError(f"{path}: the capture has version {header['version']}; upgrade layerglass")
+        refuse_newer(f"{path}: the capture", header["version"], VERSION)
         return {**header, "rank": int(header["rank"])}
     except _DAMAGE as error:
         raise damaged(path, "a capture", error) from error

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from layerglass.arrays import Array
-from layerglass.errors import LayerglassError
+from layerglass.errors import refuse_newer
 from layerglass.files import to_json
 from layerglass.formats.logs.entries import Histogram, Image
 from layerglass.formats.logs.index import Index, Points, by_code
@@ -142,8 +142,8 @@ def scan(block: bytes, index: Index) -> int:
 
 def _check_version(schema: Any) -> None:
     version = (schema.metadata or {}).get(b"version", b"")
-    if version.isdigit() and int(version) > VERSION:
-        raise LayerglassError(f"the log has version {int(version)}; upgrade layerglass")
+    if version.isdigit():
+        refuse_newer("the log", int(version), VERSION)
 
 
 def _checked_batch(message: Any, raw: bytes) -> Any:

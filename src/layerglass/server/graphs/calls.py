@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from layerglass.drawing.diagram import Box, Edge, Part
-from layerglass.drawing.names import shortened
 from layerglass.drawing.wording import amount
 from layerglass.formats.calls import GRADIENTS, MODULE, Call, CallTree, Slot
 from layerglass.graph import Node, Value
 from layerglass.postmortem.overflow import overflow_level
+from layerglass.printing import shortened
 from layerglass.server.graphs.overlays import OVERFLOWS
 from layerglass.server.graphs.tree import ROOT, Tensor, Tree
 

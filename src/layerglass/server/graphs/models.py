@@ -11,12 +11,13 @@ from layerglass.drawing import outline, wording
 from layerglass.drawing.bodies import BOUNDARY, with_bodies
 from layerglass.drawing.constants import Constants, is_constant, size_of, without_gathering
 from layerglass.drawing.diagram import Box, Edge, Part
-from layerglass.drawing.names import end_of, group_name, node_name, shortened
+from layerglass.drawing.names import end_of, group_name, node_name
 from layerglass.drawing.parsers import PictureParser
 from layerglass.formats.name_tree import is_name_tree
-from layerglass.graph import ABSENT, Graph, Node, Value
+from layerglass.graph import ABSENT, Graph, Node, Value, spelling
 from layerglass.graph.groups import Group, Member, group_nodes
 from layerglass.graph.repeats import fold_repeats
+from layerglass.printing import shortened
 from layerglass.server.graphs.overlays import CULPRIT, as_numbers, needs_showing
 from layerglass.server.graphs.tree import ROOT, Kind, Tensor, Tree
 
@@ -129,7 +130,7 @@ class ModelTree(Tree):
         """The model's inputs and outputs, each as its entry and its type."""
         made = [(self._made_by.get(value), value) for value in self.graph.inputs.values()]
         given = [(entry, self.subjects[entry]) for entry, kind in enumerate(self.kinds) if kind == "output"]
-        return [(entry, wording.type_of(self.graph.values[value])) for entry, value in made + given if entry]
+        return [(entry, spelling.type_of(self.graph.values[value])) for entry, value in made + given if entry]
 
     def first_opened(self) -> list[int]:
         if self._has_culprit:
@@ -235,7 +236,7 @@ class ModelTree(Tree):
         node = self.graph.nodes[index]
         kept = self.graph.overlays.get("attributes", {}).get(index, {})
         return {
-            "attributes": {**({"domain": node.domain} if node.domain else {}), **wording.settings_of(node), **kept},
+            "attributes": {**({"domain": node.domain} if node.domain else {}), **spelling.settings_of(node), **kept},
             "stack": [node.source] if node.source else [],
             "notes": self.graph.overlays.get("reasons", {}).get(index, []),
         }
@@ -243,6 +244,6 @@ class ModelTree(Tree):
 
 def _row(value: Value, neighbours: list[int]) -> Tensor:
     fields = {"dtype": value.dtype, "shape": wording.shape_of(value), "value": wording.literal_of(value)}
-    fields |= {key: wording.spelled(setting) for key, setting in (value.quantization or {}).items()}
+    fields |= {key: spelling.spelled(setting) for key, setting in (value.quantization or {}).items()}
     load = None if fields["value"] else value.load
     return Tensor(value.name, {k: v for k, v in fields.items() if v}, {}, load, [*dict.fromkeys(neighbours)][:12])

@@ -8,7 +8,7 @@ import io
 import re
 from pathlib import Path
 
-from layerglass.errors import LayerglassError, one_line
+from layerglass.errors import LayerglassError, one_line, refuse_newer
 from layerglass.formats.contents import read_text
 from layerglass.formats.onnx.schema import ELEMENT_TYPES
 from layerglass.limits import LARGEST_TABLE
@@ -63,8 +63,8 @@ def _entry(row: dict[str, str]) -> Entry:
 def _rows(path: Path) -> list[tuple[int, dict[str, str]]]:
     """The header is the first row with the column `op`, and it tells the separator."""
     text = read_text(path, LARGEST_TABLE)
-    if (stated := _VERSION_LINE.match(text)) and int(stated[1]) > VERSION:
-        raise LayerglassError(f"{path}: a table of version {stated[1]}; upgrade layerglass to read it")
+    if stated := _VERSION_LINE.match(text):
+        refuse_newer(f"{path}: the table", int(stated[1]), VERSION)
     found = []
     for separator in ",;\t":
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)

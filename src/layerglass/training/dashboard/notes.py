@@ -11,7 +11,7 @@ from typing import Any
 
 import platformdirs
 
-from layerglass.errors import LayerglassError, one_line
+from layerglass.errors import LayerglassError, one_line, refuse_newer
 from layerglass.files import write_atomically
 from layerglass.training.storage import Location
 
@@ -66,8 +66,7 @@ def _stored(run: Location) -> dict[str, Any]:
         raise LayerglassError(f"{path}: it is a link, which the viewer does not follow; put the file itself there")
     try:
         stored = blank | json.loads(path.read_bytes())
-        if stored["version"] > _VERSION:
-            raise LayerglassError(f"{path}: the notes have version {stored['version']}; upgrade layerglass")
+        refuse_newer(f"{path}: the file of notes", stored["version"], _VERSION)
         if not isinstance(stored["tags"], list) or not all(
             isinstance(t, str) for t in (stored["note"], *stored["tags"])
         ):

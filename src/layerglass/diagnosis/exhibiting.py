@@ -1,0 +1,99 @@
+"""Works out a report's exhibit from the finished replay."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Container
+from dataclasses import replace
+from typing import Any
+
+from layerglass.compare.distance import relative_error
+from layerglass.compare.evidence import Evidence
+from layerglass.compare.ledger import Ledger
+from layerglass.compare.looks import inspect
+from layerglass.compare.trace import Trace
+from layerglass.errors import LayerglassError
+from layerglass.graph import ABSENT
+from layerglass.graph.spelling import settings_of
+from layerglass.graph.stored import bare
+from layerglass.report.exhibit import Exhibit
+from layerglass.report.result import Report
+from layerglass.runners.execution import StepError
+
+_MOST_LOOKS = 12
+
+
+def with_exhibit(report: Report, ledger: Ledger, evidence: Evidence, accumulates: bool) -> Report:
+    if accumulates and not ledger.random_differs:
+        report.graph.overlays["accumulated"] = _accumulated(ledger)
+    exhibit = _exhibit_of(ledger, evidence)
+    if blamed := {step for finding in evidence.findings for step in (finding.step, *finding.region)}:
+        partners = {exhibit.golden_of[step] for step in blamed if step in exhibit.golden_of}
+        report.graph.overlays["attributes"] = {step: settings_of(ledger.replay.suspect.steps[step]) for step in blamed}
+        exhibit.golden.overlays = {"attributes": {s: settings_of(ledger.replay.golden.steps[s]) for s in partners}}
+    return replace(report, exhibit=exhibit)
+
+
+def _exhibit_of(ledger: Ledger, evidence: Evidence) -> Exhibit:
+    replay = ledger.replay
+    golden, suspect = replay.golden, replay.suspect
+    golden_of: dict[int, int] = {}
+    suspect_of: dict[int, int] = {}
+    ends = [(value, anchor.twin) for value, anchor in replay.anchors.items()]
+    outputs = [trace.execution.graph.outputs for trace in (golden, suspect)]
+    ends += [(outputs[0].get(pair.golden, ABSENT), outputs[1].get(pair.suspect, ABSENT)) for pair in ledger.pairs]
+    for value, twin in sorted(end for end in ends if ABSENT not in end):
+        own, theirs = _unpaired(golden, value, suspect_of), _unpaired(suspect, twin, golden_of)
+        suspect_of |= _paired(golden, own, suspect, theirs, suspect.producer[twin])
+        golden_of |= _paired(suspect, theirs, golden, own, golden.producer[value])
+    named = {node.name: step for step, node in enumerate(golden.steps)} if evidence.findings else {}
+    for finding in reversed(evidence.findings):  # The first is the one that the report names.
+        if finding.golden_node and (step := named.get(finding.golden_node)) is not None:
+            golden_of[finding.step], suspect_of[step] = step, finding.step
+    return Exhibit(bare(golden.execution.graph), golden_of, suspect_of, _looks(ledger, evidence))
+
+
+def _accumulated(ledger: Ledger) -> dict[int, float]:
+    """How far each matched step is from the golden left to itself. It costs another run of the golden."""
+    replay, errors = ledger.replay, {}
+    for value, anchor in sorted(replay.anchors.items()):
+        if replay.golden.signal[value] and (step := replay.suspect.producer[anchor.twin]) != ABSENT:
+            with contextlib.suppress(StepError):
+                own = replay.golden.numbers(value)
+                errors[step] = relative_error(
+                    own, anchor.layout.arrange(replay.suspect.numbers(anchor.twin), own.shape)
+                )
+    return errors
+
+
+def _unpaired(trace: Trace, value: int, paired: Container[int]) -> list[int]:
+    """The steps behind a value that have no partner yet, the last first."""
+    steps: set[int] = set()
+    stack = [value]
+    while stack:
+        step = trace.producer[stack.pop()]
+        if step != ABSENT and step not in paired and step not in steps:
+            steps.add(step)
+            stack += [read for read in trace.reads[step] if trace.signal[read]]
+    return sorted(steps, reverse=True)
+
+
+def _paired(trace: Trace, steps: list[int], other: Trace, candidates: list[int], last: int) -> dict[int, int]:
+    """Like operators pair up in order. The rest go with the other side's last step that computes something."""
+    alike: dict[str, list[int]] = {}
+    for step in reversed(candidates):
+        alike.setdefault(other.steps[step].op.lower(), []).append(step)
+    rest = next((step for step in candidates if other.works[step]), last)
+    pairs = {step: (alike.get(trace.steps[step].op.lower()) or [rest]).pop() for step in steps}
+    return {step: partner for step, partner in pairs.items() if partner != ABSENT}
+
+
+def _looks(ledger: Ledger, evidence: Evidence) -> dict[int, dict[str, Any]]:
+    replay, looks = ledger.replay, {}
+    for finding in evidence.findings[:_MOST_LOOKS]:
+        if finding.origin and finding.step not in looks:
+            value, twin, layout = finding.origin.join
+            with contextlib.suppress(StepError, LayerglassError):
+                own = replay.tensor_if(value, {}, [])
+                looks[finding.step] = inspect(layout.arrange(replay.suspect.numbers(twin), own.shape), own)
+    return looks
