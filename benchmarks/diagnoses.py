@@ -75,6 +75,33 @@ class Function(nn.Module):
         return self.function(x)
 
 
+class TakingTurns(nn.Module):
+    """Five tasks' heads, of which each step trains one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.body, self.heads, self.turn = mlp(64, 32, 32), nn.ModuleList(nn.Linear(32, 10) for _ in range(5)), 0
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        self.turn += self.training
+        return self.heads[self.turn % 5](self.body(x))
+
+
+def smoothed(scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    """It has a high floor, as the loss of a language model does."""
+    return functional.cross_entropy(scores, labels, label_smoothing=0.3)
+
+
+def pretrained() -> nn.Module:
+    model, (inputs, labels) = mlp(64, 32, 10), data("digits")
+    optimizer = ADAM(model.parameters(), 3e-3)
+    for rows in torch.randint(1400, (150, 64)):
+        optimizer.zero_grad()
+        smoothed(model(inputs[rows]), labels[rows]).backward()
+        optimizer.step()
+    return model
+
+
 def spoilt(model: nn.Sequential, change: Callable[[Any], Any]) -> nn.Module:
     with torch.no_grad():
         change(model)
@@ -123,6 +150,8 @@ HEALTHY = {
         "breast_cancer",
         lambda p, y: functional.binary_cross_entropy(p[:, 0], y.float()),
     ),
+    "a gentle fine-tune": Case(pretrained, lambda w: ADAM(w, 1e-4), loss=smoothed, batch=8, steps=400),
+    "tasks that take turns": Case(TakingTurns),
     "full batch, frozen layer": Case(
         lambda: spoilt(mlp(13, 32, 3), lambda m: m[0].requires_grad_(False)), dataset="wine", batch=200
     ),
@@ -176,7 +205,8 @@ def train(case: Case, folder: Path, seed: int) -> list[Any]:
     cut = int(case.share * len(inputs))
 
     def collate(rows: list[int]) -> Any:
-        time.sleep(case.delay)
+        if case.delay:  # Even a sleep of zero gives up the core, which on a busy machine is a real wait.
+            time.sleep(case.delay)
         return inputs[rows], targets[rows]
 
     loader = DataLoader(range(cut), case.batch, shuffle=True, collate_fn=collate, drop_last=case.batch < cut)

@@ -1,5 +1,6 @@
 import copy
 import io
+import os
 import pickle
 import random
 import re
@@ -85,7 +86,7 @@ def test_a_loop_without_pytorch(tmp_path):
     assert [log.scalar(tag)[1][0] for tag in ("gradient_norm", "loss", "losses/fit")] == [5, 2, 1.5]
     lines = printed.getvalue().splitlines()
     assert lines[:2] == ["epoch 1  iteration 2  loss 2", "epoch 1  iteration 4  loss 2"]
-    assert re.fullmatch(r"epoch 1 done: 4 batches in .* examples/s, .*%\) waiting for data", lines[2])
+    assert re.fullmatch(r"epoch 1 done: 4 steps in .* examples/s, .*%\) waiting for data", lines[2])
     listeners[2].load("last", restored := {})
     assert np.array_equal(restored["layer"]["w"], weights["layer"]["w"])
 
@@ -260,3 +261,40 @@ def test_the_data_pipeline_is_recorded(tmp_path):
     nodes = log.pipeline().nodes
     assert [node.op for node in nodes] == ["Pictures", "Dropout", "Flatten", "Subset", "RandomSampler", "DataLoader"]
     assert (nodes[1].attributes["p"], nodes[-1].inputs, log.lineage["dataset"]["size"]) == (0.3, (3, 4), 6)
+
+
+def test_the_umask_decides_who_may_read_a_checkpoint(tmp_path):
+    before = os.umask(0o027)
+    try:
+        count(tmp_path, CheckpointListener(), [1])
+    finally:
+        os.umask(before)
+    assert [path.stat().st_mode & 0o777 for path in (tmp_path / "checkpoints").iterdir()] == [0o640]
+
+
+def test_a_newer_checkpoint_stops_a_resumed_run_from_starting_over(tmp_path):
+    count(tmp_path, UIListener(), [1, 2])
+    (tmp_path / "checkpoints").mkdir()
+    header = {"format": "layerglass-checkpoint", "version": "2"}
+    safetensors.torch.save_file({}, tmp_path / "checkpoints" / "checkpoint-000001.safetensors", header)
+    with pytest.raises(LayerglassError, match="newer layerglass"):
+        count(tmp_path, UIListener(), [1], resume=True)
+    assert read_run(tmp_path).to_dict()["scalars"]["loss"]["count"] == 4
+
+
+def test_random_generators_of_ones_own_are_restored(tmp_path, capsys):
+    own = [torch.Generator(), np.random.default_rng(), np.random.RandomState(), random.Random()]
+
+    def drawn():
+        return [torch.rand((), generator=own[0]).item(), *(generator.random() for generator in own[1:])]
+
+    count(tmp_path, CheckpointListener(), [1], state={"generators": own})
+    expected = drawn()
+    count(tmp_path, ScoreListener(), [1], state={"generators": own}, resume=True)
+    assert (drawn(), capsys.readouterr().out) == (expected, "resumed after iteration 2\n")
+
+
+@pytest.mark.parametrize(("state", "words"), [({"best": 0.3}, "best: .* float"), ({"data": {}}, "its own 'data'")])
+def test_state_that_a_checkpoint_would_lose_is_refused_at_the_start(tmp_path, state, words):
+    with pytest.raises(LayerglassError, match=words):
+        watch({}, None, tmp_path, [CheckpointListener()], state=state)

@@ -1,10 +1,11 @@
+import accelerate
 import lightning
 import pytest
 import torch
 import transformers
 from torch.utils.data import DataLoader
 
-from layerglass import read_run
+from layerglass import read_run, watch
 from layerglass.integrations import lightning as for_lightning
 from layerglass.integrations import transformers as for_transformers
 from layerglass.training import CheckpointListener, ProfileListener, UIListener, list_checkpoints
@@ -95,3 +96,17 @@ def test_lightning(tmp_path, caplog):
     with pytest.raises(ValueError, match="a bad batch"):
         fit(tmp_path / "bad", Regression(fail_at=3))
     assert read_run(tmp_path / "bad").status == "failed"
+
+
+def test_a_loop_of_ones_own_under_accelerate(tmp_path):
+    model, accelerator = torch.nn.Linear(3, 1), accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+    optimizer, loader = torch.optim.Adam(model.parameters()), DataLoader(torch.randn(32, 3), 8)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    with watch(model, optimizer, tmp_path, [UIListener(), CheckpointListener()]) as training:
+        for x in training.batches(loader):
+            with accelerator.accumulate(model):
+                accelerator.backward(loss := model(x).square().mean())
+                optimizer.step(), optimizer.zero_grad()
+            training.step(loss)
+    assert read_run(tmp_path).steps("update_ratio/weight").tolist() == [2]
+    assert list_checkpoints(tmp_path)[-1].state()["optimizer"]["state"][0]["step"] == 2

@@ -39,7 +39,7 @@ class LayerglassCallback(TrainerCallback, _package().Callback):  # type: ignore[
         loss_function = next((part for part in module.modules() if type(part).__name__.endswith("Loss")), None)
         self._optimizer_steps = trainer.global_step
         steps = trainer.global_step // max(len(trainer.optimizers), 1)  # Lightning counts each optimizer's steps.
-        self.training = training.start(config, loss_function, False, at=(steps, trainer.current_epoch))
+        self.training = training.open_run(config, loss_function, False, at=(steps, trainer.current_epoch))
         training.describe_data(trainer.train_dataloader)
         if trainer.ckpt_path:
             training.run.describe(resumed_from={"checkpoint": trainer.ckpt_path, "step": steps})

@@ -26,12 +26,12 @@ class LayerglassCallback(TrainerCallback, _Callback):  # type: ignore[misc]
         from layerglass.training.pytorch.hooks import Hook
 
         self._close(RuntimeError("the Trainer stopped before its end"))
-        model, optimizer = given["model"], getattr(given["optimizer"], "optimizer", given["optimizer"])
+        model, optimizer = given["model"], given["optimizer"]
         folder = Path(self._folder or args.output_dir)
         training = Training(model, optimizer, folder, self._listeners, {"scheduler": given.get("lr_scheduler")})
         config = self._config_with(args.to_dict())
         loss_function = getattr(model, "loss_type", None)
-        self.training = training.start(config, loss_function, False, at=(state.global_step, int(state.epoch or 0)))
+        self.training = training.open_run(config, loss_function, False, at=(state.global_step, int(state.epoch or 0)))
         training.describe_data(given.get("train_dataloader"))
         if state.global_step:
             training.run.describe(resumed_from={"run": args.output_dir, "step": state.global_step})

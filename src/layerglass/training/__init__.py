@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from layerglass.training.checkpoints import Checkpoint, list_checkpoints
+    from layerglass.training.diagnoses.finding import Finding
     from layerglass.training.listeners.base import Listener
     from layerglass.training.listeners.checkpoint import CheckpointListener
     from layerglass.training.listeners.profile import ProfileListener
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Checkpoint",
     "CheckpointListener",
+    "Finding",
     "Listener",
     "ProfileListener",
     "RunLog",
@@ -32,6 +34,7 @@ __all__ = [
 _HOMES = {
     "Checkpoint": "checkpoints",
     "CheckpointListener": "listeners.checkpoint",
+    "Finding": "diagnoses.finding",
     "Listener": "listeners.base",
     "ProfileListener": "listeners.profile",
     "RunLog": "log",

@@ -8,7 +8,8 @@ import functools
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+import shutil
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +21,7 @@ from layerglass.buckets.path import BucketPath
 from layerglass.buckets.service import BucketError
 from layerglass.errors import LayerglassError, one_line, refuse_newer
 from layerglass.files import strict, to_json
+from layerglass.training.holders import restore
 from layerglass.training.packing import array_readers, pack, unpack
 from layerglass.training.storage import Location, Named, locate, on_disk, one_listing, side_by_side
 
@@ -39,6 +41,10 @@ _DAMAGED = (
     RecursionError,
     OverflowError,
 )
+
+
+class _NewerError(LayerglassError):
+    """Unlike a file that is not ours, such a one must not be passed over."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,12 +79,16 @@ def list_checkpoints(folder: Named) -> list[Checkpoint]:
         return checkpoints_in(locate(folder))
 
 
-def checkpoints_in(folder: Location) -> list[Checkpoint]:
+def checkpoints_in(folder: Location, refusing_newer: bool = True) -> list[Checkpoint]:
     def opened(path: Location) -> Checkpoint | None:
         try:
             return open_checkpoint(path)
         except BucketError:
             raise
+        except _NewerError:
+            if refusing_newer:  # Or a resumed run would start over, and void its curves.
+                raise
+            return None
         except LayerglassError:
             return None
 
@@ -141,54 +151,27 @@ def write_state(path: Path, state: Mapping[str, Any], facts: Mapping[str, Any]) 
     """The file gets its name only once it is on the disk, so not even a power cut leaves half of one."""
     tree, arrays = pack(state)
     header = {"format": _FORMAT, "version": str(_VERSION), "facts": to_json(dict(facts)), "state": json.dumps(tree)}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
+    # safetensors writes through a private temporary file of its own. In this folder, one that a kill leaves is found.
+    workshop = path.with_name(f".{path.name}.partial")
+    workshop.mkdir(parents=True, exist_ok=True)
+    partial = workshop / "state"
     try:
+        partial.touch()
+        mode = partial.stat().st_mode  # As the umask has it.
         safetensors.numpy.save_file(arrays, partial, header)
+        with contextlib.suppress(OSError):  # Some mounts have no modes.
+            partial.chmod(mode)
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        shutil.rmtree(workshop, ignore_errors=True)
 
 
-def state_of(holder: Any) -> Any:
-    if isinstance(holder, list | tuple):
-        return [state_of(each) for each in holder]
-    return holder.state_dict() if hasattr(holder, "state_dict") else dict(holder)
-
-
-def restore(holders: Mapping[str, Any], state: Mapping[str, Any], path: Location) -> None:
-    """Each holder has `load_state_dict`, or is a dictionary, or is a list of those."""
-    holders = {name: holder for name, holder in holders.items() if holder is not None}
-    if missing := sorted(holders.keys() - state.keys()):
-        raise LayerglassError(f"{path}: it holds no state of the {missing[0]}; leave that out")
-    for name, holder in holders.items():
-        try:
-            _restore(unwrapped(holder), state[name])
-        except (RuntimeError, ValueError, TypeError, LookupError) as error:
-            raise LayerglassError(f"{path}: it does not fit this {name} ({one_line(error)})") from error
-
-
-def unwrapped(model: Any) -> Any:
-    """The user's own module inside a compiled or data-parallel one, so that names stay the same."""
-    while True:
-        if type(model).__name__ == "OptimizedModule":
-            model = model._orig_mod
-        elif type(model).__name__ in ("DistributedDataParallel", "DataParallel"):
-            model = model.module
-        else:
-            return model
-
-
-def _restore(holder: Any, state: Any) -> None:
-    if isinstance(holder, list | tuple):
-        for each, its_state in zip(holder, state, strict=True):
-            _restore(each, its_state)
-    elif isinstance(holder, MutableMapping) and not hasattr(holder, "load_state_dict"):
-        holder.update(state)
-    else:
-        holder.load_state_dict(state)
+def remove_partial(folder: Path) -> None:
+    """What a process left that was killed while it saved."""
+    for workshop in folder.glob(".checkpoint-*.partial"):
+        shutil.rmtree(workshop, ignore_errors=True)
 
 
 def _header(file: Any, path: Location) -> dict[str, str]:
@@ -198,7 +181,10 @@ def _header(file: Any, path: Location) -> dict[str, str]:
 def _checked(header: dict[str, str] | None, path: Location) -> dict[str, str]:
     if not header or header.get("format") != _FORMAT:
         raise LayerglassError(f"{path}: not a checkpoint that layerglass saved; check the path")
-    refuse_newer(f"{path}: the checkpoint", int(header["version"]), _VERSION)
+    try:
+        refuse_newer(f"{path}: the checkpoint", int(header["version"]), _VERSION)
+    except LayerglassError as error:
+        raise _NewerError(error) from None
     return header
 
 

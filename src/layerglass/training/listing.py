@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from layerglass.errors import LayerglassError
-from layerglass.training.log import is_internal
+from layerglass.training.tags import is_internal
 
 Entry = Mapping[str, Any]
 """What `RunLog.to_dict` gives."""

@@ -22,6 +22,7 @@ from layerglass.training.masking import plain
 from layerglass.training.series import Series, resolve
 from layerglass.training.status import outcome
 from layerglass.training.storage import Location, Named, is_file, locate, one_listing, side_by_side
+from layerglass.training.tags import is_internal
 
 if TYPE_CHECKING:
     from layerglass.profiling.result import Profile
@@ -167,7 +168,7 @@ class RunLog:
             facts["seeds"] = facts.get("seeds", {}) | seeds
             facts["metrics"] = {tag: values[0] for tag, values in last.items()} | facts.get("metrics", {})
             folders = facts.pop("checkpoint_folders", [CHECKPOINTS])
-            saved = [found for folder in folders for found in checkpoints_in(self.path / folder)]
+            saved = [found for folder in folders for found in checkpoints_in(self.path / folder, refusing_newer=False)]
             facts["checkpoints"] = facts.get("checkpoints", []) + [found.to_dict() for found in saved]
             facts["error"] = outcome(self._files)[1]
         return {name: fact for name, fact in facts.items() if fact not in (None, "", {}, [])}
@@ -325,11 +326,6 @@ _FORMS: dict[str, Callable[[int, Any], bool]] = {
     "checkpoint_folders": lambda _, folder: isinstance(folder, str) and "\0" not in folder,
 }
 """The lists among the facts that we read, each with a test of an item at its position."""
-
-
-def is_internal(tag: str) -> bool:
-    """Whether listeners log the tag for each layer, or to time the loop. Such a tag is no metric of the run."""
-    return tag.startswith(("update_ratio/", "logUpdateRatio/", "gradient_norm/", "dead/", "saturated/", "time/"))
 
 
 def _read_only(array: Array) -> Array:

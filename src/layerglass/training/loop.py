@@ -18,6 +18,7 @@ from layerglass.training import checkpoints, lineage
 from layerglass.training.checkpoints import CHECKPOINTS, Checkpoint
 from layerglass.training.environment import current_rank
 from layerglass.training.failures import Warner
+from layerglass.training.holders import check_holders, restore, state_of, unwrapped
 from layerglass.training.listeners.base import Listener
 from layerglass.training.listeners.checkpoint import CheckpointListener
 from layerglass.training.listeners.score import ScoreListener
@@ -28,6 +29,7 @@ from layerglass.training.run import Run
 
 _Batch = TypeVar("_Batch")
 _END: Any = object()
+_SAVED_ANYWAY = ("model", "optimizer", "random", "data")
 
 
 def watch(
@@ -48,8 +50,15 @@ def watch(
     `model` is a PyTorch module, or a dictionary of arrays that the loop keeps up to date, or None.
     The default listeners are a ScoreListener and a UIListener. `state` names anything else that checkpoints hold.
     """
+    if taken := [name for name in state or () if name in _SAVED_ANYWAY]:
+        raise LayerglassError(f"state: a checkpoint has its own {taken[0]!r}; choose another name")
     holders = {"scheduler": scheduler, "scaler": scaler, **(state or {})}
-    return Training(model, optimizer, folder, listeners, holders).start(config, loss_function, resume)
+    return Training(model, optimizer, folder, listeners, holders).open_run(config, loss_function, resume)
+
+
+def _is_compiled(module: Any) -> bool:
+    """By `torch.compile(module)`, or in place by `module.compile()`."""
+    return hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None
 
 
 @dataclasses.dataclass
@@ -80,10 +89,12 @@ class Training:
         self.listeners = [ScoreListener(), UIListener()] if listeners is None else list(listeners)
         if strangers := [listener for listener in self.listeners if not isinstance(listener, Listener)]:
             raise LayerglassError(f"{strangers[0]!r} is no listener; give instances, as in [ScoreListener()]")
-        self.model = checkpoints.unwrapped(model)
-        self.compiled = hasattr(model, "_orig_mod") or hasattr(getattr(model, "module", None), "_orig_mod")
+        self.model = unwrapped(model)
+        self.compiled = hasattr(model, "modules") and any(map(_is_compiled, model.modules()))
         given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
-        self.optimizers = [each for each in given if hasattr(each, "register_step_pre_hook")]
+        # Accelerate's wrapper has the method for hooks, but only the optimizer inside it can take one.
+        inner = (getattr(each, "optimizer", each) for each in given)
+        self.optimizers: list[Any] = [each for each in inner if hasattr(each, "register_step_pre_hook")]
         self.steps = self.epoch = 0
         self.resumed = False
         self.loss: float | None = None
@@ -110,17 +121,19 @@ class Training:
         self._waited: float | None = None
         self._in_epochs = self._in_batches = self._closed = self._described = False
 
-    def start(self, config: Any, loss_function: Any, resume: Any, at: tuple[int, int] | None = None) -> Self:
+    def open_run(self, config: Any, loss_function: Any, resume: Any, at: tuple[int, int] | None = None) -> Self:
         """`at` is the step and epoch of a trainer, which does its own resuming and may call the model's parts."""
         folder = Path(self._folder).expanduser().absolute()
         savers = [listener for listener in self.listeners if isinstance(listener, CheckpointListener)]
-        places = [saver.place(folder) for saver in savers] or [folder / CHECKPOINTS]
+        places = [saver.settle_folder(folder) for saver in savers] or [folder / CHECKPOINTS]
+        if savers:
+            check_holders(self._holders)
         facts = lineage.of_training(self.model, self.optimizers, self._holders.get("scheduler"), loss_function)
         self.steps, self.epoch = at or (0, 0)
         checkpoint = checkpoint_for(resume, places)
         self.resumed = checkpoint is not None or self.steps > 0
         for saver in savers:  # Before anything is written, so that a refusal leaves the earlier run as it was.
-            saver.check(self.resumed)
+            saver.refuse_earlier(self.resumed)
         if checkpoint is not None:
             facts["resumed_from"] = self._resume(checkpoint)
         if not self.resumed and any(folder.glob("layerglass.*.rank0.*.arrows")) and current_rank() == 0:
@@ -250,7 +263,7 @@ class Training:
     def coming_step(self) -> int:
         return self.steps + 1
 
-    def log_graph(self) -> None:
+    def record_graph(self) -> None:
         """From the model's call in this step, if there was one."""
         if self._sentry is not None:
             self._sentry.log_graph()
@@ -268,11 +281,11 @@ class Training:
         return self._position.state()
 
     def state(self) -> dict[str, Any]:
-        return {name: checkpoints.state_of(holder) for name, holder in self._holders.items()} | self.position()
+        return {name: state_of(holder) for name, holder in self._holders.items()} | self.position()
 
     def _resume(self, checkpoint: Checkpoint) -> dict[str, Any]:
         state = checkpoint.state()
-        checkpoints.restore(self._holders, state, checkpoint.path)
+        restore(self._holders, state, checkpoint.path)
         if rank := current_rank():
             own = checkpoints.rank_file(checkpoint.path.parent, checkpoint.step, rank)
             if own.exists():

@@ -11,7 +11,7 @@ from layerglass.overview.text import table
 from layerglass.printing import printable
 from layerglass.training.diagnoses.finding import KINDS, Finding
 from layerglass.training.listing import Entry, column_named, columns_of, differing, flat, metric_columns
-from layerglass.training.log import is_internal
+from layerglass.training.tags import is_internal
 
 _MOST_SETTINGS = 6
 _MOST_METRICS = 4

@@ -25,9 +25,9 @@ export const allSettings = computed(() => [...keysOf(rows.value, "config"), ...k
 
 /** Text that each run has to itself, such as its output folder, tells runs apart but explains nothing. */
 export function isIdentifier(column: string, among: Row[]): boolean {
-  const values = among.map((row) => cell(row, column));
+  const values = among.map((row) => cell(row, column)).filter((value) => value !== undefined);
   const areNames = values.every((value) => typeof value === "string") && new Set(values).size === values.length;
-  return areNames && (among.length > 4 || /name|dir|path|folder|\bid\b|_id/i.test(label(column)));
+  return areNames && (values.length > 4 || /name|dir|path|folder|\bid\b|_id/i.test(label(column)));
 }
 
 /** These follow from the config, but a warm-up or a width stands between. */

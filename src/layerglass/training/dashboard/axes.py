@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from layerglass.arrays import Array
-from layerglass.training.diagnoses import tags
+from layerglass.training import tags
 
 if TYPE_CHECKING:
     from layerglass.training.log import RunLog

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from layerglass.training.dashboard.summaries import exact
-from layerglass.training.diagnoses.tags import Curve
 from layerglass.training.listing import differing
-from layerglass.training.log import is_internal
 from layerglass.training.parting import facts_of, parting_of
+from layerglass.training.tags import Curve, is_internal
 
 if TYPE_CHECKING:
     from layerglass.training.log import RunLog

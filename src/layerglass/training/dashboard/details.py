@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from layerglass.training import tags
 from layerglass.training.dashboard import layers
 from layerglass.training.dashboard.axes import counts_epochs
 from layerglass.training.dashboard.summaries import diagnosed, exact
-from layerglass.training.diagnoses import tags
-from layerglass.training.log import is_internal
 
 if TYPE_CHECKING:
     from layerglass.training.log import RunLog
@@ -73,6 +72,6 @@ def _plots(run: RunLog, measured: dict[str, layers.Measured]) -> list[dict[str, 
             place(tag, "optimizer", "log_update_ratio" if is_logarithm else measure, name)
     for tag in sorted(run.tags(), key=lambda tag: not tags.is_loss(tag)):
         family = _FAMILIES.get(tag.partition("/")[0])
-        is_aside = is_internal(tag) or counts_epochs(tag)
+        is_aside = tags.is_internal(tag) or counts_epochs(tag)
         place(tag, "optimizer" if family == "learning_rate" else "other" if is_aside else "training", family)
     return list(plots.values())

@@ -8,7 +8,7 @@ import numpy as np
 
 from layerglass.arrays import Array, widened
 from layerglass.formats.logs.entries import Histogram
-from layerglass.training.diagnoses.tags import spread
+from layerglass.training.tags import spread
 
 if TYPE_CHECKING:
     from layerglass.training.log import RunLog

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from layerglass.graph import ABSENT, Graph, Node
-from layerglass.training.diagnoses import tags
-from layerglass.training.diagnoses.tags import Curve
+from layerglass.training import tags
+from layerglass.training.tags import Curve
 
 if TYPE_CHECKING:
     from layerglass.training.log import RunLog

@@ -15,11 +15,10 @@ import numpy as np
 from layerglass.buckets.service import BucketError
 from layerglass.errors import LayerglassError
 from layerglass.files import strict, write_atomically
-from layerglass.training import cache
+from layerglass.training import cache, tags
 from layerglass.training.dashboard.thinning import thin
-from layerglass.training.diagnoses import tags
 from layerglass.training.listing import flat, metric_columns
-from layerglass.training.log import is_internal, subfolders_of
+from layerglass.training.log import subfolders_of
 
 if TYPE_CHECKING:
     from layerglass.training.diagnoses.finding import Finding
@@ -31,7 +30,7 @@ Row = dict[str, Any]
 Remembered = dict[str, tuple[str, Row]]
 """By a run's name: the signature that its files had, and its row then."""
 
-_VERSION = 1  # Raise it whenever the same run would get another row.
+_VERSION = 2  # Raise it whenever the same run would get another row.
 _SPARK_COLUMNS = 32
 _RECORDED = ["model", "parameters", "optimizer", "learning_rate", "batch_size", "scheduler", "loss_function"]
 _RECORDED += ["optimizer_settings", "dataset", "seeds"]
@@ -40,7 +39,7 @@ _RECORDED += ["optimizer_settings", "dataset", "seeds"]
 def summarize(run: RunLog) -> Row:
     lineage = exact(run.lineage)
     findings, problems = diagnosed(run)
-    last = {tag: float(run.scalar(tag)[1][-1]) for tag in run.tags() if not is_internal(tag)}
+    last = {tag: float(run.scalar(tag)[1][-1]) for tag in run.tags() if not tags.is_internal(tag)}
     final = {tag: float(got) for tag, got in flat(lineage.get("metrics", {})).items() if _is_number(got)}
     ranked = [key.partition(".")[2] for key in metric_columns([flat(last, "metric.")])]
     main = tags.training_loss(run) or next(iter(ranked), None)

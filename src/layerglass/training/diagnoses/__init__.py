@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 
 def diagnose(run: RunLog) -> list[Finding]:
+    # At one step, what the layers show is the cause of what the loss does, and comes first.
     with np.errstate(all="ignore"):  # A diverging run's numbers overflow.
-        found = [finding for family in (health, losses, layers) for finding in family.diagnose(run)]
+        found = [finding for family in (health, layers, losses) for finding in family.diagnose(run)]
     return sorted(found, key=lambda finding: finding.step)

@@ -40,6 +40,8 @@ KINDS = {
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
+    """One thing that is wrong with a run."""
+
     kind: str
     step: int
     evidence: str

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from layerglass.training.diagnoses import tags
+from layerglass.training import tags
 from layerglass.training.diagnoses.finding import Finding
 
 if TYPE_CHECKING:
@@ -45,10 +45,14 @@ def _nonfinite_scalars(run: RunLog) -> Iterator[Finding]:
         for rank in run.ranks_of(tag):
             steps, values = run.scalar(tag, rank)
             bad = ~np.isfinite(values)
+            if not bad.any():
+                continue
+            for_good = np.logical_and.accumulate(bad[::-1])[::-1]
             if tags.is_gradient_norm(tag):  # A loss scaler overflows now and then on purpose.
-                bad &= np.logical_and.accumulate(bad[::-1])[::-1] & (len(bad) >= 3 and bad[-3:].all())
-            elif not tags.is_loss(tag):  # Many a metric is undefined until there is something to count.
+                bad = for_good & (for_good.sum() >= 3)
+            elif not tags.is_loss(tag):  # Many a metric is undefined whenever there is nothing to count.
                 bad &= np.logical_or.accumulate(~bad)
+                bad &= np.array_equal(bad, for_good)
             if bad.any():
                 at = int(bad.argmax())
                 evidence = f"{tag} is {values[at]}; {bad.sum():,} of its {len(bad):,} points are not finite."

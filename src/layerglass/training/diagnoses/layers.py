@@ -9,29 +9,33 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from layerglass.formats.logs.entries import Histogram
-from layerglass.training.diagnoses import losses, tags
+from layerglass.training import tags
+from layerglass.training.diagnoses import losses
 from layerglass.training.diagnoses.finding import Finding
-from layerglass.training.diagnoses.tags import Curve
+from layerglass.training.tags import Curve
 
 if TYPE_CHECKING:
     from layerglass.training.log import RunLog
 
 _Layers = dict[str, tuple[str, Curve]]
 _FEWEST = 3
-_MOSTLY = 0.9
+_MOSTLY, _NEARLY_ALL = 0.9, 0.995
 
 
 def diagnose(run: RunLog) -> Iterator[Finding]:
-    loss = tags.training_loss(run)
-    values = tags.finite(run.scalar(loss))[1] if loss else np.zeros(0)
-    learning = len(values) > 1 and losses.has_learnt(values)
+    loss = tags.falling_loss(run)
+    learning = loss is None or losses.has_learnt(tags.finite(run.scalar(loss))[1])  # With no loss, nothing says not.
+    progressing = learning or losses.is_improving(run)
     norms, ratios = _weights(tags.gradient_norms(run)), _weights(tags.update_ratios(run))
     vanishing = _vanishing(run, norms, learning)
     found = [vanishing, _exploding(run, norms), _too_large(ratios, learning)]
     if vanishing is None:  # It would explain both.
-        found += [_too_small(ratios, learning), _unchanged(ratios, norms) if ratios else _same_histograms(run)]
-    found += [_stuck(run, "dead", "of its units gave no output for a whole batch") or _dead_histograms(run)]
-    found += [_stuck(run, "saturated", "of its outputs lie in the last 1% of its range")]
+        found += [None if progressing or losses.is_warming_up(run) else _too_small(ratios)]
+        found += [_idle(run) or (_unchanged(ratios, norms) if ratios else _same_histograms(run))]
+    # The ReLUs of a trained transformer are sparse, and do their work all the same.
+    dead = _stuck(run, "dead", _NEARLY_ALL if progressing else _MOSTLY, "of its units no longer give any output")
+    found += [dead or _dead_histograms(run)]
+    found += [_stuck(run, "saturated", _MOSTLY, "of its outputs lie in the last 1% of its range")]
     yield from filter(None, found)
 
 
@@ -113,14 +117,28 @@ def _too_large(ratios: _Layers, learning: bool) -> Finding | None:
     return Finding("update_ratio_high", int(steps[at]), evidence, tag, names[0])
 
 
-def _too_small(ratios: _Layers, learning: bool) -> Finding | None:
+def _too_small(ratios: _Layers) -> Finding | None:
     peaks = _typical(ratios, 1.0)
     fastest = max(peaks, key=peaks.__getitem__, default=None)
-    if learning or fastest is None or not 0 < peaks[fastest] < 1e-5:
+    if fastest is None or not 0 < peaks[fastest] < 1e-5:
         return None
     tag, (steps, _) = ratios[fastest]
     evidence = f"No weight has moved by more than {peaks[fastest]:.2g} of its size in a step."
     return Finding("update_ratio_low", int(steps[0]), evidence, tag)
+
+
+def _idle(run: RunLog) -> Finding | None:
+    if tags.IDLE not in run.tags():
+        return None
+    steps, counts = run.scalar(tags.IDLE)
+    earlier = counts[: np.flatnonzero(counts == 0).max(initial=0)]
+    if not counts[-1] > 2 * earlier.max(initial=0):  # Otherwise it may be accumulating that many batches again.
+        return None
+    evidence = (
+        f"The optimizer has taken no step in {counts[-1]:,.0f} steps: its step() is not called, "
+        "or a loss scaler skips it because the gradients are not finite."
+    )
+    return Finding("unchanged_weights", int(steps[-1] - counts[-1]) + 1, evidence, tags.IDLE)
 
 
 def _unchanged(ratios: _Layers, norms: _Layers) -> Finding | None:
@@ -156,12 +174,12 @@ def _outline(histogram: Histogram) -> tuple[object, ...]:
     return histogram.min, histogram.max, repr(histogram.sum), histogram.counts.tobytes()
 
 
-def _stuck(run: RunLog, family: str, what: str) -> Finding | None:
+def _stuck(run: RunLog, family: str, least: float, what: str) -> Finding | None:
     """Layers that have been mostly dead or saturated at the last measures, and not just once."""
     found = []
     for tag in (tag for tag in run.tags() if tag.startswith(f"{family}/")):
         steps, shares = run.scalar(tag)
-        since = int(np.flatnonzero(~(shares >= _MOSTLY)).max(initial=-1)) + 1
+        since = int(np.flatnonzero(~(shares >= least)).max(initial=-1)) + 1
         if len(shares) - since >= _FEWEST:
             found.append((int(steps[since]), -float(shares[-1]), tag))
     if not found:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from layerglass.arrays import Array
-from layerglass.training.diagnoses import tags
+from layerglass.training import tags
 from layerglass.training.diagnoses.finding import Finding
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ _SPIKE_MEMORY = 20  # In blocks.
 
 
 def diagnose(run: RunLog) -> Iterator[Finding]:
-    if (tag := tags.training_loss(run)) is None:
+    if (tag := tags.falling_loss(run)) is None:
         return
     steps, values = tags.finite(run.scalar(tag))
     if len(values) < 3:
@@ -49,8 +49,28 @@ def start_of(values: Array) -> float:
 
 
 def has_learnt(values: Array) -> bool:
+    if len(values) < 2:
+        return False
     start = min(start_of(values), float(values[0]))  # Too large a first update sends the next losses up.
     return bool(np.median(values[-max(len(values) // 10, 1) :]) < start - 0.1 * abs(start))
+
+
+def is_improving(run: RunLog) -> bool:
+    """A fine-tune may gain too little to show in its batches, but the held-out data are the same each time."""
+    if (tag := tags.held_out_loss(run)) is None:
+        return False
+    values = tags.finite(run.scalar(tag))[1]
+    if len(values) < 2:
+        return False
+    return bool(values[0] - values[-1] > max(0.002 * abs(values[0]), 3 * np.diff(values).std()))
+
+
+def is_warming_up(run: RunLog) -> bool:
+    """Whether the learning rate has done nothing but rise, in a run that may go on."""
+    if (tag := tags.learning_rate(run)) is None or run.status == "finished":
+        return False
+    rises = np.diff(tags.finite(run.scalar(tag))[1])
+    return bool(len(rises) and (rises >= 0).all() and rises[-1] > 0)
 
 
 def _noise(values: Array) -> float:
@@ -112,13 +132,22 @@ def _plateau(run: RunLog, tag: str, steps: Array, values: Array) -> Finding | No
     """A curve that fell and then flattened may have converged, so it counts only if the learning rate is gone."""
     if len(values) < 20 or steps[-1] - steps[0] < 99:
         return None
-    _, second, _, last = np.array_split(values, 4)
+    first, second, _, last = np.array_split(values, 4)
     level, error = float(np.mean(last)), _noise(values) * np.sqrt(2 / len(last))
     if level <= 0 or np.mean(second) - level > max(0.01 * level, 2 * error):
         return None
     start = max(start_of(values), float(values[0]))
     if level > 0.85 * start:
-        evidence = f"{tag} began at {start:.4g} and is still at {level:.4g} after {steps[-1] - steps[0] + 1:,} steps."
+        # A model that cannot learn gains all it will in its first few steps, by no longer favouring any answer.
+        early = float(np.mean(first[len(first) // 3 :]))
+        has_fallen = early - level > max(0.01 * level, 3 * error)
+        starts_late = steps[0] > 2 * np.median(np.diff(steps))  # Its fall may be in the log that it goes on from.
+        if has_fallen or starts_late or is_improving(run) or is_warming_up(run):
+            return None
+        evidence = (
+            f"{tag} was about {early:.3g} early on, and is about {level:.3g} after {steps[-1] - steps[0] + 1:,} steps."
+            " Unless the model was already trained, it is not learning."
+        )
         return Finding("plateau", int(steps[0]), evidence, tag)
     if (rate_tag := tags.learning_rate(run)) is not None:
         rate_steps, rates = tags.finite(run.scalar(rate_tag))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 import re
@@ -12,7 +11,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from layerglass.errors import LayerglassError
-from layerglass.training.checkpoints import CHECKPOINTS, Checkpoint, list_checkpoints, rank_file, write_state
+from layerglass.training.checkpoints import (
+    CHECKPOINTS,
+    Checkpoint,
+    list_checkpoints,
+    rank_file,
+    remove_partial,
+    write_state,
+)
 from layerglass.training.failures import Warner
 from layerglass.training.listeners.base import Listener, check_counts
 
@@ -86,13 +92,13 @@ class CheckpointListener(Listener):
         found.load(model, **others)
         return found
 
-    def place(self, run_folder: Path) -> Path:
-        """Settle the folder, which is inside the run's unless one was given."""
+    def settle_folder(self, run_folder: Path) -> Path:
+        """It is inside the run's unless one was given."""
         self.folder = self._given_folder or run_folder / CHECKPOINTS
         return self.folder
 
-    def check(self, resumed: bool) -> None:
-        """Refuse to mix with an earlier run's checkpoints, which `keep_last` would then delete."""
+    def refuse_earlier(self, resumed: bool) -> None:
+        """`keep_last` would delete the checkpoints of an earlier run that were mixed with ours."""
         if not resumed and not self._delete_existing and self.checkpoints():
             raise LayerglassError(
                 f"{self.folder}: it holds checkpoints of an earlier run; "
@@ -100,7 +106,7 @@ class CheckpointListener(Listener):
             )
 
     def on_start(self, training: Training) -> None:
-        folder = self.place(training.run.folder)
+        folder = self.settle_folder(training.run.folder)
         self._saved, self._clock, self._due = list_checkpoints(folder), time.monotonic(), False
         if self._delete_existing and not training.resumed:
             if training.run.rank == 0:
@@ -108,9 +114,7 @@ class CheckpointListener(Listener):
             self._saved = []
         self._best = min((self._score(saved.metrics) for saved in self._ranked(self._saved)), default=math.inf)
         if training.run.rank == 0:
-            with contextlib.suppress(OSError):
-                for partial in folder.glob(".checkpoint-*.partial"):  # Left by a process that was killed.
-                    partial.unlink()
+            remove_partial(folder)
 
     def on_step(self, training: Training) -> None:
         self._due |= bool(self._every_steps and training.steps % self._every_steps == 0)
@@ -133,7 +137,7 @@ class CheckpointListener(Listener):
             self._warner.warn("nonfinite", "no checkpoint is saved while the loss or a gradient is not finite")
             return
         with Warner().shielding(f"save a checkpoint at step {training.steps}"):  # Each lost one is worth a line.
-            self._save(training, self.place(training.run.folder))
+            self._save(training, self.settle_folder(training.run.folder))
 
     def on_end(self, training: Training) -> None:
         if self._keep_best and self._saved and not self._ranked(self._saved):

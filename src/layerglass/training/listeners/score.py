@@ -20,6 +20,10 @@ class ScoreListener(Listener):
         self._every, self._epochs, self._file = every, epochs, file
         self._metrics: dict[str, float] = {}
 
+    def on_start(self, training: Training) -> None:
+        if training.resumed:
+            self._print(training, f"resumed after iteration {training.steps}")
+
     def on_step(self, training: Training) -> None:
         if training.steps % self._every == 0:
             loss = "unknown" if training.loss is None else f"{training.loss:.5g}"
@@ -32,7 +36,7 @@ class ScoreListener(Listener):
         pace, metrics, self._metrics = training.pace, self._metrics, {}
         if not self._epochs or not pace.steps or not pace.seconds:
             return
-        parts = [f"{pace.steps:,} batches in {pace.seconds:.3g} s", f"{pace.steps / pace.seconds:,.1f} batches/s"]
+        parts = [f"{pace.steps:,} steps in {pace.seconds:.3g} s", f"{pace.steps / pace.seconds:,.1f} steps/s"]
         if pace.examples:
             parts.append(f"{pace.examples / pace.seconds:,.1f} examples/s")
         if pace.waited is not None:

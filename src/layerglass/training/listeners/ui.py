@@ -72,6 +72,9 @@ class UIListener(Listener):
         if self._probe is None:
             return
         due = [name for name, every in self._measures.items() if self._is_due(every, step + 1)]
+        rates = training.learning_rates.values()
+        if step == self._first and rates and not any(rates):  # A warm-up starts by moving nothing.
+            due += measuring.OF_UPDATES & self._measures.keys()
         if loss is not None and loss > self._highest:
             if loss > _JUMP * self._highest > 0:  # An explosion is over long before the next regular measure.
                 due += ["update_ratios", "gradient_norms"]
@@ -83,7 +86,7 @@ class UIListener(Listener):
                 for tag, sample in histograms.items():
                     run.log_histogram(tag, sample, step)
             if self._graph and step == self._first:
-                training.log_graph()
+                training.record_graph()
         except Exception:
             self._due = set()
             raise

@@ -14,15 +14,20 @@ from layerglass.training.measuring import sample_of
 from layerglass.training.pytorch.hooks import Hook, local
 
 _FUNCTIONS = ("relu", "relu6", "tanh", "sigmoid")
+_REMEMBERED = 4
+
+Silences = dict[str, torch.Tensor]
+"""By layer, at how many measures in a row each unit gave nothing. One small batch leaves many live units silent."""
 
 
 class Activations(TorchFunctionMode):
     """A function mode, since many models call `relu` with no module around it. It is on only inside the model."""
 
-    def __init__(self, model: nn.Module, units: bool, samples: bool) -> None:
+    def __init__(self, model: nn.Module, units: bool, samples: bool, silences: Silences) -> None:
         super().__init__()
         self.samples: dict[str, Any] = {}
         self._wants_units, self._wants_samples = units, samples
+        self._silences = silences
         self._open: list[tuple[str, nn.Module]] = []
         self._calls: dict[str, int] = {}
         self._on = False
@@ -51,6 +56,8 @@ class Activations(TorchFunctionMode):
         return result
 
     def _enter(self, path: str, module: nn.Module, _: Any) -> None:
+        if getattr(module, "_is_replica", False):  # DataParallel runs these side by side, on threads.
+            return
         # Evaluation runs without gradients, and checkpointing calls modules again during the backward pass.
         if not self._open and torch.is_grad_enabled() and torch._C._current_graph_task_id() < 0:
             self._calls, self._on = {}, True
@@ -77,6 +84,8 @@ class Activations(TorchFunctionMode):
         if not isinstance(result, torch.Tensor) or result.ndim < 2 or not result.numel():
             return
         path, module = self._open[-1]
+        if "gelu" in type(module).__name__.lower():  # It is made of a tanh or a sigmoid, but does not saturate.
+            return
         name = path if path and not module._modules and not module._parameters else f"{path}.{function}".lstrip(".")
         self._calls[name] = self._calls.get(name, 0) + 1
         name += f"_{self._calls[name] - 1}" * (self._calls[name] > 1)
@@ -88,4 +97,8 @@ class Activations(TorchFunctionMode):
         else:
             # A unit is a channel of an image, and else a position on the last axis.
             units = values.movedim(1 if values.ndim > 3 else -1, 0)
-            self._shares[f"dead/{name}"] = (units.amax(tuple(range(1, units.ndim))) <= 0).float().mean()
+            silent = units.amax(tuple(range(1, units.ndim))) <= 0
+            earlier = self._silences.get(name)
+            counted = earlier + 1 if earlier is not None and earlier.shape == silent.shape else _REMEMBERED
+            self._silences[name] = silent * counted
+            self._shares[f"dead/{name}"] = (self._silences[name] >= _REMEMBERED).float().mean()

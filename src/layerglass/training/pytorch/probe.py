@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from layerglass.training import measuring
+from layerglass.training import measuring, tags
 from layerglass.training.measuring import OF_STEP, OF_UPDATES, Collected, sample_of
-from layerglass.training.pytorch.activations import Activations
+from layerglass.training.pytorch.activations import Activations, Silences
 from layerglass.training.pytorch.hooks import Hook, is_overflowing, local
 
 if TYPE_CHECKING:
     from layerglass.training.loop import Training
 
 _PIECE = 2**17
+_IDLE_LOOK = 50
 
 
 class Probe:
@@ -28,13 +29,17 @@ class Probe:
         self._norms: dict[str, float] = {}
         self._samples: dict[str, Any] = {}
         self._activations: Activations | None = None
+        self._silent: Silences = {}
+        self._sizes: dict[str, float] = {}
+        """The norm of each weight when it was last looked at."""
+        self._idle = 0
         hook = Hook(self._before_step, "measure gradients")
         self._hooks = [optimizer.register_step_pre_hook(hook) for optimizer in self._optimizers]
 
     def arm(self, training: Training, due: set[str]) -> None:
         self._due = due
         if self._activations is None and due & {"units", "activations"} and not training.compiled:
-            self._activations = Activations(self._model, "units" in due, "activations" in due)
+            self._activations = Activations(self._model, "units" in due, "activations" in due, self._silent)
 
     def collect(self, training: Training) -> Collected:
         """What waits for a step stays due if the optimizer took none, as when gradients are accumulated."""
@@ -45,7 +50,10 @@ class Probe:
             self._activations = None
             scalars, samples = activations.close(), samples | activations.samples
         if self._optimizers and not stepped:
-            return scalars, samples, self._due & OF_STEP
+            return scalars | self._count_idle(), samples, self._due & OF_STEP
+        if self._idle >= 2 * _IDLE_LOOK:
+            scalars[tags.IDLE] = 0
+        self._idle = 0
         sizes, moves = {}, {}
         for name, now in self._trained().items():
             if "parameters" in self._due:
@@ -57,7 +65,7 @@ class Probe:
                 if "updates" in self._due:
                     samples[f"updates/{name}"] = sample_of(update)
         if "update_ratios" in self._due:
-            scalars |= measuring.ratios(_numbers(sizes), _numbers(moves))
+            scalars |= self._ratios(_numbers(sizes), _numbers(moves))
         return scalars | measuring.gradient_norms(norms), samples, set()
 
     def close(self) -> None:
@@ -66,6 +74,26 @@ class Probe:
         if self._activations is not None:
             self._activations.close()
         self._before, self._activations = {}, None
+
+    def _ratios(self, sizes: dict[str, float], moves: dict[str, float]) -> dict[str, float]:
+        """A weight that moves only in other steps, as a task's own head does, has no ratio at this one."""
+        earlier, self._sizes = self._sizes, sizes
+        moves = {name: move for name, move in moves.items() if move or earlier.get(name, sizes[name]) == sizes[name]}
+        return measuring.ratios(sizes, moves)
+
+    def _count_idle(self) -> dict[str, float]:
+        """The weights are looked at too, since a compiled optimizer's step calls no hook."""
+        self._idle += bool(self._due & OF_STEP)
+        if not self._idle or self._idle % _IDLE_LOOK:
+            return {}
+        earlier = self._sizes
+        self._sizes = _numbers({name: _norm(local(p), self._order) for name, p in self._trained().items()})
+        if self._idle == _IDLE_LOOK:
+            return {}
+        if self._sizes != earlier:
+            self._idle = 0
+            return {}
+        return {tags.IDLE: self._idle}
 
     def _trained(self) -> dict[str, torch.Tensor]:
         """Frozen parameters are left out, but not those that the optimizer was never given."""

@@ -19,7 +19,7 @@ from layerglass.errors import one_line
 from layerglass.files import write_atomically
 from layerglass.inputs.nesting import leaves, rebuilt
 from layerglass.runners.torch.state import preserved
-from layerglass.training.checkpoints import unwrapped
+from layerglass.training.holders import unwrapped
 from layerglass.training.payloads import as_array
 from layerglass.training.pytorch.hooks import Alone, Hook, is_overflowing, is_sharded, local
 from layerglass.training.pytorch.nonfinite import Origin, risky_operators, tensors_in, tracing

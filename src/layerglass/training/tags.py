@@ -15,12 +15,17 @@ if TYPE_CHECKING:
 Curve = tuple[Array, Array]
 """Steps and values."""
 
+IDLE = "idle_steps"
+"""How many steps in a row have passed without one of the optimizer."""
+
 _LOSS = {"loss", "losses", "totalloss", "nll", "损失"}
 _HELD_OUT = {"val", "valid", "validation", "eval", "evaluation", "test", "dev"}
 # The losses of adversaries and of reinforcement learning rise in a healthy run, and a loss scale is no loss.
 _NO_OBJECTIVE = {"g", "d", "gen", "generator", "disc", "discriminator", "adv", "adversarial", "policy", "actor"}
 _NO_OBJECTIVE |= {"critic", "value", "entropy", "kl", "aux", "scale", "scaler", "weight", "hparam", "best", "std"}
+_PLAYERS, _REWARDS = {"discriminator", "disc", "policy", "actor", "critic"}, {"reward", "rollout", "episodic"}
 _USUAL = {"train", "training", "total", "step", "batch", "auto", "iter"}
+_INTERNAL = ("update_ratio/", "logUpdateRatio/", "gradient_norm/", "dead/", "saturated/", "time/", IDLE)
 _LAYER_NORMS = re.compile(r"(?:gradient_norm|grad_norm|grad_2\.0_norm|grad_norms|gradient_norms)/(?!total$)(.+)")
 
 
@@ -28,8 +33,13 @@ def words(tag: str) -> set[str]:
     return set(re.findall(r"[^\W\d_]+", tag.lower()))
 
 
+def is_internal(tag: str) -> bool:
+    """Whether listeners log the tag for each layer, or to follow the loop. Such a tag is no metric of the run."""
+    return tag.startswith(_INTERNAL)
+
+
 def is_loss(tag: str) -> bool:
-    return bool(words(tag) & _LOSS) and not words(tag) & {"scale", "scaler", "best"}
+    return not is_internal(tag) and bool(words(tag) & _LOSS) and not words(tag) & {"scale", "scaler", "best"}
 
 
 def training_loss(run: RunLog) -> str | None:
@@ -37,12 +47,21 @@ def training_loss(run: RunLog) -> str | None:
     return _plainest(run, [tag for tag in _objectives(run) if not words(tag) & _HELD_OUT])
 
 
+def falling_loss(run: RunLog) -> str | None:
+    """The training loss, if it ought to fall. Beside a reward or an adversary's loss, even a plain "loss" need not."""
+    own = [tag for tag in run.tags() if not is_internal(tag) and not _LAYER_NORMS.fullmatch(tag)]
+    of_losses = {word for tag in own if is_loss(tag) for word in words(tag)}
+    is_game = of_losses >= {"g", "d"} or of_losses & _PLAYERS or any(words(tag) & _REWARDS for tag in own)
+    return None if is_game else training_loss(run)
+
+
 def held_out_loss(run: RunLog) -> str | None:
     return _plainest(run, [tag for tag in _objectives(run) if words(tag) & _HELD_OUT])
 
 
 def learning_rate(run: RunLog) -> str | None:
-    named = [tag for tag in run.tags() if words(tag) & {"lr", "learningrate"} or words(tag) >= {"learning", "rate"}]
+    own = (tag for tag in run.tags() if not is_internal(tag))
+    named = [tag for tag in own if words(tag) & {"lr", "learningrate"} or words(tag) >= {"learning", "rate"}]
     return min(named, key=len, default=None)
 
 

@@ -1,0 +1,91 @@
+"""Runs that look ill and are not, and faults of the loop itself. benchmarks/diagnoses.py has the other kinds."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from layerglass import Run, read_run, watch
+from layerglass.training import UIListener
+
+NOISE = np.random.default_rng(0).normal(0, 0.02, 400)
+FLAT, RISING = 2.3 + NOISE, np.linspace(1, 9, 400) + NOISE
+
+
+def kinds(folder):
+    return [finding.kind for finding in read_run(folder).findings()]
+
+
+def log(run, curves, first=1):
+    for tag, values in curves.items():
+        for step, value in enumerate(values, first):
+            run.log({tag: value}, step)
+    run.flush()
+
+
+@pytest.mark.parametrize(
+    ("curves", "first", "expected"),
+    [
+        ({"loss": FLAT}, 1, ["plateau"]),
+        ({"loss": FLAT}, 5001, []),
+        ({"loss": FLAT + 0.3 * np.exp(-np.arange(400) / 3)}, 1, ["plateau"]),
+        ({"loss": FLAT + 0.3 * np.exp(-np.arange(400) / 40)}, 1, []),
+        ({"loss": RISING, "grad_norm/policy_loss.weight": FLAT}, 1, ["divergence"]),
+        ({"train/loss": RISING, "rollout/ep_rew_mean": RISING}, 1, []),
+        ({"loss": FLAT, "losses/g": FLAT / 2, "losses/d": FLAT / 2}, 1, []),
+        ({"precision": [0.1, np.nan, 0.3, np.nan]}, 1, []),
+        ({"precision": [0.1, 0.3, np.nan, np.nan]}, 1, ["nonfinite"]),
+    ],
+)
+def test_what_a_curve_means_depends_on_the_rest_of_the_log(tmp_path, curves, first, expected):
+    with Run(tmp_path) as run:
+        log(run, curves, first)
+    assert kinds(tmp_path) == expected
+
+
+def test_a_warm_up_is_no_plateau_until_the_run_ends_in_it(tmp_path):
+    with Run(tmp_path) as run:
+        log(run, {"loss": FLAT, "lr": np.arange(400) * 1e-9, "update_ratio/weight": np.full(400, 1e-6)})
+        assert kinds(tmp_path) == []
+    assert kinds(tmp_path) == ["update_ratio_low", "plateau"]
+
+
+def train(folder, model, steps, take_step, rows=8):
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with watch(model, optimizer, folder, [UIListener(graph=False, histograms=0)]) as training:
+        for step in range(1, steps + 1):
+            loss = model(torch.randn(rows, 4)).square().mean()
+            loss.backward()
+            take_step(step, optimizer)
+            optimizer.zero_grad()
+            training.step(loss)
+    return read_run(folder)
+
+
+@pytest.mark.parametrize("every", [1000, 110])
+def test_an_optimizer_that_never_steps_is_told_from_long_accumulation(tmp_path, every):
+    found = train(tmp_path, nn.Linear(4, 4), 260, lambda step, optimizer: step % every or optimizer.step()).findings()
+    blamed = [finding.step for finding in found if "has taken no step" in finding.evidence]
+    assert blamed == [1] * (every == 1000)
+
+
+def test_weights_that_move_without_the_optimizers_hooks_are_not_idle(tmp_path):
+    model = nn.Linear(4, 4)
+    assert "idle_steps" not in train(tmp_path, model, 160, lambda *_: model.weight.data.mul_(0.99)).tags()
+
+
+def test_a_unit_is_not_dead_for_being_silent_on_one_example(tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 256, bias=False), nn.ReLU(), nn.Linear(256, 1))
+    shares = train(tmp_path, model, 200, lambda *_: None, rows=1).scalar("dead/1")[1]
+    assert shares[0] > 0.4
+    assert shares[4:].mean() < 0.2
+
+
+def test_updates_are_measured_again_after_a_first_step_at_a_rate_of_zero(tmp_path):
+    def warm_up(step, optimizer):
+        optimizer.param_groups[0]["lr"] = (step - 1) / 100
+        optimizer.step()
+
+    steps, ratios = train(tmp_path, nn.Linear(4, 4), 3, warm_up).scalar("update_ratio/weight")
+    assert (steps.tolist(), (ratios > 0).tolist()) == ([1, 2], [False, True])
