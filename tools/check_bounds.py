@@ -1,0 +1,35 @@
+"""Runs the tests with each dependency at the lower bound that pyproject.toml gives it.
+
+    python tools/check_bounds.py FOLDER [PYTEST ARGUMENT]...
+
+FOLDER gets the environment, and can be used again.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import subprocess
+import sys
+import tomllib
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def lowest() -> list[str]:
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    requirements = itertools.chain(project["dependencies"], *project["optional-dependencies"].values())
+    return [requirement.replace(">=", "==") for requirement in requirements if ">=" in requirement]
+
+
+def main(folder: str, *arguments: str) -> int:
+    venv.create(folder, with_pip=True)
+    programs = Path(folder).absolute() / ("Scripts" if os.name == "nt" else "bin")
+    subprocess.run([programs / "pip", "install", "--quiet", "--editable", f"{ROOT}[dev]", *lowest()], check=True)
+    return subprocess.run([programs / "python", "-m", "pytest", "-q", *arguments], cwd=ROOT).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]) if sys.argv[1:] else __doc__)
