@@ -20,14 +20,15 @@ ROOT = Path(__file__).resolve().parents[1]
 
 def lowest() -> list[str]:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    requirements = itertools.chain(project["dependencies"], *project["optional-dependencies"].values())
+    extras = (listed for name, listed in project["optional-dependencies"].items() if name != "dev")
+    requirements = itertools.chain(project["dependencies"], *extras)
     return [requirement.replace(">=", "==") for requirement in requirements if ">=" in requirement]
 
 
 def main(folder: str, *arguments: str) -> int:
     venv.create(folder, with_pip=True)
     programs = Path(folder).absolute() / ("Scripts" if os.name == "nt" else "bin")
-    subprocess.run([programs / "pip", "install", "--quiet", "--editable", f"{ROOT}[dev]", *lowest()], check=True)
+    subprocess.run([programs / "pip", "install", "--quiet", "--editable", f"{ROOT}[test]", *lowest()], check=True)
     return subprocess.run([programs / "python", "-m", "pytest", "-q", *arguments], cwd=ROOT).returncode
 
 
