@@ -1,22 +1,20 @@
 """Times `layerglass diff` beside plain ONNX Runtime and Polygraphy, and as models grow.
 
-    python benchmarks/diffing.py [minilm] [layers] [gpt2] [--repeats N] [--polygraphy PATH]
+    python benchmarks/diffing.py [minilm] [layers] [gpt2] --polygraphy PATH --generator PATH [--repeats N]
 
-Each figure is the median of several whole commands, run in turns. It downloads MiniLM and GPT-2, and installs
-Polygraphy under build/ unless given one. It needs Linux or macOS. The exit status is 1 if a target is missed.
+Each figure is the median of several whole commands, run in turns. It downloads MiniLM and GPT-2.
+It needs Linux or macOS. The exit status is 1 if a target is missed.
 """
 
 from __future__ import annotations
 
 import argparse
-import itertools
 import json
+import runpy
 import statistics
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from importlib.metadata import version
 from pathlib import Path
 
 from measuring import Cost, in_another_process, print_table, run_once
@@ -48,30 +46,16 @@ def write_minilm(folder: Path) -> None:
     np.savez(folder / "inputs.npz", input_ids=ids, attention_mask=np.ones_like(ids), token_type_ids=np.zeros_like(ids))
 
 
-def write_stack(path: Path, layers: int, faulty: bool) -> None:
-    """Narrow residual layers of ten nodes each, so that the time is spent per node and not in arithmetic."""
-    import numpy as np
+def write_stacks(folder: Path, generator: Path, nodes: int) -> None:
+    """A narrow transformer, so that the time is spent per node, and a copy with one matrix transposed halfway."""
     import onnx
-    from onnx import helper, numpy_helper
 
-    generator, nodes, weights, last = np.random.default_rng(0), [], [], "x"
-
-    def add(op: str, *inputs: str | np.ndarray, **attributes: object) -> str:
-        names = [given if isinstance(given, str) else f"w{len(nodes)}" for given in inputs]
-        arrays = [given.astype(np.float32) for given in inputs if not isinstance(given, str)]
-        weights.extend(numpy_helper.from_array(array, f"w{len(nodes)}") for array in arrays)
-        nodes.append(helper.make_node(op, names, [f"v{len(nodes)}"], f"{op}_{len(nodes)}", **attributes))
-        return nodes[-1].output[0]
-
-    for layer in range(layers):
-        square = add("ReduceMean", add("Mul", last, last), axes=[-1])
-        normed = add("Div", last, add("Sqrt", add("Add", square, np.array(1e-5))))
-        first, second = generator.normal(0, 0.2, (2, 8, 8))
-        hidden = add("MatMul", normed, first.T if faulty and layer == layers // 2 else first)
-        last = add("Add", last, add("MatMul", add("Tanh", add("Add", hidden, generator.normal(0, 0.1, 8))), second))
-    ends = [[helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [4, 8])] for name in ("x", last)]
-    graph = helper.make_graph(nodes, "stack", *ends, weights)
-    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), path)
+    model = runpy.run_path(str(generator))["make_model"](nodes)
+    onnx.save(model, folder / f"{nodes}-False.onnx")
+    squares = [tensor for tensor in model.graph.initializer if tensor.name.endswith("o_proj.weight")]
+    weight = squares[len(squares) // 2]
+    weight.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weight).T.copy(), weight.name))
+    onnx.save(model, folder / f"{nodes}-True.onnx")
 
 
 def write_gpt2(folder: Path) -> None:
@@ -94,18 +78,10 @@ def in_turns(repeats: int, *commands: Callable[[], Cost]) -> list[Cost]:
     ]
 
 
-def polygraphy_in(folder: Path) -> Path:
-    if not (folder / "bin/polygraphy").exists():
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        packages = ["polygraphy", *(f"{name}=={version(name)}" for name in ("onnx", "onnxruntime"))]
-        subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", *packages], check=True)
-    return folder / "bin/polygraphy"
-
-
 def minilm(folder: Path, options: argparse.Namespace) -> Iterator[Case]:
     in_another_process(write_minilm, folder)
     golden, suspect, inputs = (folder / name for name in ("golden.onnx", "suspect.onnx", "inputs.npz"))
-    peer = options.polygraphy or polygraphy_in(Path("build/polygraphy"))
+    peer = options.polygraphy
     run_once([peer.with_name("python"), "-c", TO_POLYGRAPHY, inputs, folder / "inputs.json"])
     marked = ["--onnxrt", "--onnx-outputs", "mark", "all", "--load-inputs", folder / "inputs.json"]
 
@@ -130,10 +106,11 @@ def minilm(folder: Path, options: argparse.Namespace) -> Iterator[Case]:
 
 
 def layers(folder: Path, options: argparse.Namespace) -> Iterator[Case]:
-    for count, faulty in itertools.product((200, 2000), (False, True)):
-        in_another_process(write_stack, folder / f"{count}-{faulty}.onnx", count, faulty)
+    sizes = 2000, 20_000
+    for nodes in sizes:
+        in_another_process(write_stacks, folder, options.generator, nodes)
     for faulty in (False, True):
-        commands = [[*DIFF, folder / f"{n}-False.onnx", folder / f"{n}-{faulty}.onnx"] for n in (200, 2000)]
+        commands = [[*DIFF, folder / f"{n}-False.onnx", folder / f"{n}-{faulty}.onnx"] for n in sizes]
         small, large = in_turns(options.repeats, *(lambda c=c, s=int(faulty): run_once(c, s) for c in commands))
         growth = large.seconds / small.seconds
         result = f"{small.seconds:.1f} s to {large.seconds:.1f} s: {growth:.1f} ×"
@@ -154,7 +131,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}; all by default")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--polygraphy", type=Path, help="its command, in an environment of its own")
+    parser.add_argument("--polygraphy", type=Path, required=True, help="its command, in an environment of its own")
+    parser.add_argument("--generator", type=Path, required=True, help="the path of big_onnx.py")
     options = parser.parse_args()
     if unknown := set(options.parts) - parts.keys():
         parser.error(f"no part is called {unknown.pop()}")

@@ -12,6 +12,7 @@ import argparse
 import re
 import subprocess
 import sys
+import time
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -41,12 +42,17 @@ BENCHMARKS = {
     "causes": Benchmark("benchmarks/causes.py {shared}/faultbench --quick", last_lines=2),
     "causes-low": Benchmark("benchmarks/causes.py {shared}/faultbench --quick --low", last_lines=2),
     "advice": Benchmark("benchmarks/advice.py"),
-    "diffing": Benchmark("benchmarks/diffing.py --polygraphy {peers}/polygraphy/bin/polygraphy", ("polygraphy",)),
+    "diffing": Benchmark(
+        "benchmarks/diffing.py --polygraphy {peers}/polygraphy/bin/polygraphy "
+        "--generator {shared}/generators/big_onnx.py",
+        ("polygraphy",),
+    ),
     "recordings": Benchmark(
         "benchmarks/recordings.py --msprobe-python {peers}/msprobe/bin/python "
         "--generator {shared}/generators/big_vis.py",
         ("msprobe",),
     ),
+    "starting": Benchmark("benchmarks/starting.py"),
     "reading": Benchmark("benchmarks/reading.py"),
     "drawing": Benchmark("benchmarks/drawing.py"),
     "analysis": Benchmark("benchmarks/analysis.py"),
@@ -65,13 +71,16 @@ def install(peer: str, folder: Path) -> None:
         subprocess.run([folder / peer / "bin/python", "-m", "pip", "install", "--quiet", *PEERS[peer]], check=True)
 
 
-def publish(name: str, lines: list[str]) -> None:
+def publish(name: str, lines: list[str], failed: bool) -> None:
     """Tables go in as they are, and other output as text."""
     table = [line for line in lines if line.startswith("|")]
     body = "\n".join(table or ["```text", *lines, "```"])
-    section = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
-    page = section.sub(lambda found: f"{found[1]}\n{body}\n\n{found[2]}", PAGE.read_text(encoding="utf-8"), count=1)
-    PAGE.write_text(page, encoding="utf-8")
+    page = PAGE.read_text(encoding="utf-8")
+    section = re.search(rf"<!-- {name} -->\n(.*?)<!-- end -->", page, re.DOTALL)
+    if failed and body.count("\n") < section[1].strip().count("\n"):
+        print(f"{name}: it ended early, so the page keeps its figures")
+        return
+    PAGE.write_text(f"{page[: section.start(1)]}\n{body}\n\n{page[section.end(1) :]}", encoding="utf-8")
 
 
 def main() -> int:
@@ -91,10 +100,11 @@ def main() -> int:
         for peer in benchmark.peers:
             install(peer, options.peers)
         arguments = [word.format(shared=options.shared, peers=options.peers) for word in benchmark.command.split()]
+        start = time.monotonic()
         run = subprocess.run([sys.executable, "-B", *arguments], cwd=ROOT, stdout=subprocess.PIPE, text=True)
-        print(f"== {name}\n{run.stdout}", flush=True)
+        print(f"== {name}, in {time.monotonic() - start:.0f} s\n{run.stdout}", flush=True)
         lines = [line for line in run.stdout.splitlines() if re.search(benchmark.shown, line)]
-        publish(name, lines[-benchmark.last_lines :])
+        publish(name, lines[-benchmark.last_lines :], bool(run.returncode))
         missed += [name] * bool(run.returncode)
     print(f"missed or failed: {', '.join(missed) or 'none'}")
     return int(bool(missed))
