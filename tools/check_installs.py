@@ -1,9 +1,9 @@
 """Installs layerglass from a wheel, from an sdist and from git, and uses each outside the checkout.
 
-    python tools/check_installs.py
+    python tools/check_installs.py [PYTHON]
 
 Each gets a new environment with no Node.js and no PyTorch, compares two ONNX files and draws the result in Chromium.
-It needs the dev extra, and takes the committed state for the git install.
+PYTHON is the interpreter to make them with. It needs the dev extra, and the git install takes what is committed.
 """
 
 from __future__ import annotations
@@ -15,7 +15,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import venv
 from pathlib import Path
 
 import numpy as np
@@ -45,8 +44,8 @@ def draws(link: str) -> None:
         page.get_by_text("transposed").first.wait_for()
 
 
-def check(requirement: str, folder: Path) -> None:
-    venv.create(folder / "env", with_pip=True)
+def check(requirement: str, folder: Path, python: str) -> None:
+    subprocess.run([python, "-m", "venv", folder / "env"], check=True)
     programs = folder / "env" / ("Scripts" if os.name == "nt" else "bin")
     for tool in filter(None, map(shutil.which, ("git", "sh", "env"))):
         (programs / Path(tool).name).symlink_to(tool)
@@ -70,15 +69,15 @@ def check(requirement: str, folder: Path) -> None:
             server.terminate()
 
 
-def main() -> None:
+def main(python: str = sys.executable) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         subprocess.run([sys.executable, "-m", "build", "-o", scratch, ROOT], check=True, stdout=subprocess.DEVNULL)
         built = [str(next(Path(scratch).glob(pattern))) for pattern in ("*.whl", "*.tar.gz")]
         for requirement in (*built, f"git+{ROOT.as_uri()}"):
             with tempfile.TemporaryDirectory() as folder:
-                check(requirement, Path(folder))
+                check(requirement, Path(folder), python)
             print(f"works: {Path(requirement).name}", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])
