@@ -72,7 +72,8 @@ def routes() -> list[str]:
     from layerglass.server.workspace import Workspace
 
     rules = create_app(Workspace([]), Access(None)).url_map.iter_rules()
-    return sorted(f"{method} {rule.rule}" for rule in rules for method in rule.methods - {"HEAD", "OPTIONS"})
+    api = [f"{method} {rule.rule}" for rule in rules for method in rule.methods - {"HEAD", "OPTIONS"}]
+    return sorted(["GET /", *api])
 
 
 def _signature(name: str, thing: Any) -> str:

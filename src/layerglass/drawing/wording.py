@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from layerglass.graph import Node, Value
-from layerglass.graph.likeness import small_array
+from layerglass.graph.literals import literal_in
 from layerglass.graph.spelling import size_of, spelled
 from layerglass.printing import shortened
 
@@ -28,12 +28,8 @@ def shape_of(value: Value) -> str:
 
 
 def literal_of(value: Value) -> str:
-    array = small_array(value)
-    return (
-        ""
-        if array is None
-        else spelled(array.astype(float).tolist() if "float" in str(array.dtype) else array.tolist())
-    )
+    literal = literal_in(value)
+    return "" if literal is None else spelled(literal)
 
 
 def amount(count: int, noun: str) -> str:

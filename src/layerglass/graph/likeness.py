@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import difflib
-import math
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from layerglass.errors import LayerglassError
 from layerglass.graph.core import ABSENT, Graph, Value
+from layerglass.graph.literals import literal_in
 
-_LARGEST_LITERAL = 8
 _LARGEST_ALIGNED = 2_000
 
 
@@ -33,7 +31,7 @@ class Likeness:
         self._traits = traits
         self._numbers: dict[Hashable, int] = {}
         self._kinds: dict[int, int] = {}
-        self._literals: dict[int, bytes | None] = {}
+        self._literals: dict[int, str | None] = {}
 
     def kind(self, index: int) -> int:
         """A number for the node's operator, its settings, and the shapes and dtypes of its constants."""
@@ -106,27 +104,12 @@ class Likeness:
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
 
-    def _literal(self, value: int) -> bytes | None:
+    def _literal(self, value: int) -> str | None:
         stored = self._fixed.get(value, ABSENT)
         if stored not in self._literals:
-            array = None if stored == ABSENT else small_array(self._graph.values[stored])
-            self._literals[stored] = None if array is None else array.tobytes()
+            literal = None if stored == ABSENT else literal_in(self._graph.values[stored])
+            self._literals[stored] = None if literal is None else repr(literal)  # As text, NaN equals itself.
         return self._literals[stored]
-
-
-def small_array(value: Value) -> Any | None:
-    """The contents of a constant that is a setting and not a weight: one number, or a few integers."""
-    sizes = [size for size in value.shape or () if isinstance(size, int) and size > 0]
-    if value.load is None or value.shape is None or len(sizes) < len(value.shape):
-        return None
-    dtype = value.dtype or ""
-    most = _LARGEST_LITERAL if dtype in ("int64", "int32") else 1
-    if math.prod(sizes) > most or not any(kind in dtype for kind in ("int", "float", "bool")):
-        return None
-    try:
-        return value.load()
-    except LayerglassError:  # A model whose weight files are missing can still be drawn.
-        return None
 
 
 def _plain(setting: Any) -> Hashable:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from layerglass.graph.core import Graph
 from layerglass.graph.groups import Group, Member, nodes_of
@@ -232,9 +231,9 @@ def _periodic(numbers: list[int]) -> Iterator[tuple[int, int, int]]:
             distances[position - place] += 1
         earlier.append(position)
     periods = [period for period, count in distances.most_common() if 4 * count >= period <= len(numbers) // 2]
-    array = np.asarray(numbers)
     for period in periods[:_MOST_PERIODS]:
-        agrees = np.concatenate(([False], array[:-period] == array[period:], [False]))
-        changes = np.flatnonzero(agrees[1:] != agrees[:-1]).reshape(-1, 2)
-        for start, end in changes[changes[:, 1] - changes[:, 0] >= period].tolist():
+        agrees = bytes(map(operator.eq, numbers, numbers[period:])) + b"\0"
+        end = 0
+        while (start := agrees.find(b"\1" * period, end)) >= 0:
+            end = agrees.index(0, start)
             yield start, end + period, period

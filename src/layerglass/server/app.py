@@ -1,4 +1,4 @@
-"""The WSGI app. Its URLs are all relative, so it also mounts in TensorBoard and behind a proxy."""
+"""The routes behind the door. All URLs are relative, so the app also mounts in TensorBoard and behind a proxy."""
 
 from __future__ import annotations
 
@@ -10,29 +10,27 @@ from layerglass.limits import LARGEST_TABLE, lack_of_memory
 from layerglass.server import file_routes, preferences, runs
 from layerglass.server.access import Access
 from layerglass.server.catalog import Catalog
+from layerglass.server.door import Door
 from layerglass.server.graphs import routes as graph_routes
 from layerglass.server.graphs.library import Library
-from layerglass.server.page import STATIC, check_built, served_page
 from layerglass.server.replies import body_of, reply
 from layerglass.server.workspace import Outside, Workspace
 
 
 def create_app(workspace: Workspace, access: Access) -> flask.Flask:
-    check_built()
-    app = flask.Flask(__name__, static_folder=STATIC)
-    catalog = Catalog(workspace)
-    app.extensions.update(workspace=workspace, catalog=catalog, library=Library(catalog))
-    app.before_request(access.check)
-    app.before_request(refuse_large_bodies)
-    app.after_request(access.secure)
-    app.register_error_handler(Exception, failure)
+    """The whole viewer, for another server to mount."""
+    app = create_api(Library(Catalog(workspace)))
+    app.wsgi_app = Door(access, "app", app.wsgi_app)  # type: ignore[method-assign]
+    return app
+
+
+def create_api(library: Library) -> flask.Flask:
+    """It checks no access, so it belongs behind a Door."""
+    app, workspace = blank_api(), library.catalog.workspace
+    app.extensions.update(workspace=workspace, catalog=library.catalog, library=library)
     app.register_blueprint(file_routes.blueprint, url_prefix="/api/files")
     app.register_blueprint(graph_routes.blueprint, url_prefix="/api/graphs")
     app.register_blueprint(runs.blueprint, url_prefix="/api/runs")
-
-    @app.get("/")
-    def index() -> str:
-        return served_page("app")
 
     @app.post("/api/preferences")
     def remember() -> flask.Response:
@@ -46,14 +44,21 @@ def create_app(workspace: Workspace, access: Access) -> flask.Flask:
     return app
 
 
-def refuse_large_bodies() -> None:
+def blank_api() -> flask.Flask:
+    app = flask.Flask(__name__, static_folder=None)
+    app.before_request(_refuse_large_bodies)
+    app.register_error_handler(Exception, _failure)
+    return app
+
+
+def _refuse_large_bodies() -> None:
     """Only an upload goes to the disk piece by piece. Every other body is read into memory."""
     request = flask.request
     if (request.content_length or 0) > LARGEST_TABLE and not request.path.endswith("/files/upload"):
         flask.abort(413, f"the request is larger than {LARGEST_TABLE >> 20} MiB")
 
 
-def failure(error: Exception) -> flask.Response:
+def _failure(error: Exception) -> flask.Response:
     if isinstance(error, HTTPException):
         return reply({"error": error.description}, error.code or 500)
     if words := lack_of_memory(error):

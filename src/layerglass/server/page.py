@@ -6,8 +6,6 @@ import html
 from pathlib import Path
 from urllib.parse import quote, urlencode
 
-import flask
-
 from layerglass.errors import LayerglassError
 from layerglass.files import to_json
 from layerglass.server import preferences
@@ -24,8 +22,7 @@ def check_built() -> None:
         raise LayerglassError("the viewer's page is not built; run `make page`, or install layerglass again")
 
 
-def served_page(bundle: str) -> str:
-    token = flask.request.args.get("token")
+def served_page(bundle: str, token: str) -> str:
     query = f"?{urlencode({'token': token})}" if token else ""
     head = f'<meta name="preferences" content="{html.escape(to_json(preferences.read()))}">'
     head += f'<link rel="stylesheet" href="static/{bundle}.css{query}">'

@@ -12,8 +12,6 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from layerglass.errors import LayerglassError
 from layerglass.server.catalog import Catalog
 from layerglass.server.graphs.document import Choice, Sheet
@@ -39,7 +37,7 @@ def standalone_page(model: Any) -> str:
     if not listing["files"]:
         raise LayerglassError(f"{model}: there is no model in it; name a file")
     listing["files"] = [{**listing["files"][0], "problems": []}]
-    with Library(catalog).using(listing["files"][0]["key"]) as document, np.errstate(all="ignore"):
+    with Library(catalog).using(listing["files"][0]["key"]) as document:
         while work := document.pending_work(Choice()):
             work()
         answers = _answers(document.opening(Choice()))

@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import secrets
 import socket
 import sys
 import threading
-import webbrowser
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 from urllib.parse import urlencode
+from wsgiref.types import WSGIApplication
 
-from waitress import wasyncore
-from waitress.server import create_server
-
-from layerglass.errors import LayerglassError
 from layerglass.formats.builtin import is_instance
 from layerglass.notebooks.cells import frame, proxy_prefix
-from layerglass.server.access import Access, is_loopback
-from layerglass.server.app import create_app
+from layerglass.server.access import LOOPBACK, Access, is_loopback
+from layerglass.server.catalog import Catalog
+from layerglass.server.door import Door
+from layerglass.server.graphs.library import Library
+from layerglass.server.listening import Listener
 from layerglass.server.workspace import Workspace
 from layerglass.sources import open_graph
 
 ALL_INTERFACES = "0.0.0.0"
-LARGEST_UPLOAD = 16 * 2**30
 
 
 class Viewer:
@@ -33,21 +31,16 @@ class Viewer:
     def __init__(
         self,
         workspace: Workspace,
-        host: str = "127.0.0.1",
+        host: str = LOOPBACK,
         port: int = 0,
         token: str | None = None,
         proxied: bool = False,
     ) -> None:
         self.token = token or secrets.token_urlsafe(24)
-        app = create_app(workspace, Access(self.token, host, proxied))
-        self._workspace, self._library = workspace, app.extensions["library"]
-        try:
-            listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        except (OSError, OverflowError) as error:
-            number = getattr(error, "errno", None) or 0
-            cause = os.strerror(number) if number > 0 else error
-            raise LayerglassError(f"cannot listen on {host}:{port} ({cause}); choose another port or host") from error
-        self.port: int = listener.getsockname()[1]
+        self._workspace, self._library = workspace, Library(Catalog(workspace))
+        access = Access(self.token, host, proxied)
+        self._listener = Listener(Door(access, "app", _api_to_come(self._library)), access, port)
+        self.port = self._listener.port
         name = socket.gethostname() if host in (ALL_INTERFACES, "::") else f"[{host}]" if ":" in host else host
         self.url = f"http://{name}:{self.port}/?{urlencode({'token': self.token})}"
         if not is_loopback(host):
@@ -56,24 +49,14 @@ class Viewer:
                 "and whoever has it can read and edit these files. An SSH tunnel is safer.",
                 file=sys.stderr,
             )
-        logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # A queue of requests is normal for a page.
-        self._sockets: dict[int, Any] = {}
-        self._server: Any = create_server(
-            app,
-            self._sockets,
-            sockets=[listener],
-            threads=6,
-            max_request_body_size=LARGEST_UPLOAD,
-            clear_untrusted_proxy_headers=not proxied,
-        )
-        self._thread = threading.Thread(target=self._server.run, name="layerglass viewer", daemon=True)
-        self._thread.start()
         self._reader = threading.Thread(target=self._library.open_early, name="layerglass reader", daemon=True)
         self._reader.start()
 
     def open_browser(self) -> None:
         # With no display, Python would pick a text browser, which takes over the terminal.
         if sys.platform != "linux" or {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"} & os.environ.keys():
+            import webbrowser
+
             threading.Thread(target=webbrowser.open, args=[self.url], daemon=True).start()
 
     def _check_file(self, seconds: float | None = None) -> None:
@@ -84,14 +67,12 @@ class Viewer:
 
     def wait(self) -> None:
         """Block until the viewer is stopped."""
-        while self._thread.is_alive():
-            self._thread.join(1)  # Windows cannot interrupt a wait without a limit.
+        while self._listener.thread.is_alive():
+            self._listener.thread.join(1)  # Windows cannot interrupt a wait without a limit.
 
     def stop(self) -> None:
-        if self._thread.is_alive():
-            self._server.task_dispatcher.shutdown()
-            self._server.trigger.pull_trigger(lambda: wasyncore.close_all(self._sockets))
-            self._thread.join()
+        if self._listener.thread.is_alive():
+            self._listener.stop()
             self._workspace.close()
             for key in self._library.unsaved():
                 print(f"layerglass: warning: {key}: the latest matches were not saved", file=sys.stderr)
@@ -108,6 +89,20 @@ class Viewer:
 
     def __repr__(self) -> str:
         return f"<layerglass viewer at {self.url}>"
+
+
+def _api_to_come(library: Library) -> WSGIApplication:
+    """Importing Flask takes as long as a browser needs to load the page, so the two go on at once."""
+
+    def create() -> WSGIApplication:
+        from layerglass.server.app import create_api
+
+        return create_api(library)
+
+    pool = ThreadPoolExecutor(1)
+    api = pool.submit(create)
+    pool.shutdown(wait=False)
+    return lambda environ, start_response: api.result()(environ, start_response)
 
 
 def view(*models: Any, port: int = 0, host: str = "127.0.0.1", browser: bool = True) -> Viewer:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 from mmap import mmap
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import TYPE_CHECKING
 
-import numpy as np
 from google.protobuf.message import DecodeError
 
 from layerglass.errors import LayerglassError, one_line
@@ -15,7 +14,10 @@ from layerglass.formats.contents import map_file
 from layerglass.formats.onnx.schema import DTYPES, pb
 from layerglass.formats.onnx.wire import THIS_FILE, without_large_tensors
 
-_LISTED = {"float32": "float_data", "int64": "int64_data", **dict.fromkeys(("int8", "uint8", "int32"), "int32_data")}
+if TYPE_CHECKING:
+    from layerglass.arrays import Array
+
+LISTED = {"float32": "float_data", "int64": "int64_data", **dict.fromkeys(("int8", "uint8", "int32"), "int32_data")}
 _PLAIN = {"bool", "float16", "float32", "float64"} | {f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)}
 
 
@@ -36,15 +38,17 @@ class OnnxFile:
         if not self.proto.opset_import and self.proto.ir_version >= 3:
             raise self._unreadable("it names no opset")
 
-    def array(self, tensor: pb.TensorProto) -> np.ndarray[Any, Any]:
+    def array(self, tensor: pb.TensorProto) -> Array:
         """The tensor's values; for the usual dtypes, a read-only view of the file."""
+        import numpy as np  # A model can be described without it.
+
         external = tensor.data_location == pb.TensorProto.EXTERNAL
         data = self._external_bytes(tensor) if external else tensor.raw_data
         try:
             if data and DTYPES.get(tensor.data_type) in _PLAIN:
                 count = int(np.prod(tensor.dims, dtype=np.int64))
                 return np.frombuffer(data, DTYPES[tensor.data_type], count).reshape(tuple(tensor.dims))
-            if listed := _LISTED.get(DTYPES.get(tensor.data_type, "")):  # Quantizers store their scales so.
+            if listed := LISTED.get(DTYPES.get(tensor.data_type, "")):  # Quantizers store their scales so.
                 return np.array(getattr(tensor, listed), DTYPES[tensor.data_type]).reshape(tuple(tensor.dims))
             from onnx import numpy_helper
 

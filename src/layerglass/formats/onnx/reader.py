@@ -11,6 +11,7 @@ from layerglass.formats.assembly import sort_nodes
 from layerglass.formats.onnx.file import OnnxFile
 from layerglass.formats.onnx.origins import origin_of
 from layerglass.formats.onnx.schema import DTYPES, pb
+from layerglass.formats.onnx.tensors import StoredTensor
 from layerglass.graph import ABSENT, Graph, Node, Shape, Value
 
 _Type = pb.AttributeProto
@@ -127,7 +128,7 @@ class _GraphReader:
 
 
 def _constant(tensor: pb.TensorProto, file: OnnxFile) -> Value:
-    load = functools.partial(file.array, tensor)
+    load = StoredTensor(file, tensor)
     return Value(tensor.name, DTYPES.get(tensor.data_type), tuple(tensor.dims), constant=True, load=load)
 
 

@@ -16,7 +16,6 @@ from layerglass.formats.recordings import is_recording, open_recording
 from layerglass.graph import Graph
 from layerglass.server.catalog import Catalog, is_vis
 from layerglass.server.graphs.document import Choice, Document
-from layerglass.server.runs import holds_runs
 from layerglass.server.workspace import Outside
 from layerglass.sources import no_garbage_collection, open_graph, reader_for
 
@@ -25,7 +24,7 @@ _KEPT = 6
 
 class Library:
     def __init__(self, catalog: Catalog) -> None:
-        self._catalog, self._workspace = catalog, catalog.workspace
+        self.catalog, self._workspace = catalog, catalog.workspace
         self._open: dict[str, tuple[object, Document]] = {}
         """Each with what it was made from. The latest in use is last."""
         self._locks: dict[str, threading.Lock] = {}
@@ -35,7 +34,7 @@ class Library:
     def using(self, key: str) -> Iterator[Document]:
         """While the document is in use, no file is read that the viewer was not given."""
         registered = self._workspace.registered.get(key)
-        path = None if registered else self._catalog.path_of(key)
+        path = None if registered else self.catalog.path_of(key)
         token = gatekeeper.set((lambda file: self._workspace.confined(file, beside=path)) if path else lambda _: None)
         try:
             with self._locks.setdefault(key, threading.Lock()), no_garbage_collection():
@@ -54,9 +53,11 @@ class Library:
             # The page asks for the same, and then shows whatever went wrong.
             with contextlib.suppress(Exception):
                 try:
-                    with self.using(self._catalog.described()["files"][0]["key"]) as document:
+                    with self.using(self.catalog.described()["files"][0]["key"]) as document:
                         _lay_out_early(document)
                 except LayerglassError as error:
+                    from layerglass.server.runs import holds_runs
+
                     is_alone = not self._workspace.registered and not holds_runs(self._workspace)
                     self.early_failure = error if is_alone and not isinstance(error, Outside) else None
 
@@ -77,7 +78,7 @@ class Library:
 
             for journal in (path.with_name(path.name + ending) for ending in ("-wal", "-journal")):
                 self._workspace.confined(journal, beside=path)
-            return VisDocument(path, self._workspace, self._catalog.beside(path))
+            return VisDocument(path, self._workspace, self.catalog.beside(path))
         for folder, folders, files in os.walk(path.parent if path.name == "dump.json" else path):
             for link in filter(Path.is_symlink, (Path(folder, name) for name in (*folders, *files))):
                 self._workspace.confined(link)

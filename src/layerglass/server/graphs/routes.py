@@ -27,11 +27,9 @@ def _number(name: str) -> int | None:
 
 @contextlib.contextmanager
 def _asked() -> Iterator[tuple[Document, Choice]]:
-    import numpy as np
-
     choice = Choice(_number("step"), _number("rank"), bool(_number("constants")))
     library = flask.current_app.extensions["library"]
-    with library.using(flask.request.args.get("file", "")) as document, np.errstate(all="ignore"):
+    with library.using(flask.request.args.get("file", "")) as document:
         yield document, choice
 
 

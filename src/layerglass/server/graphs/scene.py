@@ -5,9 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
-import numpy as np
-
-from layerglass.arrays import Array
 from layerglass.drawing import cards
 from layerglass.drawing.diagram import Box, Diagram, Edge
 from layerglass.drawing.names import printable
@@ -61,32 +58,34 @@ def _shape(value: Value | None) -> str:
     return printable(shortened("×".join(brief), 32))
 
 
-def _shown(tree: Tree, opened: set[int], micro_step: int | None) -> tuple[dict[int, bool], Array]:
+def _shown(tree: Tree, opened: set[int], micro_step: int | None) -> tuple[dict[int, bool], list[int]]:
     """Each entry on screen and whether it is open; and for every entry, the one that stands for it there."""
     shown = {}
-    stands_for = np.full(len(tree.names), NO_ENTRY)
+    stands_for = [NO_ENTRY] * len(tree.names)
     entry = ROOT + 1
     while entry < len(tree.names):
         end = tree.ends[entry]
         if micro_step is None or tree.micro_steps.get(entry, micro_step) == micro_step:
             shown[entry] = entry in opened and tree.has_members(entry)
             end = entry + 1 if shown[entry] else end
-            stands_for[entry:end] = entry
+            stands_for[entry:end] = [entry] * (end - entry)
         entry = end
     return shown, stands_for
 
 
-def _arriving(tree: Tree, stands_for: Array) -> dict[int, list[Edge]]:
+def _arriving(tree: Tree, stands_for: list[int]) -> dict[int, list[Edge]]:
     """One edge for each pair of boxes."""
-    sources, targets = stands_for[tree.edges]
-    between = np.flatnonzero((sources != targets) & (sources != NO_ENTRY) & (targets != NO_ENTRY))
-    _, firsts = np.unique(sources[between] * len(stands_for) + targets[between], return_index=True)
+    firsts: dict[tuple[int, int], Value | None] = {}
+    for source, target, carried in zip(tree.sources, tree.targets, tree.carried, strict=True):
+        if stands_for[source] != stands_for[target]:
+            firsts.setdefault((stands_for[source], stands_for[target]), carried)
     arriving: dict[int, list[Edge]] = {}
     ports: dict[int, dict[int, int]] = {}
-    for number in np.sort(between[firsts]).tolist():
-        source, target, carried = int(sources[number]), int(targets[number]), tree.carried[number]
-        own = ports.setdefault(source, {})
-        arriving.setdefault(target, []).append(Edge(source, target, carried, own.setdefault(id(carried), len(own))))
+    for (source, target), carried in firsts.items():
+        if NO_ENTRY not in (source, target):
+            own = ports.setdefault(source, {})
+            port = own.setdefault(id(carried), len(own))
+            arriving.setdefault(target, []).append(Edge(source, target, carried, port))
     return arriving
 
 

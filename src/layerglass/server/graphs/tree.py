@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
-import numpy as np
-
-from layerglass.arrays import Array
 from layerglass.drawing.diagram import Box, Edge
 from layerglass.graph import Value
+
+if TYPE_CHECKING:
+    from layerglass.arrays import Array
 
 Kind = Literal["call", "input", "output", "constant", "group", "run", "part"]
 """A run holds equal blocks. A part holds a stretch of a group that is too long to take in at once."""
@@ -116,17 +115,13 @@ class Tree(ABC):
         self.targets.append(target)
         self.carried.append(carried)
 
-    @functools.cached_property
-    def edges(self) -> Array:
-        """The sources and the targets, once all are there."""
-        return np.array([self.sources, self.targets], int)
-
     def crossing(self, entry: int) -> tuple[list[int], list[int]]:
         """The edges that enter an entry, and those that leave it."""
-        starts_inside, ends_inside = (self.edges >= entry) & (self.edges < self.ends[entry])
-        return np.flatnonzero(ends_inside > starts_inside).tolist(), np.flatnonzero(
-            starts_inside > ends_inside
-        ).tolist()
+        end = self.ends[entry]
+        entering = [n for n, target in enumerate(self.targets) if entry <= target < end]
+        leaving = [n for n, source in enumerate(self.sources) if entry <= source < end]
+        inner = set(entering).intersection(leaving)
+        return [n for n in entering if n not in inner], [n for n in leaving if n not in inner]
 
     def levels_that_fit(self, most_boxes: int, opens: Callable[[int], bool]) -> list[int]:
         opened: list[int] = []
