@@ -78,10 +78,21 @@ class Tool(NamedTuple):
 
 
 def until(selector: str, frame: str | None = None) -> Callable[[Page, float], object]:
-    def wait(page: Page, limit: float) -> None:
-        (page.frame_locator(frame) if frame else page).locator(selector).first.wait_for(state="attached", timeout=limit)
+    """Playwright's own wait for an element soon looks only twice a second, which is as long as a whole launch."""
 
-    return wait
+    def in_page(page: Page, limit: float) -> None:
+        page.wait_for_function(
+            "(selector) => !!document.querySelector(selector)", arg=selector, polling=10, timeout=limit
+        )
+
+    def in_frame(page: Page, limit: float) -> None:
+        end = time.perf_counter() + limit / 1000
+        while not page.frame_locator(frame).locator(selector).count():
+            if time.perf_counter() > end:
+                raise TimeoutError(selector)
+            time.sleep(0.1)
+
+    return in_frame if frame else in_page
 
 
 LAYERGLASS = Tool(

@@ -26,16 +26,16 @@ def test_every_route_refuses_a_missing_or_wrong_token(serve, vis):
     client = Client(serve(vis))
     rules = list(create_app(Workspace(), Access("")).url_map.iter_rules())
     assert len(rules) > 15
-    for rule in rules:
-        path, method = rule.rule.replace("<path:filename>", "app.js"), "POST" if "POST" in rule.methods else "GET"
+    routes = [("POST" if "POST" in rule.methods else "GET", rule.rule) for rule in rules]
+    for method, path in [*routes, ("GET", "/"), ("GET", "/static/app.js")]:
         for query in ("", "?token=", f"?token={client.token[:-1]}", "?token=%E4%B8%AD"):
-            assert client.send(method, path + query).status == 403, rule
+            assert client.send(method, path + query).status == 403, path
     assert client.send("GET", f"/static/app.js?token={client.token}").status == 200
 
 
 def test_another_host_name_is_refused(serve, vis):
     client = Client(serve(vis))
-    for host, status in (("example.test", 403), ("127.0.0.1.example.test", 403), ("localhost", 200)):
+    for host, status in (("example.test", 403), ("127.0.0.1.example.test", 403), ("[", 403), ("localhost", 200)):
         assert client.send("GET", client.target("files/list"), Host=f"{host}:{client.port}").status == status
 
 
@@ -191,6 +191,27 @@ def test_one_broken_file_that_is_named_alone_ends_the_command(tmp_path):
     with command("view", path, "--no-browser", stderr=subprocess.PIPE) as process:
         assert process.wait(60) == 2
         assert re.fullmatch(r"layerglass: .*cut\.onnx: truncated.*\n", process.stderr.read())
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        b"Content-Length: 1000000\r\n\r\n",
+        b"Content-Length: 1000000\r\nExpect: 100-continue\r\n\r\n",
+        b"Transfer-Encoding: chunked\r\n\r\nf4240\r\n".ljust(65_600, b"x"),
+    ],
+    ids=["announced", "offered", "chunked"],
+)
+def test_a_large_body_without_the_token_is_refused_before_it_has_come(serve, vis, rest):
+    client = Client(serve(vis))
+    with socket.create_connection(("127.0.0.1", client.port), timeout=30) as connection:
+        connection.sendall(b"POST /api/files/upload?token=wrong HTTP/1.1\r\nHost: localhost\r\n" + rest)
+        assert connection.makefile("rb").readline().split()[1] == b"413"
+    assert client.send("POST", client.target("files/upload", batch="b", name="a"), bytes(1_000_000)).status == 200
+    by_header = client.send(
+        "POST", "/api/files/upload?batch=b&name=b", bytes(1_000_000), X_Layerglass_Token=client.token
+    )
+    assert by_header.status == 200
 
 
 def test_a_body_too_large_for_memory_is_refused():

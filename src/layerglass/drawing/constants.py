@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from layerglass.drawing.operators import Family, family_of, reads_only_sizes
 from layerglass.graph import ABSENT, CONTROL, Graph, Node, Value
-from layerglass.overview.counts import elements
+from layerglass.graph.core import elements
 
 
 class Constants:

@@ -25,7 +25,7 @@ from layerglass.formats.name_tree import is_name_tree
 from layerglass.graph import Graph
 from layerglass.graph.groups import group_nodes
 from layerglass.graph.repeats import Repeats, fold_repeats
-from layerglass.sources import open_graph
+from layerglass.sources import no_garbage_collection, open_graph
 
 _PLOTTERS: dict[str, Plotter] = {
     "txt": TextPlotter(),
@@ -74,7 +74,8 @@ def render(
         graph, scope = graph.functions[scope], None
     picture = format != "txt"
     try:
-        parts, notes = _parts(graph, picture, scope, depth, around, hops, fold_constants, fold_repeats)
+        with no_garbage_collection():
+            parts, notes = _parts(graph, picture, scope, depth, around, hops, fold_constants, fold_repeats)
     except LayerglassError as error:
         raise LayerglassError(f"{name or title}: {error}") from error
     boxes, edges = _labelled(parts, parser or (PictureParser() if picture else TextParser()))

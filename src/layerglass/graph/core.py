@@ -22,6 +22,18 @@ Overlay = dict[int, Any]
 """One answer about a graph, keyed by node index."""
 
 _EMPTY: Mapping[str, Any] = MappingProxyType({})
+_MOST_ELEMENTS = 2**63
+
+
+def elements(shape: Shape | None) -> int | None:
+    """None if a size is unknown, or if no tensor could have that shape."""
+    if shape is None:
+        return None
+    count = 1
+    for size in shape:
+        if not isinstance(size, int) or size < 0 or (count := count * size) > _MOST_ELEMENTS:
+            return None
+    return count
 
 
 @dataclass(slots=True)

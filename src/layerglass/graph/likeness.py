@@ -93,9 +93,11 @@ class Likeness:
         wiring = []
         for index in nodes:
             node = self._graph.nodes[index]
-            reads = [value for value in self._graph.reads(node) if value not in self._fixed]
-            wires = [made[value] if value in made else ~inputs.setdefault(value, len(inputs)) for value in reads]
-            wiring.append((self.kind(index), *wires))
+            wires = [self.kind(index)]
+            for value in self._graph.reads(node):
+                if value not in self._fixed:
+                    wires.append(made[value] if value in made else ~inputs.setdefault(value, len(inputs)))
+            wiring.append(tuple(wires))
             for value in node.outputs:
                 if value != ABSENT:
                     made[value] = len(made)

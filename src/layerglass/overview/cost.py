@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from layerglass.graph import ABSENT, Graph, Node, Shape
-from layerglass.overview.counts import elements
+from layerglass.graph.core import elements
 
 Sizes = tuple[int, ...]
 

@@ -8,21 +8,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from layerglass.formats.assembly import all_graphs
-from layerglass.graph import Graph, Shape, Value
+from layerglass.graph import Graph, Value
+from layerglass.graph.core import elements
 
-_LARGEST = 2**63
 _BITS = re.compile(r"\d+")
-
-
-def elements(shape: Shape | None) -> int | None:
-    """None if a size is unknown, or if no tensor could have that shape."""
-    if shape is None:
-        return None
-    count = 1
-    for size in shape:
-        if not isinstance(size, int) or size < 0 or (count := count * size) > _LARGEST:
-            return None
-    return count
 
 
 def is_weight(value: Value) -> bool:

@@ -6,9 +6,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from layerglass.graph import Graph
+from layerglass.graph.core import elements
 from layerglass.graph.scopes import Scope
 from layerglass.overview.cost import multiply_adds
-from layerglass.overview.counts import elements, is_weight
+from layerglass.overview.counts import is_weight
 
 _DEEPEST = 32
 

@@ -31,7 +31,7 @@ class Listener:
         self.port: int = bound.getsockname()[1]
         logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # A queue of requests is normal for a page.
         self._sockets: dict[int, Any] = {}
-        self._server: Any = create_server(
+        server: Any = create_server(
             app,
             self._sockets,
             sockets=[bound],
@@ -39,7 +39,8 @@ class Listener:
             max_request_body_size=_LARGEST_UPLOAD,
             clear_untrusted_proxy_headers=not access.proxied,
         )
-        self._server.channel_class = _channel_for(access)
+        server.channel_class = _channel_for(access)
+        self._server = server
         self.thread = threading.Thread(target=self._server.run, name="layerglass viewer", daemon=True)
         self.thread.start()
 
@@ -62,6 +63,8 @@ def _channel_for(access: Access) -> type[HTTPChannel]:
     """Waitress stores a whole body before the app sees the request, so the token has to count as the headers arrive."""
 
     class Parser(HTTPRequestParser):
+        query: str
+
         def parse_header(self, header_plus: bytes) -> None:
             super().parse_header(header_plus)
             if not access.has_token(self.headers.get("X_LAYERGLASS_TOKEN"), self.query):

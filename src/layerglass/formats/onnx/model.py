@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from layerglass.formats.assembly import all_graphs, is_literal, link_calls
 from layerglass.formats.contents import damaged, is_text
 from layerglass.formats.onnx import native, propagation
 from layerglass.formats.onnx.file import OnnxFile
-from layerglass.formats.onnx.reader import read_graph
+from layerglass.formats.onnx.reader import add_types, read_graph
 from layerglass.formats.onnx.schema import pb, strict_model
 from layerglass.graph import ABSENT, Graph, Node, Value
 from layerglass.graph.scopes import find_scopes
@@ -25,13 +26,16 @@ def read(model: Any) -> Graph:
     return describe(open_file(model))
 
 
-def describe(
-    file: OnnxFile, infer: Callable[[bytes, bool], bytes] = native.infer_shapes, tolerant: bool = False
-) -> Graph:
+def describe(file: OnnxFile, infer: Callable[[bytes, bool], bytes] | None = None, tolerant: bool = False) -> Graph:
     """Leaves the inferred types in `file.proto` too."""
     metadata = _metadata(file.proto)
     if file.proto.functions:  # Inference expands every call, so absurd nesting has to be refused before it starts.
         _with_functions(file, tolerant)
+    untyped: list[Graph] = []
+    # The nodes are read while another process infers their types.
+    infer = infer or functools.partial(
+        native.infer_shapes, meanwhile=lambda: untyped.append(read_graph(file, tolerant=tolerant))
+    )
     try:
         serialized = file.proto.SerializeToString()
         propagate_data = propagation.is_affordable(file.proto, serialized)
@@ -40,7 +44,10 @@ def describe(
             metadata["shapes"] = "those that the model computes are not followed, as its chains of Concat are too long"
     except (native.NativeError, DecodeError, EncodeError) as error:
         metadata["shapes"] = f"only those in the file, since inference failed: {one_line(error)}"
-    graph = _with_functions(file, tolerant)
+    if untyped and not file.proto.functions and not any(node.subgraphs for node in untyped[0].nodes):
+        add_types(graph := untyped[0], file.proto.graph)
+    else:
+        graph = _with_functions(file, tolerant)
     for part in all_graphs(graph):
         _mark_constants(part)
         _forget_invented_axes(part)

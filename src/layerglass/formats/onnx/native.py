@@ -10,6 +10,7 @@ from __future__ import annotations
 import importlib.machinery
 import importlib.util
 import sys
+from collections.abc import Callable
 
 _ROOM, _ROOM_PER_BYTE = 2 * 2**30, 200
 
@@ -18,15 +19,17 @@ class NativeError(Exception):
     pass
 
 
-def infer_shapes(model: bytes, propagate_data: bool) -> bytes:
-    return _in_child("propagate" if propagate_data else "infer", model)
+def infer_shapes(model: bytes, propagate_data: bool, meanwhile: Callable[[], object] = lambda: None) -> bytes:
+    """`meanwhile` is called while the child works."""
+    return _in_child("propagate" if propagate_data else "infer", model, meanwhile)
 
 
 def parse_model(text: str) -> bytes:
-    return _in_child("parse", text.encode())
+    return _in_child("parse", text.encode(), lambda: None)
 
 
-def _in_child(task: str, request: bytes) -> bytes:
+def _in_child(task: str, request: bytes, meanwhile: Callable[[], object]) -> bytes:
+    import contextlib
     import subprocess
 
     package = importlib.util.find_spec("onnx")
@@ -34,14 +37,24 @@ def _in_child(task: str, request: bytes) -> bytes:
     command = [sys.executable, "-I", "-S", __file__, task, *package.submodule_search_locations]
     patience = 20 + len(request) / 1e6
     try:
-        child = subprocess.run(command, input=request, capture_output=True, timeout=patience, check=False)
-    except subprocess.TimeoutExpired as error:
-        raise NativeError(f"the onnx library did not finish in {patience:.0f} s") from error
+        child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     except OSError as error:
         raise NativeError(f"Python did not start: {error.strerror}") from error
+    with child:
+        try:
+            pipe, child.stdin = child.stdin, None
+            assert pipe is not None
+            with contextlib.suppress(OSError), pipe:  # If the child has ended, its status says so.
+                pipe.write(request)
+            meanwhile()
+            answer, complaint = child.communicate(timeout=patience)
+        except subprocess.TimeoutExpired as error:
+            raise NativeError(f"the onnx library did not finish in {patience:.0f} s") from error
+        finally:
+            child.kill()
     if child.returncode:
-        raise NativeError(child.stderr.decode(errors="replace") or "the onnx library crashed on it")
-    return child.stdout
+        raise NativeError(complaint.decode(errors="replace") or "the onnx library crashed on it")
+    return answer
 
 
 def _cap_memory(most: int) -> None:
@@ -54,11 +67,11 @@ def _cap_memory(most: int) -> None:
 
 
 def _serve(task: str, *folders: str) -> None:
+    request = sys.stdin.buffer.read()  # First, since the parent waits until it is taken.
     spec = importlib.machinery.PathFinder.find_spec("onnx_cpp2py_export", list(folders))
     assert spec is not None and spec.loader is not None
     library = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(library)
-    request = sys.stdin.buffer.read()
     _cap_memory(_ROOM + _ROOM_PER_BYTE * len(request))
     if task != "parse":
         check_types, strict, propagate_data = False, False, task == "propagate"

@@ -69,6 +69,14 @@ def read_graph(file: OnnxFile, proto: pb.GraphProto | None = None, *, tolerant: 
     return _GraphReader(file, None, tolerant).read(proto or file.proto.graph)
 
 
+def add_types(graph: Graph, proto: pb.GraphProto) -> None:
+    """Give the graph's own values the dtypes and shapes that `proto` notes for their names."""
+    by_name = {value.name: value for value in graph.values}
+    for info in (*proto.value_info, *proto.input, *proto.output):
+        if (value := by_name.get(info.name)) and not value.constant:
+            _describe(value, info.type)
+
+
 class _GraphReader:
     def __init__(self, file: OnnxFile, outer: _GraphReader | None, tolerant: bool) -> None:
         self._tolerant = tolerant
@@ -92,10 +100,7 @@ class _GraphReader:
         outputs = [tuple(self._define(name) for name in node.output) for node in protos]
         graph.nodes = [self._node(node, made) for node, made in zip(protos, outputs, strict=True)]
         graph.outputs = {info.name: self._find(info.name) for info in proto.output}
-        for info in (*proto.value_info, *proto.input, *proto.output):
-            index = by_name.get(info.name, ABSENT)
-            if index != ABSENT and not graph.values[index].constant:
-                _describe(graph.values[index], info.type)
+        add_types(graph, proto)
         sort_nodes(graph, self._file.path)
         return graph
 

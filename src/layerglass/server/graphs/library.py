@@ -104,8 +104,6 @@ def _stamp(path: Path | None) -> object:
 
 def document_of(model: Any, title: str) -> Document:
     """`model` is a path, a report, or anything else that has a graph."""
-    from layerglass.server.graphs.model_document import ModelDocument, of_report
-
     if isinstance(model, Path) and is_recording(model):
         from layerglass.server.graphs.recordings import RecordingDocument
 
@@ -115,7 +113,11 @@ def document_of(model: Any, title: str) -> Document:
 
         model = Report.load(model)
     if not is_instance(model, "layerglass.report.result", "Report"):
-        return ModelDocument(model if isinstance(model, Graph) else open_graph(model))
+        model = open_graph(model)  # Before the imports below, which would hold up the inference of shapes.
+    from layerglass.server.graphs.model_document import ModelDocument, of_report
+
+    if isinstance(model, Graph):
+        return ModelDocument(model)
     if not model.tasks:
         return of_report(model, title)
     from layerglass.server.graphs.recordings import RecordingDocument
