@@ -1,6 +1,6 @@
 """Times capturing beside msprobe, a large .vis beside json.load, and 8 ranks beside 80.
 
-    python benchmarks/recordings.py --msprobe-python PYTHON --generator big_vis.py [--repeats N]
+    python benchmarks/recordings.py --msprobe-python PYTHON --generator big_vis.py [--turns N] [--repeats N]
 
 PYTHON is the interpreter of an environment with mindstudio-probe, transformers and the same torch. The generator
 writes the large graph. A part whose argument is left out is skipped. It needs Linux, and the exit status is 1 if a
@@ -14,6 +14,7 @@ import contextlib
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -23,6 +24,7 @@ from pathlib import Path
 from typing import Any
 
 BATCH = (8, 128)
+WARM_UP = 2
 Row = tuple[str, str, float, float]
 """What is measured, the figures, their ratio, and the largest ratio that meets the target."""
 
@@ -43,49 +45,67 @@ def minilm_step() -> tuple[Any, Callable[[], None]]:
     return model, step
 
 
-def time_steps(tool: str, level: str, folder: Path, repeats: int, clock: Callable[[], float]) -> dict[str, float]:
-    """The best step without the tool and with it, writing included. It runs in a process of its own."""
+def serve_steps(tool: str, level: str, folder: Path, clock: Callable[[], float]) -> None:
+    """Runs a step for each line of standard input and answers with its time, writing included."""
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # msprobe prints.
     model, step = minilm_step()
-
-    def best(run: Callable[[], None]) -> float:
-        times = []
-        for _ in range(repeats + 1):
-            started = clock()
-            run()
-            times.append(clock() - started)
-        return min(times[1:])
-
-    plain = best(step)
     with contextlib.ExitStack() as stack:
+        calls = [step]
         if tool == "msprobe":
             from msprobe.pytorch import PrecisionDebugger
 
             debugger = PrecisionDebugger(task="statistics", dump_path=str(folder), level=level)
-            calls = (lambda: debugger.start(model=model), step, debugger.stop, debugger.step)
-        else:
+            calls = [lambda: debugger.start(model=model), step, debugger.stop, debugger.step]
+        elif tool == "layerglass":
             import layerglass
 
-            calls = (step, stack.enter_context(layerglass.capture(model, folder, level, tensors=False)).step)
-        recorded = best(lambda: [call() for call in calls] and None)
-    # Once more, since a slow start would flatter the tool. msprobe's patches stay, and can only make this one slower.
-    return {"plain": min(plain, best(step)), "recorded": recorded}
+            calls = [step, stack.enter_context(layerglass.capture(model, folder, level, tensors=False)).step]
+        for _ in sys.stdin:
+            started = clock()
+            for call in calls:
+                call()
+            print(clock() - started, file=answers)
+
+
+@contextlib.contextmanager
+def stepper(python: str, tool: str, level: str, folder: Path, cpu_time: bool) -> Iterator[Callable[[], float]]:
+    """A function that times one step in a process of its own. msprobe's patches would slow plain steps in its own."""
+    words = [python, __file__, "--serve", tool, level, str(folder), *["--cpu-time"] * cpu_time]
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(words, stderr=log, **pipes) as process:
+
+        def step() -> float:
+            with contextlib.suppress(BrokenPipeError):
+                print(file=process.stdin, flush=True)
+            if answer := process.stdout.readline():
+                return float(answer)
+            log.seek(0)
+            raise SystemExit(log.read())
+
+        yield step
 
 
 def capturing(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
-    def added(python: str, tool: str, level: str) -> tuple[float, float]:
-        words = [python, __file__, "--time", tool, level, folder / f"{tool}-{level}", "--repeats", str(options.repeats)]
-        done = subprocess.run(words + ["--cpu-time"] * options.cpu_time, capture_output=True, text=True, check=False)
-        if done.returncode:
-            raise SystemExit(done.stderr)
-        times = json.loads(done.stdout.splitlines()[-1])
-        return times["recorded"] - times["plain"], times["plain"]
+    """All take turns, one step at a time, so that a slow spell of the machine falls on all alike."""
+    sides = {"layerglass": (sys.executable, "module", "op"), "msprobe": (options.msprobe_python, "L0", "mix")}
+    with contextlib.ExitStack() as stack:
+        steps = {
+            (tool, level): stack.enter_context(
+                stepper(python, "none" if level == "plain" else tool, level, folder / level, options.cpu_time)
+            )
+            for tool, (python, *levels) in sides.items()
+            for level in ("plain", *levels)
+        }
+        turns = [{key: step() for key, step in steps.items()} for _ in range(WARM_UP + options.turns)][WARM_UP:]
 
+    def added(tool: str, level: str) -> float:
+        return statistics.median(turn[tool, level] - turn[tool, "plain"] for turn in turns)
+
+    plain = statistics.median(turn["layerglass", "plain"] for turn in turns)
     for level, their_level in (("module", "L0"), ("op", "mix")):
-        (ours, plain), (theirs, _) = (
-            added(sys.executable, "layerglass", level),
-            added(options.msprobe_python, "msprobe", their_level),
-        )
-        figures = f"adds {ours:.2f} s to a step of {plain:.2f} s; msprobe at {their_level} adds {theirs:.2f} s"
+        ours, theirs = added("layerglass", level), added("msprobe", their_level)
+        figures = f"adds {ours:.3f} s to a step of {plain:.2f} s; msprobe at {their_level} adds {theirs:.3f} s"
         yield f"capture, level {level}", figures, ours / theirs, 0.5
 
 
@@ -113,8 +133,8 @@ def large_graph(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
 
 def many_ranks(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
     """Each rank is a copy of one captured step. One process does the work, so that its memory is all there is."""
-    words = [sys.executable, __file__, "--time", "layerglass", "op", folder / "one", "--repeats", "1"]
-    subprocess.run(words, check=True, capture_output=True)
+    with stepper(sys.executable, "layerglass", "op", folder / "one", options.cpu_time) as step:
+        step()
     costs = []
     for count in (8, 80):
         run = folder / f"ranks{count}"
@@ -132,14 +152,15 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--msprobe-python")
     parser.add_argument("--generator", type=Path)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--turns", type=int, default=21, help="training steps timed for each tool and level")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each other command")
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine")
-    parser.add_argument("--time", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--serve", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.time:
-        tool, level, folder = options.time
+    if options.serve:
+        tool, level, folder = options.serve
         clock = time.process_time if options.cpu_time else time.perf_counter
-        print(json.dumps(time_steps(tool, level, Path(folder), options.repeats, clock)))
+        serve_steps(tool, level, Path(folder), clock)
         return 0
     missed = False
     with tempfile.TemporaryDirectory() as folder:

@@ -22,7 +22,22 @@ MatMul,,1-8 13+,float32 int8,1,,,
 Relu,ai.onnx,*,,yes,,,
 Conv,,11,float16,1,attr.group,in,1 2
 Conv,,,,,rank(input0),max,4
+Convolution,,,,,shape(input0)[2:],range,1 64
+Convolution,,,,,product(attr.kernel_size),min,1
+ReLU,,,,,input0,constant,
 """
+ATC_OUTPUT = b"""ATC start working now, please wait for a moment.
+E19010: No parser is registered for Op [crop_1, optype [ai.onnx::18::CenterCropPad]].
+EZ3002: Optype [Unique] of Ops kernel [AIcoreEngine] is unsupported. Reason: 3.
+        No supported Ops kernel and engine are found for [dedupe], optype [Unique].
+        IR for Op [own, optype [Own]], is not registered.
+"""
+_ATTRIBUTES = [
+    {"key": "_ge_attr_op_kernel_lib_name", "value": {"s": "AIcoreEngine"}},
+    {"key": "_datadump_original_op_names", "value": {"list": {"s": ["a", "b"]}}},
+]
+ATC_LISTING = {"graph": [{"op": [{"name": "a", "type": "Relu", "attr": _ATTRIBUTES}, {"name": "c", "type": "Cast"}]}]}
+STORE = {"Relu": {"input0": {"dtype": "float16,float"}}, "AddD": {"input0": {"type": "DT_INT32,all"}}}
 _BRANCHES = """<ir_version: 10, opset_import: ["" : 17, "own" : 1]>
 g (float[n, 2, 5, 5] x, bool flag) => (float[n, 3, 3, 3] y) <int64 turns = {2}, float[3] b = {1, 2, 3}> {
   c = Conv<group = 1, strides = [1, 1], kernel_shape = [3, 3]>(x, w, b)

@@ -10,6 +10,7 @@ import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import seeds
@@ -26,10 +27,13 @@ from layerglass.formats.msprobe.tensors import read_tensor
 from layerglass.formats.onnx.model import describe, open_file
 from layerglass.inputs.files import read_inputs
 from layerglass.postmortem.mapping import read_overrides
-from layerglass.support.targets.custom import read_table
+from layerglass.server import preferences
+from layerglass.support.ascend import atc
+from layerglass.support.ascend.stores import Stores
 from layerglass.training import listing
 from layerglass.training import text as run_text
 from layerglass.training.checkpoints import open_checkpoint
+from layerglass.training.dashboard.notes import edit_notes
 
 Write = Callable[[bytes, Path], Path]
 _OUR_LOG = "layerglass.1.rank0.a.arrows"
@@ -180,6 +184,34 @@ def _use_checkpoint(path: Path) -> None:
     open_checkpoint(path).state()
 
 
+def _use_table(path: Path) -> None:
+    """On a Caffe net, which needs no child process."""
+    net = path.with_name("net.prototxt")
+    net.write_bytes(*_small("CAFFE"))
+    analysis = layerglass.analyze(net, [path])
+    to_json(analysis.to_dict())
+    str(analysis).encode()
+
+
+def _write_store(data: bytes, folder: Path) -> Path:
+    home = folder / "built-in/op_impl/ai_core/tbe/config/ascend310"
+    home.mkdir(parents=True)
+    (home / "aic-ascend310-ops-info.json").write_bytes(data)
+    return folder
+
+
+def _use_store(folder: Path) -> None:
+    with contextlib.suppress(ValueError):  # Its documented refusal, which becomes a note.
+        stores = Stores(folder, "Ascend310")
+        _ = stores.kernels("Relu"), stores.kernels("Add"), stores.is_rewritten("Relu")
+
+
+def _use_preferences(path: Path) -> None:
+    with mock.patch.object(preferences, "_path", lambda: path):
+        preferences.write("language", "zh")
+        to_json(preferences.read())
+
+
 def _small(*names: str) -> list[bytes]:
     import small_models
 
@@ -245,6 +277,17 @@ TARGETS = {
     "mapping": Target(
         lambda _: [b'\0{"a.0": "b.0"}', b"\1Block:\n  a: &n b\n  0: *n\n", b'\2{"a": "b"}'], text,
         _by_first_byte("map.json", "map.yaml", "map.vis.config"), lambda path: read_overrides([path])),
-    "table": Target(lambda _: [seeds.TABLE], text, _file("table.csv"), read_table),
+    "table": Target(lambda _: [seeds.TABLE], text, _file("table.csv"), _use_table),
+    "atc-output": Target(
+        lambda _: [seeds.ATC_OUTPUT], text, _file("atc.log"),
+        lambda path: atc.complaints_in(path.read_text(errors="replace"))),
+    "atc-listing": Target(lambda _: as_json(seeds.ATC_LISTING), document, _file("model.om.json"), atc.read_listing),
+    "operator-store": Target(lambda _: as_json(seeds.STORE), document, _write_store, _use_store),
+    "notes": Target(
+        lambda _: as_json({"format": "layerglass-notes", "version": 1, "note": "a", "tags": ["b"]}), document,
+        _file("layerglass-notes.json"), lambda path: edit_notes(path.parent, ("a", "b"), ["c"], ["b"])),
+    "preferences": Target(
+        lambda _: as_json({"version": 1, "settings": {"theme": "dark", "colours": [{"to": 0.5}]}}), document,
+        _file("viewer.json"), _use_preferences),
 }
 # fmt: on

@@ -41,7 +41,7 @@ class StepWriter:
 
     def add(self, line: Line) -> None:
         self._held.append(line)
-        if len(self._held) >= _LINES_HELD and not isinstance(line, Tensor):  # A tensor's line is still being filled.
+        if len(self._held) >= _LINES_HELD:
             self.flush()
 
     def call(self, kind: str, op: str, **fields: Any) -> int:
@@ -51,7 +51,7 @@ class StepWriter:
 
     def tensor(self, dtype: str, shape: tuple[int, ...], **fields: Any) -> Tensor:
         line = Tensor(next(self._ids), dtype, shape, **fields)
-        self.add(line)
+        self._held.append(line)  # It is written with the call that refers to it.
         return line
 
     def array(self, array: Array, **fields: Any) -> int:

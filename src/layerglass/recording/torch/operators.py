@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,9 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from layerglass.files import strict
 from layerglass.formats.calls import OPERATOR
 from layerglass.formats.capture.lines import EMPTY, Tensor
-from layerglass.recording.torch.values import Values
+from layerglass.recording.torch.values import Values, storage_of
 from layerglass.recording.writer import StepWriter
-from layerglass.runners.torch.kernels import describe, results_of, tensors_in
+from layerglass.runners.torch.kernels import Operator, describe, results_of, tensors_in
 from layerglass.runners.torch.memory import Memory, Window
 from layerglass.runners.torch.tensors import name_of
 
@@ -25,6 +27,7 @@ Where = Callable[[], dict[str, Any] | None]
 _ALIASES = ("detach", "alias", "lift_fresh", "as_strided", "as_strided_", "set_", "resize_", "record_stream")
 _ALLOCATIONS = ("empty", "new_empty")
 _MATRIX_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
+_PLAIN, _SEQUENCES, _INTEGERS = (int, float, str), (list, tuple), {int}
 
 
 class Flow(Values):
@@ -45,35 +48,32 @@ class Flow(Values):
         if sources and sources[-1][0] == window:
             value = sources[-1][1]
         else:
-            value = self._record(tensor)
+            value = self._kept(self.record(tensor))
             if sources and (place := self.where()):  # It shows parts of what earlier operators wrote.
                 reads = {str(index): source for index, (_, source) in enumerate(sources)}
                 self.writer.call(OPERATOR, "view", **place, inputs=reads, outputs={"0": value}, effect="move")
         memory.show(window, value)
         return value
 
-    def made(self, tensor: torch.Tensor, viewed: torch.Tensor | None, writes: bool) -> int:
+    def made(self, tensor: torch.Tensor, viewed: tuple[torch.Tensor, int] | None, writes: bool) -> int:
+        """`viewed` is the argument of an operator that gives views, and its value."""
         memory = self._memory(tensor)
         if memory is None:
             return self.record(tensor).id
-        statistics = at = None
-        if viewed is not None and viewed.dtype == tensor.dtype and self._memory(viewed) is memory:
-            base = self._lines[self.of(viewed)]
-            if viewed.numel() == tensor.numel() and not (tensor.is_neg() or tensor.is_conj()):
-                statistics = base.statistics
-            if base.at is not None and base.strides is not None and not (tensor.is_neg() or tensor.is_conj()):
-                at = base.at + int(tensor.storage_offset() - viewed.storage_offset()) * tensor.itemsize
-        value = self._record(tensor, statistics, at)
-        (memory.write if writes or not memory.seen else memory.show)(Window.of(tensor), value)
+        window = Window.of(tensor)
+        if viewed and not (window.negated or window.conjugated) and self._memory(viewed[0]) is memory:
+            value = self._kept(self._view(tensor, *viewed))
+        else:
+            value = self._kept(self.record(tensor))
+        (memory.write if writes or not memory.seen else memory.show)(window, value)
         return value
 
     def allocated(self, tensor: torch.Tensor) -> int:
         """Leftover bytes are not looked at: they differ between runs, and may read as NaN."""
-        line = self.writer.tensor(name_of(tensor.dtype), tuple(tensor.shape), role=EMPTY)
-        self._lines[line.id] = line
+        value = self._kept(self.writer.tensor(name_of(tensor.dtype), tuple(tensor.shape), role=EMPTY))
         if (memory := self._memory(tensor)) is not None:
-            memory.write(Window.of(tensor), line.id)
-        return line.id
+            memory.write(Window.of(tensor), value)
+        return value
 
     def is_empty(self, value: int) -> bool:
         return value in self._lines and self._lines[value].role == EMPTY
@@ -85,18 +85,61 @@ class Flow(Values):
             if self._memory(tensor) is not None:
                 del self._memories[tensor.untyped_storage()]
 
-    def _record(self, tensor: torch.Tensor, statistics: Any = None, at: int | None = None) -> int:
-        line = self.record(tensor, statistics, at)
+    def _kept(self, line: Tensor) -> int:
         self._lines[line.id] = line
         return line.id
 
+    def _view(self, tensor: torch.Tensor, viewed: torch.Tensor, value: int) -> Tensor:
+        """A view shares the stored elements of its base, and one that shows them all shares the statistics too."""
+        if viewed.dtype != tensor.dtype or viewed.is_neg() or viewed.is_conj():
+            return self.record(tensor)
+        base, at = self._lines[value], None
+        if base.at is not None and base.strides is not None:
+            at = base.at + int(tensor.storage_offset() - viewed.storage_offset()) * tensor.itemsize
+        if base.statistics and viewed.numel() == tensor.numel() and (at is not None or not self.writer.tensors):
+            return self._write(tensor, tensor, base.statistics, at)
+        return self.record(tensor, at)
+
     def _memory(self, tensor: torch.Tensor) -> Memory | None:
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
+        storage = storage_of(tensor)
+        if storage is None:
             return None
-        if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-            return None
-        storage = tensor.untyped_storage()
         return self._memories.get(storage) or self._memories.setdefault(storage, Memory(False))
+
+
+@dataclass(frozen=True, slots=True)
+class _Traits:
+    """What follows from an operator's name and schema, worked out once."""
+
+    operator: Operator
+    domain: str
+    effect: str
+    ignored: bool
+    allocates: bool
+    exchanges: bool
+    gives_views: bool
+    has_scratch: bool
+    """Beside its results it gives a workspace or a seed, most of whose bytes are leftovers."""
+    tf32_setting: Any
+    """Its `allow_tf32` decides for this operator on CUDA."""
+
+
+@functools.cache
+def _traits(function: Any) -> _Traits:
+    operator, domain = describe(function), function.namespace
+    name = operator.name
+    multiplies = torch.backends.cuda.matmul if name in _MATRIX_PRODUCTS or "attention" in name else None
+    return _Traits(
+        operator,
+        domain,
+        effect=operator.kind.name.lower(),
+        ignored=name in _ALIASES or domain == "profiler",
+        allocates=name.startswith(_ALLOCATIONS),
+        exchanges=domain == "c10d",
+        gives_views=operator.is_view or name == "_unsafe_view",
+        has_scratch="rnn" in name or "attention" in name,
+        tf32_setting=torch.backends.cudnn if "conv" in name or "rnn" in name else multiplies,
+    )
 
 
 class Operators(TorchDispatchMode):
@@ -106,70 +149,73 @@ class Operators(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        operator, flow = describe(func), self._flow
-        if operator.name in _ALIASES or func.namespace == "profiler":
+        traits, flow = _traits(func), self._flow
+        if traits.ignored:
             return func(*args, **kwargs)
-        place = flow.where()
+        operator, place = traits.operator, flow.where()
         if place is None:
             result = func(*args, **kwargs)
-            if operator.written or func.namespace == "c10d":
+            if operator.written or traits.exchanges:
                 flow.forget(results_of(operator, result, args, kwargs) + tensors_in(args[:1]))
             return result
-        if operator.name.startswith(_ALLOCATIONS):
+        if traits.allocates:
             flow.allocated(result := func(*args, **kwargs))
             return result
         inputs, settings = self._arguments(operator.parameters, args, kwargs)
         started = time.perf_counter()
         result = func(*args, **kwargs)
         seconds = round(time.perf_counter() - started, 7)
-        made = results_of(operator, result, args, kwargs)
-        if func.namespace == "c10d":
+        if traits.exchanges:
             made = self._exchanged(operator.name, result, args)
-        elif not made:
+        elif not (made := results_of(operator, result, args, kwargs)):
             return result
-        if operator.is_view and inputs and flow.is_empty(inputs["0"]):
+        viewed = (args[0], inputs["0"]) if traits.gives_views and "0" in inputs else None
+        if viewed and operator.is_view and flow.is_empty(viewed[1]):
             for tensor in made:
                 flow.allocated(tensor)
             return result
         if "batch_norm" in operator.name:  # It updates its running statistics without declaring it.
             flow.forget(tensors_in(args[3:5]) if settings.get("training") else [])
-        effect = (
-            "move" if operator.name == "native_dropout" and not settings.get("train") else operator.kind.name.lower()
-        )
-        writes = (bool(operator.written) and effect != "move") or operator.name == "copy_" or func.namespace == "c10d"
-        viewed = args[0] if operator.is_view or operator.name == "_unsafe_view" else None
-        # Beside their results these give a workspace or a seed, most of whose bytes are leftovers.
-        has_scratch = "rnn" in operator.name or "attention" in operator.name
-        outputs = {
-            str(index): flow.allocated(x) if has_scratch and not x.is_floating_point() else flow.made(x, viewed, writes)
-            for index, x in enumerate(made)
-        }
+        effect = "move" if operator.name == "native_dropout" and not settings.get("train") else traits.effect
+        writes = (bool(operator.written) and effect != "move") or operator.name == "copy_" or traits.exchanges
+        outputs = {}
+        for index, tensor in enumerate(made):
+            is_scratch = traits.has_scratch and not tensor.is_floating_point()
+            outputs[str(index)] = flow.allocated(tensor) if is_scratch else flow.made(tensor, viewed, writes)
+        may_use_tf32 = traits.tf32_setting and made and made[0].is_cuda and made[0].dtype == torch.float32
         flow.writer.call(
             OPERATOR,
             operator.name,
             **place,
             inputs=inputs,
             outputs=outputs,
-            settings=strict(settings) or None,
+            settings=settings or None,
             seconds=seconds,
-            domain=func.namespace,
+            domain=traits.domain,
             effect=effect,
-            precision="tfloat32" if made and _uses_tf32(operator.name, made[0]) else None,
+            precision="tfloat32" if may_use_tf32 and traits.tf32_setting.allow_tf32 else None,
         )
         return result
 
     def _arguments(self, names: Sequence[str], args: Any, kwargs: Any) -> tuple[dict[str, int], dict[str, Any]]:
         inputs: dict[str, int] = {}
         settings: dict[str, Any] = {}
-        for key, name, argument in (*zip(map(str, range(len(args))), names, args, strict=False), *_named(kwargs)):
-            if isinstance(argument, torch.Tensor):
+        given = list(zip(map(str, range(len(args))), names, args, strict=False))
+        if kwargs:
+            given += [(name, name, argument) for name, argument in kwargs.items() if name != "out"]
+        for key, name, argument in given:
+            if isinstance(argument, _PLAIN):
+                settings[name] = strict(argument)
+            elif isinstance(argument, torch.Tensor):
                 inputs[key] = self._flow.of(argument)
-            elif isinstance(argument, int | float | str):
-                settings[name] = argument
+            elif not isinstance(argument, _SEQUENCES):
+                continue
+            elif _INTEGERS.issuperset(map(type, argument)):
+                settings[name] = list(argument)
             elif tensors := tensors_in(argument):
                 inputs.update({f"{key}.{index}": self._flow.of(tensor) for index, tensor in enumerate(tensors)})
-            elif isinstance(argument, list | tuple) and all(isinstance(item, int | float) for item in argument):
-                settings[name] = list(argument)
+            elif all(isinstance(item, int | float) for item in argument):
+                settings[name] = strict(argument)
         return inputs, settings
 
     def _exchanged(self, name: str, result: Any, args: Any) -> list[torch.Tensor]:
@@ -182,15 +228,3 @@ class Operators(TorchDispatchMode):
         if isinstance(work, torch.ScriptObject) and (waiting := torch.distributed.Work.unbox(work)) is not None:
             waiting.wait()
         return filled
-
-
-def _named(kwargs: dict[str, Any]) -> list[tuple[str, str, Any]]:
-    return [(name, name, argument) for name, argument in kwargs.items() if name != "out"]
-
-
-def _uses_tf32(op: str, result: torch.Tensor) -> bool:
-    if not result.is_cuda or result.dtype != torch.float32:
-        return False
-    if "conv" in op or "rnn" in op:
-        return torch.backends.cudnn.allow_tf32
-    return (op in _MATRIX_PRODUCTS or "attention" in op) and torch.backends.cuda.matmul.allow_tf32

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
 from typing import Any
@@ -14,7 +15,8 @@ from layerglass.recording.writer import StepWriter
 from layerglass.runners.torch.tensors import name_of, to_array
 
 _WIDE = (torch.float32, torch.float64)
-_CHUNK = 1 << 17
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+_CHUNK = 1 << 16
 
 
 class Values:
@@ -39,28 +41,31 @@ class Values:
         """Tensors may have changed unseen."""
         self._seen.clear()
 
-    def record(self, tensor: torch.Tensor, statistics: Any = None, at: int | None = None) -> Tensor:
-        """`statistics` and `at` are given for a view of what is already written."""
-        name, role = self._names.get(id(tensor), (None, None))
+    def record(self, tensor: torch.Tensor, at: int | None = None) -> Tensor:
+        """`at` is given for a view of what is already written."""
         plain = _plain(tensor)
         if plain is None:
+            name, role = self._names.get(id(tensor), (None, None))
             return self.writer.tensor(name_of(tensor.dtype), (), name=name, role=role)
+        return self._write(tensor, plain, self._statistics(plain), at)
+
+    def _write(self, tensor: torch.Tensor, plain: torch.Tensor, statistics: Any, at: int | None) -> Tensor:
+        name, role = self._names.get(id(tensor), (None, None))
         strides = plain.stride() if at is not None else None
         if self.writer.tensors and at is None:
             # Its axes are stored in the order that they have in memory, so that its views need no copy.
-            stored = plain.permute(sorted(range(plain.ndim), key=plain.stride().__getitem__, reverse=True))
+            stored = plain.detach().permute(sorted(range(plain.ndim), key=plain.stride().__getitem__, reverse=True))
             strides = plain.stride() if stored.is_contiguous() else None
             at = self.writer.store(to_array(stored if strides is not None else plain))
-        line = self.writer.tensor(name_of(plain.dtype), tuple(plain.shape), name=name, role=role)
-        line.at, line.strides, line.statistics = at, strides, statistics or self._statistics(plain)
-        return line
+        return self.writer.tensor(
+            name_of(plain.dtype), tuple(plain.shape), statistics=statistics, at=at, strides=strides, name=name, role=role
+        )
 
     def _statistics(self, tensor: torch.Tensor) -> list[Any] | None:
-        count = tensor.numel()
-        if not count:
+        if not tensor.numel():
             return None
-        if tensor.is_complex():
-            tensor, count = torch.view_as_real(tensor.resolve_conj()), 2 * count
+        if tensor.dtype.is_complex:
+            tensor = torch.view_as_real(tensor.resolve_conj())
         if tensor.dtype not in _WIDE:
             tensor = tensor.float()
         if tensor.is_cpu:
@@ -79,23 +84,41 @@ class Values:
                 found[:] = row
 
 
+@np.errstate(all="ignore")
 def _on_the_host(flat: Any) -> list[float]:
-    """A piece at a time, so that the four passes find it in the cache and the sums stay accurate."""
+    """A piece at a time, so that the four passes find it in the cache and the sums stay accurate.
+
+    `dot`, `argmax` and `argmin` go straight to their loops. `sum`, `max` and `min` take four times as long to start.
+    """
     high, low, total, squares = -math.inf, math.inf, 0.0, 0.0
-    with np.errstate(all="ignore"):
-        for start in range(0, flat.size, _CHUNK):
-            piece = flat[start : start + _CHUNK]
-            top = float(piece.max())
-            if math.isnan(top):
-                return [math.nan] * 4
-            high, low = max(high, top), min(low, float(piece.min()))
-            total += float(np.einsum("i->", piece))
-            squares += float(piece.dot(piece))
+    ones = _ones(flat.dtype)
+    for start in range(0, flat.size, _CHUNK):
+        piece = flat[start : start + _CHUNK]
+        squares += float(piece.dot(piece))
+        if math.isnan(squares):  # Only a NaN gives that, since no square is negative.
+            return [math.nan] * 4
+        high, low = max(high, piece.item(piece.argmax())), min(low, piece.item(piece.argmin()))
+        total += float(piece.dot(ones[: piece.size]))
     return [high, low, total / flat.size, math.sqrt(squares)]
+
+
+@functools.cache
+def _ones(dtype: Any) -> Any:
+    return np.ones(_CHUNK, dtype)
+
+
+def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+    """None unless it is an ordinary dense tensor."""
+    if type(tensor) not in _ORDINARY or tensor.layout is not torch.strided or tensor.is_nested:
+        return None
+    return None if torch._C._functorch.is_functorch_wrapped_tensor(tensor) else tensor.untyped_storage()
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor | None:
     """An ordinary dense tensor with this rank's numbers, or None if there are none to be had."""
+    storage = storage_of(tensor)
+    if storage is not None and storage.nbytes() and not (tensor.is_meta or tensor.is_quantized):
+        return tensor.detach() if tensor.requires_grad else tensor
     tensor = getattr(tensor, "_local_tensor", tensor)
     if tensor.is_meta or tensor.is_nested or torch.nn.parameter.is_lazy(tensor):
         return None

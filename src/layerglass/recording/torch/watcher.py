@@ -61,7 +61,8 @@ class Watcher:
     def start(self, writer: StepWriter) -> None:
         model, self._writer = self._model, writer
         names = {id(tensor): (name, BUFFER) for name, tensor in model.named_buffers()}
-        names.update({id(tensor): (name, WEIGHT) for name, tensor in model.named_parameters()})
+        parameters = list(model.named_parameters())
+        names.update({id(tensor): (name, WEIGHT) for name, tensor in parameters})
         self._values = Flow(writer, names, self._where) if self._operators else Values(writer, names)
         self._for_backward = self._quietly(self._values.of), self._quietly(writer.add)
         self._open = [_Open(None, "" in self._chosen)]
@@ -71,18 +72,21 @@ class Watcher:
         self._first_calls: dict[str, int] = {}
         self._backwards: list[Backward] = []
         self._model_calls, self._paused, self._used = 0, 0, False
+        self._handles: list[Any] = []
         self._hooks = hooks = contextlib.ExitStack()
         if "torch._dynamo" in sys.modules:  # Code that is already compiled would not call the hooks.
             hooks.enter_context(torch.compiler.set_stance("force_eager"))
+        enter, leave, gradient = map(self._quietly, (self._enter, self._leave, self._gradient))
         for path, module in model.named_modules():
             if path in self._watched and not isinstance(module, torch.jit.ScriptModule):
-                enter = self._quietly(functools.partial(self._enter, path))
-                hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
-                hooks.enter_context(module.register_forward_hook(self._quietly(self._leave), always_call=True))
-        for name, parameter in model.named_parameters():
+                self._handles += (
+                    module.register_forward_pre_hook(functools.partial(enter, path), with_kwargs=True),
+                    module.register_forward_hook(leave, always_call=True),
+                )
+        for name, parameter in parameters:
             learns = parameter.requires_grad and not nn.parameter.is_lazy(parameter)
             if learns and name.rpartition(".")[0] in self._chosen:
-                hooks.enter_context(parameter.register_hook(self._quietly(functools.partial(self._gradient, name))))
+                self._handles.append(parameter.register_hook(functools.partial(gradient, name)))
         # An optimizer's arithmetic amplifies rounding. What it does shows in the weights of the next step.
         hooks.enter_context(register_optimizer_step_pre_hook(self._pause))
         hooks.enter_context(register_optimizer_step_post_hook(self._resume))
@@ -94,9 +98,10 @@ class Watcher:
         self._hooks.close()
         for backward in self._backwards:
             backward.finish()
-            for handle in backward.handles:
-                handle.remove()
-        self._backwards = []
+            self._handles += backward.handles
+        for handle in self._handles:
+            handle.remove()
+        self._backwards, self._handles = [], []
         return self._used
 
     def _quietly(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -128,9 +133,9 @@ class Watcher:
             named = {**dict(zip(_argument_names(module, len(args), not path), args, strict=True)), **kwargs}
             tensors = {key: leaf for name, thing in named.items() for key, leaf in _tensors(name, thing).items()}
             call.edges = {edge_of(tensor): key for key, tensor in tensors.items() if tensor.requires_grad}
-            stored = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+            stored = (*module._parameters.items(), *module._buffers.items())  # The public way takes far longer.
             fields["inputs"] = {key: values.of(tensor) for key, tensor in tensors.items()}
-            fields["parameters"] = {name: values.of(tensor) for name, tensor in stored}
+            fields["parameters"] = {name: values.of(tensor) for name, tensor in stored if tensor is not None}
             fields["settings"] = strict({k: v for k, v in named.items() if type(v) in (int, float, str, bool)}) or None
             if not self._operators:
                 fields["precision"] = _autocast_dtype(tensors.values())
@@ -197,11 +202,18 @@ class Watcher:
     def _stack(self) -> int:
         frames: list[str] = []
         frame: FrameType | None = sys._getframe(2)
-        while frame is not None and len(frames) < _FRAMES_KEPT:
-            if not frame.f_code.co_filename.startswith(_NOT_USER_CODE):
-                frames.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+        while frame is not None:
+            if _is_user_code(file := frame.f_code.co_filename):
+                frames.append(f"{file}:{frame.f_lineno}")
+                if len(frames) == _FRAMES_KEPT:
+                    break
             frame = frame.f_back
         return self._writer.stack(tuple(frames))
+
+
+@functools.cache
+def _is_user_code(file: str) -> bool:
+    return not file.startswith(_NOT_USER_CODE)
 
 
 def _lineage(path: str) -> list[str]:
@@ -211,6 +223,8 @@ def _lineage(path: str) -> list[str]:
 
 
 def _tensors(name: str, thing: Any) -> dict[str, torch.Tensor]:
+    if isinstance(thing, torch.Tensor):
+        return {name or "output": thing}
     return {key: leaf for key, leaf in leaves(name, thing) if isinstance(leaf, torch.Tensor)}
 
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
+from msgspec import Struct
 from numpy.lib.stride_tricks import as_strided
 
 
-class Window(NamedTuple):
+class Window(Struct, frozen=True, gc=False):  # A Struct, since one is made for each argument of each operator.
     """The part of a storage that a tensor shows."""
 
     offset: int

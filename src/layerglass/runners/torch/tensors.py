@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 
 import numpy as np
@@ -12,6 +13,7 @@ from layerglass.arrays import Array, dtype_name, numpy_dtype
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16}
 
 
+@functools.cache
 def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

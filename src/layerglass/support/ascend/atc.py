@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from layerglass.errors import one_line
+from layerglass.errors import LayerglassError, one_line
 
 FRAMEWORKS = {"caffe": 0, "tensorflow": 3, "onnx": 5}
 
@@ -68,13 +68,20 @@ def compile_model(atc: str, settings: dict[str, Any], timeout: float) -> Compila
         options = [f"--{option}={value}" for option, value in given.items() if value is not None]
         output, trouble = _run([atc, *options], folder, timeout)
         if trouble:
-            return Compilation(False, trouble, _complaints(output))
+            return Compilation(False, trouble, complaints_in(output))
         listing = folder / "model.om.json"
         _, trouble = _run([atc, "--mode=1", f"--om={folder / 'model.om'}", f"--json={listing}"], folder, timeout)
         try:
-            return Compilation(True, converted=_converted(json.loads(listing.read_bytes())))
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            return Compilation(True, trouble or f"wrote no readable listing ({one_line(error)})")
+            return Compilation(True, converted=read_listing(listing))
+        except LayerglassError as error:
+            return Compilation(True, trouble or str(error))
+
+
+def read_listing(path: Path) -> dict[str, Converted]:
+    try:
+        return _converted(json.loads(path.read_bytes()))
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise LayerglassError(f"wrote no readable listing ({one_line(error)})") from error
 
 
 def _run(command: list[str], folder: Path, timeout: float) -> tuple[str, str]:
@@ -113,7 +120,7 @@ def _stop(child: subprocess.Popen[bytes]) -> None:
     child.wait()
 
 
-def _complaints(output: str) -> list[Complaint]:
+def complaints_in(output: str) -> list[Complaint]:
     found = []
     for pattern, text in _COMPLAINTS.items():
         coded = re.search(rf"(E[A-Z0-9]\d{{4}}):.*?{pattern}", output)

@@ -71,7 +71,7 @@ class Stores:
 def _read(file: Path) -> dict[str, Any]:
     try:
         store = json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise ValueError(f"{file} cannot be read ({one_line(error)})") from error
     if not isinstance(store, dict):
         raise ValueError(f"{file} is no operator store")
