@@ -9,6 +9,7 @@ import struct
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -22,20 +23,26 @@ from layerglass.files import to_json
 from layerglass.formats.assembly import all_graphs
 from layerglass.formats.calls import Place
 from layerglass.formats.logs import native, records
-from layerglass.formats.msprobe.stored import read_stored, slots_of
+from layerglass.formats.msprobe import matching
+from layerglass.formats.msprobe.stored import read_stored, write_changes
 from layerglass.formats.msprobe.tensors import read_tensor
 from layerglass.formats.onnx.model import describe, open_file
 from layerglass.inputs.files import read_inputs
 from layerglass.postmortem.mapping import read_overrides
+from layerglass.profiling.comparison import compare_profiles
+from layerglass.profiling.result import Profile
 from layerglass.server import preferences
 from layerglass.support.ascend import atc
 from layerglass.support.ascend.stores import Stores
+from layerglass.support.worker import Worker
 from layerglass.training import listing
 from layerglass.training import text as run_text
 from layerglass.training.checkpoints import open_checkpoint
 from layerglass.training.dashboard.notes import edit_notes
 
 Write = Callable[[bytes, Path], Path]
+HOME = Path(__file__).resolve().parents[1] / "build/fuzz"
+_WORKER = Worker()
 _OUR_LOG = "layerglass.1.rank0.a.arrows"
 _EVENTS = "events.out.tfevents.1.host"
 
@@ -140,23 +147,64 @@ def _show_onnx(path: Path) -> None:
 
 def _analyze(path: Path) -> None:
     _show(path)
-    str(layerglass.analyze(path, ["ascend"], atc=False))
+    _tell(layerglass.analyze(path, ["ascend"], atc=False))
+
+
+def _analyze_onnx(path: Path) -> None:
+    """One child process serves all inputs, since starting it would slow the fuzzer tenfold."""
+    lent = SimpleNamespace(start=_WORKER.start, call=_WORKER.call, close=lambda: None)
+    with mock.patch("layerglass.support.api.Worker", lambda: lent):
+        _tell(layerglass.analyze(path, ["ascend", "tensorrt", "cuda", "coreml"], atc=False))
+
+
+def _tell(result: Any) -> None:
+    to_json(result.to_dict())
+    str(result).encode()
+
+
+def _use_report(path: Path) -> None:
+    _tell(report := layerglass.Report.load(path))
+    _show(path)
+    report.save(path.with_name("again.vis"))
+
+
+def _use_profile(path: Path) -> None:
+    _tell(profile := Profile.load(path))
+    _tell(compare_profiles(profile, profile))
+    _show(path)
 
 
 def _diagnose(path: Path) -> None:
     _show(path)
-    report = layerglass.diff(path, path if path.is_dir() else None, jobs=1)
-    to_json(report.to_dict())
-    str(report).encode()
+    _tell(layerglass.diff(path, jobs=1))
+
+
+def _compare_with(target: str) -> Callable[[Path], None]:
+    """Beside its unchanged seed, on either side, a recording gets as far as the blame and the exported graph."""
+
+    def compare(path: Path) -> None:
+        _diagnose(path)
+        (unchanged := path / "unchanged").mkdir()
+        TARGETS[target].write((HOME / target / "corpus/seed0").read_bytes(), unchanged)
+        for sides in ((unchanged, path), (path, unchanged)):
+            _tell(report := layerglass.diff(*sides, jobs=1))
+        report.save(path / "both.vis.db")
+
+    return compare
 
 
 def _use_graph(path: Path) -> None:
-    """The viewer has a reader of its own, which keeps every field."""
+    """The viewer has a reader of its own, which keeps every field, and matches nodes by hand."""
     with contextlib.suppress(layerglass.LayerglassError):
         stored = read_stored(path, Place(0, 0))
         to_json(stored.bands())
-        for node in (node for side in stored.sides for node in side.node.values()):
-            _ = node.partner, node.by_hand, slots_of(node.input_data)
+        nodes = stored.sides[0].node if stored.sides[1:] else {}
+        for name, partner in [(name, node.partner) for name, node in nodes.items() if node.partner][:3]:
+            for edit in matching.unmatching(stored, name, True):
+                matching.apply(stored, edit, ())
+            for edit in matching.matching(stored, name, partner, True):
+                matching.apply(stored, edit, ())
+        write_changes(path, {Place(0, 0): stored})
     _diagnose(path)
 
 
@@ -188,9 +236,7 @@ def _use_table(path: Path) -> None:
     """On a Caffe net, which needs no child process."""
     net = path.with_name("net.prototxt")
     net.write_bytes(*_small("CAFFE"))
-    analysis = layerglass.analyze(net, [path])
-    to_json(analysis.to_dict())
-    str(analysis).encode()
+    _tell(layerglass.analyze(net, [path]))
 
 
 def _write_store(data: bytes, folder: Path) -> Path:
@@ -231,13 +277,13 @@ def _onnx(_: Path) -> list[bytes]:
 
 # fmt: off
 TARGETS = {
-    "report": Target(seeds.report, document, _file("report.json"), _show),
+    "report": Target(seeds.report, document, _file("report.json"), _use_report),
     "run-rows": Target(seeds.run_rows, document, _file(_OUR_LOG, _batch), _list_run),
-    "capture": Target(seeds.capture, document, _write_capture, _diagnose),
-    "dump": Target(seeds.dump, document, _write_dump, _diagnose),
+    "capture": Target(seeds.capture, document, _write_capture, _compare_with("capture")),
+    "dump": Target(seeds.dump, document, _write_dump, _compare_with("dump")),
     "vis": Target(seeds.vis, document, _file("graph.vis"), _use_graph),
     "vis-db": Target(seeds.vis_tables, document, _write_database, _use_graph),
-    "profile": Target(seeds.profile, document, _file("profile.json"), _show),
+    "profile": Target(seeds.profile, document, _file("profile.json"), _use_profile),
     "pt2": Target(seeds.program, document, _archive("model.pt2", json.loads), _show),
     "checkpoint": Target(seeds.checkpoint, document, _file("model.safetensors", _safetensors), _use_checkpoint),
     "shards": Target(
@@ -246,6 +292,7 @@ TARGETS = {
         seeds.tensor_pickles, raw, _archive("a.pt", lambda data: {"a/data.pkl": data, "a/data/0": bytes(24)}),
         _use_tensor),
     "onnx": Target(_onnx, message, _file("model.onnx"), _show_onnx),
+    "onnx-analysis": Target(_onnx, message, _file("model.onnx"), _analyze_onnx),
     "onnx-text": Target(lambda _: seeds.onnx_texts(), text, _file("model.onnxtxt"), _show_onnx),
     "caffe-text": Target(
         lambda _: _small("CAFFE") + samples("models/caffe/[cl]*.prototxt", "models/caffe/mt*.prototxt"), text,
@@ -255,7 +302,7 @@ TARGETS = {
     "tensorflow-text": Target(
         lambda _: _small("GRAPH_DEF") + samples("models/tf/*.pbtxt"), text, _file("graph.pbtxt"), _analyze),
     "tensorflow": Target(
-        lambda _: _small("binary_graph_def") + samples("models/tf/**/*.pb"), message, _file("graph.pb"), _show),
+        lambda _: _small("binary_graph_def") + samples("models/tf/**/*.pb"), message, _file("graph.pb"), _analyze),
     "tflite": Target(
         lambda _: _small("tflite_model") + samples("models/tflite/*.tflite"), raw, _file("model.tflite"), _show),
     "relay": Target(

@@ -133,6 +133,18 @@ def test_the_statistics_of_an_accelerator_are_those_of_the_host(tmp_path, monkey
     assert 0 < report.recorded["places"][0]["largest_error"] < 1e-5
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int64])
+@pytest.mark.parametrize("last", [7.0, np.inf, -np.inf, np.nan])
+def test_statistics_hold_over_many_pieces(tmp_path, dtype, last):
+    tensor = (torch.arange(200_003) % 101 - 20).to(dtype)
+    tensor[-1] = last if dtype.is_floating_point else 7
+    with layerglass.capture(model := torch.nn.Identity(), tmp_path, "module", False):
+        model(tensor)
+    slot, exact = tree_of(tmp_path).root.children[0].outputs[0], tensor.double()
+    expected = [float(figure) for figure in (exact.max(), exact.min(), exact.mean(), exact.norm())]
+    assert [slot.max, slot.min, slot.mean, slot.norm] == pytest.approx(expected, rel=1e-6, nan_ok=True)
+
+
 def test_steps_ranks_and_modules_can_be_chosen(tmp_path):
     model, inputs = zoo.build("vit")
     with layerglass.capture(model, tmp_path / "some", "op", False, steps=[1, 3], modules="blocks.1.*") as recording:
@@ -224,7 +236,7 @@ def test_version_1_stays_readable(tmp_path):
     (tmp_path / "step7.jsonl").write_text(
         '{"is": "tensor", "id": 0, "dtype": "float32", "shape": [2, 2], "at": 0, "strides": [1, 2]}\n'
         '{"is": "call", "id": 1, "kind": "module", "op": "Net", "module": "", "inputs": {"x": 0}}\n'
-        '{"is": "return", "id": 1, "outputs": {"y": 0}}\n{"is": "end"}\n'
+        '{"is": "return", "id": 1, "outputs": {"y": 0}}\r\n \n{"is": "end"}\n'
     )
     (call,) = tree_of(tmp_path, 7, 3).root.children
     assert call.outputs[0].load().tolist() == [[1, 3], [2, 4]]

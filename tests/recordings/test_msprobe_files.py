@@ -84,6 +84,13 @@ def test_mapping_files_override_the_alignment(dumps, tmp_path, name, content, st
     )
 
 
+def test_a_misspelt_name_in_a_layer_mapping_is_told(dumps, tmp_path):
+    (tmp_path / "map.yaml").write_text("Block:\n  mlp: MLP\n")
+    bench = dumps["statistics"][0]
+    report = layerglass.diff(bench, bench, mapping=tmp_path / "map.yaml")
+    assert "The layer mapping names what was not recorded: the golden's 'MLP'." in report.notes
+
+
 @pytest.mark.parametrize("name", ["résultat.vis", "RESULT.VIS.DB"])
 def test_a_written_graph_gives_the_same_answer_and_reading_leaves_no_trace(dumps, tmp_path, cli, name):
     first = cli("diff", *dumps["statistics"], "-o", tmp_path / name, "--json")

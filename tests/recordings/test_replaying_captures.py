@@ -99,6 +99,35 @@ def test_the_command_captures_onnx_and_pytorch(tmp_path, cli):
     again = cli("capture", bad, "-o", tmp_path / "bad")
     assert again.exit_code == 2
     assert "already holds a capture" in again.stderr
+    assert "; use --provider" in cli("capture", bad, "-o", tmp_path / "other", "--device", "cpu").stderr
+
+
+def test_a_run_that_fails_does_not_block_the_next(tmp_path, cli):
+    (tmp_path / "model.py").write_text(
+        "import torch\nnet = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Linear(3, 2))"
+    )
+    for width, status in ((5, 2), (3, 0)):
+        np.save(tmp_path / "x.npy", np.ones((1, width), np.float32))
+        result = cli("capture", f"{tmp_path}/model.py:net", "-o", tmp_path / "run", "--input", tmp_path / "x.npy")
+        assert result.exit_code == status, result.stderr
+
+
+def test_two_captures_of_an_onnx_model_draw_the_same_random_numbers(tmp_path):
+    import onnx
+
+    text = "g (float[9] x) => (float[9] y) { noise = RandomNormalLike(x) y = Add(x, noise) }"
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {text}'), tmp_path / "noisy.onnx")
+    for name in "ab":
+        subprocess.run(
+            [sys.executable, "-m", "layerglass", "capture", "noisy.onnx", "-o", name], cwd=tmp_path, check=True
+        )
+    assert layerglass.diff(tmp_path / "a", tmp_path / "b").verdict == "match"
+
+
+@pytest.mark.parametrize(("level", "multiply_adds"), [("op", 5 * 3 * 2), ("module", None)])
+def test_only_operators_have_a_known_cost(tmp_path, level, multiply_adds):
+    captured(torch.nn.Linear(3, 2), {"input": torch.ones(5, 3)}, tmp_path, level)
+    assert layerglass.summary(tmp_path).multiply_adds == multiply_adds
 
 
 @pytest.mark.parametrize(("level", "verdict"), [("op", "match"), ("module", "inconclusive")])

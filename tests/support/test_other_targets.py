@@ -15,6 +15,7 @@ SQUEEZE = """(float[1,4] x, int64[1] fed) => (float[?] y) <int64[1] zero = {0}> 
     ("target", "onnx_model", "verdict", "words"),
     [
         ("tensorrt", single("Abs(x)", "uint8"), "False", "not uint8"),
+        ("tensorrt", model("(bool[3] x) => (int64[1, n] y) { [node] y = NonZero(x) }"), "True", ""),
         ("tensorrt", single("Abs(x)", "double"), "True", "float64 as float32"),
         ("tensorrt", single("Cast<to = 4>(x)", result="uint16"), "False", "not uint16"),
         ("tensorrt", single("Abs(x)", opset=22), "True", ""),

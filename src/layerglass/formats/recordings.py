@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 GRAPH_SUFFIXES = (".vis", ".vis.db")
 CAPTURE_MARKER = "capture.json"
+COARSE = "recorded calls"
+"""This key is in a graph's metadata if its nodes are not single operators, so that their cost is unknown."""
 _LEVEL = re.compile(r"(step|rank|proc)\d*", re.IGNORECASE)
 
 

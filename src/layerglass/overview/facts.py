@@ -8,6 +8,7 @@ from typing import Any
 from layerglass.errors import LayerglassError
 from layerglass.files import strict
 from layerglass.formats.name_tree import is_name_tree
+from layerglass.formats.recordings import COARSE
 from layerglass.graph import ABSENT, Graph
 from layerglass.graph.scopes import Scope
 from layerglass.overview import counts
@@ -57,7 +58,8 @@ def summary(model: Any, depth: int | None = None) -> Summary:
     tallies = tally_scopes(graph)
     whole = tallies.pop(())
     runs = not is_name_tree(graph)
-    rows = [_row(scope, tally, runs) for scope, tally in tallies.items() if tally != Tally()]
+    has_costs = runs and COARSE not in graph.metadata
+    rows = [_row(scope, tally, has_costs) for scope, tally in tallies.items() if tally != Tally()]
     if depth is None:
         depth = max(1, sum(lines <= _MOST_LINES for lines in lines_by_depth(rows)))
     return Summary(
@@ -70,7 +72,7 @@ def summary(model: Any, depth: int | None = None) -> Summary:
         parameters=counts.total(entry["parameters"] for entry in dtypes.values()),
         bytes=counts.total(entry["bytes"] for entry in dtypes.values()),
         dtypes=dtypes,
-        multiply_adds=_multiply_adds(whole) if runs else None,
+        multiply_adds=_multiply_adds(whole) if has_costs else None,
         uncounted_nodes=whole.unknown_costs,
         scopes=[row for row in rows if len(row["path"]) <= depth],
     )
@@ -85,13 +87,13 @@ def _ends(graph: Graph, ends: dict[str, int]) -> list[dict[str, Any]]:
     ]
 
 
-def _row(scope: Scope, tally: Tally, runs: bool) -> dict[str, Any]:
+def _row(scope: Scope, tally: Tally, has_costs: bool) -> dict[str, Any]:
     return {
         "path": scope,
         "nodes": sum(tally.ops.values()),
         "ops": tally.ops,
         "parameters": None if tally.unknown_weights else tally.parameters,
-        "multiply_adds": _multiply_adds(tally) if runs else None,
+        "multiply_adds": _multiply_adds(tally) if has_costs else None,
         "uncounted_nodes": tally.unknown_costs,
     }
 

@@ -43,7 +43,7 @@ def _heading(facts: Mapping[str, Any]) -> list[list[str]]:
     weights = _number(facts["parameters"])
     cost = _number(facts["multiply_adds"])
     if facts["uncounted_nodes"]:
-        cost += f" (not counted: {facts['uncounted_nodes']:,} of the nodes)"
+        cost += f" (not counted: {facts['uncounted_nodes']:,} of the nodes, for a dynamic size or a fused layer)"
     rows = [["Format", facts["format"]], ["Name", facts["name"]]]
     rows += [[key[:1].upper() + key[1:], fact] for key, fact in facts["metadata"].items()]
     rows += [["Parameters", f"{weights} ({_size(facts['bytes'])})" if facts["bytes"] else weights]]

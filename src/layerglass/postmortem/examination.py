@@ -219,10 +219,11 @@ class Examination:
             result.not_compared.append(
                 "the backward pass, from where its gradient cancels out and only rounding is left"
             )
-        if renamed:
-            pairs = [f"{theirs} with {own}" for theirs, own in renamed.items()]
-            more = f" and {len(pairs) - 3} more" if pairs[3:] else ""
-            result.notes.append(f"Matched under other names: {', '.join(pairs[:3])}{more}.")
+        paths = ((call.module for call in calls) for calls in (golden.walk(), self.calls))
+        if misfits := self._task.overrides.misfits(*paths):
+            result.notes.append(f"The layer mapping names what was not recorded: {_first_few(misfits)}.")
+        if pairs := [f"{theirs} with {own}" for theirs, own in renamed.items()]:
+            result.notes.append(f"Matched under other names: {_first_few(pairs)}.")
 
     def _describe_evidence(self, result: Outcome) -> None:
         gauge, errors = self._gauge, self.walk.errors
@@ -245,6 +246,10 @@ class Examination:
                 where = {"node": call.name, "module": call.module, "operator": call.op, "source": source_of(call)}
                 step = Step(**where, error=error, expected=errors.get(call, 0.0), precision=self.walk.precision)  # type: ignore[arg-type]
                 result.contributors.append(step)
+
+
+def _first_few(items: list[str]) -> str:
+    return ", ".join(items[:3]) + (f" and {len(items) - 3} more" if items[3:] else "")
 
 
 def _outermost(parent: Call, matched: dict[Call, Call] | set[Call]) -> list[Call]:

@@ -20,8 +20,14 @@ class Overrides:
     layers: dict[str, dict[str, str]] = field(default_factory=dict)
     """msprobe's layer mapping: for each class of parent, the suspect's name of a child, and the golden's."""
 
-    def __bool__(self) -> bool:
-        return bool(self.names or self.layers)
+    def misfits(self, golden: Iterable[str | None], suspect: Iterable[str | None]) -> list[str]:
+        """What the layer mapping names although it is in none of that side's module paths."""
+        pairs = [pair for children in self.layers.values() for pair in children.items()]
+        found = []
+        for side, (role, paths) in enumerate((("suspect", suspect), ("golden", golden)) if pairs else ()):
+            known = " ".join(f".{path}." for path in set(paths))
+            found += [f"the {role}'s {pair[side]!r}" for pair in pairs if f".{pair[side]}." not in known]
+        return list(dict.fromkeys(found))
 
 
 def read_overrides(entries: Iterable[MappingSpec]) -> Overrides:
@@ -40,5 +46,8 @@ def read_overrides(entries: Iterable[MappingSpec]) -> Overrides:
             for parent, children in stored.items():
                 overrides.layers.setdefault(parent, {}).update(children)
         else:
-            raise LayerglassError(f"{entry}: not a mapping of names; see the manual's page on recordings")
+            raise LayerglassError(
+                f"{entry}: not a mapping of names; give 'golden: suspect' pairs, or msprobe's layer mapping, "
+                "with 'suspect: golden' pairs under each class of parent"
+            )
     return overrides

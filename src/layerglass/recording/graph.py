@@ -6,9 +6,9 @@ from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
-from layerglass.formats.calls import GRADIENTS, MODULE, Call, CallTree, Slot, source_of
-from layerglass.formats.capture.lines import BUFFER, WEIGHT
-from layerglass.formats.recordings import open_recording
+from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Call, CallTree, Slot, source_of
+from layerglass.formats.capture.lines import BUFFER, BY_HAND, WEIGHT
+from layerglass.formats.recordings import COARSE, open_recording
 from layerglass.graph import Graph, Node, Value
 
 
@@ -27,6 +27,8 @@ def read(path: Path) -> Graph:
         "steps": f"{steps}",
         "ranks": f"{ranks}",
     }
+    if not tree.tensors or not any(call.kind == OPERATOR and call.op != BY_HAND for call in calls):
+        graph.metadata[COARSE] = "whole layers, or functions that may hold several operators"
     if not tree.tensors:
         graph.metadata["edges"] = "inferred from equal statistics"
     return graph

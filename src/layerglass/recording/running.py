@@ -16,7 +16,7 @@ from layerglass.formats.capture.lines import BUFFER, WEIGHT, Returned
 from layerglass.graph import ABSENT
 from layerglass.inputs.fitting import fit_inputs
 from layerglass.inputs.nesting import leaves, rebuilt
-from layerglass.recording.session import capture, claim, rank_folder
+from layerglass.recording.session import Capture, capture, claim, rank_folder
 from layerglass.recording.writer import StepWriter
 from layerglass.runners.execution import Execution
 from layerglass.runners.model import Model
@@ -34,13 +34,15 @@ def capture_run(
     """Returns notes on the inputs."""
     (feeds,), notes = fit_inputs([model], inputs)
     if model.differentiates:
-        _run_module(model, feeds.arguments, capture(model.module, folder, level, tensors, modules=modules), backward)  # type: ignore[attr-defined]
+        recording = capture(model.module, folder, level, tensors, modules=modules, first_step=0)  # type: ignore[attr-defined]
+        _run_module(model, feeds.arguments, recording, backward)
     elif backward or modules or level != "op":
         raise LayerglassError(f"{model.label}: --backward, --module and --level are for PyTorch models; leave them out")
     else:
-        execution = model.run(feeds.arguments, record=True)
         home = rank_folder(folder, 0)
-        writer = StepWriter(home, claim(home, {"rank": 0, "level": level, "tensors": tensors}, 0), tensors)
+        step = claim(home, {"rank": 0, "level": level, "tensors": tensors}, 0)
+        execution = model.run(feeds.arguments, record=True)
+        writer = StepWriter(home, step, tensors)
         _write(execution, writer)
         writer.close()
         if writer.failed:
@@ -48,7 +50,7 @@ def capture_run(
     return notes + model.notes
 
 
-def _run_module(model: Any, feeds: Mapping[str, Any], recording: Any, backward: bool) -> None:
+def _run_module(model: Any, feeds: Mapping[str, Any], recording: Capture, backward: bool) -> None:
     import torch
 
     from layerglass.runners.torch.state import preserved
@@ -64,8 +66,8 @@ def _run_module(model: Any, feeds: Mapping[str, Any], recording: Any, backward: 
         )
 
     arguments = {name: rebuilt(name, feed, as_input) for name, feed in feeds.items()}
-    try:
-        with preserved(model.module), torch.set_grad_enabled(backward), recording:
+    with preserved(model.module), torch.set_grad_enabled(backward), recording:
+        try:
             result = model._forward(arguments)
             if backward:
                 ends = [end for _, end in leaves("", result) if getattr(end, "requires_grad", False)]
@@ -75,12 +77,14 @@ def _run_module(model: Any, feeds: Mapping[str, Any], recording: Any, backward: 
                 ]
                 wanted = [parameter for parameter in model.module.parameters() if parameter.requires_grad]
                 torch.autograd.grad(ends, wanted, seeds, allow_unused=True)
-    except LayerglassError:
-        raise
-    except Exception as error:
-        raise LayerglassError(
-            f"{model.label}: it does not run on these inputs ({type(error).__name__}: {one_line(error)}); check them"
-        ) from error
+        except Exception as error:
+            recording._abandoned = True  # Half a step would block the next try.
+            if isinstance(error, LayerglassError):
+                raise
+            raise LayerglassError(
+                f"{model.label}: it does not run on these inputs ({type(error).__name__}: {one_line(error)}); "
+                "check them"
+            ) from error
 
 
 def _write(execution: Execution, writer: StepWriter) -> None:

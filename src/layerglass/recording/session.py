@@ -77,7 +77,7 @@ class Capture:
         self._steps, self._first_overflow, self._first_step = steps, first_overflow, first_step
         self._step = 0
         self._writer: StepWriter | None = None
-        self._entered = self._done = self._stepped = False
+        self._entered = self._done = self._stepped = self._abandoned = False
         self._by_hand: _Arrays | None = None
 
     def __enter__(self) -> Self:
@@ -137,7 +137,7 @@ class Capture:
                 warnings.warn(
                     f"{self._folder}: nothing was recorded in step {self._step}; call the model", stacklevel=3
                 )
-            if unused or (self._first_overflow and finished and not writer.overflowed):
+            if unused or self._abandoned or (self._first_overflow and finished and not writer.overflowed):
                 writer.discard()
         # A loop that ends each turn with `step` leaves one step that never began.
         self._step += not (last and unused)

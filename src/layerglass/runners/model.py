@@ -65,17 +65,18 @@ def open_model(model: Any, placement: Placement, role: str) -> Model:
         raise LayerglassError(
             f"the {role} is a {type(model).__name__}; pass an nn.Module, an ONNX file, 'file.py:name' or 'hf:NAME'"
         )
+    flag = "--" if role == "model" else f"--{role}-"
     if is_module or TORCH_SPEC.fullmatch(os.fspath(model)):
         if placement.provider:
-            raise LayerglassError(f"the {role} is a PyTorch model, which has no providers; use --{role}-device")
+            raise LayerglassError(f"the {role} is a PyTorch model, which has no providers; use {flag}device")
         from layerglass.runners.torch.loading import open_module
 
         return open_module(model if is_module else os.fspath(model), placement)
     path = Path(model)
     if placement.dtype or placement.weights:
-        raise LayerglassError(f"{path}: --suspect-dtype and --weights apply to PyTorch models only; leave them out")
+        raise LayerglassError(f"{path}: {flag}dtype and --weights apply to PyTorch models only; leave them out")
     if placement.device:
-        raise LayerglassError(f"{path}: an ONNX model has no device; use --{role}-provider")
+        raise LayerglassError(f"{path}: an ONNX model has no device; use {flag}provider")
     if path.is_dir():
         raise LayerglassError(f"{path}: it is a folder; name an ONNX file in it, or write hf:{path}")
     if path.suffix.lower() != ".onnx":

@@ -21,6 +21,11 @@ Watched = Collection[tuple[str, int]]
 _MOST_ELEMENTS = 1 << 20
 
 
+def own_domain(domain: str) -> str:
+    """ONNX spells its standard domain in two ways. Here it is always empty."""
+    return "" if domain == "ai.onnx" else domain
+
+
 class Known(IntEnum):
     """When a value is known. A result is known once the last of its inputs is."""
 

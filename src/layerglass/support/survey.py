@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 from layerglass.graph import ABSENT, CONTROL, Graph, Node, Value
-from layerglass.support.cases import ANY_OP, SIZES, Case, Known, Site, Watched, array_of
+from layerglass.support.cases import ANY_OP, SIZES, Case, Known, Site, Watched, array_of, own_domain
 
 if TYPE_CHECKING:
     from layerglass.support.onnx.source import OnnxSource
@@ -51,7 +51,7 @@ class Survey:
         for index in sorted(order, key=positions.__getitem__) if positions else order:
             node = graph.nodes[index]
             site = Site(graph, node, index, place, reached=self._reached)
-            if not node.structural and (node.op not in self._skipped or node.domain not in ("", "ai.onnx")):
+            if not node.structural and (node.op not in self._skipped or own_domain(node.domain)):
                 sites.append(site)
                 self.sites.append(site)
             for role, body in node.subgraphs.items():
@@ -136,7 +136,7 @@ class Survey:
 
     def _case(self, graph: Graph, node: Node, values: list[Any], opsets: dict[str, int], known: list[Known]) -> Case:
         inputs, outputs = _data(node.inputs, values), _data(node.outputs, values)
-        domain = "" if node.domain == "ai.onnx" else node.domain
+        domain = own_domain(node.domain)
         case = Case(graph, node, node.op, domain, opsets.get(domain), inputs, outputs, known)
         if self.onnx:
             case.calls = self.onnx.is_call(node)

@@ -61,7 +61,8 @@ def _read_step(folder: Path, step: int) -> Sides:
         lines = read_within(path).removeprefix(b"\xef\xbb\xbf").rstrip(b"\0 \r\n").splitlines()
         for number, text in enumerate(lines, 1):
             try:
-                builder.add(_LINE.decode(text))
+                if text and not text.isspace():
+                    builder.add(_LINE.decode(text))
             except msgspec.DecodeError as error:
                 if number < len(lines):  # A crash can cut off the last line only.
                     raise ValueError(f"line {number}: {error}") from error

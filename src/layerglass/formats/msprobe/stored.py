@@ -18,11 +18,17 @@ from layerglass.errors import LayerglassError, one_line
 from layerglass.files import write_atomically
 from layerglass.formats.calls import Place
 from layerglass.formats.contents import damaged
-from layerglass.formats.msprobe.vis import DAMAGE, as_strict_json, open_database, refuse_own_queries
+from layerglass.formats.msprobe.vis import (
+    BY_HAND,
+    DAMAGE,
+    NO_PARENT,
+    decode_leniently,
+    is_database,
+    open_database,
+    refuse_own_queries,
+)
 from layerglass.limits import read_within
 
-BY_HAND = "None"
-"""tb-graph-ascend starts a link with this if a user made it."""
 _SIDES = ("NPU", "Bench")
 _PREFIXES = ("N___", "B___")
 _NOTHING = Raw(b"null")
@@ -109,10 +115,6 @@ def slots_of(text: Raw) -> Slots:
     return {name: fields if isinstance(fields, dict) else {"value": fields} for name, fields in entries}
 
 
-def is_database(path: Path) -> bool:
-    return path.suffix.lower() == ".db"
-
-
 def read_stored(path: Path, place: Place) -> StoredGraph:
     graph = _from_database(path, place) if is_database(path) else _from_json(path)
     if not graph.sides or any(side.root not in side.node for side in graph.sides):
@@ -123,12 +125,7 @@ def read_stored(path: Path, place: Place) -> StoredGraph:
 def _from_json(path: Path) -> StoredGraph:
     try:
         content = read_within(path)  # Not mapped: the nodes keep pointing into it, and other tools write in place.
-        try:
-            file = msgspec.json.decode(content, type=_File)
-        except msgspec.ValidationError:
-            raise
-        except msgspec.DecodeError:
-            file = msgspec.json.decode(as_strict_json(content), type=_File)
+        file = decode_leniently(content, msgspec.json.Decoder(_File))
     except OSError as error:
         raise LayerglassError(f"{path}: {error.strerror}; check the path") from error
     except DAMAGE as error:
@@ -167,7 +164,7 @@ def _from_database(path: Path, place: Place) -> StoredGraph:
                 matched_distributed=Raw(peers),
                 parallel_merge_info=Raw(merged),
             )
-            if parent in ("", "None", None):
+            if parent in NO_PARENT:
                 side.root = name
     return StoredGraph([sides[s] for s in _SIDES if s in sides], task or "summary", decoded(colours), decoded(tips))
 

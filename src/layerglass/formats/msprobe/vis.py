@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
@@ -25,11 +25,15 @@ from layerglass.formats.recordings import graphs_in
 from layerglass.limits import LARGEST_DOCUMENT, check_size
 
 REPORT_KEY = "layerglass"
+BY_HAND = "None"
+"""tb-graph-ascend starts a link with this if a user made it."""
+NO_PARENT = ("", "None", None)
 _PLACE = re.compile(r"step(\d+)|rank(\d+)", re.IGNORECASE)
 _API, _COLLECTION = (1, "1"), (9, "9")
 _ROUNDING = 1e-6
 _NO_LINK = Raw(b"[]")
-_BY_HAND = re.compile(rb'\[\s*"None"')
+_MADE_BY_HAND = re.compile(rb'\[\s*"%s"' % BY_HAND.encode())
+_Shape = TypeVar("_Shape")
 DAMAGE = (ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError, sqlite3.Error)
 
 
@@ -78,7 +82,7 @@ def graph_parts(path: Path, tensors: Sequence[Path]) -> dict[Place, Part]:
     parts: dict[Place, Part] = {}
     for file in graphs_in(path) if path.is_dir() else [path]:
         found: dict[Place, Part]
-        if file.suffix.lower() == ".db":
+        if is_database(file):
             with open_database(file) as database:
                 places = [Place(*map(int, row)) for row in database.execute("SELECT DISTINCT step, rank FROM tb_nodes")]
             found = {place: partial(_read_database, file, place, tensors) for place in places}
@@ -105,20 +109,24 @@ def _read_json(path: Path, tensors: Sequence[Path]) -> Sides:
     check_size(path, path.stat().st_size, LARGEST_DOCUMENT)
     content = map_file(path)
     try:
-        try:
-            file = msgspec.json.decode(content, type=_File)
-        except msgspec.ValidationError:
-            raise
-        except msgspec.DecodeError:
-            file = msgspec.json.decode(as_strict_json(content[:]), type=_File)
+        file = decode_leniently(content, msgspec.json.Decoder(_File))
         return _sides(path, file.NPU or file, file.Bench, tensors, file.layerglass)
     except DAMAGE as error:
         raise damaged(path, "a .vis graph", error) from error
 
 
-def as_strict_json(content: bytes | str) -> str:
-    """Python's own parser also takes a byte order mark, UTF-16 and a bare NaN."""
-    return json.dumps(json.loads(content, parse_constant=str))
+def decode_leniently(content: Any, decoder: msgspec.json.Decoder[_Shape]) -> _Shape:
+    """Python's own parser is slower, but also takes a byte order mark, UTF-16 and a bare NaN."""
+    try:
+        return decoder.decode(content)
+    except msgspec.ValidationError:
+        raise
+    except msgspec.DecodeError:
+        return decoder.decode(json.dumps(json.loads(content[:], parse_constant=str)))
+
+
+def is_database(path: Path) -> bool:
+    return path.suffix.lower() == ".db"
 
 
 @contextlib.contextmanager
@@ -151,10 +159,7 @@ def _read_database(path: Path, place: Place, tensors: Sequence[Path]) -> Sides:
     decoder = msgspec.json.Decoder(_Slots | None)
 
     def slots(text: str | None) -> Any:
-        try:
-            return decoder.decode(text or "{}")
-        except msgspec.DecodeError:
-            return decoder.decode(as_strict_json(text or ""))
+        return decode_leniently(text or "{}", decoder)
 
     graphs: dict[str, _Graph] = {}
     with open_database(path) as database:
@@ -171,9 +176,9 @@ def _read_database(path: Path, place: Place, tensors: Sequence[Path]) -> Sides:
                 stacks[stack] = json.loads(row[0]) if row and row[0] else None
             node = _Node(kind, json.loads(children) if children else None, slots(inputs), slots(outputs), stacks[stack])
             if modified and (partner := json.loads(link or "[]")):
-                node.matched_node_link = Raw(json.dumps(["None", partner[-1]]).encode())
+                node.matched_node_link = Raw(json.dumps([BY_HAND, partner[-1]]).encode())
             graph.node[name] = node  # type: ignore[index]
-            if parent in ("", "None", None):
+            if parent in NO_PARENT:
                 graph.root = name
         report = None
         if database.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (REPORT_KEY,)).fetchone():
@@ -222,7 +227,7 @@ def _tree(graph: _Graph, tensors: Path | None) -> CallTree:
             if call.module is None:
                 call.module = parent.module
             _fill(call, node, tensors)
-            if _BY_HAND.match(node.matched_node_link):
+            if _MADE_BY_HAND.match(node.matched_node_link):
                 tree.links[name] = str(json.loads(bytes(node.matched_node_link))[-1])
             parent.children.append(call)
             if node.subnodes:

@@ -11,7 +11,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from layerglass.errors import LayerglassError, one_line
-from layerglass.formats.contents import map_file
+from layerglass.formats.contents import damaged, map_file
 from layerglass.formats.onnx.schema import DTYPES, pb
 from layerglass.formats.onnx.wire import THIS_FILE, without_large_tensors
 
@@ -94,4 +94,4 @@ class OnnxFile:
             raise LayerglassError(f"{path}: it has changed since it was opened; open it again")
 
     def _unreadable(self, reason: str) -> LayerglassError:
-        return LayerglassError(f"{self.path}: truncated or not an ONNX model ({reason}); copy or export it again")
+        return damaged(self.path, "an ONNX model", reason)

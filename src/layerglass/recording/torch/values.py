@@ -58,7 +58,13 @@ class Values:
             strides = plain.stride() if stored.is_contiguous() else None
             at = self.writer.store(to_array(stored if strides is not None else plain))
         return self.writer.tensor(
-            name_of(plain.dtype), tuple(plain.shape), statistics=statistics, at=at, strides=strides, name=name, role=role
+            name_of(plain.dtype),
+            tuple(plain.shape),
+            statistics=statistics,
+            at=at,
+            strides=strides,
+            name=name,
+            role=role,
         )
 
     def _statistics(self, tensor: torch.Tensor) -> list[Any] | None:
@@ -84,7 +90,6 @@ class Values:
                 found[:] = row
 
 
-@np.errstate(all="ignore")
 def _on_the_host(flat: Any) -> list[float]:
     """A piece at a time, so that the four passes find it in the cache and the sums stay accurate.
 
@@ -92,13 +97,14 @@ def _on_the_host(flat: Any) -> list[float]:
     """
     high, low, total, squares = -math.inf, math.inf, 0.0, 0.0
     ones = _ones(flat.dtype)
-    for start in range(0, flat.size, _CHUNK):
-        piece = flat[start : start + _CHUNK]
-        squares += float(piece.dot(piece))
-        if math.isnan(squares):  # Only a NaN gives that, since no square is negative.
-            return [math.nan] * 4
-        high, low = max(high, piece.item(piece.argmax())), min(low, piece.item(piece.argmin()))
-        total += float(piece.dot(ones[: piece.size]))
+    with np.errstate(all="ignore"):
+        for start in range(0, flat.size, _CHUNK):
+            piece = flat[start : start + _CHUNK]
+            squares += float(piece.dot(piece))
+            if math.isnan(squares):  # Only a NaN gives that, since no square is negative.
+                return [math.nan] * 4
+            high, low = max(high, piece.item(piece.argmax())), min(low, piece.item(piece.argmin()))
+            total += float(piece.dot(ones[: piece.size]))
     return [high, low, total / flat.size, math.sqrt(squares)]
 
 

@@ -13,7 +13,7 @@ from layerglass.support.answers import NO_SUCH_OPERATOR, Answer, Reason, caveat,
 from layerglass.support.ascend import atc, chips
 from layerglass.support.ascend.stores import Kernel, Stores
 from layerglass.support.ascend.toolkit import Toolkit
-from layerglass.support.cases import Case, Site
+from layerglass.support.cases import Case, Site, own_domain
 from layerglass.support.rules import Rules
 from layerglass.support.survey import Survey
 from layerglass.support.tables import Opsets
@@ -63,7 +63,7 @@ class Ascend(Target):
                 self.notes.append(f"The toolkit's stores are not used: {error}.")
         self._map: dict[tuple[str, str, str], list[dict[str, str]]] = {}
         for row in tables.rows("ascend_framework_map"):
-            domain = "" if row["domain"] == "ai.onnx" else row["domain"]
+            domain = own_domain(row["domain"])
             self._map.setdefault((row["framework"], domain, row["op"]), []).append(row)
         self._kernel_less = {row["ascend_op"] for row in tables.rows("ascend_graph_ops")}
 

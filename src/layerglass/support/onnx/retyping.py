@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable
 
 from layerglass.formats.onnx.schema import ELEMENT_TYPES, pb
@@ -15,7 +16,7 @@ _PLAIN_FLOATS = ("float16", "float32", "float64")
 
 def retyped(source: OnnxSource, old: str, new: str) -> pb.ModelProto:
     """Large tensors only change their label: the result is for checking, and no check reads them."""
-    model = _copy(source)
+    model = copy.deepcopy(source.file.proto)
     before, after = ELEMENT_TYPES[old], ELEMENT_TYPES[new]
     for graph in graphs_in(model.graph):
         for info in (*graph.input, *graph.value_info, *graph.output):
@@ -48,7 +49,7 @@ def _retype_tensor(source: OnnxSource, tensor: pb.TensorProto, new: str) -> None
 
 def cast_around(source: OnnxSource, sites: Iterable[Site], old: str, new: str) -> pb.ModelProto:
     """Each of the operators computes in the `new` dtype, between casts that keep its neighbours as they are."""
-    model = _copy(source)
+    model = copy.deepcopy(source.file.proto)
     chosen = {tuple(site.node.attributes.proto.output): site.cases[0] for site in sites}  # type: ignore[attr-defined]
     for graph in reversed(list(graphs_in(model.graph))):  # Inner graphs first, since their nodes get copied.
         nodes = []
@@ -77,9 +78,3 @@ def _between_casts(node: pb.NodeProto, case: Case, old: str, new: str) -> list[p
                 casts[outward].append(cast)
                 names[position] = inner
     return [*casts[0], node, *casts[1]]
-
-
-def _copy(source: OnnxSource) -> pb.ModelProto:
-    model = pb.ModelProto()
-    model.CopyFrom(source.file.proto)
-    return model

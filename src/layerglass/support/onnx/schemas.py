@@ -5,18 +5,16 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from layerglass.errors import one_line
 from layerglass.formats.onnx.native import NativeError
 from layerglass.formats.onnx.schema import pb
 from layerglass.graph import Value
 from layerglass.support.answers import Reason, unknown, unsupported
+from layerglass.support.cases import Case, own_domain
 from layerglass.support.dtypes import spelled
 from layerglass.support.worker import CrashError, Worker
-
-if TYPE_CHECKING:
-    from layerglass.support.cases import Case
 
 _MOST_OPSET = 2**31 - 1
 
@@ -111,7 +109,7 @@ def _ports(described: list[tuple[str, str, list[str], str, bool]]) -> tuple[Port
 
 def _without_bodies(node: pb.NodeProto) -> bytes:
     """A body's operators are checked one by one, and one complaint has to fit every node of the case."""
-    bare = pb.NodeProto(op_type=node.op_type, domain="" if node.domain == "ai.onnx" else node.domain)
+    bare = pb.NodeProto(op_type=node.op_type, domain=own_domain(node.domain))
     bare.input.extend(name and f"input{index}" for index, name in enumerate(node.input))
     bare.output.extend(name and f"output{index}" for index, name in enumerate(node.output))
     for attribute in node.attribute:

@@ -13,7 +13,7 @@ from layerglass.formats.onnx.model import describe, qualified
 from layerglass.formats.onnx.native import NativeError
 from layerglass.formats.onnx.schema import DTYPES, ELEMENT_TYPES, pb
 from layerglass.graph import ABSENT, Graph, Node, Value
-from layerglass.support.cases import Case
+from layerglass.support.cases import Case, own_domain
 from layerglass.support.onnx.schemas import Schemas
 from layerglass.support.worker import Worker
 
@@ -54,7 +54,7 @@ class OnnxSource:
         values: list[Value | None] = [*graph.values, None]
         for node in graph.nodes:
             if not untyped.isdisjoint(node.inputs + node.outputs):
-                domain = "" if node.domain == "ai.onnx" else node.domain
+                domain = own_domain(node.domain)
                 if schema := self.schemas.find(domain, node.op, opsets.get(domain)):
                     schema.fill_dtypes([values[i] for i in node.inputs], [values[i] for i in node.outputs])
 
@@ -96,8 +96,7 @@ class OnnxSource:
 
     def expanded(self, ops: list[str]) -> pb.ModelProto:
         """The model with these operators replaced by their definitions in the standard."""
-        model = pb.ModelProto()
-        model.CopyFrom(self.file.proto)
+        model = copy.deepcopy(self.file.proto)
         for graph in graphs_in(model.graph):  # The inliner does not look at an initializer for its type.
             for tensor in graph.initializer:
                 graph.value_info.append(
@@ -171,4 +170,4 @@ def _bind(node: pb.NodeProto, settings: dict[str, pb.AttributeProto], left_out: 
 
 
 def _versions(imports: Iterable[pb.OperatorSetIdProto]) -> dict[str, int]:
-    return {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in imports}
+    return {own_domain(entry.domain): entry.version for entry in imports}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from layerglass.support import tables
 from layerglass.support.answers import NO_SUCH_OPERATOR, Answer, Reason, unknown, unsupported
-from layerglass.support.cases import Case
+from layerglass.support.cases import Case, own_domain
 from layerglass.support.dtypes import spelled
 from layerglass.support.survey import Survey
 from layerglass.support.tables import Opsets
@@ -28,7 +28,7 @@ class KernelTarget(Target):
         self._rows: dict[tuple[str, str], list[dict[str, str]]] = {}
         for row in tables.rows("ort_kernels"):
             if row["provider"] == provider:
-                self._rows.setdefault(("" if row["domain"] == "ai.onnx" else row["domain"], row["op"]), []).append(row)
+                self._rows.setdefault((own_domain(row["domain"]), row["op"]), []).append(row)
         self._domains = {domain for domain, _ in self._rows}
         self._newest = max(int(r["since_min"]) for (domain, _), rows in self._rows.items() if not domain for r in rows)
         self.opsets = [self._newest, 21, 18, 17, 13]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from layerglass.support import tables
 from layerglass.support.answers import NO_SUCH_OPERATOR, Answer, Reason, caveat, unknown, unsupported
-from layerglass.support.cases import Case
+from layerglass.support.cases import Case, own_domain
 from layerglass.support.dtypes import is_among
 from layerglass.support.rules import Rules
 from layerglass.support.survey import Survey
@@ -36,7 +36,7 @@ class ListTarget(Target):
         super().__init__(name, evidence, rules)
         self._entries: dict[tuple[str, str], list[Entry]] = {}
         for entry in entries:
-            self._entries.setdefault(("" if entry.domain == "ai.onnx" else entry.domain, entry.op), []).append(entry)
+            self._entries.setdefault((own_domain(entry.domain), entry.op), []).append(entry)
 
     def listed(self, case: Case) -> list[Entry]:
         custom = [] if case.standard else self._entries.get((ANY_CUSTOM_DOMAIN, case.op), [])
