@@ -76,7 +76,7 @@ class Watcher:
         self._hooks = hooks = contextlib.ExitStack()
         if "torch._dynamo" in sys.modules:  # Code that is already compiled would not call the hooks.
             hooks.enter_context(torch.compiler.set_stance("force_eager"))
-        enter, leave, gradient = map(self._quietly, (self._enter, self._leave, self._gradient))
+        enter, leave, gradient = self._quietly(self._enter), self._quietly(self._leave), self._quietly(self._gradient)
         for path, module in model.named_modules():
             if path in self._watched and not isinstance(module, torch.jit.ScriptModule):
                 self._handles += (
