@@ -22,7 +22,7 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if name == "string":
         return np.dtype(object)
-    if hasattr(np, name):
+    if name in np.sctypeDict:
         return np.dtype(name)
     import ml_dtypes  # Slow to import, and most models need none of its types.
 

@@ -108,3 +108,10 @@ def test_a_large_tensor_that_states_its_own_location(tmp_path):
         tensor.data_location = onnx.TensorProto.DEFAULT
     onnx.save(proto, tmp_path / "m.onnx")
     assert layerglass.diff(model, tmp_path / "m.onnx", inputs).verdict == "match"
+
+
+@pytest.mark.parametrize("op", ["Div", "Mod"])
+def test_an_integer_division_by_zero_is_an_error_and_no_crash(tmp_path, op):
+    model = zoo.write_onnx(tmp_path / "m.onnx", f"g (int64[2] a, int64[2] b) => (int64[2] y) {{ y = {op}(a, b) }}")
+    with pytest.raises(layerglass.LayerglassError, match="integer division by zero"):
+        layerglass.diff(model, model, {"a": np.array([4, 6]), "b": np.array([2, 0])})

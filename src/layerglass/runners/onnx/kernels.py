@@ -12,7 +12,7 @@ from layerglass.arrays import dtype_name, is_float, numpy_dtype
 from layerglass.formats.onnx.reader import Attributes
 from layerglass.formats.onnx.schema import DTYPES, pb
 from layerglass.graph import Node, Value
-from layerglass.runners.execution import Kind
+from layerglass.runners.execution import Kind, StepError
 from layerglass.runners.onnx.quantization import dequantize, quantize_unrounded
 from layerglass.runners.onnx.sessions import NodeRunner
 
@@ -76,6 +76,8 @@ class NodeKernel:
                 return [inputs[0].astype(np.float32)]
             if target and "bfloat16" in (dtypes[0], target):
                 return [inputs[0].astype(numpy_dtype(target))]
+        if op in ("Div", "Mod") and "int" in (dtypes[1] or "") and not inputs[1].all():
+            raise StepError("integer division by zero")  # It kills the process in ONNX Runtime 1.22.
         if exact and op == "QuantizeLinear":
             return [quantize_unrounded(self._node, inputs)]
         if exact and op == "DequantizeLinear" and is_float(dtypes[0]):
