@@ -101,6 +101,18 @@ def test_more_runs_than_a_listing_holds_are_all_found(server, tmp_path, fetched)
     assert len(read_runs("s3://runs/many/run1")) == 1
 
 
+def test_a_server_that_gives_no_continuation_token_is_listed_to_the_end(server, monkeypatch):
+    server.files.pipe({f"runs/paged/{number}": b"x" for number in range(5)})
+    service = Service("s3", "runs")
+    call = service._filesystem.call_s3
+
+    def as_obs(method, **asked):
+        return call(method, **asked | {"MaxKeys": 2}) | {"NextContinuationToken": None}
+
+    monkeypatch.setattr(service._filesystem, "call_s3", as_obs)
+    assert list(service.objects("paged/")) == [f"paged/{number}" for number in range(5)]
+
+
 def test_checkpoints_are_listed_by_their_headers_and_resumed_from(server, tmp_path, fetched):
     train(tmp_path / "first", 4)
     url = server.upload(tmp_path / "first", "saved")

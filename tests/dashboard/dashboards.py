@@ -22,6 +22,7 @@ def write_run(folder, config=None, **curves):
 def visit(page, viewer, place=""):
     page.goto(f"{viewer.url}#page=runs&{place}")
     ready(page, "runs")
+    expect(page.get_by_text("Reading logs")).to_have_count(0)  # The page is ready with its first few runs.
 
 
 def chart(page, title):
@@ -31,8 +32,16 @@ def chart(page, title):
     return found
 
 
+def settles(page, read, expected):
+    """`expect`, for what no locator shows, such as the pixels of a canvas."""
+    deadline = time.monotonic() + 20
+    while (found := read()) != expected:
+        assert time.monotonic() < deadline, (found, expected)
+        page.wait_for_timeout(50)
+
+
 def span(figure):
-    return [float(end) for end in figure.get_attribute("data-span").split()]
+    return [float(end) for end in (figure.get_attribute("data-span") or "").split()]
 
 
 def drag(page, element, start, end):

@@ -20,6 +20,7 @@ def test_the_step_at_which_runs_part(page, serve, tmp_path):
     expect(partings).to_contain_text(["a parts at step 37", "c parts at step 37", "d shares no step"])
     page.get_by_role("checkbox", name="c", exact=True).uncheck()
     page.get_by_role("button", name="Charts").click()
+    expect(chart(page, "loss").locator("figcaption span")).to_have_text(["b", "a"])
     page.reload()
     expect(chart(page, "loss").locator("figcaption span")).to_have_text(["b", "a"])
 

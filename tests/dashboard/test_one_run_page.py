@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 import pytest
-from dashboards import chart, drag, names, span, visit, write_run
+from dashboards import chart, drag, names, settles, span, visit, write_run
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -39,11 +39,13 @@ def test_every_spike_of_one_step_is_on_screen_however_the_curve_is_shown(page, s
     values = np.random.default_rng(0).uniform(1, 1.1, 200_000)
     values[5003::9973] = 9
     visit(page, serve(write_run(tmp_path / "a", signal=values.tolist())), "run=a&tab=plots")
-    assert spikes_in(chart(page, "signal")) == 20
-    page.get_by_label("Smoothing").fill("1")
-    assert spikes_in(chart(page, "signal")) == 20
+    settles(page, lambda: spikes_in(chart(page, "signal")), 20)
+    with page.expect_response(lambda answer: '"trends":true' in (answer.request.post_data or "")):
+        page.get_by_label("Smoothing").fill("1")
+    settles(page, lambda: spikes_in(chart(page, "signal")), 20)
     page.get_by_role("button", name="Log scale").click()
-    assert spikes_in(chart(page, "signal")) == 20
+    expect(chart(page, "signal").get_by_role("button", name="log")).to_have_attribute("aria-pressed", "true")
+    settles(page, lambda: spikes_in(chart(page, "signal")), 20)
 
 
 def test_zoom_and_cursor_are_linked_and_reach_single_points(page, serve, tmp_path):
@@ -51,15 +53,17 @@ def test_zoom_and_cursor_are_linked_and_reach_single_points(page, serve, tmp_pat
     visit(page, serve(write_run(tmp_path / "a", rising=steps, falling=steps[::-1])), "run=a&tab=plots")
     rising, falling = chart(page, "rising"), chart(page, "falling")
     for _ in range(3):
+        before = rising.get_attribute("data-span")
         drag(page, rising.locator(".chart-pointer"), (0.5, 0.5), (0.55, 0.5))
+        expect(rising).not_to_have_attribute("data-span", before)
         low, high = span(chart(page, "rising"))
-    assert span(chart(page, "falling")) == [low, high]
+    settles(page, lambda: span(chart(page, "falling")), [low, high])
     assert 2 < high - low < 20
     rising.locator(".chart-pointer").hover()
     step = page.get_by_role("tooltip").locator("strong").inner_text().removeprefix("Step ")
     assert low < int(step.replace(",", "")) < high
     expect(page.get_by_role("tooltip").locator("b")).to_have_text(step)
-    assert max(falling.locator(".chart-pointer").evaluate(PEAKS)) > 0  # The cursor's dot.
+    settles(page, lambda: max(falling.locator(".chart-pointer").evaluate(PEAKS)) > 0, True)  # The cursor's dot.
     page.get_by_role("button", name="Reset zoom").click()
     expect(falling).to_have_attribute("data-span", "1 50000")
 
@@ -68,10 +72,11 @@ def test_plots_go_by_epoch_and_time_and_are_downloaded(page, serve, sweep):
     visit(page, serve(sweep), "run=trial-7&tab=plots")
     expect(chart(page, "Update ratios").locator("figcaption span")).to_have_count(6)
     page.get_by_role("button", name="Epoch").click()
-    assert span(chart(page, "Loss")) == pytest.approx([1 / 45, 8])
+    settles(page, lambda: span(chart(page, "Loss")), pytest.approx([1 / 45, 8]))
     page.get_by_role("button", name="Time").click()
     run = layerglass.read_run(sweep / "trial-7")
-    assert np.ptp(span(chart(page, "val/accuracy"))) == pytest.approx(np.ptp(run.times("val/accuracy")), abs=1e-4)
+    seconds = pytest.approx([np.ptp(run.times("val/accuracy"))], abs=1e-4)
+    settles(page, lambda: np.diff(span(chart(page, "val/accuracy"))).tolist(), seconds)
     rows = csv.DictReader(io.StringIO(downloaded(page, chart(page, "Loss"), "CSV").decode()))
     assert [float(row["value"]) for row in rows if row["tag"] == "loss"] == run.scalar("loss")[1].tolist()
     picture = Image.open(io.BytesIO(downloaded(page, chart(page, "Loss"), "PNG")))
@@ -88,7 +93,7 @@ def test_restarts_and_points_that_are_not_finite_are_marked(page, serve, tmp_pat
         pen.fillText = function (...all) { written.push(all[0]); write.apply(this, all) }""")
     visit(page, serve(tmp_path), "run=a&tab=plots")
     pointer = chart(page, "score").locator(".chart-pointer")
-    assert {"restart", "NaN or Inf"} <= set(page.evaluate("written"))
+    settles(page, lambda: {"restart", "NaN or Inf"} - set(page.evaluate("written")), set())
     pointer.hover(position={"x": pointer.bounding_box()["width"] - 14, "y": 22})
     expect(page.get_by_role("tooltip")).to_have_text("Step 4scoreInf")
 
@@ -123,6 +128,7 @@ def test_a_finding_leads_to_its_layer_and_the_graph_follows_the_step(page, serve
         page.get_by_role("slider").fill(str(position))
         expect(panel).to_contain_text(f"Gradient norms {run.entry('gradient_norm/head.weight', 'scalar', step):.2g}")
     page.get_by_placeholder("Search nodes").fill("max_pool")
+    expect(page.locator(".result-count")).to_be_visible()  # Enter does nothing until the server has answered.
     page.keyboard.press("Enter")
     expect(panel).to_contain_text("body.2/max_pool")
 
@@ -198,7 +204,9 @@ def test_two_windows_lose_no_note_and_neither_does_a_reload(page, new_page, serv
         visit(window, viewer, "run=a")
         window.get_by_label("Note", exact=True).fill(text)
     page.get_by_role("button", name="Save").click()
+    expect(page.get_by_role("button", name="Save")).to_have_count(0)  # Both windows keep their drafts in one storage.
     other.get_by_role("button", name="Keep both").click()
+    expect(other.get_by_label("Note", exact=True)).to_have_value("first\nsecond")
     other.reload()
     other.get_by_role("button", name="Save").click()
     expect(page.get_by_label("Note", exact=True)).to_have_value("first\nsecond")

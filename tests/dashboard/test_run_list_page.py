@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 import numpy as np
-from dashboards import chart, names, span, visit, write_run
+from dashboards import chart, names, visit, write_run
 from playwright.sync_api import expect
 from torch.utils.tensorboard import SummaryWriter
 
@@ -61,6 +61,7 @@ def test_the_list_is_searched_filtered_and_sorted(page, serve, sweep):
     page.get_by_role("button", name="Columns").click()
     page.get_by_label("gradient_norm").check()
     page.get_by_label("noise").uncheck()
+    expect(headings.filter(has_text="noise")).to_have_count(0)
     page.reload()
     expect(headings.filter(has_text="gradient_norm")).to_be_visible()
     expect(headings.filter(has_text="noise")).to_have_count(0)
@@ -105,7 +106,7 @@ def test_a_growing_tensorboard_log_is_followed(page, serve, tmp_path):
             writer.add_scalar("loss", 3 - step, step)
         writer.flush()
         visit(page, serve(tmp_path))
-        assert span(chart(page, "loss")) == [0, 2]
+        expect(chart(page, "loss")).to_have_attribute("data-span", "0 2")
         writer.add_scalar("loss", 0.25, 10)
     expect(page.get_by_role("cell", name="0.25")).to_be_visible()
     expect(chart(page, "loss")).to_have_attribute("data-span", "0 10")
@@ -138,7 +139,17 @@ def test_names_stay_text_and_odd_numbers_are_drawn(page, serve, tmp_path):
     page.get_by_role("link", name="Lineage").click()
     page.get_by_role("table").get_by_role("link", name=name).click()
     expect(page.get_by_role("heading", level=1)).to_have_text(name)
-    assert page.locator("main img").count() == 0
+    expect(page.locator("main img")).to_have_count(0)
+
+
+def test_a_runs_own_name_is_no_lead_though_some_runs_have_none(page, serve, tmp_path):
+    for name, rate, last in (("a", 0.1, 1), ("b", 0.1, 1), ("bad", 9, np.nan)):
+        write_run(tmp_path / name, {"name": name, "lr": rate}, loss=[2, last])
+    write_run(tmp_path / "unnamed", {"lr": 0.1}, loss=[2, 1])
+    visit(page, serve(tmp_path), "run=bad")
+    expect(page.get_by_role("region", name="What sets this run apart").locator("tbody td")).to_have_text(
+        ["lr", "9", "0.1"]
+    )
 
 
 def test_the_page_speaks_chinese(page, serve, sweep):

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import layerglass
 from layerglass import LayerglassError
 from layerglass.graph import Graph
-from layerglass.profiling.measured import Layer, Measured
+from layerglass.profiling.measured import PYTHON, Layer, Measured, Place, Step
 from layerglass.profiling.tally import tally
 from layerglass.profiling.torch.trace import Reading
 
@@ -100,7 +100,7 @@ def test_copies_that_dominate_are_named():
 
 
 def test_failures_are_explained_and_leave_no_profiler_running():
-    with pytest.raises(LayerglassError, match="does not run on these inputs"):
+    with pytest.raises(LayerglassError, match=r"does not run on the inputs \w+ \[\d"):
         layerglass.profile(stack(), torch.ones(4, 9))
     with pytest.raises(LayerglassError, match=r"no optimizer 'adma'.*AdamW"):
         layerglass.profile(stack(), X, optimizer="adma")
@@ -136,3 +136,12 @@ def test_on_an_accelerator_a_layer_costs_the_kernels_that_it_launched():
     assert {row.module: round(row.seconds * 1e6) for row in profile.modules} == {"": 240, "a": 40, "b": 200}
     assert profile.phases == pytest.approx({"forward": 210e-6, "backward": 30e-6, "other": 760e-6})
     assert kinds(profile) == ["idle"]
+
+
+@pytest.mark.parametrize(("plain_seconds", "expected"), [(0.95, ["python"]), (0.55, [])])
+def test_the_profilers_own_work_is_not_blamed_on_python(plain_seconds, expected):
+    step = Step(1.0)
+    for operator in (PYTHON, "relu"):
+        step.costs[Place("forward", "", operator)].seconds = 0.5
+    measured = Measured("model", "pytorch", "cpu", [step], {}, Graph(), b"", [], True, plain_seconds)
+    assert [advice.kind for advice in tally(measured).advice] == expected

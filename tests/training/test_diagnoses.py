@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.tensorboard import SummaryWriter
 
 from layerglass import Run, read_run, watch
 from layerglass.training import UIListener
@@ -41,6 +42,13 @@ def test_what_a_curve_means_depends_on_the_rest_of_the_log(tmp_path, curves, fir
     with Run(tmp_path) as run:
         log(run, curves, first)
     assert kinds(tmp_path) == expected
+
+
+def test_a_held_out_loss_in_a_folder_of_its_own_does_not_diverge(tmp_path):
+    with SummaryWriter(tmp_path) as writer:
+        for step, value in enumerate(RISING[::10]):
+            writer.add_scalars("loss", {"train": value, "val": value}, step)
+    assert (kinds(tmp_path / "loss_train"), kinds(tmp_path / "loss_val")) == (["divergence"], [])
 
 
 def test_a_warm_up_is_no_plateau_until_the_run_ends_in_it(tmp_path):

@@ -1,3 +1,5 @@
+import types
+
 import accelerate
 import lightning
 import pytest
@@ -48,6 +50,21 @@ def test_the_hugging_face_trainer(tmp_path, caplog):
     assert "update_ratio/classifier.weight" in log.tags()
     assert ("classifier",) in {node.scope for node in log.graph().nodes}
     assert "layerglass" not in {record.name for record in caplog.records}
+
+
+def test_a_ranks_share_of_the_trainers_loss_is_scaled_to_the_whole(tmp_path):
+    class Halved(torch.nn.Linear):
+        def forward(self, x, num_items_in_batch):
+            return {"loss": 0 * super().forward(x).sum() + 3 * len(x) / num_items_in_batch}
+
+    model, callback = Halved(1, 1), for_transformers.LayerglassCallback(tmp_path, [UIListener(graph=False)])
+    arguments = types.SimpleNamespace(world_size=2, average_tokens_across_devices=True, to_dict=dict)
+    event = arguments, transformers.TrainerState(), None
+    callback.on_train_begin(*event, model=model, optimizer=None)
+    model(torch.ones(4, 1), num_items_in_batch=8)
+    callback.on_step_end(*event)
+    callback.on_train_end(*event)
+    assert read_run(tmp_path).scalar("loss")[1].tolist() == [3]
 
 
 class Regression(lightning.LightningModule):

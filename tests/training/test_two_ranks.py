@@ -3,10 +3,12 @@
 import os
 import sys
 
+import pytest
 import torch
 from torch import distributed, nn
+from torch.distributed.fsdp import fully_shard
 
-from layerglass import read_run, watch
+from layerglass import LayerglassError, read_run, watch
 from layerglass.training import CheckpointListener, ProfileListener, UIListener, list_checkpoints
 
 
@@ -34,6 +36,9 @@ def train(rank, folder):
                 loss.backward()
                 optimizer.step()
                 training.step(loss)
+    sharded = fully_shard(nn.Linear(2, 2))
+    with pytest.raises(LayerglassError, match="the model is sharded"):
+        watch(sharded, None, folder / "sharded", [CheckpointListener()])
     distributed.destroy_process_group()
 
 

@@ -69,14 +69,21 @@ class Service:
     def objects(self, prefix: str, most: int | None = None) -> dict[str, Stat]:
         """Every object whose key starts so. A request gives 1,000, however deep they lie."""
         found: dict[str, Stat] = {}
-        asked: dict[str, Any] = {"Bucket": self._bucket, "Prefix": prefix, "MaxKeys": most or 1000}
+        asked = {"Bucket": self._bucket, "Prefix": prefix, "MaxKeys": most or 1000, **self._filesystem.req_kw}
+        method, place = "list_objects_v2", {}
         while True:
             with self._explained():
-                page = self._filesystem.call_s3("list_objects_v2", **asked)
+                page = self._filesystem.call_s3(method, **asked, **place)
+            known = len(found)
             found |= {o["Key"]: Stat(o["Size"], o["LastModified"].timestamp()) for o in page.get("Contents", ())}
-            if most or not page.get("NextContinuationToken"):
+            if most or not page.get("IsTruncated"):
                 return found
-            asked["ContinuationToken"] = page["NextContinuationToken"]
+            if token := page.get("NextContinuationToken"):
+                place = {"ContinuationToken": token}
+            elif len(found) > known:  # OBS answers as S3's first listing call did, with no token.
+                method, place = "list_objects", {"Marker": page["Contents"][-1]["Key"]}
+            else:
+                raise BucketError(f"{self._url}: {self._endpoint} lists only {known:,} objects; name a smaller folder")
 
     def read(self, key: str, start: int, end: int) -> bytes:
         with self._explained(_OF_ONE_OBJECT):

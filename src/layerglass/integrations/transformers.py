@@ -48,7 +48,9 @@ class LayerglassCallback(TrainerCallback, _Callback):  # type: ignore[misc]
             # The Trainer's own figure is a mean over its logging interval, with every NaN replaced.
             losses, self._losses = self._losses, []
             self._sees_loss = bool(losses)
-            self.training.step(sum(losses) / (1 if self._is_summed else len(losses)) if losses else None)
+            # Where the tokens were counted over all ranks, this rank's losses add up to only its share.
+            ranks = args.world_size if getattr(args, "average_tokens_across_devices", False) else 1
+            self.training.step(sum(losses) * (ranks if self._is_summed else 1 / len(losses)) if losses else None)
         self._go_idle()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Mapping[str, Any], **given: Any) -> None:
@@ -87,7 +89,7 @@ class LayerglassCallback(TrainerCallback, _Callback):  # type: ignore[misc]
     def _note_loss(self, model: Any, args: Any, kwargs: Mapping[str, Any], output: Any) -> None:
         loss = output.get("loss") if isinstance(output, Mapping) else output[0] if isinstance(output, tuple) else None
         if model.training and loss is not None and getattr(loss, "requires_grad", False) and loss.numel() == 1:
-            self._losses.append(loss.detach())
+            self._losses.append(loss.detach().clone())  # The Trainer may scale it in place.
             self._is_summed = kwargs.get("num_items_in_batch") is not None  # Then each is a share of the step's loss.
 
     def _tag(self, name: str) -> str:

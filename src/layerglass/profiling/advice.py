@@ -51,20 +51,22 @@ _FAMILIES = (
 )
 
 
-def advise(profile: Profile, costs: Mapping[Place, Cost]) -> list[Advice]:
-    """The largest share comes first."""
+def advise(profile: Profile, costs: Mapping[Place, Cost], plain_seconds: float | None) -> list[Advice]:
+    """The largest share comes first. `plain_seconds` are those of a step without the profiler."""
     if profile.seconds <= 0:
         return []
-    found = [*_of_phases(profile), *_of_layers(profile, costs), *_of_operators(profile)]
+    # The profiler does its own work between the operators, and the model must not be blamed for that.
+    overhead = 0.0 if plain_seconds is None else max(1 - plain_seconds / profile.seconds, 0.0)
+    found = [*_of_phases(profile, overhead), *_of_layers(profile, costs, overhead), *_of_operators(profile)]
     return [advice for _, advice in sorted(found, key=lambda entry: -entry[0])]
 
 
-def _of_phases(profile: Profile) -> Iterator[tuple[float, Advice]]:
+def _of_phases(profile: Profile, overhead: float) -> Iterator[tuple[float, Advice]]:
     shares = {phase: seconds / profile.seconds for phase, seconds in profile.phases.items()}
     for phase, message in _PHASES.items():
         if (share := shares.get(phase, 0)) >= _MUCH:
             yield share, Advice(phase, message.format(share=f"{share:.0%}"))
-    if (share := shares.get(OTHER, 0)) >= _MUCH:
+    if (share := shares.get(OTHER, 0)) - overhead >= _MUCH * (1 - overhead):
         if profile.device != "cpu" and profile.framework == "pytorch":
             message = (
                 f"The device is idle for {share:.0%} of a step, waiting for Python. Try a larger batch or "
@@ -86,7 +88,7 @@ def _of_phases(profile: Profile) -> Iterator[tuple[float, Advice]]:
         yield share, Advice(BACKWARD, message)
 
 
-def _of_layers(profile: Profile, costs: Mapping[Place, Cost]) -> Iterator[tuple[float, Advice]]:
+def _of_layers(profile: Profile, costs: Mapping[Place, Cost], overhead: float) -> Iterator[tuple[float, Advice]]:
     slowest = max(profile.modules, key=lambda row: row.self_seconds)
     share = slowest.self_seconds / profile.seconds
     python = sum(row.seconds for row in profile.operators if row.operator == PYTHON) / profile.seconds
@@ -102,7 +104,7 @@ def _of_layers(profile: Profile, costs: Mapping[Place, Cost]) -> Iterator[tuple[
         else:
             what = f"in {operator}. That is the one place worth making smaller or faster."
         yield share, Advice("layer", f"{named} alone takes {share:.0%} of a step, most of all {what}")
-    if python >= _ONE_LAYER:
+    if python - overhead >= _ONE_LAYER * (1 - overhead):
         message = (
             f"{python:.0%} of a step passes in Python between operators, the profiler's own work included. They are "
             "too small to fill the machine: try a larger batch or torch.compile."

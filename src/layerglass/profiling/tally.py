@@ -38,7 +38,7 @@ def tally(measured: Measured) -> Profile:
         samples={path: (layer.takes, layer.gives) for path, layer in measured.layers.items()},
         trace=measured.trace,
     )
-    return dataclasses.replace(profile, advice=advise(profile, costs))
+    return dataclasses.replace(profile, advice=advise(profile, costs, measured.plain_seconds))
 
 
 def lineage_of(path: str) -> Iterator[str]:

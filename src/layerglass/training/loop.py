@@ -201,7 +201,7 @@ class Training:
                 self._examples = self._examples or self._sentry.examples()
                 if (finding := self._sentry.explain(loss, self.loss)) is not None:
                     self.is_finite = False
-                    self.run._log("finding", finding["kind"], self.coming_step, lambda: finding)
+                    self.run._log("finding", "nonfinite", self.coming_step, lambda: finding)
                     self._warner.warn("nonfinite", f"step {self.coming_step}: {finding['evidence']}")
         self.steps += 1
         self.metrics, self.gradients = {} if self.loss is None else {"loss": self.loss}, gradients

@@ -52,7 +52,9 @@ def falling_loss(run: RunLog) -> str | None:
     own = [tag for tag in run.tags() if not is_internal(tag) and not _LAYER_NORMS.fullmatch(tag)]
     of_losses = {word for tag in own if is_loss(tag) for word in words(tag)}
     is_game = of_losses >= {"g", "d"} or of_losses & _PLAYERS or any(words(tag) & _REWARDS for tag in own)
-    return None if is_game else training_loss(run)
+    # Keras and `add_scalars` write the held-out loss under the training loss's tag, in a folder of its own.
+    is_held_out = run.tool == "tensorboard" and run.path.name.lower().rpartition("_")[2] in _HELD_OUT
+    return None if is_game or is_held_out else training_loss(run)
 
 
 def held_out_loss(run: RunLog) -> str | None:

@@ -14,6 +14,7 @@ from layerglass.arrays import Array
 from layerglass.errors import LayerglassError, one_line
 from layerglass.graph import Graph
 from layerglass.inputs.nesting import leaves, rebuilt
+from layerglass.printing import printable
 from layerglass.profiling.measured import Measured
 from layerglass.profiling.pacing import step_count, warm_up
 from layerglass.profiling.torch.layers import as_called, layers_of, record_layers
@@ -94,8 +95,10 @@ class _Step:
             raise
         except Exception as error:
             cause = f"{type(error).__name__}: {one_line(error)}"
+            shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in leaves("", arguments))
             raise LayerglassError(
-                f"{self._model.label}: it does not run on these inputs ({cause}); check them"
+                f"{self._model.label}: it does not run on the inputs {printable(shapes, 120)} ({cause}); "
+                "give others with --input"
             ) from error
 
     def _learn(self, ends: list[torch.Tensor]) -> None:

@@ -110,7 +110,7 @@ class Sentry:
             report |= {"operator": origin.operator, "layer": origin.layer}
         elif not self._calls:
             sentence = "the model is sharded or its call was not seen, so the operator is unknown"
-        return {"kind": "nonfinite", "evidence": f"{what}: {sentence}.", **report}
+        return {"evidence": f"{what}: {sentence}.", **report}
 
     def forget(self) -> None:
         self._calls.clear()
