@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -80,6 +81,21 @@ def test_a_saved_report_shows_the_same(tmp_path):
     graph = layerglass.Report.load(saved).graph
     blamed = [graph.nodes[index].name for index, status in graph.overlays["status"].items() if status == "culprit"]
     assert blamed == ["/blocks.1/attention/key/MatMul"]
+
+
+def test_a_report_is_saved_in_the_format_that_its_name_says(tmp_path):
+    report = layerglass.diff("good.onnx", "bad.onnx", "inputs.npz")
+    assert not any("seeded" in note for note in report.notes)
+    for name, start in (("a.TXT", b"DIVERGED"), ("a.png", b"\x89PNG"), ("a.dot", b"digraph"), ("a.report", b"{")):
+        report.save(tmp_path / name)
+        assert (tmp_path / name).read_bytes().startswith(start)
+    assert pickle.loads(pickle.dumps(report)) == report  # So a worker process can return it.
+
+
+def test_an_input_of_any_name_is_saved(tmp_path):
+    model = zoo.write_onnx(tmp_path / "m.onnx", "g (float[2] file) => (float[2] y) { y = Tanh(file) }")
+    layerglass.diff(model, model, {"file": np.array([1, 2], np.float32)}, save_input=tmp_path / "kept.npz")
+    assert np.load(tmp_path / "kept.npz")["file"].tolist() == [1, 2]
 
 
 def test_a_report_of_version_1_opens():

@@ -54,7 +54,7 @@ _EXAMPLES = examples(
 @click.option("--tensors", multiple=True, type=PATH, metavar="FOLDER", help="Where a .vis file's tensors are.")
 @click.option("--scheduler", metavar="ADDRESS", help="Compare steps and ranks on this Dask cluster.")
 @click.option("--jobs", type=int, help="The number of local processes for steps and ranks.")
-@click.option("-o", "--output", type=PATH, help="Save the report here, as JSON, .html, .vis or .vis.db.")
+@click.option("-o", "--output", type=PATH, help="Save the report here, as JSON, .html, .txt, .svg, .vis or .vis.db.")
 @click.option("--view", is_flag=True, help="Open the comparison in a browser.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 def command(golden: str, suspect: str | None, output: Path | None, as_json: bool, view: bool, **settings: Any) -> None:

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 from layerglass.diagnosis.explaining import Explainer
 from layerglass.diagnosis.run import Options
 from layerglass.diffing.dispatch import Selection, compare
-from layerglass.diffing.given import Tensors
+from layerglass.diffing.given import Files, Tensors
 from layerglass.diffing.inquiry import Extras
 from layerglass.errors import LayerglassError
+from layerglass.formats.recordings import is_recording
 from layerglass.report.result import Report
 from layerglass.runners.model import Placement
 
@@ -50,22 +51,24 @@ def diff(
     """Name the steps at which `suspect` departs from `golden`. Neither model is changed.
 
     A model is an `nn.Module`, the path of an ONNX file, "file.py:name" or "hf:NAME". `inputs` maps names to
-    tensors or arrays; a tuple is taken by position, and None makes seeded inputs. The keywords are the
-    command's options, which docs/diff.md describes. Bad input raises `LayerglassError`.
+    tensors or arrays; a tuple is taken by position, a path is read, and None makes seeded inputs. The keywords are
+    the command's options, which docs/diff.md describes. Bad input raises `LayerglassError`.
     A list of mappings is several sets of inputs, of which the smallest that fails is diagnosed.
 
     The suspect, or both, may be a capture or an msprobe dump; a `.vis` file is given alone. See docs/recordings.md.
     """
+    if suspect is None and not is_recording(golden):
+        raise LayerglassError("there is no suspect; name two models, or open a saved report with Report.load")
     placements = (
         Placement(_text(golden_device), golden_provider),
         Placement(_text(suspect_device), suspect_provider, _text(suspect_dtype), _weights(weights)),
     )
-    patterns = (ignore,) if isinstance(ignore, str) else tuple(ignore)
+    patterns = (ignore,) if isinstance(ignore, str) else tuple(ignore or ())
     folders = (Path(tensors),) if isinstance(tensors, str | os.PathLike) else tuple(map(Path, tensors))
     return compare(
         (golden, suspect),
         placements,
-        Tensors(inputs),
+        Files([os.fspath(inputs)]) if isinstance(inputs, str | os.PathLike) else Tensors(inputs),
         [mapping] if mapping else [],
         Options(backward, ignore=patterns, tolerance=tolerance, explainer=Explainer(hypotheses)),
         Extras(sweep, Path(save_input) if save_input else None, advise, target_error, Path(repro) if repro else None),

@@ -35,7 +35,7 @@ class Tensors:
 
 
 class Files:
-    def __init__(self, specs: Sequence[str], media: Callable[[str | None], dict[str, Any] | None]) -> None:
+    def __init__(self, specs: Sequence[str], media: Callable[[str | None], Any] = lambda folder: None) -> None:
         """`media` encodes the texts, pictures and sounds with the processor in a folder."""
         self._specs, self._media = specs, media
         # Read now, so that a bad file is refused before the models load.

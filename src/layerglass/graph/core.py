@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from types import MappingProxyType
 from typing import Any
 
 from layerglass.displayed import DisplayedWithGraph
@@ -21,7 +20,7 @@ Shape = tuple[int | str | None, ...]
 Overlay = dict[int, Any]
 """One answer about a graph, keyed by node index."""
 
-_EMPTY: Mapping[str, Any] = MappingProxyType({})
+_EMPTY: Mapping[str, Any] = {}  # Shared, and never written to. A mapping proxy could not be pickled.
 _MOST_ELEMENTS = 2**63
 
 

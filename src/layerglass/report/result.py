@@ -21,6 +21,7 @@ from layerglass.report.exhibit import Exhibit
 
 FORMAT = "layerglass-report"
 VERSION = 1
+_PICTURE_SUFFIXES = (".svg", ".png", ".pdf", ".dot", ".gv")
 
 Verdict = Literal["match", "noise", "diverged", "inconclusive"]
 
@@ -132,20 +133,29 @@ class Report(DisplayedWithGraph):
         return "\n".join("".join(text for text, _ in line) for line in report_lines(self))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As JSON; as a page, if the name ends in .html; or for tb-graph-ascend, if it ends in .vis or .vis.db."""
-        if os.fspath(path).lower().endswith((".html", ".htm")):
+        """As JSON, unless the name ends in .html, .txt, a picture's suffix, or .vis or .vis.db for tb-graph-ascend."""
+        target = Path(path)
+        name = target.name.lower()
+        if name.endswith(".txt"):
+            write_atomically(target, f"{self}\n".encode())
+        elif name.endswith((".html", ".htm")):
             from layerglass.server.standalone import standalone_page
 
-            write_atomically(Path(path), standalone_page(self).encode())
-            return
-        exhibit = self.exhibit.to_stored() if self.exhibit else None
-        stored = to_json({**self.to_dict(), "graph": to_stored(self.graph), "exhibit": exhibit})
-        if os.fspath(path).lower().endswith(GRAPH_SUFFIXES):
+            write_atomically(target, standalone_page(self).encode())
+        elif name.endswith(_PICTURE_SUFFIXES):
+            from layerglass.drawing import render
+
+            render(self, target)
+        elif name.endswith(GRAPH_SUFFIXES):
             from layerglass.postmortem.export import export
 
-            export(self, Path(path), stored)
+            export(self, target, self._stored())
         else:
-            write_atomically(Path(path), stored.encode())
+            write_atomically(target, self._stored().encode())
+
+    def _stored(self) -> str:
+        exhibit = self.exhibit.to_stored() if self.exhibit else None
+        return to_json({**self.to_dict(), "graph": to_stored(self.graph), "exhibit": exhibit})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Report:

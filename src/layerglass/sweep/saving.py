@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,9 +21,11 @@ from layerglass.sweep.start import tensors_of
 def save_inputs(models: Sequence[Model], inputs: Any, path: Path) -> str:
     """Returns a note for the report, which a failure to save must not cost."""
     tensors = tensors_of(given_inputs(models, inputs, []))
-    stored: Any = {name: x if x.dtype.kind in "biufc" else widened(x) for name, x in tensors.items()}
     content = io.BytesIO()
-    np.savez(content, **stored)
+    with zipfile.ZipFile(content, "w") as archive:  # np.savez takes names as keywords, and so not "file".
+        for name, tensor in tensors.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, tensor if tensor.dtype.kind in "biufc" else widened(tensor))
     try:
         write_atomically(path, content.getvalue())
     except LayerglassError as error:
