@@ -204,7 +204,8 @@ def _use_graph(path: Path) -> None:
                 matching.apply(stored, edit, ())
             for edit in matching.matching(stored, name, partner, True):
                 matching.apply(stored, edit, ())
-        write_changes(path, {Place(0, 0): stored})
+        if stored.changed:
+            write_changes(path, {Place(0, 0): stored})
     _diagnose(path)
 
 

@@ -40,6 +40,14 @@ def test_a_report_with_a_number_beyond_floats_is_refused(tmp_path):
         layerglass.Report.load(written(tmp_path / "report.json", stored | {"coverage": HUGE}))
 
 
+@pytest.mark.parametrize("change", [{"node": []}, {"golden_node": 1}, {"region": [{}]}, {"step": "a"}])
+def test_a_report_whose_culprit_has_a_field_of_another_type_is_refused(tmp_path, change):
+    stored = json.loads((Path(__file__).parents[1] / "compare/report_v1.json").read_bytes())
+    stored["culprits"][0] |= change
+    with pytest.raises(LayerglassError, match="damaged"):
+        layerglass.Report.load(written(tmp_path / "report.json", stored))
+
+
 def test_a_checkpoint_with_a_number_beyond_floats_is_refused(tmp_path):
     write_state(tmp_path / "saved", {}, {"metrics": {"loss": HUGE}})
     with pytest.raises(LayerglassError, match="damaged"):
@@ -52,6 +60,13 @@ def test_a_dump_with_an_impossible_shape_is_refused(tmp_path, shape):
     written(tmp_path / "dump.json", {"data": {"Torch.relu.0.forward": {"output": [tensor]}}})
     with pytest.raises(LayerglassError, match="not an msprobe dump"):
         layerglass.diff(tmp_path, tmp_path)
+
+
+def test_a_name_that_is_no_valid_text_can_be_exported(tmp_path):
+    tensor = {"type": "torch.Tensor", "dtype": "torch.float32", "shape": [2], "Max": 1, "Min": 0, "Norm": 1}
+    written(tmp_path / "dump.json", {"data": {"\ud800": {"output": [tensor]}}})
+    layerglass.diff(tmp_path, tmp_path).save(tmp_path / "both.vis.db")
+    assert [node.name for node in layerglass.open_graph(tmp_path / "both.vis.db").nodes] == [r"\ud800"]
 
 
 @pytest.mark.parametrize("change", [{"Max": HUGE}, {"shape": f"[{HUGE}]"}])

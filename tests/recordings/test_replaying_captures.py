@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import zoo
@@ -96,6 +97,9 @@ def test_the_command_captures_onnx_and_pytorch(tmp_path, cli):
         report = json.loads(cli("diff", good, tmp_path / name, "--json").stdout)
         assert report["verdict"] == verdict
         assert [culprit["node"] for culprit in report["culprits"]] == ["/4/LayerNormalization"] * (name == "bad")
+    cli("capture", good, "-o", tmp_path / "good", "--input", tmp_path / "x.npy")
+    quantized = layerglass.diff(tmp_path / "good", tmp_path / "int8")
+    assert (quantized.verdict, quantized.headline[:26]) == ("inconclusive", "Only one side is quantized")
     again = cli("capture", bad, "-o", tmp_path / "bad")
     assert again.exit_code == 2
     assert "already holds a capture" in again.stderr
@@ -112,16 +116,38 @@ def test_a_run_that_fails_does_not_block_the_next(tmp_path, cli):
         assert result.exit_code == status, result.stderr
 
 
-def test_two_captures_of_an_onnx_model_draw_the_same_random_numbers(tmp_path):
-    import onnx
+def captured_onnx(cli, folder, nodes):
+    text = f'<ir_version: 8, opset_import: ["" : 17]> g (float[9] x) => (float[9] y) {{ {" ".join(nodes)} }}'
+    onnx.save(onnx.parser.parse_model(text), folder.with_suffix(".onnx"))
+    assert cli("capture", folder.with_suffix(".onnx"), "-o", folder).exit_code == 0
+    return folder
 
-    text = "g (float[9] x) => (float[9] y) { noise = RandomNormalLike(x) y = Add(x, noise) }"
-    onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {text}'), tmp_path / "noisy.onnx")
-    for name in "ab":
-        subprocess.run(
-            [sys.executable, "-m", "layerglass", "capture", "noisy.onnx", "-o", name], cwd=tmp_path, check=True
-        )
-    assert layerglass.diff(tmp_path / "a", tmp_path / "b").verdict == "match"
+
+def test_two_captures_of_an_onnx_model_draw_the_same_random_numbers(tmp_path, cli):
+    first = captured_onnx(cli, tmp_path / "a", ["noise = RandomNormalLike(x)", "y = Add(x, noise)"])
+    subprocess.run([sys.executable, "-m", "layerglass", "capture", "a.onnx", "-o", "b"], cwd=tmp_path, check=True)
+    assert layerglass.diff(first, tmp_path / "b").verdict == "match"
+
+
+@pytest.mark.parametrize("slope", [0.1, 0.01])
+def test_captures_of_a_graph_in_two_orders_are_aligned(tmp_path, cli, slope):
+    def branch(name, ops):
+        return [f"{name}{at} = {op}({f'{name}{at - 1}' if at else 'x'})" for at, op in enumerate(ops)]
+
+    left, end = branch("a", ["Sin", "Exp", "Neg"] * 2), "y = Add(a5, b5)"
+    right = [branch("b", ["Neg", "Cos", "Neg", f"LeakyRelu<alpha = {a}>", "Exp", "Sin"]) for a in (0.1, slope)]
+    golden = captured_onnx(cli, tmp_path / "golden", [*left, *right[0], end])
+    report = layerglass.diff(golden, captured_onnx(cli, tmp_path / "suspect", [*right[1], *left, end]))
+    if slope == 0.1:
+        assert (report.verdict, report.coverage) == ("match", 1)
+    else:
+        [culprit] = report.culprits
+        assert culprit.explanation.endswith("alpha is 0.01 where the golden has 0.1.")
+
+
+def test_a_format_that_cannot_run_is_named(tmp_path, cli):
+    (tmp_path / "net.prototxt").write_text('layer { name: "a" type: "ReLU" }')
+    assert "a caffe model can be shown but not run" in cli("capture", tmp_path / "net.prototxt", "-o", "run").stderr
 
 
 @pytest.mark.parametrize(("level", "multiply_adds"), [("op", 5 * 3 * 2), ("module", None)])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -40,8 +39,6 @@ def command(model: str, output: Path, level: str, statistics: bool, backward: bo
     with progress_bar():
         inputs = read_inputs(given["files"])
         opened = open_model(model, Placement(*map(given.get, ("device", "provider", "dtype", "weights"))), "model")
-        if runtime := sys.modules.get("onnxruntime"):  # So that two captures draw the same random numbers.
-            runtime.set_seed(0)
         notes = capture_run(
             opened, with_media(inputs, given, opened.folder), output, level, not statistics, backward, given["modules"]
         )

@@ -60,6 +60,9 @@ class Examination:
         self._unrelated = len(self.partners) <= len(self.calls) and shared < _RELATED * min(sizes)
         if self._unrelated:  # The few pairs are chance, and so is whatever differs between them.
             self.walk.findings.clear()
+        self._one_is_quantized = golden is not None and _is_quantized(golden.root) != _is_quantized(suspect.root)
+        if self._one_is_quantized and task.tolerance is None:  # Its rounding looks like a fault in float32 tensors.
+            self.walk.findings[:] = [found for found in self.walk.findings if found.cause is Cause.OVERFLOW]
         self._waived = [found for found in self.walk.findings if _is_covered(found.call, self._ignored)]
         self._findings = [found for found in self.walk.findings if not _is_covered(found.call, self._ignored)]
         self.status = self._statuses()
@@ -120,6 +123,11 @@ class Examination:
             return "inconclusive", "No call makes NaN or Inf. With no golden, nothing else can be checked."
         if not self.suspect.finished or not self.golden.finished:
             return "inconclusive", "The recording breaks off in the middle of the step. What it holds shows no fault."
+        if self._one_is_quantized and self._task.tolerance is None:
+            return "inconclusive", (
+                "Only one side is quantized, and two recordings cannot tell that rounding from a fault. "
+                "Give the golden model in place of its recording."
+            )
         narrow = roundoff(walk.precision) > FLOAT32_ROUNDOFF
         if self._waived:
             return "noise" if narrow else "match", "No fault, apart from what you ignore."
@@ -246,6 +254,12 @@ class Examination:
                 where = {"node": call.name, "module": call.module, "operator": call.op, "source": source_of(call)}
                 step = Step(**where, error=error, expected=errors.get(call, 0.0), precision=self.walk.precision)  # type: ignore[arg-type]
                 result.contributors.append(step)
+
+
+def _is_quantized(root: Call) -> bool:
+    """Only the capture of an ONNX model says so, and it has all its nodes in one call."""
+    calls = (call for model in root.children for call in model.children)
+    return any(call.detail.quantization for call in calls if call.detail)
 
 
 def _first_few(items: list[str]) -> str:

@@ -77,7 +77,8 @@ def changed_setting(golden: Call, suspect: Call) -> tuple[str, float] | None:
         if other != value and str(other) != str(value):
             real = isinstance(value, float) and isinstance(other, float) and min(value, other) > -1e3
             apart = abs(value - other) / (abs(other) or 1.0) if real else 0.0
-            changes.append((f"its argument {key} is {value!r} where the golden has {other!r}", apart))
+            shown = [f"{float(f'{each:.7g}')}" if apart > 1e-6 else repr(each) for each in (value, other)]
+            changes.append((f"its argument {key} is {shown[0]} where the golden has {shown[1]}", apart))
     return max(changes, key=lambda change: change[1], default=None)
 
 

@@ -1,4 +1,4 @@
-"""Lines up two lists of sibling calls, keeping their order."""
+"""Lines up two lists of sibling calls."""
 
 from __future__ import annotations
 
@@ -18,9 +18,35 @@ _CLOSE = 0.02
 
 
 def lined_up(golden: Sequence[Call], suspect: Sequence[Call], same_name: Callable[[Call, Call], bool]) -> list[Pair]:
-    """The pairs with the highest total likeness. Long lists are searched only near their diagonal."""
+    """The pairs with the highest total likeness, in the order of both lists or else in that of the nodes' names."""
     if not golden or not suspect:
         return []
+    orders = filter(None, (golden, _sorted_like(golden, suspect)))
+    return max((_best_pairs(order, suspect, same_name) for order in orders), key=lambda found: found[0])[1]
+
+
+def _sorted_like(golden: Sequence[Call], suspect: Sequence[Call]) -> list[Call] | None:
+    """Tools that convert a graph list its nodes in another order, but keep their names. None if nothing would move."""
+
+    def label(call: Call) -> tuple[str, str | None] | None:
+        if getattr(call.detail, "domain", None) != "onnx" or not call.outputs:
+            return None
+        return call.op, call.detail.name or call.outputs[0].detail.name
+
+    known = {name: position for position, call in enumerate(suspect) if (name := label(call))}
+    if not known:
+        return None
+    positions: list[int] = []
+    for call in golden:  # One that the suspect lacks stays behind the one before it.
+        positions.append(known.get(label(call), positions[-1] if positions else -1))  # type: ignore[arg-type]
+    order = sorted(range(len(golden)), key=positions.__getitem__)
+    return None if positions == sorted(positions) else [golden[index] for index in order]
+
+
+def _best_pairs(
+    golden: Sequence[Call], suspect: Sequence[Call], same_name: Callable[[Call, Call], bool]
+) -> tuple[float, list[Pair]]:
+    """With their total. Long lists are searched only near their diagonal."""
     rows, columns = len(golden), len(suspect)
     reach = _BAND + min(abs(rows - columns), 8 * _BAND) + columns // rows
     # Each cell holds its total, and the pairs that give it as a linked list.
@@ -36,11 +62,11 @@ def lined_up(golden: Sequence[Call], suspect: Sequence[Call], same_name: Callabl
                 best = (diagonal[0] + score, (own, suspect[column], diagonal[1]))
             diagonal, above[column + 1] = above[column + 1], best
     pairs: list[Pair] = []
-    chain = above[columns][1]
+    total, chain = above[columns]
     while chain:
         pairs.append(chain[:2])  # type: ignore[arg-type]
         chain = chain[2]  # type: ignore[assignment]
-    return pairs[::-1]
+    return total, pairs[::-1]
 
 
 def in_order(positions: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:

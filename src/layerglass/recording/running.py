@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -41,13 +42,24 @@ def capture_run(
     else:
         home = rank_folder(folder, 0)
         step = claim(home, {"rank": 0, "level": level, "tensors": tensors}, 0)
-        execution = model.run(feeds.arguments, record=True)
+        execution = _seeded_run(model, feeds.arguments)
         writer = StepWriter(home, step, tensors)
         _write(execution, writer)
         writer.close()
         if writer.failed:
             raise LayerglassError(f"{folder}: the capture is cut off; choose a folder with more room")
     return notes + model.notes
+
+
+def _seeded_run(model: Model, feeds: Mapping[str, Any]) -> Execution:
+    """So that two captures draw the same numbers. ONNX Runtime cannot tell its seed, so it gets a fresh one after."""
+    import onnxruntime
+
+    onnxruntime.set_seed(0)
+    try:
+        return model.run(feeds, record=True)
+    finally:
+        onnxruntime.set_seed(secrets.randbits(31))
 
 
 def _run_module(model: Any, feeds: Mapping[str, Any], recording: Capture, backward: bool) -> None:

@@ -80,9 +80,12 @@ def open_model(model: Any, placement: Placement, role: str) -> Model:
     if path.is_dir():
         raise LayerglassError(f"{path}: it is a folder; name an ONNX file in it, or write hf:{path}")
     if path.suffix.lower() != ".onnx":
+        from layerglass.formats.builtin import CAFFE, RELAY, TENSORFLOW, TFLITE
         from layerglass.inputs.files import refuse_program
 
         refuse_program(path)
+        if reader := next((each for each in (CAFFE, RELAY, TENSORFLOW, TFLITE) if each.recognizes(path)), None):
+            raise LayerglassError(f"{path}: a {reader.name} model can be shown but not run; convert it to ONNX")
     if path.suffix.lower() in _WEIGHTS_ONLY and path.exists():
         raise LayerglassError(f"{path}: weights alone cannot run; name the model as file.py:name and add --weights")
     from layerglass.runners.onnx.model import OnnxModel

@@ -129,7 +129,7 @@ def _sides(marked: Marked) -> dict[str, dict[str, dict[str, Any]]]:
         names = {ROOT}
         for parent in (root, *reversed(list(root.walk()))):
             for call in parent.children:
-                name = call.name
+                name = call.name.encode(errors="backslashreplace").decode()  # SQLite takes no lone surrogate.
                 while name in names:
                     name += "_"
                 names.add(name)
