@@ -61,7 +61,9 @@ def reader_for(model: Any) -> Reader:
     if model.is_file() and readers and suffix in readers[0].suffixes:
         return readers[0]
     if model.is_dir():
-        raise LayerglassError(f"{model}: a folder with no SavedModel or safetensors in it; name the model's file")
+        raise LayerglassError(
+            f"{model}: a folder with no SavedModel or safetensors in it; name the model's file, or one run's folder"
+        )
     raise LayerglassError(f"{model}: truncated or in no known format; give a model of: {formats}")
 
 

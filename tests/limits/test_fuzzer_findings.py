@@ -14,7 +14,9 @@ from click.testing import CliRunner
 import layerglass
 from layerglass import LayerglassError
 from layerglass.cli import main
+from layerglass.formats.calls import Place
 from layerglass.formats.logs import native
+from layerglass.formats.msprobe.stored import read_stored
 from layerglass.formats.msprobe.tensors import read_tensor
 from layerglass.training.checkpoints import open_checkpoint, write_state
 
@@ -75,6 +77,22 @@ def test_a_vis_graph_with_a_number_beyond_floats_is_refused(tmp_path, change):
     nodes = {"root": {"subnodes": ["a"]}, "a": {"output_data": {"a.output.0": slot}}}
     with pytest.raises(LayerglassError, match=r"not a \.vis graph"):
         layerglass.diff(written(tmp_path / "graph.vis", {"root": "root", "node": nodes}))
+
+
+def test_a_database_with_a_nameless_node_is_refused(tmp_path):
+    written(tmp_path / "dump.json", {"data": {"Torch.relu.0.forward": {}}})
+    layerglass.diff(tmp_path, tmp_path).save(path := tmp_path / "both.vis.db")
+    with closing(sqlite3.connect(path)) as database, database:
+        database.execute("UPDATE tb_nodes SET node_name = x'00' WHERE node_type = '1'")
+    for read in (layerglass.open_graph, lambda path: read_stored(path, Place(0, 0))):
+        with pytest.raises(LayerglassError, match="name is not text"):
+            read(path)
+
+
+def test_a_profile_with_a_number_beyond_floats_is_refused(tmp_path):
+    path = written(tmp_path / "profile.json", {"format": "layerglass-profile", "version": 1, "peak_bytes": HUGE})
+    with pytest.raises(LayerglassError, match="over 64 bits"):
+        layerglass.open_graph(path)
 
 
 def test_a_database_does_not_get_its_own_query_run(tmp_path):

@@ -111,7 +111,7 @@ class Profile(DisplayedWithGraph):
 
 def parse_profile(content: bytes, source: object) -> Profile:
     try:
-        stored = json.loads(content, parse_float=_finite, parse_constant=_finite)
+        stored = json.loads(content, parse_float=_finite, parse_int=_bounded, parse_constant=_finite)
     except (ValueError, RecursionError) as error:
         raise LayerglassError(f"{source}: the profile is damaged ({one_line(error)}); make it again") from error
     if not isinstance(stored, dict) or stored.get("format") != FORMAT:
@@ -125,6 +125,12 @@ def parse_profile(content: bytes, source: object) -> Profile:
         return msgspec.convert({**stored, "graph": graph, "trace": None}, Profile)
     except (msgspec.ValidationError, KeyError, ValueError, TypeError, AttributeError) as error:
         raise LayerglassError(f"{source}: the profile is damaged ({one_line(error)}); make it again") from error
+
+
+def _bounded(number: str) -> int:
+    if abs(value := int(number)) >= 2**64:
+        raise ValueError("it holds a number of over 64 bits")
+    return value
 
 
 def _finite(number: str) -> float:

@@ -175,6 +175,7 @@ def parse_report(content: bytes | str, path: str | os.PathLike[str]) -> Report:
 
 
 _PARTS = {f"{part.__name__} | None": part for part in (Cause, Remainder, Proof)}
+_PLAIN: dict[str, Any] = {"str": str, "str | None": str | None, "int | None": int | None, "list[str]": str}
 
 
 def _restored(kind: Any, stored: dict[str, Any]) -> Any:
@@ -182,6 +183,9 @@ def _restored(kind: Any, stored: dict[str, Any]) -> Any:
         value = stored[entry.name]
         if value is not None and (part := _PARTS.get(str(entry.type))):
             return _restored(part, value)
+        items = value if entry.type == "list[str]" else [value]
+        if not all(isinstance(item, _PLAIN.get(str(entry.type), object)) for item in items):
+            raise TypeError(f"{entry.name} is not a {entry.type}")
         return float(value) if str(entry.type).startswith("float") and value is not None else value
 
     kept = (entry for entry in dataclasses.fields(kind) if entry.name in stored and entry.name != "tasks")

@@ -22,6 +22,7 @@ from layerglass.formats.msprobe.vis import (
     BY_HAND,
     DAMAGE,
     NO_PARENT,
+    checked_name,
     decode_leniently,
     is_database,
     open_database,
@@ -151,7 +152,7 @@ def _from_database(path: Path, place: Place) -> StoredGraph:
             side = sides.get(source) or sides.setdefault(source, StoredSide("", {}, folder))
             inputs, outputs, stack, peers, merged = (text or "" for text in texts)
             link = names(link or "[]")
-            side.node[name] = StoredNode(
+            side.node[checked_name(name)] = StoredNode(
                 kind,
                 parent,
                 names(children) if children else None,

@@ -155,6 +155,13 @@ def refuse_own_queries(*asked: Any) -> int:
     return sqlite3.SQLITE_DENY if asked[-1] else sqlite3.SQLITE_OK
 
 
+def checked_name(cell: Any) -> str:
+    """SQLite keeps any type in any column."""
+    if not isinstance(cell, str):
+        raise TypeError("a node's name is not text")
+    return cell
+
+
 def _read_database(path: Path, place: Place, tensors: Sequence[Path]) -> Sides:
     decoder = msgspec.json.Decoder(_Slots | None)
 
@@ -177,7 +184,7 @@ def _read_database(path: Path, place: Place, tensors: Sequence[Path]) -> Sides:
             node = _Node(kind, json.loads(children) if children else None, slots(inputs), slots(outputs), stacks[stack])
             if modified and (partner := json.loads(link or "[]")):
                 node.matched_node_link = Raw(json.dumps([BY_HAND, partner[-1]]).encode())
-            graph.node[name] = node  # type: ignore[index]
+            graph.node[checked_name(name)] = node  # type: ignore[index]
             if parent in NO_PARENT:
                 graph.root = name
         report = None
