@@ -121,7 +121,8 @@ def test_a_finding_leads_to_its_layer_and_the_graph_follows_the_step(page, serve
     page.get_by_role("link", name="Show the layer").click()
     panel = page.locator(".side-panel")
     expect(panel).to_contain_text("body.1/relu")
-    expect(panel).to_contain_text(f"{100 * run.entry('dead/body.1', 'scalar', 50):.3g}%")
+    (since,) = (finding.step for finding in run.findings() if finding.kind == "dead_activations")
+    expect(panel).to_contain_text(f"{100 * run.entry('dead/body.1', 'scalar', since):.3g}%")
     page.get_by_role("button", name="Gradient norms").click()
     page.get_by_role("complementary", name="Layers").get_by_title("head.weight").click()
     for position, step in ((1, 10), (3, 30)):

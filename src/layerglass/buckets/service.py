@@ -70,7 +70,7 @@ class Service:
         """Every object whose key starts so. A request gives 1,000, however deep they lie."""
         found: dict[str, Stat] = {}
         asked = {"Bucket": self._bucket, "Prefix": prefix, "MaxKeys": most or 1000, **self._filesystem.req_kw}
-        method, place = "list_objects_v2", {}
+        method, place = "list_objects_v2", dict[str, str]()
         while True:
             with self._explained():
                 page = self._filesystem.call_s3(method, **asked, **place)
