@@ -10,11 +10,11 @@ with a target from the tables. Asking a runtime means loading the model, so that
 from __future__ import annotations
 
 import argparse
-import multiprocessing
 import sys
 import tempfile
 from pathlib import Path
 
+from measuring import in_another_process
 from reading import SUMMARY, measure, write_residual_blocks
 
 # At opset 17 every operator is supported. At 21 the Ascend tables say nothing, so a conversion is tried and checked.
@@ -42,10 +42,7 @@ def main() -> int:
         for blocks, width in ((max(1, round(72 * options.scale)), 1024), (max(1, round(10_000 * options.scale)), 4)):
             for opset, target in RUNS:
                 if written != (shape := (blocks, width, opset)):
-                    # A child's peak memory starts at its parent's, so this process has to stay small.
-                    writer = multiprocessing.get_context("spawn").Process(target=write_model, args=(path, *shape))
-                    writer.start()
-                    writer.join()
+                    in_another_process(write_model, path, *shape)
                     written, theirs = shape, measure(SUMMARY, path, options.repeats)
                 flags = ["-o", folder, "--target", target, "--no-atc"]
                 quiet = "import os, sys; sys.stderr = open(os.devnull, 'w')"

@@ -152,7 +152,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--msprobe-python")
     parser.add_argument("--generator", type=Path)
-    parser.add_argument("--turns", type=int, default=13, help="training steps timed for each tool and level")
+    parser.add_argument("--turns", type=int, default=11, help="training steps timed for each tool and level")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each other command")
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine")
     parser.add_argument("--serve", nargs=3, help=argparse.SUPPRESS)
