@@ -22,7 +22,7 @@ def check(report, fault):
     assert culprit.repro, report.notes
 
 
-@pytest.mark.parametrize("name", sorted((FAULTS.keys() | NOT_EXPORTED.keys()) - {"rotary-pairs"}))
+@pytest.mark.parametrize("name", [*FAULTS, *NOT_EXPORTED])
 def test_in_a_port(name, tmp_path):
     fault = (FAULTS | NOT_EXPORTED)[name]
     check(layerglass.diff(*fault.models(), repro=tmp_path), fault)

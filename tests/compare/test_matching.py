@@ -199,3 +199,11 @@ def test_the_golden_follows_a_length_that_the_suspect_works_out(tmp_path):
     report = layerglass.diff(golden, suspect)
     assert zoo.nodes(report) == ["h"]
     assert report.coverage == 1
+
+
+def test_a_missing_block_is_named():
+    golden, inputs = zoo.build("vit")
+    suspect, _ = zoo.build("vit")
+    del suspect.blocks[2]
+    (culprit,) = layerglass.diff(golden, suspect, inputs).culprits
+    assert "more in blocks.2" in culprit.explanation

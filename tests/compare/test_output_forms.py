@@ -61,3 +61,17 @@ def test_python_numbers_are_listed_as_not_compared():
 
 def test_an_empty_batch_shows_nothing():
     assert compared(torch.sin, torch.cos, {"x": np.zeros((0, 8), np.float32)}).verdict == "inconclusive"
+
+
+def test_named_outputs_in_each_others_place_are_one_fault_of_no_layer():
+    golden, inputs = zoo.build("decoder")
+    suspect, _ = zoo.build("decoder")
+    suspect.register_forward_hook(lambda _, given, made: {**made, "present": made["present"][::-1]})
+    report = layerglass.diff(golden, suspect, inputs)
+    assert zoo.modules(report) == [""]
+    assert "present.0.0 holds the golden's present.1.0, and 3 more" in report.culprits[0].explanation
+
+
+def test_steps_that_nothing_uses_are_listed_as_such():
+    report = compared(torch.tanh, lambda x: (x.exp(), x.tanh())[1])
+    assert report.not_compared == ["1 operator whose values reach no output, 1/exp"]

@@ -271,3 +271,14 @@ def test_a_torchscript_file_is_named_as_one(name, tmp_path):
     for arguments, settings in (((model, path), {}), ((model, model), {"weights": path})):
         with pytest.raises(layerglass.LayerglassError, match=r"torch\.(jit|export)\.load"):
             layerglass.diff(*arguments, inputs, **settings)
+
+
+@pytest.mark.parametrize("cell", [nn.RNNCell, nn.GRUCell, nn.LSTMCell])
+def test_a_tanh_after_a_faulty_cell_is_not_taken_for_the_cells_own(cell):
+    torch.manual_seed(0)
+    hidden = zoo.Apply(lambda state: state[0] if isinstance(state, tuple) else state)
+    model = nn.Sequential(nn.Linear(32, 32), cell(32, 32), hidden, nn.Tanh(), nn.Linear(32, 8)).eval()
+    faulty = copy.deepcopy(model)
+    zoo.change(faulty, "1.weight_ih", lambda w: w.flip(0))
+    report = layerglass.diff(model, quantization.quantize_dynamic(faulty, {"1"}), {"input": torch.randn(20, 32)})
+    assert [(culprit.module, culprit.cause.kind) for culprit in report.culprits] == [("1", "weight-flipped")]

@@ -52,8 +52,10 @@ def _misreadings(seen: Array) -> Iterator[tuple[str, str, Array]]:
     keys = np.broadcast_to(seen.any(-2, keepdims=True), seen.shape)
     causal = np.broadcast_to(np.tri(rows, columns, columns - rows, bool), seen.shape)
     if not (seen & ~causal).any():
-        yield "no padding", "The mask is causal but does not hide the padding, as the golden's does.", causal
-        yield "not causal", "The mask hides the padding but is not causal, as the golden's is.", keys
+        if (keys & causal != seen).any():  # The golden's is narrower still, as a sliding window is.
+            yield "no window", "The mask shows all earlier positions; the golden's shows only some.", keys & causal
+        yield "no padding", "The mask is causal but does not hide the padding; the golden's hides it.", causal
+        yield "not causal", "The mask hides the padding but is not causal; the golden's is.", keys
         ahead = np.tri(rows, columns, columns - rows + 1, bool)
         yield "off by one", "The causal mask is off by one: each position sees the next.", keys & ahead
     else:

@@ -139,10 +139,13 @@ def _guess(scene: Scene, group: list[Knob], value: float, text: str, result: Arr
     own, role = _short(knob.value), knob.role
     subject = label(knob.operation.op)
     trace = scene.golden.trace
-    whole = bool(group[1:]) or not _may_be_half(trace, knob)
-    if role in ("scale", "divisor") and value and own and whole and _scales_scores(trace, knob.operation):
-        power = len(group) if role == "scale" else -len(group)  # Exporters split it between queries and keys.
-        own, value = own**power, value**power
+    # Exporters split the scale between queries and keys.
+    halves = [other for other in knobs(scene.golden) if (other.value, other.role) == (knob.value, role)]
+    whole = len(halves) == 2 or not _may_be_half(trace, knob)
+    parts = halves if _may_be_half(trace, knob) else group
+    if role in ("scale", "divisor") and value and own and whole and _all_scale_scores(trace, parts):
+        sign = 1 if role == "scale" else -1
+        own, value = own ** (sign * len(parts)), (value ** len(group) * own ** (len(parts) - len(group))) ** sign
         about = "about " if text.startswith("about") else ""
         sentence = f"Attention scales its scores by {about}{_as_root(value)} where the golden uses {_as_root(own)}."
         return Guess("scale", sentence, result, {"golden": own, "suspect": value})
@@ -160,6 +163,10 @@ def _may_be_half(trace: Trace, knob: Knob) -> bool:
     """The factor comes before the product, where it may be only the queries' or the keys' half of the scale."""
     maker = trace.node_of(trace.source[trace.reads[knob.operation.step][0]])
     return "attention" not in knob.operation.family and not (maker and family_of(maker.op) in _PRODUCTS)
+
+
+def _all_scale_scores(trace: Trace, group: list[Knob]) -> bool:
+    return all(_scales_scores(trace, knob.operation) for knob in group)
 
 
 def _scales_scores(trace: Trace, operation: Operation) -> bool:

@@ -33,6 +33,8 @@ def named_orders(length: int, thorough: bool) -> Iterator[Order]:
     for size in sizes if thorough else sizes[:4]:
         for shape, how in (((-1, 2, size // 2), "interleaved"), ((-1, size // 2, 2), "split into halves")):
             text = f"with the rotary pairs of each head of {size} {how}"
+            if size == length:  # No heads show, so it may as well be a table of sines and cosines.
+                text = f"with its {length:,} channels {how}, as with rotary pairs or sines and cosines"
             yield Order(rows.reshape(shape).transpose(0, 2, 1).ravel(), text, {"rotary": how, "head_size": size})
         if length % (3 * size) == 0 and length > 3 * size:
             for shape, how in (((3, -1, size), "grouped by head"), ((-1, 3, size), "no longer grouped by head")):

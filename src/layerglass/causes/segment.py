@@ -72,7 +72,9 @@ class Operation:
 
     def run(self, inputs: Sequence[Any], settings: Mapping[str, Any] | None = None, exact: bool = False) -> list[Any]:
         """All its outputs, for other inputs or settings."""
-        return list((self._kernel.changed(settings) if settings else self._kernel)(inputs, exact))
+        if settings:
+            return list(self._kernel.changed(settings)(inputs, exact))
+        return list(self._segment.trace.take(self.step, inputs, exact))
 
     def with_inputs(self, changed: Mapping[int, Any], settings: Mapping[str, Any] | None = None) -> Replacement:
         def replaced(inputs: list[Any]) -> list[Any]:
@@ -146,7 +148,7 @@ class Segment:
         node = self.trace.steps[step]
         self._budget.spend(self.trace.cost(step))
         inputs = [changed[v] if v in changed else None if v == ABSENT else self.tensor(v) for v in node.inputs]
-        results = (function or self.trace.execution.kernels[step])(inputs)
+        results = function(inputs) if function else self.trace.take(step, inputs)
         for value, tensor in zip(node.outputs, results if isinstance(results, Sequence) else [results], strict=False):
             if value != ABSENT:
                 # A lone array comes from NumPy, in whichever dtype. A list comes from a kernel.

@@ -114,10 +114,10 @@ class Stage:
     def _is_plain(self, step: int) -> bool:
         golden = self._replay.golden
         family, reads = family_of(golden.steps[step].op), golden.reads[step]
-        makers = (golden.producer[golden.source[read]] for read in reads if golden.signal[read])
-        if family == "add" and any(
-            maker != ABSENT and any(map(golden.is_weight, golden.reads[maker])) for maker in makers
-        ):
+        makers = [golden.producer[golden.source[read]] for read in reads if golden.signal[read]]
+        weighted = [maker for maker in makers if maker != ABSENT and any(map(golden.is_weight, golden.reads[maker]))]
+        rotates = [family_of(golden.steps[maker].op) for maker in weighted] == ["mul", "mul"]  # By stored tables.
+        if family == "add" and weighted and not rotates:
             return False  # A residual connection, which leads back through every layer.
         return family == "mul" or not any(map(golden.is_weight, reads))
 

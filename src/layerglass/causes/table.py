@@ -5,7 +5,19 @@ from __future__ import annotations
 import functools
 from importlib import metadata
 
-from layerglass.causes import activations, masks, norms, numbers, precision, rotary, settings, weights, windows, wiring
+from layerglass.causes import (
+    activations,
+    heads,
+    masks,
+    norms,
+    numbers,
+    precision,
+    rotary,
+    settings,
+    weights,
+    windows,
+    wiring,
+)
 from layerglass.causes.scene import Hypothesis
 from layerglass.errors import LayerglassError, one_line
 
@@ -35,6 +47,7 @@ OPERATORS: tuple[Hypothesis, ...] = (
     precision.narrow_grid,
     settings.training_mode,
     masks.other_mask,
+    heads.other_heads,
     windows.other_pooling,
     numbers.other_number,
     wiring.missing_bias,

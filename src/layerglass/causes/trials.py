@@ -36,7 +36,7 @@ def find_causes(
     replay: Replay, groups: list[list[Finding]], culprits: list[Culprit], own: Sequence[Hypothesis] = ()
 ) -> tuple[list[Culprit], list[list[Finding]]]:
     """Culprits with one cause in one place become one, as do their findings. `own` hypotheses come first."""
-    work = max(_LEAST_WORK, 2 * sum(map(replay.golden.cost, range(len(replay.golden.steps)))))
+    work = max(_LEAST_WORK, 2 * replay.golden.total_cost())
     faults: list[_Fault] = []
     failures = 0
     for group, culprit in zip(groups, culprits, strict=True):

@@ -94,6 +94,8 @@ def rearranged(scene: Scene, weight: Weight) -> Iterator[Change]:
     kernel = tuple(axis for axis in axes if axis >= 2)
     for flipped in dict.fromkeys(filter(None, (kernel, *((axis,) for axis in axes), tuple(axes)))):
         where = "with its kernel flipped" if flipped == kernel else f"flipped along {_axes(own, flipped)}"
+        if own.ndim == 4 and flipped == (1,) and own.shape[1] == 3:
+            where = "with its 3 input channels reversed, as when one side takes RGB and the other BGR"
         yield Change("weight-flipped", f"is the golden's, {where}", np.flip(own, flipped), {"axes": list(flipped)})
     for axis, shift in itertools.product(axes[:2], (1, -1)):
         text = f"is the golden's, shifted by one place along {_axes(own, (axis,))}"

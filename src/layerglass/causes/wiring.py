@@ -118,13 +118,23 @@ def wrong_input(scene: Scene) -> Iterator[Guess]:
 
 
 def shifted_indices(scene: Scene) -> Iterator[Guess]:
+    starts = [int(operation.inputs[1].min()) for operation in scene.suspect.operations if _is_lookup(operation)]
     for operation in scene.golden.operations:
-        if operation.family in _LOOKUPS and len(operation.inputs) == 2 and operation.inputs[1].dtype.kind == "i":
-            for shift in (1, -1, 2, -2):
+        if _is_lookup(operation):
+            first = int(operation.inputs[1].min())
+            for shift in filter(None, dict.fromkeys((1, -1, 2, -2, *(start - first for start in (0, *starts))))):
                 shifted = operation.with_inputs({1: operation.inputs[1] + shift})
                 side = "past" if shift > 0 else "before"
-                text = f"{operation.op} looks up rows that are {abs(shift)} {side} the golden's."
+                text = f"{operation.op} looks up rows that are {abs(shift)} {side} the golden's"
+                restarts = first + shift == 0 and shift < -2
+                text += ", as when positions leave out the cache's length." if restarts else "."
                 yield Guess("index-shift", text, scene.golden.result_if({operation: shifted}), {"shift": shift})
+
+
+def _is_lookup(operation: Operation) -> bool:
+    if operation.family not in _LOOKUPS or len(operation.inputs) != 2:
+        return False
+    return operation.inputs[1].dtype.kind == "i" and operation.inputs[1].size > 0
 
 
 def _roots(segment: Segment) -> list[int]:

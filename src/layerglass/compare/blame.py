@@ -101,6 +101,8 @@ def blame(replay: Replay, origin: Origin) -> Finding:
         finding.omits = True
         finding.region = [finding.step]
         lacking = _listed([golden.steps[step].op for step in own_work] or ["rearrangement"])
+        if len(own_work) > 3 and (module := common_scope(golden.steps[step].scope for step in own_work)):
+            lacking += f" in {'.'.join(module)},"
         side = "after" if finding.step <= suspect.producer[twin] else "before"
         finding.explanation = f"The suspect lacks the golden's {lacking} {side} this {suspect.steps[finding.step].op}."
     finding.scope = suspect.steps[finding.step].scope if scope is None else scope
@@ -253,7 +255,7 @@ def _describe_breakage(suspect: Trace, step: int) -> str:
     if what == "Inf" and suspect.values[made].dtype == "float16":
         with contextlib.suppress(StepError):
             inputs: list[Any] = [suspect.tensor(value) if value != ABSENT else None for value in node.inputs]
-            wide = suspect.execution.kernels[step](inputs, exact=True)[node.outputs.index(made)]
+            wide = suspect.take(step, inputs, exact=True)[node.outputs.index(made)]
             largest = float(np.abs(wide[np.isfinite(wide)]).max(initial=0))
             if largest > _FLOAT16_LIMIT:
                 return f"{node.op} overflows float16 in {share}: they reach {largest:.3g}, past {_FLOAT16_LIMIT}."

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping
 
+import numpy as np
+
 from layerglass.arrays import Array
 from layerglass.compare.blame import Finding
-from layerglass.compare.distance import is_mostly_finite
+from layerglass.compare.distance import is_mostly_finite, relative_error, sketch
 from layerglass.compare.layouts import SAME_ORDER
 from layerglass.compare.ledger import Ledger
 from layerglass.compare.outputs import OutputPair, Outputs, pair_outputs
@@ -25,7 +28,8 @@ def close(ledger: Ledger, known: Mapping[str, str], mend: Callable[[int], bool])
     replay = ledger.replay
     ledger.pairs = _paired(replay, known)
     mended = False
-    for pair in ledger.pairs:
+    misplaced = _misplaced(ledger)
+    for pair in (pair for pair in ledger.pairs if pair.suspect not in misplaced):
         while (value := replay.golden.execution.graph.outputs.get(pair.golden)) is not None:
             if _never_reached(replay, pair) or not replay.looseness.get(value):
                 break
@@ -34,19 +38,65 @@ def close(ledger: Ledger, known: Mapping[str, str], mend: Callable[[int], bool])
             mended = True
     if mended:
         ledger.pairs = _paired(replay, known)
+        misplaced = _misplaced(ledger)
     own, theirs = replay.golden.execution.graph.outputs, replay.suspect.execution.graph.outputs
     agreeing, cut_off = [], []
     for pair in sorted(ledger.pairs, key=lambda pair: theirs[pair.suspect]):
         try:
             if _never_reached(replay, pair) and replay.tensor(own[pair.golden]).any():
                 cut_off.append(pair.suspect.removeprefix(GRADIENT))
-            elif _settle(ledger, pair, own[pair.golden], theirs[pair.suspect]):
-                agreeing.append(own[pair.golden])
+            elif _settle(ledger, pair, value := own[misplaced.get(pair.suspect, pair.golden)], theirs[pair.suspect]):
+                agreeing.append(value)
         except StepError:
             ledger.unverified.append(pair.suspect)
     if cut_off:
         _blame_cut(ledger, cut_off)
+    if misplaced:
+        _blame_places(ledger, misplaced)
     return agreeing
+
+
+def _misplaced(ledger: Ledger) -> dict[str, str]:
+    """The suspect's outputs that are right but stand in another's place, each with the golden's name for it."""
+    replay, suspect = ledger.replay, ledger.replay.suspect
+    own, theirs = replay.golden.execution.graph.outputs, suspect.execution.graph.outputs
+    pairs = [pair for pair in ledger.pairs if pair.layout is SAME_ORDER and not pair.golden.startswith(GRADIENT)]
+    pairs = [pair for pair in pairs if suspect.real[theirs[pair.suspect]] and suspect.sizes[theirs[pair.suspect]]]
+    found: dict[str, str] = {}
+    if len(pairs) < 2:
+        return found
+    with contextlib.suppress(StepError):
+        samples = {pair.golden: sketch(replay.tensor(own[pair.golden])).sample for pair in pairs}
+        for pair in pairs:
+            twin = theirs[pair.suspect]
+            sample = suspect.sketch(twin).sample
+            errors = {name: relative_error(x, sample) for name, x in samples.items() if x.shape == sample.shape}
+            name = min(errors, key=errors.__getitem__, default=pair.golden)
+            is_other = name != pair.golden and np.ptp(sample) and _fits(ledger, own[name], twin)
+            if is_other and not _fits(ledger, own[pair.golden], twin):
+                found[pair.suspect] = name
+    return found
+
+
+def _fits(ledger: Ledger, value: int, twin: int) -> bool:
+    own, theirs = ledger.replay.tensor(value), ledger.replay.suspect.numbers(twin)
+    close = own.shape == theirs.shape and relative_error(own, theirs) < WEAKEST_ANCHOR / 2
+    return close and ledger.judge.weigh(ledger.replay, value, twin, SAME_ORDER).passed
+
+
+def _blame_places(ledger: Ledger, misplaced: Mapping[str, str]) -> None:
+    """No step computes anything wrong, so the blame goes to the model as a whole, at the first of these outputs."""
+    replay, suspect = ledger.replay, ledger.replay.suspect
+    pair = next(pair for pair in ledger.pairs if pair.suspect in misplaced)
+    twin = suspect.execution.graph.outputs[pair.suspect]
+    error = relative_error(replay.tensor(replay.golden.execution.graph.outputs[pair.golden]), suspect.numbers(twin))
+    more = f", and {len(misplaced) - 1} more changed places" if len(misplaced) > 1 else ""
+    explanation = (
+        f"Right values are returned in the wrong place: the output {pair.suspect} "
+        f"holds the golden's {misplaced[pair.suspect]}{more}."
+    )
+    step = max(suspect.producer[twin], 0)
+    ledger.add(ABSENT, [Finding(step, (), [step], error, 0.0, explanation)])
 
 
 def _never_reached(replay: Replay, pair: OutputPair) -> bool:

@@ -97,14 +97,18 @@ class Evidence:
 
     def not_compared(self) -> list[str]:
         suspect = self._suspect
-        missing = [suspect.steps[step] for step, status in enumerate(self._status) if status == NOT_COMPARED]
-        parts = [part for part, _ in suspect.execution.skipped]
+        steps = [step for step, status in enumerate(self._status) if status == NOT_COMPARED]
+        missing = [suspect.steps[step] for step in steps if step in suspect.used_steps]
+        parts = []
         if missing:
             scope = ".".join(common_scope([node.scope for node in missing]))
             place = f" in {scope}" if scope else ""
-            start = f", {'from ' if missing[1:] else ''}{missing[0].name}{' on' if missing[1:] else ''}"
-            parts.insert(0, f"{counted(len(missing), 'operator')}{place}{start}")
-        return parts
+            start = f"from {missing[0].name} on" if missing[1:] else missing[0].name
+            parts.append(f"{counted(len(missing), 'operator')}{place}, {start}")
+        if unused := [suspect.steps[step] for step in steps if step not in suspect.used_steps]:
+            example = f"such as {unused[0].name}" if unused[1:] else unused[0].name
+            parts.append(f"{counted(len(unused), 'operator')} whose values reach no output, {example}")
+        return parts + [part for part, _ in suspect.execution.skipped]
 
     def notes(self) -> list[str]:
         ledger, suspect = self._ledger, self._suspect

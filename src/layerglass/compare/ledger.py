@@ -11,6 +11,7 @@ from layerglass.compare.nonfinite import count_broken
 from layerglass.compare.outputs import OutputPair
 from layerglass.compare.repair import Join
 from layerglass.compare.replay import Anchor, Replay
+from layerglass.compare.sharing import blame_the_reader
 
 
 class Ledger:
@@ -36,6 +37,7 @@ class Ledger:
         self.breaks = False
         """A finding makes NaN or Inf."""
         self._findings: dict[int, list[Finding]] = {}
+        self._judgements: dict[Join, Judgement] = {}
 
     @property
     def findings(self) -> list[Finding]:
@@ -54,6 +56,12 @@ class Ledger:
         for found in self._findings.values():
             found[:] = [finding for finding in found if not finding.omits or finding.step < first_step]
 
+    def reconsider(self) -> None:
+        """Only a finished replay shows who else reads a value that was blamed."""
+        for finding in self.findings:
+            if finding.noticed:
+                blame_the_reader(self.replay, finding, finding.noticed, self._judgements[finding.noticed])
+
     def examine(self, join: Join) -> Judgement:
         """Judge a pair that must be counterparts, and note the faults if they differ. Raises StepError."""
         replay = self.replay
@@ -67,6 +75,7 @@ class Ledger:
         for origin in origins:
             finding = blame(replay, origin)
             finding.origin, finding.noticed = origin, join
+            self._judgements[join] = judgement
             finding.weights = tuple(other.weight for other in origins if other.weight and other.join == origin.join)
             self.add(join.value, [finding])
         return judgement

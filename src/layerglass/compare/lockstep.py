@@ -74,6 +74,7 @@ class _LockStep:
         if not self._ledger.gave_up:
             agreeing = close(self._ledger, self._setup.outputs, self._mend)
             self._ledger.weights_agree |= not self._weighted.isdisjoint(agreeing)
+            self._ledger.reconsider()
         return self._ledger
 
     def _share(self, value: int, twin: int) -> None:

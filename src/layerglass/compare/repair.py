@@ -18,6 +18,7 @@ from layerglass.compare.trace import Trace
 from layerglass.runners.execution import StepError
 
 _MOST_TRIALS = 120
+_LATE_TRIALS = 30
 _RIVALS = 10
 _TRIAL_STEPS = 14
 _STEPS_TO_RESUME = 9
@@ -43,18 +44,33 @@ def find_join(replay: Replay, search: Search, stuck: int, inside: bool = False) 
     window = [(0, twin) for twin in roots | starts] + list(downstream(replay, starts, 16 + replay.looseness[stuck]))
     # A wrong join can win an anchor or two, say behind a norm that cancels its error. The right one wins most.
     best: Join | None = None
-    most, last = 0, _MOST_TRIALS
-    for index, join in enumerate(ranked_joins(replay, loose, window)):
+    most, last = 0, _MOST_TRIALS + _LATE_TRIALS
+    for index, join in enumerate(_with_late_values(golden, ranked_joins(replay, loose, window))):
         if index >= last:
             break
         found, tried = _anchors_after(replay, search, join, golden.producer[stuck] if inside else len(golden.steps))
-        # A join to a twin that is taken claims that work is left out, so it yields to any that does better.
-        lead = 0 if best is None or (found == tried and best.twin in replay.taken) else 1
+        # Near the outputs few anchors are left to win, so a join that wins them all needs no clear lead.
+        lead = 0 if best is None or found == tried else 1
         if found > most + lead:
-            best, most, last = join, found, min(last, index + _RIVALS)
+            best, most = join, found
+            # One anchor can be chance: a tanh follows many values. The right join may then be far down the list.
+            last = min(last, index + _RIVALS) if found > 1 else last
             if found >= tried - 1 and (found > 2 or found == tried):
                 break
     return best
+
+
+def _with_late_values(golden: Trace, joins: list[Join]) -> list[Join]:
+    """The likeliest joins, and then the best for each value that those leave out.
+
+    With a fault on each of two paths, as with queries and keys, only a join after the paths meet wins anchors.
+    """
+    tried = {golden.whole(join.value) for join in joins[:_MOST_TRIALS]}
+    late: dict[int, Join] = {}
+    for join in joins[_MOST_TRIALS:]:
+        if golden.whole(join.value) not in tried:
+            late.setdefault(golden.whole(join.value), join)
+    return [*joins[:_MOST_TRIALS], *late.values()]
 
 
 def ranked_joins(replay: Replay, loose: list[int], window: list[tuple[int, int]]) -> list[Join]:
@@ -89,9 +105,8 @@ def ranked_joins(replay: Replay, loose: list[int], window: list[tuple[int, int]]
         sources = golden.source[value], suspect.source[twin]
         is_part = golden.whole(value) != sources[0] and golden.real[sources[0]] and suspect.real[sources[1]]
         if is_part and replay.looseness.get(sources[0]) and golden.shapes[sources[0]] == suspect.shapes[sources[1]]:
-            distinct.setdefault(
-                (*sources, False), Join(*sources, SAME_ORDER)
-            )  # The whole of a fused projection before its parts.
+            # The whole of a fused projection before its parts.
+            distinct.setdefault((*sources, False), Join(*sources, SAME_ORDER))
         distinct.setdefault((golden.whole(value), suspect.whole(twin), swaps), Join(value, twin, layout))
     return list(distinct.values())
 

@@ -12,6 +12,7 @@ import numpy as np
 from layerglass.arrays import Array, numpy_dtype
 from layerglass.compare.layouts import SAME_ORDER, Layout
 from layerglass.compare.trace import Trace
+from layerglass.graph import ABSENT
 from layerglass.runners.store import MEMORY_BUDGET, RecentTensors
 
 
@@ -103,7 +104,7 @@ class Replay:
     def tensor_if(self, value: int, replaced: Mapping[int, Any], steps: list[int]) -> Any:
         """What `value` would be with some of its ancestors replaced. `steps` are those that make it."""
         golden = self.golden
-        changed = {value, *replaced}
+        changed = {*replaced} if golden.producer[value] == ABSENT else {value, *replaced}
         for step in steps:
             if changed.intersection(golden.reads[step]):
                 changed.update(made for made in golden.outputs_of(step) if made not in self.anchors)

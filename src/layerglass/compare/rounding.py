@@ -114,7 +114,7 @@ class Shadow:
     def _take(self, step: int, inputs: list[Any], dtype: str, exact: bool) -> list[tuple[int, Any]]:
         golden = self._replay.golden
         node = golden.steps[step]
-        results = zip(node.outputs, golden.execution.kernels[step](inputs, exact), strict=False)
+        results = zip(node.outputs, golden.take(step, inputs, exact), strict=False)
         return [(v, self._result(node.op, x, dtype) if golden.works[step] else x) for v, x in results if v != ABSENT]
 
     def _table(self, target: int, exact: bool) -> Any:

@@ -24,6 +24,7 @@ from layerglass.graph import ABSENT
 _MOST_VISITED = 600
 _DEEPEST_FUSION = 16
 _LOOK_AHEAD = 2
+_MOST_UNUSED = 24
 _NEAREST_NORMS = 12
 _BETTER = 0.999  # Of two equally good matches the earlier one is kept.
 WEAKEST_ANCHOR = 0.6
@@ -204,7 +205,21 @@ class Search:
             inputs = self._suspect.execution.graph.inputs.values()
             backward = self._suspect.execution.backward_from is not None and latest != ABSENT
             return [latest] if backward and self._suspect.signal[latest] else list(inputs)
-        return [latest]
+        return [latest, *self._left_for_unused(latest)]
+
+    def _left_for_unused(self, twin: int) -> set[int]:
+        """The suspect may compute the right value and drop it. It then goes on from one of that value's ancestors."""
+        suspect = self._suspect
+        found, seen, stack = set(), {twin}, [twin]
+        while stack and len(seen) < _MOST_UNUSED:
+            step = suspect.producer[value := stack.pop()]
+            if step == ABSENT or step in suspect.used_steps:
+                found.add(value)
+            else:
+                earlier = {read for read in suspect.reads[step] if suspect.signal[read]} - seen
+                seen |= earlier
+                stack += earlier
+        return found - {twin}
 
     def _closest(
         self, replay: Replay, own: Array, drawn: Sketch, twins: list[int], unrounding: bool = True
@@ -259,11 +274,12 @@ def likely_layouts(own: Array, theirs: Array) -> list[tuple[float, Layout]]:
     options = layouts(own.shape, theirs.shape)
     sample = widened(own.reshape(-1)[options.positions[0]]).astype(np.float64)
     samples = widened(theirs.reshape(-1)[options.positions]).astype(np.float64)
-    sizes = np.linalg.norm(samples, axis=1) * np.linalg.norm(sample)
-    unlike = np.nan_to_num(1 - samples @ sample / sizes, nan=1.0, posinf=1.0, neginf=1.0).clip(0, 1)
+    cosines = samples @ sample / np.sqrt(np.square(samples).sum(1)) / math.sqrt(sample.dot(sample))
+    # In plain Python, since a repair calls this a thousand times on a handful of numbers.
+    unlike = [min(max(1 - cosine, 0.0), 1.0) if math.isfinite(cosine) else 1.0 for cosine in cosines.tolist()]
     chosen = list(options.natural)
-    if unlike.min() < min(0.4, unlike[chosen].min() / 2):
-        chosen.insert(0, int(unlike.argmin()))
+    if min(unlike) < min(0.4, *(unlike[index] / 2 for index in chosen)):
+        chosen.insert(0, unlike.index(min(unlike)))
     return [(math.sqrt(unlike[index]), options.options[index]) for index in chosen]
 
 

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import re
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
-from layerglass.arrays import FLOAT32_ROUNDOFF, Array, is_float, roundoff
+import numpy as np
+
+from layerglass.arrays import FLOAT32_ROUNDOFF, Array, is_float, is_numeric, roundoff
 from layerglass.compare.distance import Sketch, sketch
 from layerglass.graph import ABSENT, Node
+from layerglass.limits import lack_of_memory
 from layerglass.runners.execution import Execution, Kind, StepError
 from layerglass.runners.store import MEMORY_BUDGET, RecentTensors
 
@@ -52,9 +56,9 @@ class Trace:
         self.shaken_tables: dict[tuple[Any, ...], dict[int, Any]] = {}
         """Static values with simulated rounding. Every layer reads the same ones."""
         self._sketches: dict[int, Sketch] = {}
-        coarsest = max(map(roundoff, {v.dtype for v in graph.values} | {*execution.compute_dtypes.values()}), default=0)
-        self.roundoff = coarsest
-        self.is_float32 = coarsest <= FLOAT32_ROUNDOFF and not execution.quantization
+        dtypes = {value.dtype for value in graph.values} | {*execution.compute_dtypes.values()}
+        self.roundoff = max(map(roundoff, dtypes), default=0)
+        self.is_float32 = self.roundoff <= FLOAT32_ROUNDOFF and not execution.quantization
 
     def _classify(self) -> None:
         execution, signal, source = self.execution, self.signal, self.source
@@ -83,6 +87,11 @@ class Trace:
                     if not works and len(carried) == 1:
                         (source[value],) = carried
 
+    @functools.cached_property
+    def used_steps(self) -> set[int]:
+        """Those whose results go into an output or a decision. Of the others, at most the shapes matter."""
+        return set(self.cone([*self.execution.graph.outputs.values(), *self.execution.guards], (), static=True))
+
     def is_weight(self, value: int) -> bool:
         """A stored tensor of real numbers, or of the integers that stand for them, perhaps moved about."""
         stored = self.values[self.source[value]]
@@ -99,6 +108,9 @@ class Trace:
     def cost(self, step: int) -> int:
         """A rough measure of work: the elements read, and some for making the call."""
         return 20_000 + sum(self.sizes[value] for value in self.reads[step])
+
+    def total_cost(self) -> int:
+        return sum(map(self.cost, range(len(self.steps))))
 
     def whole(self, value: int) -> int:
         """The value's source, unless the value is only a part of it."""
@@ -122,6 +134,23 @@ class Trace:
                 stack.extend(self.reads[step])
         return sorted(steps)
 
+    def take(self, step: int, inputs: Sequence[Any], exact: bool = False) -> Sequence[Any]:
+        """Run a step again. Raises StepError, or MemoryError if it has no room for what it did before."""
+        try:
+            return self.execution.kernels[step](inputs, exact)
+        except StepError as error:
+            # A trial with a made-up size may ask for any amount, which only shows that the trial is wrong.
+            if (cause := lack_of_memory(error)) and all(map(self._sizes_as_recorded, self.steps[step].inputs, inputs)):
+                raise MemoryError(cause) from error
+            raise
+
+    def _sizes_as_recorded(self, value: int, tensor: Any) -> bool:
+        if not is_numeric(tensor):
+            return True
+        if value in self.execution.guards or (tensor.dtype.kind == "i" and tensor.ndim <= 1):
+            return np.array_equal(tensor, self.tensor(value))
+        return tensor.shape == self.shapes[value]
+
     def evaluate(self, target: int, known: Callable[[int], Any], keep: Callable[[int, Any], None], exact: bool) -> Any:
         """Compute a value from whichever of its ancestors `known` has. Raises StepError."""
         found: dict[int, Any] = {ABSENT: None}
@@ -139,7 +168,7 @@ class Trace:
                     stack.extend(self.steps[self.producer[value]].inputs)
         for step in sorted(steps):
             node = self.steps[step]
-            results = self.execution.kernels[step]([found[value] for value in node.inputs], exact)
+            results = self.take(step, [found[value] for value in node.inputs], exact)
             if len(results) != len(node.outputs):
                 raise StepError(f"{node.name} gives another number of results")
             for value, tensor in zip(node.outputs, results, strict=True):

@@ -52,6 +52,7 @@ class Mended:
         self._twins: list[int] = []
         self._recent = RecentTensors(MEMORY_BUDGET // 2)
         self._affected: set[int] = set()
+        self._furthest = ABSENT  # No later value has been computed yet.
         for join in sorted(set(joins)):
             self._mend(join)
 
@@ -88,7 +89,7 @@ class Mended:
             steps.remove(step)
             node = suspect.steps[step]
             inputs = [None if value == ABSENT else self._tensor(value) for value in node.inputs]
-            for value, tensor in zip(node.outputs, suspect.execution.kernels[step](inputs, True), strict=False):
+            for value, tensor in zip(node.outputs, suspect.take(step, inputs, exact=True), strict=False):
                 steps |= self._keep(value, tensor) if value != ABSENT else set()
 
     def _keep(self, twin: int, right: Array) -> set[int]:
@@ -103,6 +104,7 @@ class Mended:
         stack, later = [twin], {twin}
         while stack:
             made = {value for step in suspect.consumers[stack.pop()] for value in suspect.outputs_of(step)} - later
+            made = {value for value in made if value <= self._furthest or value not in self._affected}
             later |= made
             stack += made
         self._affected |= later
@@ -116,6 +118,7 @@ class Mended:
         return np.asarray(right, dtype, order="C")
 
     def _tensor(self, value: int) -> Any:
+        self._furthest = max(self._furthest, value)
         tensor = self._known(value)
         return self._suspect.evaluate(value, self._known, self._recent.put, exact=False) if tensor is None else tensor
 

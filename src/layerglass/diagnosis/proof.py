@@ -19,7 +19,7 @@ from layerglass.runners.execution import StepError
 
 _MOST_RUNS = 8
 _SMALL_WORK = 1_000_000_000
-"""A small model is run once for every culprit, however many there are."""
+"""Within this much work in all, the model is run once for every culprit, however many there are."""
 
 
 class Prover:
@@ -37,7 +37,7 @@ class Prover:
         waived = self._evidence.waived
         left = self._remaining([*self._evidence.findings, *waived]) if groups else written_error
         suspect = self._ledger.replay.suspect
-        runs = max(_MOST_RUNS, _SMALL_WORK // max(sum(map(suspect.cost, range(len(suspect.steps)))), 1))
+        runs = len(groups) if len(groups) * suspect.total_cost() <= _SMALL_WORK else _MOST_RUNS
         if len(culprits) == 1 and not waived:
             each = [left]
         elif optimizer_fails:  # No run mends a step of the written graph and keeps the optimizer's fault.

@@ -117,7 +117,7 @@ class _ErringRun:
     def _take(self, step: int, changed: Mapping[int, Any]) -> list[tuple[int, Any]]:
         node = self._golden.steps[step]
         inputs = [changed[value] if value in changed else self._tensor(value) for value in node.inputs]
-        results = zip(node.outputs, self._golden.execution.kernels[step](inputs), strict=False)
+        results = zip(node.outputs, self._golden.take(step, inputs), strict=False)
         return [(value, tensor) for value, tensor in results if value != ABSENT]
 
     def _tensor(self, value: int) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,8 @@ select_backward slice_backward stack unsafe_split unsafe_split_with_sizes squeez
 _SHAPES = "full_like new_full new_ones new_zeros ones_like zeros_like zero"
 _KINDS = {**dict.fromkeys(_MOVES.split(), Kind.MOVE), **dict.fromkeys(_SHAPES.split(), Kind.SHAPE)}
 _NEED_CONTIGUOUS = (aten.view.default, aten._unsafe_view.default)
+_UNCHECKED = re.compile("attention|rnn|lstm|gru|batch_norm")
+"""These kernels leave it to their callers to check shapes, and kill the process on some that do not fit."""
 _NARROW = (torch.float16, torch.bfloat16)
 
 
@@ -52,6 +55,7 @@ class Slot:
 
     index: int
     device: torch.device
+    shape: tuple[int, ...]
     strides: tuple[int, ...] | None
     written: bool
 
@@ -114,6 +118,8 @@ class AtenKernel:
             if not isinstance(item, Slot):
                 return item
             tensor = to_tensor(inputs[item.index]).to(item.device)
+            if tensor.shape != item.shape and _UNCHECKED.search(operator.name):
+                raise StepError(f"{operator.name} was recorded with other shapes")
             if exact and tensor.dtype in _NARROW:
                 tensor = tensor.float()
             if operator.is_view and self._function is not aten.view.dtype:

@@ -136,7 +136,7 @@ class Recorder(TorchDispatchMode):
                 self._overwritten.append((item, item.detach(), before))
                 if self.execution.graph.values[read[-1]].constant:
                     self.execution.graph.values[read[-1]].load = lambda: to_array(before)
-            return Slot(len(read) - 1, item.device, _window(item).strides or None, written)
+            return Slot(len(read) - 1, item.device, tuple(item.shape), _window(item).strides or None, written)
 
         return map_arguments(argument, slot)
 

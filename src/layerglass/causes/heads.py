@@ -1,0 +1,120 @@
+"""Hypotheses that attention splits its channels into other heads, or shares keys among other queries."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from layerglass.arrays import Array, widened
+from layerglass.causes.scene import Guess, Scene
+from layerglass.causes.segment import Operation, Segment
+from layerglass.compare.distance import MASKED_BELOW, gain, relative_error
+
+_PRODUCTS = ("bmm", "matmul")
+_MOST_SCORES = 1 << 26
+
+
+class Attention(NamedTuple):
+    """Tensors are [batch, heads, positions, channels]. Keys and values may have fewer heads than queries."""
+
+    queries: Array
+    keys: Array
+    values: Array
+    scale: float
+    bias: Array | float
+    last: Operation
+
+    def result(self) -> Array:
+        keys, values = (x.repeat(self.queries.shape[1] // x.shape[1], 1) for x in (self.keys, self.values))
+        scores = self.queries @ keys.swapaxes(-1, -2) * np.float32(self.scale) + self.bias
+        shares = np.exp(scores - scores.max(-1, keepdims=True))
+        return np.nan_to_num(shares / shares.sum(-1, keepdims=True)) @ values
+
+
+def other_heads(scene: Scene) -> Iterator[Guess]:
+    own = _attention(scene.golden)
+    if own is None or scene.backward or not _is_plain(own, max(scene.noise, 1e-4)):
+        return
+
+    def outcome(tensor: Array) -> Array | None:
+        return scene.golden.result_if({}, {own.last.made: tensor.reshape(own.last.result.shape)})
+
+    heads, size = own.queries.shape[1], own.queries.shape[3]
+    keys, values = _unrepeated(own.keys), _unrepeated(own.values)
+    group = heads // keys.shape[1]
+    if keys.shape != values.shape or heads % keys.shape[1]:
+        return
+    if 1 < group < heads:
+        tiled = own._replace(keys=np.tile(keys, (1, group, 1, 1)), values=np.tile(values, (1, group, 1, 1)))
+        text = "The shared key and value heads are tiled (1, 2, 1, 2) where the golden repeats each (1, 1, 2, 2)."
+        yield Guess("heads", text, outcome(tiled.result()), {"shared": "tiled"})
+    theirs = _attention(scene.suspect)
+    if theirs is None or (count := theirs.queries.shape[1]) == heads or np.shape(own.bias)[-3:-2] not in ((), (1,)):
+        return
+    if heads * size % count or count % group:
+        return
+    keys, values = _regrouped(keys, count // group), _regrouped(values, count // group)
+    other = own._replace(queries=_regrouped(own.queries, count), keys=keys, values=values)
+    for scale in (own.scale * (count / heads) ** 0.5, own.scale):
+        result = _regrouped(other._replace(scale=scale).result(), heads)
+        text = f"Attention has {count} heads of {heads * size // count} where the golden has {heads} of {size}."
+        yield Guess("heads", text, outcome(result), {"golden": heads, "suspect": count})
+
+
+def _is_plain(attention: Attention, close: float) -> bool:
+    """It follows the usual formula, with nothing such as a bias for positions or a cap on the scores."""
+    try:
+        return relative_error(attention.last.result, attention.result()) <= close
+    except ValueError:  # Its operands are not laid out as assumed.
+        return False
+
+
+def _regrouped(tensor: Array, heads: int) -> Array:
+    batch, _, length, _ = tensor.shape
+    return tensor.swapaxes(1, 2).reshape(batch, length, heads, -1).swapaxes(1, 2)
+
+
+def _unrepeated(tensor: Array) -> Array:
+    copies = next((n for n in range(1, tensor.shape[1]) if not np.array_equal(tensor[:, 0], tensor[:, n])), 1)
+    return tensor[:, ::copies]
+
+
+def _attention(segment: Segment) -> Attention | None:
+    """The segment's last one, as one operator or as two products around a softmax."""
+    operations = segment.operations
+    for index, operation in reversed(list(enumerate(operations))):
+        if "attention" in operation.family and operation.signals[:3] == [0, 1, 2]:
+            return _fused(operation)
+        if "softmax" in operation.family and operation.result.ndim == 4:
+            before = [other for other in operations[:index] if other.family in _PRODUCTS]
+            after = [other for other in operations[index:] if other.family in _PRODUCTS]
+            return _spelled_out(before[-1], operation, after[0]) if before and after else None
+    return None
+
+
+def _fused(operation: Operation) -> Attention | None:
+    queries, keys, values = map(widened, operation.inputs[:3])
+    if queries.ndim != 4 or queries[..., 0].size * keys.shape[2] > _MOST_SCORES:
+        return None
+    mask = next((x for x in operation.inputs[3:4] if x is not None), np.zeros((), np.float32))
+    bias = np.where(mask, 0, -np.inf) if mask.dtype == bool else widened(mask)
+    if operation.settings.get("is_causal"):
+        bias = np.where(np.tri(queries.shape[2], keys.shape[2], dtype=bool), bias, -np.inf)
+    scale = operation.settings.get("scale") or queries.shape[3] ** -0.5
+    return Attention(queries, keys, values, scale, bias.astype(np.float32), operation)
+
+
+def _spelled_out(first: Operation, softmax: Operation, last: Operation) -> Attention | None:
+    scores = widened(softmax.inputs[0])
+    if first.result.size != scores.size or scores.size > _MOST_SCORES:
+        return None
+    tensors = [widened(x) for x in (*first.inputs[:2], last.inputs[1])]
+    if any(x.ndim < 3 or np.prod(x.shape[:-2]) != np.prod(scores.shape[:2]) for x in tensors):
+        return None
+    queries, keys, values = (x.reshape(*scores.shape[:2], *x.shape[-2:]) for x in tensors)
+    seen = scores > MASKED_BELOW
+    scale = gain(first.result.reshape(scores.shape)[seen], scores[seen])
+    bias = np.where(seen[:, :1], 0, -np.inf).astype(np.float32)
+    return Attention(queries, keys.swapaxes(-1, -2), values, scale, bias, last)
