@@ -44,6 +44,13 @@ def test_what_a_curve_means_depends_on_the_rest_of_the_log(tmp_path, curves, fir
     assert kinds(tmp_path) == expected
 
 
+def test_a_few_hard_examples_in_a_row_are_no_divergence(tmp_path):
+    easy_or_hard = np.where(np.random.default_rng(0).random(95) < 0.25, 2.5, 0.1) + NOISE[:95]
+    with Run(tmp_path) as run:
+        log(run, {"loss": [2.3, 2.3, *easy_or_hard, 2.5, 2.5, 2.5]})
+    assert kinds(tmp_path) == []
+
+
 def test_a_held_out_loss_in_a_folder_of_its_own_does_not_diverge(tmp_path):
     with SummaryWriter(tmp_path) as writer:
         for step, value in enumerate(RISING[::10]):

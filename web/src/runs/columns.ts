@@ -27,7 +27,8 @@ export const allSettings = computed(() => [...keysOf(rows.value, "config"), ...k
 export function isIdentifier(column: string, among: Row[]): boolean {
   const values = among.map((row) => cell(row, column)).filter((value) => value !== undefined);
   const areNames = values.every((value) => typeof value === "string") && new Set(values).size === values.length;
-  return areNames && (values.length > 4 || /name|dir|path|folder|\bid\b|_id/i.test(label(column)));
+  const isSoNamed = values.length > 1 && /name|dir|path|folder|\bid\b|_id/i.test(label(column));
+  return areNames && (isSoNamed || (values.length > 4 && values.length === among.length));
 }
 
 /** These follow from the config, but a warm-up or a width stands between. */

@@ -38,7 +38,7 @@ def describe(run: RunLog) -> dict[str, Any]:
         "pipeline": pipeline,
         "checkpoints": checkpoints,
         "plots": _plots(run, measured),
-        "loss": known["loss"],
+        "loss": tags.falling_loss(run),
         "logged": logged,
         "measures": [measure for measure, found in measured.items() if found],
         "profiles": run.profile_steps(),

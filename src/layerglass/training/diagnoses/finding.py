@@ -27,7 +27,8 @@ KINDS = {
     "update_ratio_low": ("Updates too small", "Raise the learning rate. A ratio near 1e-3 is usual."),
     "unchanged_weights": (
         "Weights never change",
-        "Check that the optimizer holds them, that no detach() cuts them off, and that their dtype holds the update.",
+        "Check that the optimizer steps and has them, that no detach() cuts them off, and that their dtype holds the "
+        "update.",
     ),
     "dead_activations": ("Dead activations", "Lower the learning rate, check the biases, or use a leaky ReLU or GELU."),
     "saturated_activations": ("Saturated activations", "Normalize that layer's inputs, or start with smaller weights."),

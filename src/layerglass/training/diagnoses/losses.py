@@ -90,6 +90,9 @@ def _divergence(tag: str, steps: Array, values: Array) -> Finding | None:
     explodes = tail[-1] > 100 * max(abs(start), abs(float(np.median(values[:-2])))) > 0 and (np.diff(tail) > 0).all()
     calm = _noise(values[: max(len(values) // 2, 2)])
     stays_up = len(values) >= 8 and rise > max(0.6 * (start - best), 0.3 * abs(best), 8 * calm / np.sqrt(size))
+    # Small batches have long tails, and a few hard ones in a row are no rise.
+    until_best = values[: max(skipped + (int(levels.argmin()) + 1) * size, min(len(values) // 2, 20), 2)]
+    stays_up &= bool(rise > 2 * np.quantile(np.diff(until_best), 0.9))
     if best == start and end < 2 * abs(start):  # One lucky first batch is no level to have risen from.
         stays_up &= bool(end - levels.min() > 0.3 * abs(levels.min()))
     if not (explodes or stays_up):

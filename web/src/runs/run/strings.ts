@@ -30,7 +30,7 @@ export const t = strings({
     showHistogram: "Histogram",
     showPipeline: "Show the data pipeline",
     noFindings: "No findings",
-    nothingToCheck: "No findings, but no loss was recognized",
+    nothingToCheck: "No findings, but no loss that ought to fall was recognized",
     allChecked: "The losses, gradients, updates and the wait for data were checked, and no rule fired.",
     someUnchecked:
       "No rule fired on what was logged. That does not make the run healthy: some questions are open, below.",
@@ -147,7 +147,7 @@ export const t = strings({
     showHistogram: "直方图",
     showPipeline: "查看数据流水线",
     noFindings: "未发现问题",
-    nothingToCheck: "未发现问题，但没有识别出损失",
+    nothingToCheck: "未发现问题，但没有识别出应当下降的损失",
     allChecked: "已检查损失、梯度、更新量和数据等待时间，没有规则被触发。",
     someUnchecked: "已记录的内容没有触发任何规则，但这不代表训练正常：下面还有一些无法回答的问题。",
     unanswered: "这份日志无法回答的问题",
