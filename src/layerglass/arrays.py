@@ -10,6 +10,7 @@ import numpy as np
 Array: TypeAlias = np.ndarray[Any, Any]
 
 FLOAT32_ROUNDOFF = 2.0**-24
+LARGEST_FLOAT16 = 65504
 _ROUNDOFF = {"float32": FLOAT32_ROUNDOFF, "float16": 2.0**-11, "bfloat16": 2.0**-8, "tfloat32": 2.0**-11}
 
 

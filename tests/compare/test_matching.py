@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import zoo
+from onnxruntime.quantization import quantize_dynamic
 from torch import nn
 
 import layerglass
@@ -207,3 +208,11 @@ def test_a_missing_block_is_named():
     del suspect.blocks[2]
     (culprit,) = layerglass.diff(golden, suspect, inputs).culprits
     assert "more in blocks.2" in culprit.explanation
+
+
+def test_a_noisy_node_without_a_module_is_given_the_goldens(tmp_path):
+    golden, inputs = zoo.build("mlp")
+    quantize_dynamic(zoo.export(golden, inputs, tmp_path / "float.onnx"), tmp_path / "int8.onnx")
+    zoo.anonymous(tmp_path / "int8.onnx", tmp_path / "bare.onnx")
+    report = layerglass.diff(golden, tmp_path / "bare.onnx", inputs)
+    assert {step.module for step in report.contributors if step.precision == "int8"} == {"0", "3", "6", "9"}

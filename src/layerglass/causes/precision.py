@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from layerglass.arrays import Array, dtype_name, is_float, is_numeric, numpy_dtype, widened
+from layerglass.arrays import LARGEST_FLOAT16, Array, dtype_name, is_float, is_numeric, numpy_dtype, widened
 from layerglass.causes.scene import Guess, Scene, label
 from layerglass.causes.segment import Operation
 from layerglass.compare.distance import relative_error
 
 _NARROW = ("float16", "bfloat16")
-_LARGEST_FLOAT16 = 65504
 _SMALLEST_NORMAL_FLOAT16 = 2.0**-14
 _HARMFUL_LOSS = 0.01
 _CORNER = np.s_[:16, :256]
@@ -41,9 +40,9 @@ def out_of_range(scene: Scene) -> Iterator[Guess]:
             continue
         low, high = float(sizes.min()), float(sizes.max())
         count, details = f"of {operation.result.size:,} values", {"node": operation.name, "range": [low, high]}
-        if high > _LARGEST_FLOAT16 and np.isinf(operation.result).any():
-            count = f"{np.count_nonzero(sizes > _LARGEST_FLOAT16):,} {count}"
-            text = f"{operation.op} overflows float16 in {count}: they reach {high:.3g}, past {_LARGEST_FLOAT16}."
+        if high > LARGEST_FLOAT16 and np.isinf(operation.result).any():
+            count = f"{np.count_nonzero(sizes > LARGEST_FLOAT16):,} {count}"
+            text = f"{operation.op} overflows float16 in {count}: they reach {high:.3g}, past {LARGEST_FLOAT16}."
             yield Guess("overflow", text, mended, details, reference=scene.golden.result)
         elif low < _SMALLEST_NORMAL_FLOAT16 and _underflows(wide[operation]):
             count = f"{np.count_nonzero(sizes < _SMALLEST_NORMAL_FLOAT16):,} {count}"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layerglass.arrays import is_numeric, roundoff, widened
+from layerglass.arrays import LARGEST_FLOAT16, is_numeric, roundoff, widened
 from layerglass.compare.distance import gain, norm, relative_error
 from layerglass.compare.judge import FLOAT32_FLOOR
 from layerglass.compare.narrowing import Origin, is_transposed
@@ -19,10 +19,9 @@ from layerglass.compare.repair import Join
 from layerglass.compare.replay import Replay
 from layerglass.compare.trace import CONVERSIONS, Trace, common_scope
 from layerglass.graph import ABSENT
-from layerglass.report.wording import percent
+from layerglass.report.wording import percent, some
 from layerglass.runners.execution import Kind, StepError
 
-_FLOAT16_LIMIT = 65504
 _MOST_COMPARED = 60
 _SWAP = re.compile("transpose|permute|t", re.IGNORECASE)
 _LOOKUP = re.compile("gather|embedding|index", re.IGNORECASE)
@@ -94,13 +93,13 @@ def blame(replay: Replay, origin: Origin) -> Finding:
         finding.explanation = _describe_result(replay, origin, finding.step, working, bool(own_work))
     elif (idle := _changes_nothing(replay, twin)) is not None:
         finding.step, finding.region = idle, [idle]
-        applied = _listed([golden.steps[step].op for step in own_work] or ["rearrangement"])
+        applied = some([golden.steps[step].op for step in own_work] or ["rearrangement"], 3)
         finding.explanation = f"{suspect.steps[idle].op} leaves its input as it is, where the golden applies {applied}."
     else:
         finding.step, scope = _omission(replay, own_work, twin)
         finding.omits = True
         finding.region = [finding.step]
-        lacking = _listed([golden.steps[step].op for step in own_work] or ["rearrangement"])
+        lacking = some([golden.steps[step].op for step in own_work] or ["rearrangement"], 3)
         if len(own_work) > 3 and (module := common_scope(golden.steps[step].scope for step in own_work)):
             lacking += f" in {'.'.join(module)},"
         side = "after" if finding.step <= suspect.producer[twin] else "before"
@@ -257,8 +256,8 @@ def _describe_breakage(suspect: Trace, step: int) -> str:
             inputs: list[Any] = [suspect.tensor(value) if value != ABSENT else None for value in node.inputs]
             wide = suspect.take(step, inputs, exact=True)[node.outputs.index(made)]
             largest = float(np.abs(wide[np.isfinite(wide)]).max(initial=0))
-            if largest > _FLOAT16_LIMIT:
-                return f"{node.op} overflows float16 in {share}: they reach {largest:.3g}, past {_FLOAT16_LIMIT}."
+            if largest > LARGEST_FLOAT16:
+                return f"{node.op} overflows float16 in {share}: they reach {largest:.3g}, past {LARGEST_FLOAT16}."
     return f"{node.op} is the first to make {what}, in {share}, where the golden's are finite."
 
 
@@ -305,7 +304,3 @@ def _factor(own: Any, theirs: Any) -> str:
     if math.isfinite(error) and own.size > 1 and relative_error(widened(own) * factor, theirs) < error / 5:
         return f"by a factor of {factor:.{max(3, 2 - math.floor(math.log10(abs(factor - 1) or 1)))}g}"
     return ""
-
-
-def _listed(ops: list[str]) -> str:
-    return ", ".join(ops[:3]) + (f" and {len(ops) - 3} more" if len(ops) > 3 else "")

@@ -54,9 +54,8 @@ def norm(tensor: Array) -> float:
 
 def comparable(golden: Array, suspect: Array) -> tuple[Array, Array]:
     """Both as flat floats, without the positions that are masked in both or hold the same NaN or Inf."""
-    if (
-        "c" in (golden.dtype.kind, suspect.dtype.kind) and golden.size == suspect.size
-    ):  # A real number is a complex one too.
+    if "c" in (golden.dtype.kind, suspect.dtype.kind) and golden.size == suspect.size:
+        # A real number is a complex one too.
         golden, suspect = (x if x.dtype.kind == "c" else widened(x) + 0j for x in (golden, suspect))
     golden, suspect = widened(golden).reshape(-1), widened(suspect).reshape(-1)
     if not golden.size or (golden.min() > MASKED_BELOW and golden.max() < math.inf):

@@ -90,7 +90,12 @@ class Evidence:
     def contributors(self) -> list[Step]:
         ranked = sorted(self._measured.items(), key=lambda entry: -entry[1].error)[:_CONTRIBUTORS]
         return [
-            Step(**self._where(step), error=anchor.error, expected=anchor.expected, precision=anchor.precision)
+            Step(
+                **self._where(step, self._scope_of(step, anchor)),
+                error=anchor.error,
+                expected=anchor.expected,
+                precision=anchor.precision,
+            )
             for step, anchor in ranked
             if anchor.error and self._status[step] == VOUCHED
         ]
@@ -150,6 +155,13 @@ class Evidence:
                 if not any(suspect.sketch(read).norm == float("inf") or count_broken(suspect, read) for read in reads):
                     return step
         return None
+
+    def _scope_of(self, step: int, anchor: Anchor) -> tuple[str, ...]:
+        """A quantizer writes nodes without their module, which the golden still knows."""
+        replay, node = self._ledger.replay, self._suspect.steps[step]
+        value = replay.taken.get(anchor.twin)
+        counterpart = None if value is None or node.domain == "aten" else replay.golden.node_of(value)
+        return node.scope or (counterpart.scope if counterpart else ())
 
     def _where(self, step: int, scope: tuple[str, ...] | None = None) -> dict[str, Any]:
         node = self._suspect.steps[step]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerglass.arrays import Array
+from layerglass.arrays import Array, widened
 from layerglass.compare.distance import sample_positions
 
 _MOST_AXES = 5
@@ -62,6 +62,22 @@ def layouts(golden_shape: Dimensions, suspect_shape: Dimensions) -> Layouts:
             options.append(layout)
             positions.append(found)
     return Layouts(options, np.stack(positions), natural[:2] or [0])
+
+
+def likely_layouts(own: Array, theirs: Array) -> list[tuple[float, Layout]]:
+    """For two values that may be counterparts although they differ: ways to line them up, and a rough error."""
+    if own.dtype.kind == "c" or theirs.dtype.kind == "c":
+        return [(1.0, SAME_ORDER)] if own.dtype.kind == theirs.dtype.kind else []
+    options = layouts(own.shape, theirs.shape)
+    sample = widened(own.reshape(-1)[options.positions[0]]).astype(np.float64)
+    samples = widened(theirs.reshape(-1)[options.positions]).astype(np.float64)
+    cosines = samples @ sample / np.sqrt(np.square(samples).sum(1)) / math.sqrt(sample.dot(sample))
+    # In plain Python, since a repair calls this a thousand times on a handful of numbers.
+    unlike = [min(max(1 - cosine, 0.0), 1.0) if math.isfinite(cosine) else 1.0 for cosine in cosines.tolist()]
+    chosen = list(options.natural)
+    if min(unlike) < min(0.4, *(unlike[index] / 2 for index in chosen)):
+        chosen.insert(0, unlike.index(min(unlike)))
+    return [(math.sqrt(unlike[index]), options.options[index]) for index in chosen]
 
 
 def _permuted_suspect(shape: Dimensions) -> list[Layout]:

@@ -17,12 +17,12 @@ from layerglass.compare.dilution import find_diluted
 from layerglass.compare.distance import is_mostly_finite, relative_error
 from layerglass.compare.draws import random_draws
 from layerglass.compare.judge import PLAIN_FLOAT32, Judge
-from layerglass.compare.layouts import SAME_ORDER
+from layerglass.compare.layouts import SAME_ORDER, likely_layouts
 from layerglass.compare.ledger import Ledger
 from layerglass.compare.narrowing import filled_in, first_of_several
 from layerglass.compare.repair import Join, find_join
 from layerglass.compare.replay import Anchor, Replay
-from layerglass.compare.search import Search, likely_layouts
+from layerglass.compare.search import Search
 from layerglass.compare.trace import Trace
 from layerglass.runners.execution import StepError
 

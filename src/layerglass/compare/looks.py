@@ -9,6 +9,7 @@ import numpy as np
 
 from layerglass.arrays import Array, is_numeric, widened
 from layerglass.compare.distance import MASKED_BELOW, relative_error
+from layerglass.compare.layouts import likely_layouts
 from layerglass.errors import LayerglassError
 from layerglass.files import strict
 
@@ -35,8 +36,6 @@ def inspect(tensor: Array, golden: Array | None = None) -> dict[str, Any]:
 def _arranged_like(own: Array, golden: Array) -> Array:
     if own.shape == golden.shape:
         return golden
-    from layerglass.compare.search import likely_layouts
-
     return likely_layouts(own, golden)[0][1].arrange(golden, own.shape)
 
 

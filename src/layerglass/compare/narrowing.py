@@ -9,10 +9,9 @@ from dataclasses import dataclass
 
 from layerglass.compare.distance import relative_error, sketch
 from layerglass.compare.judge import FLOAT32_FLOOR, Judge, Judgement
-from layerglass.compare.layouts import SAME_ORDER
+from layerglass.compare.layouts import SAME_ORDER, likely_layouts
 from layerglass.compare.repair import Join
 from layerglass.compare.replay import Replay
-from layerglass.compare.search import likely_layouts
 from layerglass.compare.trace import Trace
 from layerglass.graph import ABSENT
 from layerglass.runners.execution import Kind, StepError

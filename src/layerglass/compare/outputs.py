@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 from layerglass.arrays import Array, dtype_name, is_float, is_numeric
 from layerglass.compare.distance import comparable, norm, ratio, without_padding
-from layerglass.compare.layouts import SAME_ORDER, Layout
-from layerglass.compare.search import likely_layouts
+from layerglass.compare.layouts import SAME_ORDER, Layout, likely_layouts
 from layerglass.runners.execution import GRADIENT, Execution
 
 _POSITIONAL = re.compile(r"(gradient of )?(output|out|y|t)?[\W_]*[\d\W_]*")

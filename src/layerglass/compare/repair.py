@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from layerglass.arrays import widened
 from layerglass.compare.distance import is_mostly_finite, norm
-from layerglass.compare.layouts import SAME_ORDER, Layout
+from layerglass.compare.layouts import SAME_ORDER, Layout, likely_layouts
 from layerglass.compare.replay import Anchor, Replay
-from layerglass.compare.search import Search, downstream, likely_layouts
+from layerglass.compare.search import Search, downstream
 from layerglass.compare.trace import Trace
 from layerglass.runners.execution import StepError
 

@@ -199,8 +199,8 @@ def _as_integers(tensor: Any, result: tuple[float, float, float] | None) -> Any:
         return tensor
     step, low, high = result
     tensor = _on_grid(tensor, step)
-    outliers = np.mean((tensor < low) | (tensor > high)) <= OUTLIER_SHARE
-    return np.asarray(tensor.clip(low, high)) if outliers else tensor
+    cuts_only_outliers = np.mean((tensor < low) | (tensor > high)) <= OUTLIER_SHARE
+    return np.asarray(tensor.clip(low, high)) if cuts_only_outliers else tensor
 
 
 def _is_float(tensor: Any) -> bool:

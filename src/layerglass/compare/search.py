@@ -17,7 +17,7 @@ from layerglass.compare.distance import Sketch, estimated_error, relative_error,
 from layerglass.compare.judge import FLOAT32_FLOOR, PLAIN_FLOAT32, Judge, Judgement, rounding_of, unrounded
 from layerglass.compare.layouts import SAME_ORDER, Layout, layouts
 from layerglass.compare.replay import Replay
-from layerglass.compare.rounding import Shadow
+from layerglass.compare.rounding import Shadow, magnification
 from layerglass.compare.trace import Trace
 from layerglass.graph import ABSENT
 
@@ -189,12 +189,10 @@ class Search:
             return None
         doubted = suspect.tensor(twin).reshape(own.shape) != own
         rounding, steps = rounding_of(replay, value, twin)
+        scale = max(magnification(rounding), 3)
         for seed in range(1, 9):
             for signed in (seed, -seed):
-                scale = 32 if roundoff(rounding.dtype) < 1e-6 and not rounding.quantized else 3
-                doubted &= (
-                    Shadow(replay, rounding, signed, scale).run(value, steps, not replay.golden.is_float32) == own
-                )
+                doubted &= Shadow(replay, rounding, signed, scale).run(value, steps, not golden.is_float32) == own
             if not doubted.any():
                 return twin
         return None
@@ -265,22 +263,6 @@ class Search:
                 return None
         layout = options.options[chosen]
         return Candidate(relative_error(own, layout.arrange(tensor, own.shape)), twin, layout)
-
-
-def likely_layouts(own: Array, theirs: Array) -> list[tuple[float, Layout]]:
-    """For two values that may be counterparts although they differ: ways to line them up, and a rough error."""
-    if own.dtype.kind == "c" or theirs.dtype.kind == "c":
-        return [(1.0, SAME_ORDER)] if own.dtype.kind == theirs.dtype.kind else []
-    options = layouts(own.shape, theirs.shape)
-    sample = widened(own.reshape(-1)[options.positions[0]]).astype(np.float64)
-    samples = widened(theirs.reshape(-1)[options.positions]).astype(np.float64)
-    cosines = samples @ sample / np.sqrt(np.square(samples).sum(1)) / math.sqrt(sample.dot(sample))
-    # In plain Python, since a repair calls this a thousand times on a handful of numbers.
-    unlike = [min(max(1 - cosine, 0.0), 1.0) if math.isfinite(cosine) else 1.0 for cosine in cosines.tolist()]
-    chosen = list(options.natural)
-    if min(unlike) < min(0.4, *(unlike[index] / 2 for index in chosen)):
-        chosen.insert(0, unlike.index(min(unlike)))
-    return [(math.sqrt(unlike[index]), options.options[index]) for index in chosen]
 
 
 def _is_better(replay: Replay, value: int, later: Candidate, twin: int, error: float) -> bool:

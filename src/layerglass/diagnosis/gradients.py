@@ -11,11 +11,11 @@ import numpy as np
 from layerglass.arrays import Array, dtype_name, is_float, roundoff, widened
 from layerglass.compare.distance import norm, relative_error
 from layerglass.compare.judge import FLOAT32_FLOOR
-from layerglass.compare.layouts import SAME_ORDER
+from layerglass.compare.layouts import SAME_ORDER, likely_layouts
 from layerglass.compare.outputs import Outputs, pair_outputs
-from layerglass.compare.search import likely_layouts
 from layerglass.errors import LayerglassError
 from layerglass.inputs.fitting import Feeds
+from layerglass.report.wording import some
 from layerglass.runners.execution import GRADIENT, Execution
 from layerglass.runners.torch.model import TorchModel
 from layerglass.runners.torch.tensors import name_of, to_array
@@ -32,7 +32,7 @@ def run_both_ways(
     for pair in pairs:
         if pair.layout and is_float(dtype_name(own[pair.golden].dtype)):
             seed = np.asarray(generator.standard_normal(theirs[pair.suspect].shape, np.float32))
-            seeds[0][pair.golden] = (pair.layout or SAME_ORDER).arrange(seed, own[pair.golden].shape)
+            seeds[0][pair.golden] = pair.layout.arrange(seed, own[pair.golden].shape)
             seeds[1][pair.suspect] = seed
             feeds[0].origins[GRADIENT + pair.golden] = feeds[1].origins[GRADIENT + pair.suspect] = (
                 GRADIENT + pair.golden
@@ -103,9 +103,7 @@ def _leave_out_unlike(parameters: Sequence[_Parameters], known: Mapping[str, str
         for name in names:
             del own.outputs[GRADIENT + name]
     names = unlike[1] or unlike[0]
-    return (
-        [f"The gradient of {_some(names)} was not compared: the other model has no equal parameter."] if names else []
-    )
+    return [f"The gradient of {some(names)} was not compared: the other model has no equal parameter."] if names else []
 
 
 def _notes_on_frozen(golden: _Parameters, suspect: _Parameters, pairs: Mapping[str, str]) -> Iterator[str]:
@@ -115,8 +113,4 @@ def _notes_on_frozen(golden: _Parameters, suspect: _Parameters, pairs: Mapping[s
         ]
         if names:
             verb = "are" if names[1:] else "is"
-            yield f"{_some(names)} {verb} frozen in the {role} alone, and would not learn there."
-
-
-def _some(names: Sequence[str]) -> str:
-    return f"{names[0]} and {len(names) - 1} more" if names[1:] else names[0]
+            yield f"{some(names)} {verb} frozen in the {role} alone, and would not learn there."

@@ -26,6 +26,7 @@ from layerglass.diagnosis.verdict import decide, look_unrelated
 from layerglass.errors import LayerglassError
 from layerglass.inputs.fitting import Feeds, fit_inputs
 from layerglass.report.result import Culprit, Output, Report
+from layerglass.report.wording import some
 from layerglass.runners.execution import Execution, StepError
 from layerglass.runners.model import Model
 
@@ -217,8 +218,7 @@ class _Diagnosis:
         for side, role in enumerate(("golden", "suspect")):
             paired = {pair[side] for pair in pairs}
             if alone := [name for name in (self._golden, self._suspect)[side].graph.outputs if name not in paired]:
-                more = f" and {len(alone) - 1} more" if alone[1:] else ""
-                parts.append(f"the {role}'s output {alone[0]}{more}, with no partner")
+                parts.append(f"the {role}'s output {some(alone)}, with no partner")
         return parts
 
 

@@ -57,7 +57,7 @@ class Gauge:
             return None
         layout = SAME_ORDER
         if own.shape != theirs.shape and own.size:
-            from layerglass.compare.search import likely_layouts
+            from layerglass.compare.layouts import likely_layouts
 
             layout = likely_layouts(own, theirs)[0][1]
         error = relative_error(own, layout.arrange(theirs, own.shape))

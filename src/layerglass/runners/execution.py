@@ -16,6 +16,9 @@ from layerglass.runners.store import TensorStore
 GRADIENT = "gradient of "
 """Begins the names of the inputs and outputs of a backward pass."""
 
+UNIFORM_ERROR = 12**-0.5
+"""The root mean square of rounding to integers."""
+
 OUTLIER_SHARE = 0.02
 """Calibration may cut this share of a tensor's values off. More is saturation, which is a fault."""
 

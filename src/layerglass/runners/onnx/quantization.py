@@ -10,9 +10,8 @@ import numpy as np
 
 from layerglass.arrays import Array, dtype_name
 from layerglass.graph import Node
-from layerglass.runners.execution import OUTLIER_SHARE, Execution, Grid, Kind, Quantization
+from layerglass.runners.execution import OUTLIER_SHARE, UNIFORM_ERROR, Execution, Grid, Kind, Quantization
 
-_UNIFORM_ERROR = 12**-0.5  # Root mean square of rounding to integers.
 _SAMPLED_WEIGHTS = 1 << 18
 
 # Integer operators: the positions of the weight, its scale and its zero point.
@@ -140,13 +139,13 @@ def _weight_error(node: Node, integers: Array, scale: Array | None, zero_point: 
     else:
         sample = integers.reshape(-1)[:: integers.size // _SAMPLED_WEIGHTS | 1].astype(np.float32)
         size = _rms(sample - (0 if zero_point is None else zero_point.astype(np.float32).mean()))
-    return min(_UNIFORM_ERROR / size, 1.0) if size else 0.0
+    return min(UNIFORM_ERROR / size, 1.0) if size else 0.0
 
 
 def _blocked(node: Node, inputs: Sequence[Any]) -> Quantization:
     """Each block has its own scale, which spreads its values over the levels: about a fifth of them to each side."""
     bits = node.attributes.get("bits", 4)
-    error = _UNIFORM_ERROR / (0.19 * 2**bits)
+    error = UNIFORM_ERROR / (0.19 * 2**bits)
     if node.op != "MatMulNBits":
         return Quantization(f"{bits}-bit", {inputs[0].size: error})
     int8_activations = node.attributes.get("accuracy_level", 0) == 4

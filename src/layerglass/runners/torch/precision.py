@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 
-from layerglass.runners.execution import Execution, Quantization
+from layerglass.runners.execution import UNIFORM_ERROR, Execution, Quantization
 from layerglass.runners.torch.kernels import tensors_in
 
-_UNIFORM_ERROR = 12**-0.5
 _ACTIVATION_LEVELS = 127  # Activations get 7 bits, so that x86 kernels do not saturate.
 
 
@@ -45,7 +44,7 @@ def _quantization(
     if not any(word in op for word in ("lstm", "gru", "rnn")):
         return Quantization("int8", errors, _spacing(args[0]))
     # The input and the state each have a grid of their own. In a product, their error acts as the weights' does.
-    rounding = max(_UNIFORM_ERROR * _spacing(x) / (_rms(x) or 1.0) for x in (args[0], made[0]))
+    rounding = max(UNIFORM_ERROR * _spacing(x) / (_rms(x) or 1.0) for x in (args[0], made[0]))
     return Quantization("int8", {size: math.hypot(error, rounding) for size, error in errors.items()})
 
 
@@ -73,7 +72,7 @@ def _weight_error(weight: torch.Tensor) -> float:
     """It depends on the integers alone, so that a wrong scale cannot excuse itself."""
     per_tensor = weight.qscheme() == torch.per_tensor_affine
     scale = weight.q_scale() if per_tensor else _rms(weight.q_per_channel_scales())
-    return _UNIFORM_ERROR / max(_rms(weight.dequantize()) / scale, 1.0)
+    return UNIFORM_ERROR / max(_rms(weight.dequantize()) / scale, 1.0)
 
 
 def _uses_tf32(op: str) -> bool:
