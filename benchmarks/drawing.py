@@ -9,15 +9,15 @@ macOS. The exit status is 1 if the layers are not folded into one block.
 from __future__ import annotations
 
 import argparse
-import multiprocessing
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
+from measuring import in_another_process
 from reading import measure, write_chain
 
 NODES_PER_LAYER = 20
@@ -70,12 +70,6 @@ def graphviz_time(source: Path) -> str:
 def cases(folder: Path, repeats: int, scale: float) -> Iterator[tuple[str, ...]]:
     model = folder / "model.onnx"
 
-    def write(writer: Callable[..., None], *arguments: int) -> None:
-        # A child's peak memory starts at its parent's, so this process has to stay small.
-        process = multiprocessing.get_context("spawn").Process(target=writer, args=(model, *arguments))
-        process.start()
-        process.join()
-
     def draw(file: str, *options: str) -> str:
         arguments = ["render", str(model), "-o", str(folder / file), *options]
         return str(measure(f"from layerglass.cli import main; main({arguments!r})", model, repeats))
@@ -92,9 +86,9 @@ def cases(folder: Path, repeats: int, scale: float) -> Iterator[tuple[str, ...]]
     for nodes in (2_000, 10_000, 50_000):
         layers = max(3, round(nodes * scale / NODES_PER_LAYER))
         for scoped in (True, False):
-            write(write_transformer, layers, scoped)
+            in_another_process(write_transformer, model, layers, scoped)
             yield row(f"{layers * NODES_PER_LAYER:,} nodes, {'scopes' if scoped else 'flat'}", layers, nodes < 50_000)
-    write(write_chain, length := max(50, round(100_000 * scale)))
+    in_another_process(write_chain, model, length := max(50, round(100_000 * scale)))
     yield row(f"A chain {length:,} deep", length, False)
 
 

@@ -1,5 +1,7 @@
 import random
 
+import numpy as np
+import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -169,3 +171,26 @@ def test_folding_loses_no_node_and_makes_no_cycle(graph, depth, format):
     drawn = [node.op for part in parts(diagram, "call", "group") for node in part.nodes * times(part)]
     assert sorted(drawn) == sorted(node.op for node in graph.nodes)
     assert all(edge.source < edge.target for edge in diagram.edges if diagram.boxes[edge.source].part.nodes)
+
+
+def test_a_dynamically_quantized_model_folds_as_its_float_form_does_and_each_product_is_one_box(tmp_path):
+    from onnxruntime.quantization import quantize_dynamic
+
+    nodes, weights, last = [], [], "x"
+    for block in range(6):
+        for module in ("up", "down"):
+            scope = f"/layers.{block}/{module}"
+            weights.append(onnx.numpy_helper.from_array(np.eye(8, dtype="f"), f"{scope}/weight"))
+            for name, more in ((f"{scope}/MatMul", [f"{scope}/weight"]), (f"{scope}_act/Tanh", [])):
+                op = name.rpartition("/")[2]
+                nodes.append(onnx.helper.make_node(op, [last, *more], [last := f"{name}_output_0"], name))
+    ends = ([onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, 8])] for name in ("x", last))
+    model = onnx.helper.make_model(onnx.helper.make_graph(nodes, "g", *ends, weights))
+    quantize_dynamic(model, tmp_path / "int8.onnx")
+    diagram = diagram_of(tmp_path / "int8.onnx")
+    assert counts(diagram)[0] == 6
+    assert not odd_ops(diagram)
+    names = [box.name for box in diagram_of(tmp_path / "int8.onnx", depth=9).boxes.values()]
+    assert not any("quant" in name.lower() for name in names)
+    wide = diagram_of(tmp_path / "int8.onnx", fold_repeats=False)
+    assert [part.short_name for part in parts(wide, "group")] == ["up", "down"] * 6

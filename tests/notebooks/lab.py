@@ -40,12 +40,19 @@ class Lab:
             command = [sys.executable, "-m", "jupyterlab", "--no-browser"]
             self.process = subprocess.Popen(command, cwd=folder, env=os.environ | homes, stdout=log, stderr=log)
         facts, deadline = folder / f"runtime/jpserver-{self.process.pid}.json", time.monotonic() + 120
-        while not (facts.exists() and facts.stat().st_size):
+        while not self._answers(facts):
             if time.monotonic() > deadline or self.process.poll() is not None:
                 self.stop()
                 pytest.fail((folder / "log").read_text())
             time.sleep(0.2)
-        self.url = f"http://127.0.0.1:{json.loads(facts.read_text())['port']}{PREFIX}"
+
+    def _answers(self, facts):
+        """Jupyter writes that file a moment before it listens."""
+        try:
+            self.url = f"http://127.0.0.1:{json.loads(facts.read_text())['port']}{PREFIX}"
+            return bool(self.ask("api/status"))
+        except (OSError, ValueError):
+            return False
 
     def ask(self, path, body=None, **headers):
         headers = {"Authorization": f"token {TOKEN}", "Content-Type": "application/json"} | headers

@@ -120,7 +120,9 @@ def test_the_magic_needs_no_loading_and_shares_the_tiles_viewers(lab, window):
     cells = run_cells(lab, window, "sweep é/magic.ipynb", "%layerglass ../../elsewhere", "%layerglass absent")
     expect_run(cells.first.frame_locator("iframe"), "third")
     expect(cells.last).to_contain_text("sweep é/absent: no such file or folder")
-    cells.first.locator("iframe").evaluate("frame => frame.contentWindow.location.reload()")
+    cells.first.locator("iframe").evaluate(
+        "frame => new Promise((done) => { frame.onload = () => done(); frame.contentWindow.location.reload(); })"
+    )
     expect_run(cells.first.frame_locator("iframe"), "third")  # The same output again is no new request.
     cells = run_cells(lab, window, "again.ipynb", "%layerglass ../elsewhere")
     expect(cells.first.frame_locator("iframe").get_by_text("This path is already open")).to_be_visible(timeout=PATIENCE)

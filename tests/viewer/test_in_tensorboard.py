@@ -60,6 +60,7 @@ def test_tensorboard_shows_the_page_as_a_tab_in_which_matches_are_saved(page, vi
         assert "Functional.layer_norm.0.forward" in screen.boxes()
         screen.tab("Matches")
         screen.button("Match").click()
+        expect(screen.panel).to_contain_text("4 unsaved")
         screen.button("Save").click()
         expect(screen.frame.locator(".notice")).to_contain_text("Saved 4 changes.")
         assert NORM in json.loads(vis.read_text())["npu_match_nodes"]

@@ -48,6 +48,7 @@ def test_an_empty_page_says_what_to_do_and_takes_opened_and_dropped_files(page, 
     screen.click(NORM)
     screen.tab("Matches")
     screen.button("Match").click()
+    expect(screen.panel).to_contain_text("4 unsaved")
     with page.expect_download() as saved:
         screen.button("Save").click()
     assert NORM in json.loads(saved.value.path().read_text())["npu_match_nodes"]
@@ -67,7 +68,6 @@ def test_one_broken_file_costs_one_entry(page, serve, vis):
     picker.select_option("a.vis")
     expect(page.get_by_role("alert")).to_contain_text("a.vis: truncated or not a .vis graph")
     picker.select_option("stack.onnx")
-    page.wait_for_function("() => document.querySelector('canvas.scene')?.boxes?.().length")
     assert "gate" in screen.boxes()
 
 
@@ -76,7 +76,8 @@ def test_loading_and_a_server_that_is_gone_are_told(page, serve, model):
     page.route("**/graphs/sheet*", lambda route: held.append(route))
     page.goto(viewer.url)
     expect(page.get_by_role("status")).to_have_text("Reading stack.onnx…")
-    page.wait_for_timeout(200)
+    while not held:
+        page.wait_for_timeout(20)
     page.expected_errors.append("net::ERR")
     viewer.stop()
     held[0].continue_()

@@ -2,11 +2,15 @@ from xml.etree import ElementTree
 
 import onnx
 import pytest
+from click.testing import CliRunner
 from PIL import Image
 from playwright.sync_api import expect
 from requests_to import Client
 from viewed_files import stack
 from viewing import BLUE, SAMPLES, Screen, command, needs_samples
+
+import layerglass
+from layerglass.cli import main
 
 MATMUL, RUN = "/layers.0/mlp/MatMul", "layers.1–11"
 
@@ -71,7 +75,10 @@ def test_keys_wheel_dragging_and_the_minimap_move_the_camera(show, model, page):
     for key, way in (("a", 1), ("d", -1)):
         before, now = after(lambda key=key: page.keyboard.press(key))
         assert way * (now["x"] - before["x"]) > 0
-    before, now = after(lambda: (page.mouse.wheel(0, 100), page.wait_for_timeout(200)))
+    before = now
+    page.mouse.wheel(0, 100)
+    screen.wait_until(lambda: screen.boxes()[MATMUL]["y"] != before["y"])
+    now = screen.boxes()[MATMUL]
     assert (now["y"] - before["y"], now["width"]) == pytest.approx((-100, before["width"]))
     page.mouse.move(100, 400)
     before, now = after(lambda: (page.mouse.down(), page.mouse.move(140, 430), page.mouse.up()))
@@ -128,7 +135,7 @@ def test_the_url_holds_the_view_for_other_windows_and_the_back_button(show, mode
     assert screen.bordered() == {"layers.3": BLUE}
     for _ in range(3):
         page.go_back()
-    assert "layers.3" not in screen.boxes()
+    screen.wait_until(lambda: "layers.3" not in screen.boxes())
     other.page.close()
 
 
@@ -164,6 +171,37 @@ def test_a_long_flat_model_comes_in_parts_so_that_no_scene_is_large(show, tmp_pa
     screen.go_to("Sigmoid_1502")
     assert screen.bordered() == {"Sigmoid_1502": BLUE}
     assert len(screen.boxes()) < 100
+
+
+def test_a_capture_of_an_onnx_model_has_the_models_groups(show, model, tmp_path):
+    assert CliRunner().invoke(main, ["capture", str(model), "-o", str(tmp_path / "run")]).exit_code == 0
+    screen = show(tmp_path / "run")
+    screen.double_click("layers.3.mlp")
+    assert "/layers.3/mlp/MatMul" in screen.boxes()
+
+
+def test_a_folder_lists_saved_profiles_and_a_capture_shows_the_steps_that_came_since(serve, model, tmp_path):
+    import zoo
+
+    layerglass.profile(model, steps=1).save(tmp_path / "profile.json")
+    client, (module, inputs) = Client(serve(tmp_path)), zoo.build("mlp")
+    with layerglass.capture(module, tmp_path / "run", "module") as recorder:
+        counts = []
+        for _ in range(2):
+            module(**inputs)
+            recorder.step()
+            counts.append(len(client.get("graphs/sheet", file="run")["places"]))
+    assert counts[1] == counts[0] + 1
+    assert {file["key"] for file in client.get("files/list")["files"]} == {"profile.json", "run", "stack.onnx"}
+
+
+def test_a_profile_lists_its_slowest_nodes_and_goes_to_them(show, model):
+    profile = layerglass.profile(model, steps=1)
+    times = profile.graph.overlays["time"]
+    times[next(index for index in times if profile.graph.nodes[index].name == "/layers.7/mlp/MatMul")] = 9.0
+    screen = show(profile)
+    screen.panel.locator(".section", has_text="Slowest nodes").get_by_role("button").first.click()
+    assert screen.bordered() == {"/layers.7/mlp/MatMul": BLUE}
 
 
 def test_view_shows_a_live_model_without_blocking(show):

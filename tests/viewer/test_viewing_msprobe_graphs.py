@@ -85,14 +85,18 @@ def test_the_users_metric_bands_and_colours_are_remembered_by_the_next_viewer(sh
     expect(screen.button("Apply")).to_be_disabled()
     page.get_by_label("From").last.fill("0.9")
     page.get_by_role("dialog").get_by_label("Colour", exact=True).last.fill("#123456")
-    with page.expect_response(lambda response: "statistics" in (response.request.post_data or "")):
+    with (
+        page.expect_response(lambda response: '"statistics"' in (response.request.post_data or "")),
+        page.expect_response(lambda response: '"bands"' in (response.request.post_data or "")),
+    ):
         screen.button("Apply").click()
     screen = show(vis, at="#colour=precision")
     expect(screen.band("0.2 – 0.9")).to_have_text("0.2 – 0.9 0")
-    assert screen.boxes()[EXCHANGE]["fill"] == "#123456"  # The file gives it 0.5, but its norm is four times too large.
+    # The file gives it 0.5, but its norm is four times too large.
+    screen.wait_until(lambda: screen.boxes()[EXCHANGE]["fill"] == "#123456")
     screen.button("Bands and colours").click()
     screen.button("Reset").click()
-    assert screen.boxes()[EXCHANGE]["fill"] == "#FFDC7F"
+    screen.wait_until(lambda: screen.boxes()[EXCHANGE]["fill"] == "#FFDC7F")
 
 
 @pytest.mark.parametrize("form", ["vis", "db"])

@@ -4,16 +4,18 @@ import contextlib
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 from browser import ready
-from playwright.sync_api import expect
 
 SAMPLES = Path(os.environ.get("LAYERGLASS_SHARED", Path(__file__).parents[3] / "shared")) / "samples"
 needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="the shared samples are absent")
 
 BLUE, LIGHT_BLUE, GREY, CULPRIT = "#1f66e5", "#7cc4fa", "#c7c7c7", "#d9480f"
+_SETTLED_BOXES = """(side) => !document.querySelector(".pane[aria-busy=true]")
+    && document.querySelector(`.pane[data-side='${side}'] canvas.scene`)?.boxes()"""
 
 
 class Screen:
@@ -32,8 +34,14 @@ class Screen:
     def boxes(self, side=0):
         """By name, once both sides have caught up with the last action."""
         self.frame.evaluate("new Promise((done) => requestAnimationFrame(() => setTimeout(done)))")
-        expect(self.frame.locator(".pane[aria-busy=true]")).to_have_count(0)
-        return {box["name"]: box for box in self.canvas(side).evaluate("(canvas) => canvas.boxes()")}
+        return {box["name"]: box for box in self.frame.wait_for_function(_SETTLED_BOXES, arg=side).json_value()}
+
+    def wait_until(self, condition):
+        """For what follows an action only after a while, and shows on the canvas alone."""
+        deadline = time.monotonic() + 20
+        while not condition():
+            assert time.monotonic() < deadline
+            self.page.wait_for_timeout(20)
 
     def bordered(self, side=0):
         return {name: box["border"] for name, box in self.boxes(side).items() if box["border"]}

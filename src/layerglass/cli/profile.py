@@ -74,7 +74,9 @@ def command(
         if trace:
             profiles[0].save_trace(trace)
     if view:
-        _show(profiles, quiet_stdout=as_json)
+        from layerglass.cli.view import show_until_stopped
+
+        show_until_stopped(*profiles, quiet_stdout=as_json)
 
 
 def _profiles(names: list[str], settings: dict[str, Any]) -> list[Profile]:
@@ -95,15 +97,3 @@ def _profiles(names: list[str], settings: dict[str, Any]) -> list[Profile]:
     with progress_bar():
         fresh = profile_models(live, inputs_for, placement, *work) if live else []
     return [found or fresh.pop(0) for found in saved]
-
-
-def _show(profiles: list[Profile], quiet_stdout: bool) -> None:
-    from layerglass.cli.view import serve
-    from layerglass.server.viewer import Viewer
-    from layerglass.server.workspace import Workspace
-    from layerglass.sources import open_graph
-
-    workspace = Workspace()
-    for profile in profiles:
-        workspace.register(open_graph(profile), profile.model, listed=True)
-    serve(Viewer(workspace), quiet_stdout=quiet_stdout)

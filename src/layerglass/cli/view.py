@@ -37,8 +37,9 @@ def command(
 
     A PATH is a file, a folder, file.py:name or hf:NAME. LAYERGLASS_TOKEN sets the token in the link.
     """
-    gc.disable()  # Starting makes many objects and no garbage. `serve` turns it on again.
+    gc.disable()  # Starting makes many objects and no garbage. `_serve` turns it on again.
     click.get_current_context().call_on_close(gc.enable)
+    from layerglass.server.access import LOOPBACK
     from layerglass.server.viewer import ALL_INTERFACES, Viewer, workspace_of
 
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's idle threads would spin while the browser starts.
@@ -46,19 +47,19 @@ def command(
         raise LayerglassError("--host and --bind_all both name an address; give one of them")
     with contextlib.redirect_stdout(sys.stderr):  # A model's own code may print, and the link must come first.
         workspace = workspace_of(paths)
-    address = ALL_INTERFACES if bind_all else host or "127.0.0.1"
+    address = ALL_INTERFACES if bind_all else host or LOOPBACK
     viewer = Viewer(workspace, address, port, os.environ.get("LAYERGLASS_TOKEN"), behind_proxy)
-    serve(viewer, browser=not no_browser)
+    _serve(viewer, browser=not no_browser)
 
 
 def show_until_stopped(*models: object, quiet_stdout: bool) -> None:
     """For another command's --view."""
     from layerglass.server.viewer import Viewer, workspace_of
 
-    serve(Viewer(workspace_of(models), token=os.environ.get("LAYERGLASS_TOKEN")), quiet_stdout=quiet_stdout)
+    _serve(Viewer(workspace_of(models), token=os.environ.get("LAYERGLASS_TOKEN")), quiet_stdout=quiet_stdout)
 
 
-def serve(viewer: Viewer, browser: bool = True, quiet_stdout: bool = False) -> None:
+def _serve(viewer: Viewer, browser: bool = True, quiet_stdout: bool = False) -> None:
     """Print the link, and go on until Ctrl+C."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.setswitchinterval(0.0005)  # The page is served while a model is being read.

@@ -74,7 +74,7 @@ class Constants:
             return
         sources = [self.fixed.get(value, ABSENT) for value in node.inputs if value != ABSENT]
         sized = reads_only_sizes(node.op) or ABSENT in sources or not sources
-        largest = ABSENT if sized else max(sources, key=lambda value: size_of(self._graph.values[value]))
+        largest = ABSENT if sized else max(sources, key=lambda value: elements_in(self._graph.values[value]))
         for value in node.outputs:
             if value != ABSENT:
                 self.fixed.setdefault(value, largest)
@@ -97,6 +97,6 @@ def is_constant(graph: Graph, node: Node) -> bool:
     )
 
 
-def size_of(value: Value) -> int:
+def elements_in(value: Value) -> int:
     """The number of elements, or 0 if that is unknown."""
     return elements(value.shape) or 0

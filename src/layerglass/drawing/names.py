@@ -1,4 +1,4 @@
-"""Names for parts, and what makes any text safe to show."""
+"""Short names for parts."""
 
 from __future__ import annotations
 
@@ -8,13 +8,8 @@ from layerglass.graph import Node
 from layerglass.graph.groups import Group
 
 _LONGEST_PATH = 36
-_MADE_UP = re.compile(r"node_.*|[%n]?\d+")
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-
-
-def printable(text: str) -> str:
-    """Spell out what would steer a terminal, break a line, reverse the text around it, or be illegal in XML."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+_MADE_UP = re.compile(r"node_.*|[%n]?\d+|\w+_output_\d+_\w+|\w+_(quant(_\w+_mul)?|(Q|Deq)uantizeLinear)")
+"""An exporter's counter, or what ONNX Runtime's quantizer makes of the name of a tensor or a node."""
 
 
 def end_of(path: str) -> str:
@@ -34,6 +29,8 @@ def node_name(node: Node, around: tuple[str, ...]) -> str:
     if _is_made_up(leaf or node.name, node.op):
         rest = scope if node.scope else path.strip("/")
         return "" if re.sub(r"_\d+$", "", rest) == node.op else rest
+    if node.name.startswith(f"{node.op}."):  # As msprobe names a call.
+        return node.name.removeprefix(f"{node.op}.")
     if not path or not leaf or not any(step in path for step in node.scope):
         return node.name
     return f"{scope}/{leaf}" if scope and leaf != node.scope[-1] else leaf

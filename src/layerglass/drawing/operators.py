@@ -53,6 +53,11 @@ def is_minor(op: str) -> bool:
     return family_of(op) in (Family.NORMALIZATION, Family.ACTIVATION, Family.ARITHMETIC, Family.MOVEMENT)
 
 
+def is_quantized(op: str) -> bool:
+    """Whether the operator makes, reads or computes with quantized tensors."""
+    return any(sign in _word(op) for sign in ("quantize", "integer", "qlinear"))
+
+
 def sign_of(op: str) -> str:
     """As in "x / 8"; empty for an operator that has none."""
     return next((sign for start, sign in _SIGNS.items() if _word(op).startswith(start)), "")

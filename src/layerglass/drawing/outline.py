@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from layerglass.drawing.constants import Constants
-from layerglass.drawing.operators import Family, family_of, is_minor
+from layerglass.drawing.operators import Family, family_of, is_minor, is_quantized
 from layerglass.graph import Graph
 from layerglass.graph.groups import Group, Member, groups_in, nodes_of
 
@@ -120,9 +120,12 @@ def is_stack(group: Group, graph: Graph, constants: Constants) -> bool:
 
 
 def is_one_layer(group: Group, graph: Graph, constants: Constants) -> bool:
-    """A layer that an exporter has spelled out in arithmetic, as LayerNorm and GELU often are."""
+    """A layer that an exporter has spelled out in arithmetic, as LayerNorm, GELU and a quantized Linear often are."""
     nodes = _flat_nodes(group, _LARGEST_LAYER)
     made = {value for index in nodes for value in graph.nodes[index].outputs}
     inputs = {value for index in nodes for value in _data_reads(index, graph, constants)} - made
-    weighted = any(family_of(graph.nodes[index].op) in (Family.WEIGHTED, Family.LOOKUP) for index in nodes)
+    ops = [graph.nodes[index].op for index in nodes]
+    weighted = sum(family_of(op) in (Family.WEIGHTED, Family.LOOKUP) for op in ops)
+    if weighted == 1 and any(map(is_quantized, ops)):  # A tensor comes with its scale and its zero point.
+        return len(nodes) > 2 and len({constants.producers[value] for value in inputs}) == 1
     return len(nodes) > 2 and len(inputs) == 1 and not weighted

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from layerglass.drawing import findings, timing, wording
 from layerglass.drawing.bodies import BOUNDARY, is_boundary
-from layerglass.drawing.constants import size_of
+from layerglass.drawing.constants import elements_in
 from layerglass.drawing.diagram import Box, Edge, Part
 from layerglass.drawing.names import end_of
 from layerglass.drawing.operators import Family, family_of, is_minor, sign_of
@@ -127,7 +127,7 @@ def _group(part: Part) -> Box:
 
 def _contents(part: Part, weights: bool = True) -> list[str]:
     operators = sum(not node.structural and node.domain != BOUNDARY for node in part.nodes)
-    parameters = sum(size_of(value) for value in part.constants if not value.auxiliary)
+    parameters = sum(elements_in(value) for value in part.constants if not value.auxiliary)
     amounts = [(operators, "operator"), (parameters * weights, "parameter")]
     words = [wording.amount(count, noun) for count, noun in amounts if count]
     return [*words[:-1], *(f"{last} each" if part.count > 1 else last for last in words[-1:])]

@@ -17,6 +17,7 @@ from layerglass.drawing.diagram import Box, Diagram, Edge, Parser, Part, Plotter
 from layerglass.drawing.dot import DotPlotter
 from layerglass.drawing.parsers import PictureParser, TextParser
 from layerglass.drawing.parts import parts_of
+from layerglass.drawing.quantizers import with_quantizers_at_readers
 from layerglass.drawing.svg import SvgPlotter
 from layerglass.drawing.text import TextPlotter
 from layerglass.errors import LayerglassError
@@ -112,6 +113,8 @@ def _parts(
         graph = without_gathering(graph)
     if not found and "time" not in graph.overlays:  # A comparison or a profile says nothing of the nodes inside a body.
         graph = with_bodies(graph, inline=picture)
+    if picture:
+        graph = with_quantizers_at_readers(graph)
     centres = [] if around is None else selection.named(graph, around)
     culprits = [index for index, finding in enumerate(found) if finding.status == findings.CULPRIT]
     gaps = [index for index, finding in enumerate(found) if finding.status == findings.NOT_COMPARED]

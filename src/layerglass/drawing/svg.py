@@ -12,7 +12,6 @@ from layerglass.drawing import cards
 from layerglass.drawing.cards import DETAIL_HEIGHT, DETAIL_SIZE, GAP, PADDING, TITLE_SIZE, text_width
 from layerglass.drawing.diagram import Box, Diagram, Edge
 from layerglass.drawing.findings import NOT_COMPARED
-from layerglass.drawing.names import printable
 from layerglass.drawing.style import (
     EAST_ASIAN_FONT,
     FAINT_INK,
@@ -27,7 +26,7 @@ from layerglass.drawing.style import (
     tags_of,
 )
 from layerglass.layout import Point, Rect, Route
-from layerglass.printing import shortened
+from layerglass.printing import printable, shortened
 
 _MARGIN = 20.0
 _HEADING_SIZE = 15.0

@@ -7,9 +7,9 @@ from itertools import islice
 
 from layerglass.drawing.bodies import is_boundary
 from layerglass.drawing.diagram import Diagram, Edge
-from layerglass.drawing.names import printable
 from layerglass.drawing.style import is_control
 from layerglass.graph import CONTROL
+from layerglass.printing import printable
 
 _DEEPEST = 20
 """Indenting a whole chain would take quadratic space, so a tree this deep goes on at the left margin."""

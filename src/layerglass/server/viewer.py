@@ -137,4 +137,6 @@ def _shown_as(model: Any) -> tuple[Any, str]:
     if is_instance(model, "layerglass.support.analysis", "Analysis"):
         return model.graph, model.title
     graph = open_graph(model)
+    if is_instance(model, "layerglass.profiling.result", "Profile"):
+        return graph, model.model
     return graph, model if isinstance(model, str) else graph.name or type(model).__name__

@@ -2,11 +2,11 @@ import { useState } from "preact/hooks";
 import { Dialog } from "../shell/Dialog";
 import { IconButton } from "../shell/Icon";
 import { preference } from "../shell/preferences";
+import { STATISTICS } from "./numbers";
 import { overlayTitle, ownRanges } from "./overlays";
 import { t } from "./strings";
 import type { View } from "./view";
 
-const STATISTICS = ["Max", "Min", "Mean", "Norm"];
 const MOST_BANDS = 12;
 
 /** Those that make the user's own precision metric. With none, the file's index is shown. */

@@ -77,7 +77,7 @@ function OpenFile({ file }: { file: string }) {
 /** Whether files are being dragged over the page. */
 function useDrop(): boolean {
   const [dropping, setDropping] = useState(false);
-  useEffect(() => {
+  useLayoutEffect(() => {
     const stop = new AbortController();
     const listen = (event: DragEvent) => {
       if (isStandalone || !event.dataTransfer?.types.includes("Files")) return;

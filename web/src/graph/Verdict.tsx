@@ -1,9 +1,11 @@
 import { Icon, IconButton } from "../shell/Icon";
-import { percent } from "./numbers";
+import { percent, toNumber } from "./numbers";
 import { t } from "./strings";
 import type { View } from "./view";
 
 const TONES = { diverged: "danger", inconclusive: "warning", noise: "good", match: "good" };
+/** Rounding that moves the outputs by more than this gets no green tick. */
+const HARMLESS = 0.01;
 
 export function Verdict({ view }: { view: View }) {
   const { report, pending, trouble } = view.sheet;
@@ -25,10 +27,12 @@ export function Verdict({ view }: { view: View }) {
   const culprit = culprits[at]?.culprit;
   const turn = (by: number) => view.showCulprit((at + by + culprits.length) % culprits.length);
   const why = culprit?.cause?.text ?? culprit?.explanation;
+  const tone =
+    report.verdict === "noise" && toNumber(report.output_error ?? 0) > HARMLESS ? "warning" : TONES[report.verdict];
   return (
-    <section class={`verdict ${TONES[report.verdict]}`} aria-label={t().verdict}>
+    <section class={`verdict ${tone}`} aria-label={t().verdict}>
       <span class="verdict-word">
-        <Icon name={TONES[report.verdict] === "good" ? "check" : "warning"} />
+        <Icon name={tone === "good" ? "check" : "warning"} />
         {t().verdicts[report.verdict]}
       </span>
       <div class="verdict-text">

@@ -12,7 +12,6 @@ export function handleKey(event: KeyboardEvent, view: View, stages: Stage[]): bo
   const sides = view.sides.value;
   const side = sides.find((at) => stages[at].pointer) ?? sides.find((at) => at === spot?.side) ?? 0;
   const { camera, pointer, scene } = stages[side];
-  const trace = (way: string) => view.address.change({ trace: view.state("trace") === way ? undefined : way });
   const actions: Record<string, () => unknown> = {
     w: () => camera.zoom(ZOOM, pointer?.x, pointer?.y),
     s: () => camera.zoom(1 / ZOOM, pointer?.x, pointer?.y),
@@ -21,8 +20,8 @@ export function handleKey(event: KeyboardEvent, view: View, stages: Stage[]): bo
     f: () => scene && camera.fit(scene),
     n: () => view.step(1),
     p: () => view.step(-1),
-    u: () => trace("up"),
-    j: () => trace("down"),
+    u: () => view.toggleTrace("up"),
+    j: () => view.toggleTrace("down"),
     x: () => spot && view.partnerOf(spot) && view.reveal({ side: 1 - spot.side, entry: view.partnerOf(spot) }),
     Escape: () => view.select(undefined, { find: undefined, only: undefined, trace: undefined }),
   };

@@ -2,6 +2,8 @@ import type { Figure } from "./types";
 
 /** In an overlay, this and more stands for NaN and Inf. */
 export const INFINITE = 1e308;
+/** What a recording keeps of each tensor. */
+export const STATISTICS = ["Max", "Min", "Mean", "Norm"];
 
 export function toNumber(figure: Figure): number {
   return typeof figure === "number" ? figure : ({ inf: Infinity, "-inf": -Infinity }[figure] ?? Number.NaN);

@@ -8,7 +8,8 @@ export const en = {
   noFiles: "No model here yet",
   onlyUnsafe: "These files are left out by the safety check",
   noFilesHint:
-    "Drop an ONNX, TensorFlow, TFLite, Caffe, Relay, safetensors or .vis file on this page, or a saved report.",
+    "Drop an ONNX, TensorFlow, TFLite, Caffe, Relay, safetensors or .vis file on this page, or a saved report or profile. " +
+    "The CSV files of analyze hold no graph: run it with --view.",
   dropHere: "Drop to open",
   reading: (name: string) => `Reading ${name}…`,
   uploading: (name: string) => `Copying ${name}…`,
@@ -126,6 +127,17 @@ export const en = {
   tabs: { overview: "Model", node: "Node", results: "Results", matches: "Matches" },
   findings: "Findings",
   model: "Summary",
+  facts: {
+    format: "Format",
+    producer: "Producer",
+    opsets: "Opsets",
+    shapes: "Shapes",
+    weights: "Weights",
+    model: "Model",
+    step: "Time of a step",
+    task: "Task",
+  },
+  slowest: "Slowest nodes",
   nodes: "Nodes",
   operators: "Operators",
   inputsAndOutputs: "Inputs and outputs",

@@ -186,6 +186,10 @@ export class View {
     this.select(spot, changes);
   }
 
+  toggleTrace(way: "up" | "down"): void {
+    this.address.change({ trace: this.state("trace") === way ? undefined : way });
+  }
+
   closeAll(side: number): void {
     this.select(this.selection.value, { [OPEN_KEYS[side]]: "" });
   }

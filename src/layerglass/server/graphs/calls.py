@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from layerglass.drawing.diagram import Box, Edge, Part
 from layerglass.drawing.wording import amount
-from layerglass.formats.calls import GRADIENTS, MODULE, Call, CallTree, Slot
+from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Call, CallTree, Slot
 from layerglass.graph import Node, Value
 from layerglass.postmortem.overflow import overflow_level
 from layerglass.printing import shortened
@@ -17,6 +17,7 @@ from layerglass.server.graphs.tree import ROOT, Tensor, Tree
 
 _MOST_BOXES = 40
 _SHORTEST_RUN = 12
+_DEEPEST = 32
 
 Item = TypeVar("Item")
 
@@ -62,7 +63,9 @@ class SequenceTree(Tree):
                 self.join(entry, following, None)
 
     def first_opened(self) -> list[int]:
-        return self.levels_that_fit(_MOST_BOXES, lambda entry: self.kinds[entry] == "group")
+        return self.levels_that_fit(
+            _MOST_BOXES, lambda entry: self.kinds[entry] == "group" or bool(self.modules[entry])
+        )
 
     def box(self, entry: int, is_open: bool, arriving: list[Edge]) -> Box:
         kind = self.kinds[entry]
@@ -121,8 +124,33 @@ class RecordedTree(SequenceTree):
     def _add_call(self, parent: int, call: Call) -> None:
         kind = "group" if call.children else "call"
         entry = self.entries[call] = self.add(parent, kind, call.name, call.op, call.module or "", call)  # type: ignore[arg-type]
-        if call.children:
+        if call.children and all(child.kind == OPERATOR for child in call.children):
+            self._add_by_module(entry, call.children, call.module or "")
+        elif call.children:
             self.add_in_runs(entry, call.children, lambda inner: inner, self._add_call)
+
+    def _add_by_module(self, parent: int, calls: list[Call], around: str) -> None:
+        """In a capture of an ONNX model no module is a call, but each operator knows the module that it came from."""
+        stem = f"{around}." if around else ""
+
+        def inner_module(call: Call) -> str:
+            path = call.module or ""
+            if not path.startswith(stem) or path == around or path.count(".") > _DEEPEST:
+                return ""
+            return stem + path.removeprefix(stem).partition(".")[0]
+
+        def add(parent: int, visit: tuple[str, list[Call]]) -> None:
+            module, inside = visit
+            if len(inside) == 1:
+                self._add_call(parent, inside[0])
+            else:
+                self._add_by_module(self.add(parent, "part", module, "", module, len(inside)), inside, module)
+
+        visits: list[tuple[str, list[Call]]] = []
+        for module, together in itertools.groupby(calls, inner_module):
+            inside = list(together)
+            visits += [(module, inside)] if module else [("", [call]) for call in inside]
+        self.add_all(parent, visits, add)
 
     def _connect(self) -> set[int]:
         """Returns the entries that data reaches from an earlier member of their own group."""

@@ -88,7 +88,7 @@ class Case:
 
         first = self.tasks[0]
         parts = {**self.others, **{place: task.suspect for place, task in tasks.items()}}
-        maps = [{own: theirs for theirs, own in first.overrides.names.items()}] if first.overrides else ()
+        maps = [{own: theirs for theirs, own in first.overrides.names.items()}] if first.overrides.names else ()
         request = Request(first.place.step, first.place.rank, jobs=1, maps=maps) if self.others else Request(maps=maps)
         return compare_recordings(None, Recording(self.label, dict(sorted(parts.items()))), request)
 

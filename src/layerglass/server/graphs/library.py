@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Iterator
@@ -12,11 +13,11 @@ from typing import Any
 from layerglass.errors import LayerglassError
 from layerglass.formats.builtin import is_instance
 from layerglass.formats.contents import gatekeeper
-from layerglass.formats.recordings import is_recording, open_recording
+from layerglass.formats.recordings import is_recording, levels_in, open_recording
 from layerglass.graph import Graph
 from layerglass.server.catalog import Catalog, is_vis
 from layerglass.server.graphs.document import Choice, Document
-from layerglass.server.workspace import Outside
+from layerglass.server.workspace import Outside, Registered
 from layerglass.sources import no_garbage_collection, open_graph, reader_for
 
 _KEPT = 6
@@ -26,23 +27,24 @@ class Library:
     def __init__(self, catalog: Catalog) -> None:
         self.catalog, self._workspace = catalog, catalog.workspace
         self._open: dict[str, tuple[object, Document]] = {}
-        """Each with what it was made from. The latest in use is last."""
+        """Each with the stamp of its source. The latest in use is last."""
         self._locks: dict[str, threading.Lock] = {}
         self.early_failure: LayerglassError | None = None
 
     @contextlib.contextmanager
     def using(self, key: str) -> Iterator[Document]:
         """While the document is in use, no file is read that the viewer was not given."""
-        registered = self._workspace.registered.get(key)
-        path = None if registered else self.catalog.path_of(key)
-        token = gatekeeper.set((lambda file: self._workspace.confined(file, beside=path)) if path else lambda _: None)
+        source = self._workspace.registered.get(key) or self.catalog.path_of(key)
+        token = gatekeeper.set(
+            functools.partial(self._workspace.confined, beside=source) if isinstance(source, Path) else lambda _: None
+        )
         try:
             with self._locks.setdefault(key, threading.Lock()), no_garbage_collection():
-                source = registered or _stamp(path)
+                stamp = _stamp(source)
                 known, document = self._open.get(key, (None, None))
-                if document is None or known != source:
-                    document = document_of(registered.model, registered.title) if registered else self._read(path)
-                self._keep(key, source, document)
+                if document is None or known != stamp:
+                    document = self._read(source)
+                self._keep(key, stamp, document)
                 yield document
         finally:
             gatekeeper.reset(token)
@@ -61,9 +63,9 @@ class Library:
                     is_alone = not self._workspace.registered and not holds_runs(self._workspace)
                     self.early_failure = error if is_alone and not isinstance(error, Outside) else None
 
-    def _keep(self, key: str, source: object, document: Document) -> None:
+    def _keep(self, key: str, stamp: object, document: Document) -> None:
         self._open.pop(key, None)
-        self._open[key] = source, document
+        self._open[key] = stamp, document
         for stale, (_, other) in list(self._open.items())[:-_KEPT]:
             if not other.has_unsaved_edits:
                 self._open.pop(stale, None)
@@ -71,8 +73,10 @@ class Library:
     def unsaved(self) -> list[str]:
         return [key for key, (_, document) in self._open.items() if document.has_unsaved_edits]
 
-    def _read(self, path: Path | None) -> Document:
-        assert path is not None
+    def _read(self, source: Path | Registered) -> Document:
+        if isinstance(source, Registered):
+            return document_of(source.model, source.title)
+        path = source
         if is_vis(path):
             from layerglass.server.graphs.vis_document import VisDocument
 
@@ -93,13 +97,15 @@ def _lay_out_early(document: Document) -> None:
     scene_of(tree, tree.first_opened())
 
 
-def _stamp(path: Path | None) -> object:
-    """A `.vis` document follows its file by itself, so as to keep its edits. A capture grows by steps."""
-    assert path is not None
+def _stamp(source: Path | Registered) -> object:
+    """Changes when the source has to be read again. A `.vis` document follows its file itself, to keep its edits."""
+    if isinstance(source, Registered) or is_vis(source):
+        return source
     try:
-        return path if is_vis(path) else (path, path.stat().st_mtime_ns, path.stat().st_size)
+        paths = [source, *(levels_in(source) if source.is_dir() else ())]  # A recording grows inside those.
+        return [(path, path.stat().st_mtime_ns, path.stat().st_size) for path in paths]
     except OSError as error:
-        raise LayerglassError(f"{path}: {error.strerror}; choose another file") from error
+        raise LayerglassError(f"{source}: {error.strerror}; choose another file") from error
 
 
 def document_of(model: Any, title: str) -> Document:

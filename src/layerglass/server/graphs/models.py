@@ -9,10 +9,11 @@ from typing import Any
 
 from layerglass.drawing import outline, wording
 from layerglass.drawing.bodies import BOUNDARY, with_bodies
-from layerglass.drawing.constants import Constants, is_constant, size_of, without_gathering
+from layerglass.drawing.constants import Constants, elements_in, is_constant, without_gathering
 from layerglass.drawing.diagram import Box, Edge, Part
 from layerglass.drawing.names import end_of, group_name, node_name
 from layerglass.drawing.parsers import PictureParser
+from layerglass.drawing.quantizers import with_quantizers_at_readers
 from layerglass.formats.name_tree import is_name_tree
 from layerglass.graph import ABSENT, Graph, Node, Value, spelling
 from layerglass.graph.groups import Group, Member, group_nodes
@@ -31,7 +32,8 @@ class ModelTree(Tree):
 
     def __init__(self, graph: Graph, label: str, fold: bool = True) -> None:
         super().__init__(label)
-        graph = self.graph = with_bodies(without_gathering(graph) if is_name_tree(graph) else graph, inline=True)
+        graph = with_bodies(without_gathering(graph) if is_name_tree(graph) else graph, inline=True)
+        graph = self.graph = with_quantizers_at_readers(graph)
         numbers = as_numbers(graph.overlays)
         self._constants = Constants(graph, fold, needs_showing(numbers))
         chosen = [index for index in range(len(graph.nodes)) if index not in self._constants.hidden]
@@ -123,7 +125,7 @@ class ModelTree(Tree):
                 if value in fixed and (stored := fixed[value]) not in counted:
                     counted.add(stored)
                     if graph.values[stored].shape and not graph.values[stored].auxiliary:
-                        counts[entry] = counts.get(entry, 0) + size_of(graph.values[stored])
+                        counts[entry] = counts.get(entry, 0) + elements_in(graph.values[stored])
         return counts
 
     def ends_described(self) -> list[tuple[int, str]]:

@@ -7,12 +7,11 @@ from typing import Any
 
 from layerglass.drawing import cards
 from layerglass.drawing.diagram import Box, Diagram, Edge
-from layerglass.drawing.names import printable
 from layerglass.drawing.operators import family_of
 from layerglass.drawing.style import is_control, tags_of
 from layerglass.graph import Value
 from layerglass.layout import Rect
-from layerglass.printing import shortened
+from layerglass.printing import printable, shortened
 from layerglass.server.graphs.tree import NO_ENTRY, ROOT, Tree
 
 _HANDLE = 16.0

@@ -1,4 +1,4 @@
-import { useEffect, useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
+import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import { get, useLoad } from "../../shell/api";
 import { IconButton } from "../../shell/Icon";
 import { Empty, Failure, Loading } from "../../shell/States";
@@ -56,7 +56,7 @@ export function Pane({ view, side, stage, onDrawn }: Props) {
   });
 
   // A canvas hides its contents, so scripts and tests get them here.
-  useEffect(() => {
+  useLayoutEffect(() => {
     const describe = (box: Box) => ({
       ...stage.camera.toScreen(box),
       name: view.trees[side].data.names[box.entry],

@@ -25,7 +25,6 @@ export function NodeDetails({ view, spot }: { view: View; spot: Spot }) {
   const partner = view.partnerOf(spot);
   const culprit = view.culpritAt(view.focusOn(0));
   const sides = partner ? [0, 1] : [side];
-  const trace = (way: string) => view.address.change({ trace: view.state("trace") === way ? undefined : way });
   return (
     <>
       <header class="node-head">
@@ -39,13 +38,13 @@ export function NodeDetails({ view, spot }: { view: View; spot: Spot }) {
               icon="upstream"
               label={t().upstream}
               pressed={view.state("trace") === "up"}
-              onClick={() => trace("up")}
+              onClick={() => view.toggleTrace("up")}
             />
             <IconButton
               icon="downstream"
               label={t().downstream}
               pressed={view.state("trace") === "down"}
-              onClick={() => trace("down")}
+              onClick={() => view.toggleTrace("down")}
             />
           </>
         )}

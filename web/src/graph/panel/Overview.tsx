@@ -1,5 +1,5 @@
 import { useMemo } from "preact/hooks";
-import { compact, count } from "../numbers";
+import { compact, count, duration } from "../numbers";
 import { t } from "../strings";
 import type { Report } from "../types";
 import { FORGOTTEN, type View } from "../view";
@@ -8,6 +8,7 @@ import { EntryList } from "./EntryList";
 import { Facts, Section, Sentences } from "./parts";
 
 const MOST_OPERATORS = 24;
+const MOST_SLOW = 8;
 
 export function Overview({ view }: { view: View }) {
   const { report, facts, operators, ends = [] } = view.sheet;
@@ -36,11 +37,10 @@ export function Overview({ view }: { view: View }) {
         </Section>
       )}
       <Section title={t().model}>
-        <Facts
-          rows={[...facts.map(([name, fact]) => [name[0].toUpperCase() + name.slice(1), fact] as const), ...sizes]}
-        />
+        <Facts rows={[...facts.map(([name, fact]) => [factTitle(name), fact] as const), ...sizes]} />
         <ShowFolded view={view} />
       </Section>
+      {!report && <Slowest view={view} />}
       {ends.length > 0 && (
         <Section title={t().inputsAndOutputs} closed={ends.length > 8}>
           <EntryList view={view} spots={ends.map(([entry]) => ({ side: 0, entry }))} notes={new Map(ends)} />
@@ -56,6 +56,28 @@ export function Overview({ view }: { view: View }) {
         ))}
       </Section>
     </>
+  );
+}
+
+function factTitle(name: string): string {
+  const titles: Record<string, string> = t().facts;
+  return Object.hasOwn(titles, name) ? titles[name] : name[0].toUpperCase() + name.slice(1);
+}
+
+function Slowest({ view }: { view: View }) {
+  const [tree] = view.trees;
+  const seconds = tree.column("time");
+  const slowest = useMemo(() => {
+    const timed = tree.data.overlays.time?.entries.filter((entry) => !tree.isGroup(entry)) ?? [];
+    return timed.sort((a, b) => seconds[b] - seconds[a]).slice(0, MOST_SLOW);
+  }, [tree]);
+  if (!slowest.length) return null;
+  const isTold = view.overlay.value.key === "time";
+  const notes = new Map(isTold ? [] : slowest.map((entry) => [entry, duration(seconds[entry])]));
+  return (
+    <Section title={t().slowest}>
+      <EntryList view={view} spots={slowest.map((entry) => ({ side: 0, entry }))} notes={notes} />
+    </Section>
   );
 }
 

@@ -1,5 +1,6 @@
 import { useState } from "preact/hooks";
 import { get, type Params, useLoad } from "../../shell/api";
+import { STATISTICS } from "../numbers";
 import { t } from "../strings";
 import type { Look, TensorRow } from "../types";
 import type { View } from "../view";
@@ -7,7 +8,6 @@ import { Facts } from "./parts";
 import { TensorLook } from "./TensorLook";
 
 const IN_HEAD = ["dtype", "shape"];
-const STATISTICS = ["Max", "Min", "Mean", "Norm"];
 const isBroken = (text = "") => /^-?(nan|inf)/i.test(text);
 
 interface Props {

@@ -1,5 +1,7 @@
 import type { ComponentChildren } from "preact";
 
+const MOST_WORDS = 12;
+
 export function Section({ title, children, closed }: { title: string; children: ComponentChildren; closed?: boolean }) {
   return (
     <details class="section" open={!closed}>
@@ -13,7 +15,7 @@ export function Facts({ rows }: { rows: (readonly [string, ComponentChildren])[]
   return (
     <dl class="facts">
       {rows.map(([name, value]) => (
-        <div key={name}>
+        <div key={name} class={typeof value === "string" && value.split(" ").length > MOST_WORDS ? "prose" : undefined}>
           <dt>{name}</dt>
           <dd>{value}</dd>
         </div>
