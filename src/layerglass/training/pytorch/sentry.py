@@ -19,7 +19,7 @@ from layerglass.errors import one_line
 from layerglass.files import write_atomically
 from layerglass.inputs.nesting import leaves, rebuilt
 from layerglass.runners.torch.state import preserved
-from layerglass.training.checkpoints import unwrapped
+from layerglass.training.holders import unwrapped
 from layerglass.training.payloads import as_array
 from layerglass.training.pytorch.hooks import Alone, Hook, is_overflowing, is_sharded, local
 from layerglass.training.pytorch.nonfinite import Origin, risky_operators, tensors_in, tracing
@@ -110,7 +110,7 @@ class Sentry:
             report |= {"operator": origin.operator, "layer": origin.layer}
         elif not self._calls:
             sentence = "the model is sharded or its call was not seen, so the operator is unknown"
-        return {"kind": "nonfinite", "evidence": f"{what}: {sentence}.", **report}
+        return {"evidence": f"{what}: {sentence}.", **report}
 
     def forget(self) -> None:
         self._calls.clear()
