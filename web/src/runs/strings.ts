@@ -38,7 +38,10 @@ export const t = strings({
       exploding_gradients: ["梯度爆炸", "裁剪梯度，降低学习率，或加入归一化。"],
       update_ratio_high: ["更新过大", "降低学习率。比值通常在 1e-3 左右。"],
       update_ratio_low: ["更新过小", "提高学习率。比值通常在 1e-3 左右。"],
-      unchanged_weights: ["权重从未改变", "确认优化器执行了更新且包含这些权重、没有被 detach() 切断，且其数据类型能表示更新量。"],
+      unchanged_weights: [
+        "权重从未改变",
+        "确认优化器执行了更新且包含这些权重、没有被 detach() 切断，且其数据类型能表示更新量。",
+      ],
       dead_activations: ["激活失活", "降低学习率，检查偏置，或改用 leaky ReLU 或 GELU。"],
       saturated_activations: ["激活饱和", "对该层的输入做归一化，或使用更小的初始权重。"],
       starved_loader: ["数据加载不足", "增大 num_workers，在轮次之间保留工作进程，或预先处理数据。"],
