@@ -49,9 +49,7 @@ def reader_for(model: Any) -> Reader:
         raise LayerglassError(f"{model}: no such file or folder; give a path, FILE.py:NAME or hf:NAME")
     formats = ", ".join(sorted(reader.name for reader in readers))
     if not isinstance(model, Path):
-        raise LayerglassError(
-            f"this {type(model).__name__} is not a model; give a path or a model of: {formats}"
-        )
+        raise LayerglassError(f"this {type(model).__name__} is not a model; give a path or a model of: {formats}")
     if head(model).startswith(b"version https://git-lfs"):
         raise LayerglassError(f"{model}: a Git LFS pointer, not the model; fetch it with git lfs pull")
     if head(model).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

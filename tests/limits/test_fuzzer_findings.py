@@ -50,6 +50,14 @@ def test_a_report_whose_culprit_has_a_field_of_another_type_is_refused(tmp_path,
         layerglass.Report.load(written(tmp_path / "report.json", stored))
 
 
+def test_a_report_with_named_axes_can_be_exported(tmp_path):
+    report = layerglass.Report.load(Path(__file__).parents[1] / "compare/report_v1.json")
+    for value in report.graph.values:
+        value.shape = ("batch", None, "length")
+    report.save(tmp_path / "report.vis")
+    assert layerglass.diff(tmp_path / "report.vis").verdict == report.verdict
+
+
 def test_a_checkpoint_with_a_number_beyond_floats_is_refused(tmp_path):
     write_state(tmp_path / "saved", {}, {"metrics": {"loss": HUGE}})
     with pytest.raises(LayerglassError, match="damaged"):

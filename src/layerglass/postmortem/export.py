@@ -11,7 +11,7 @@ from layerglass.errors import LayerglassError
 from layerglass.formats.calls import MODULE, OPERATOR, Call, Place, Slot
 from layerglass.formats.msprobe import writer
 from layerglass.formats.msprobe.writer import Marked
-from layerglass.graph import ABSENT, Graph
+from layerglass.graph import ABSENT, Graph, Shape
 from layerglass.postmortem.examination import CULPRIT, VOUCHED, Examination
 from layerglass.postmortem.outcome import Task
 from layerglass.postmortem.overflow import overflow_level
@@ -76,6 +76,12 @@ def _indexes(root: Call, status: Mapping[Call, str], partners: Mapping[Call, Cal
     return indexes
 
 
+def _sizes(shape: Shape | None) -> tuple[int, ...]:
+    """msprobe's shapes hold numbers only."""
+    sizes = tuple(size for size in shape or () if isinstance(size, int) and 0 <= size < 2**63)
+    return sizes if sizes == shape else ()
+
+
 def _tree(graph: Graph) -> tuple[Call, list[Call]]:
     """The root, and the call for each node. A module is called anew each time that the steps come back to it."""
     root = Call("", MODULE, "", "")
@@ -84,7 +90,7 @@ def _tree(graph: Graph) -> tuple[Call, list[Call]]:
 
     def slots(values: tuple[int, ...]) -> list[Slot]:
         known = [graph.values[value] for value in values if value != ABSENT]
-        return [Slot(str(i), v.dtype or "unknown", v.shape or ()) for i, v in enumerate(known)]  # type: ignore[arg-type]
+        return [Slot(str(i), v.dtype or "unknown", _sizes(v.shape)) for i, v in enumerate(known)]
 
     for index, node in enumerate(graph.nodes):
         for depth in range(1, len(node.scope) + 1):
