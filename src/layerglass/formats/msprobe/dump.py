@@ -11,8 +11,7 @@ from typing import Any
 from layerglass.errors import LayerglassError
 from layerglass.formats.calls import DEEPEST, GRADIENTS, MODULE, OPERATOR, Call, CallTree, Part, Place, Sides, Slot
 from layerglass.formats.contents import damaged
-from layerglass.formats.msprobe.names import ROOT, call_named, dtype_named, number, setting
-from layerglass.formats.msprobe.tensors import tensor_in
+from layerglass.formats.msprobe.names import ROOT, call_named, dtype_named, number, setting, tensor_in
 from layerglass.formats.recordings import levels_in
 from layerglass.limits import checked_shape, read_within
 

@@ -5,10 +5,14 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Call
 from layerglass.limits import checked_shape
+
+if TYPE_CHECKING:
+    from layerglass.arrays import Array
 
 ROOT = "DefaultModel"
 _DIRECTIONS = ("forward", "backward")
@@ -52,6 +56,18 @@ def dtype_named(name: str) -> str:
 @functools.lru_cache(maxsize=4096)
 def shape_written(text: str) -> tuple[int, ...]:
     return checked_shape(map(int, _SIZES.findall(text)))
+
+
+def tensor_in(folder: Path | None, name: Any) -> Callable[[], Array | None] | None:
+    """The reader of the tensor that a record names, if it names one."""
+    is_named = isinstance(name, str) and name not in ("", "-1")
+    return functools.partial(_read_tensor, folder, name) if folder and is_named else None
+
+
+def _read_tensor(folder: Path, name: str) -> Array | None:
+    from layerglass.formats.msprobe.tensors import read_tensor  # A graph is drawn without NumPy.
+
+    return read_tensor(folder, name)
 
 
 def number(field: Any) -> float | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import Raw
 
-from layerglass.formats.msprobe.names import number
+from layerglass.formats.msprobe.names import number, tensor_in
 from layerglass.formats.msprobe.stored import Slots, StoredGraph, StoredNode, slots_of
 
 STATISTICS = ("Max", "Min", "Mean", "Norm")
@@ -90,7 +90,6 @@ def _of_tensors(fields: Fields, other: Fields, folders: Sequence[Path]) -> Field
     import numpy as np
 
     from layerglass.arrays import widened
-    from layerglass.formats.msprobe.tensors import tensor_in
 
     loaders = [tensor_in(folder, slot.get("data_name")) for folder, slot in zip(folders, (fields, other), strict=True)]
     first, second = (load() if load else None for load in loaders)

@@ -7,7 +7,6 @@ import pickle
 import pickletools
 import zipfile
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +24,6 @@ _STORAGES = {
 }  # fmt: skip
 _MOST_REUSES = 16
 _NEWER_DTYPES = ("uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
-
-
-def tensor_in(folder: Path | None, name: Any) -> Callable[[], Array | None] | None:
-    """The reader of the tensor that a record names, if it names one."""
-    return partial(read_tensor, folder, name) if folder and isinstance(name, str) and name not in ("", "-1") else None
 
 
 def read_tensor(folder: Path, name: str) -> Array | None:

@@ -19,8 +19,7 @@ from msgspec import Raw, Struct
 from layerglass.errors import LayerglassError
 from layerglass.formats.calls import DEEPEST, GRADIENTS, MODULE, Call, CallTree, Part, Place, Sides, Slot
 from layerglass.formats.contents import damaged, map_file
-from layerglass.formats.msprobe.names import ROOT, call_named, dtype_named, number, setting, shape_written
-from layerglass.formats.msprobe.tensors import tensor_in
+from layerglass.formats.msprobe.names import ROOT, call_named, dtype_named, number, setting, shape_written, tensor_in
 from layerglass.formats.recordings import graphs_in
 from layerglass.limits import LARGEST_DOCUMENT, check_size
 

@@ -32,6 +32,9 @@ class SequenceTree(Tree):
         self, parent: int, items: Sequence[Item], call_of: Callable[[Item], Call], add: Callable[[int, Item], object]
     ) -> None:
         """Many numbered modules of one class in a row, as a deep model's layers are, go into one run."""
+        if len(items) < _SHORTEST_RUN:
+            self.add_all(parent, items, add)
+            return
 
         def family(item: Item) -> object:
             call = call_of(item)
@@ -46,9 +49,6 @@ class SequenceTree(Tree):
             name = f"{first.module}–{(last.module or '').rpartition('.')[2]}"
             self.add_all(self.add(parent, "run", name, first.op, subject=len(stretch)), stretch, add)
 
-        if len(items) < _SHORTEST_RUN:
-            self.add_all(parent, items, add)
-            return
         stretches: list[list[Item]] = []
         for key, alike in itertools.groupby(items, family):
             together = list(alike)

@@ -8,10 +8,9 @@ from typing import Any
 
 from layerglass.errors import LayerglassError
 from layerglass.formats.calls import DEEPEST, Call
-from layerglass.formats.msprobe.names import call_named, dtype_named, number
+from layerglass.formats.msprobe.names import call_named, dtype_named, number, tensor_in
 from layerglass.formats.msprobe.scoring import ERROR_FIELDS
 from layerglass.formats.msprobe.stored import StoredNode, StoredSide, decoded, slots_of
-from layerglass.formats.msprobe.tensors import tensor_in
 from layerglass.server.graphs.calls import SequenceTree
 from layerglass.server.graphs.overlays import OVERFLOWS
 from layerglass.server.graphs.tree import ROOT, Tensor
