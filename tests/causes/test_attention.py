@@ -102,3 +102,11 @@ def test_positions_that_start_again_after_a_cache():
     (culprit,) = layerglass.diff(Positions(False), Positions(True), inputs).culprits
     assert culprit.cause.details == {"shift": -9}
     assert "cache" in culprit.explanation
+
+
+def test_a_cache_that_takes_in_the_wrong_tensor_is_not_the_fault_of_the_layer_that_made_it():
+    def caching(part):
+        return lambda m, x: torch.cat((heads(x), heads((m.a(x), m.b(x))[part])), 2).flatten(1).view(2, 20, 32)
+
+    (culprit,) = layerglass.diff(*Fault("wrong-input", "", caching(0), caching(1)).models()).culprits
+    assert (culprit.module, culprit.operator, culprit.cause.kind) == ("1", "cat", "wrong-input")

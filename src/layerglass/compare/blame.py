@@ -89,7 +89,7 @@ def blame(replay: Replay, origin: Origin) -> Finding:
         finding.region = [finding.step]
         finding.explanation = _describe_weight(replay, origin, finding.step)
     elif working or (region and not own_work):
-        finding.step = _likeliest(replay, own_steps, working) if working else region[0]
+        finding.step = _likeliest(replay, own_steps, working) if working else _wrong_move(replay, own_steps, region)
         finding.explanation = _describe_result(replay, origin, finding.step, working, bool(own_work))
     elif (idle := _changes_nothing(replay, twin)) is not None:
         finding.step, finding.region = idle, [idle]
@@ -160,6 +160,16 @@ def _likeliest(replay: Replay, own_steps: list[int], working: list[int]) -> int:
         return min(working, key=lambda step: len(suspect.steps[step].scope))
     unlike = [step for step in working if _plain(suspect.steps[step].op) not in operators]
     return (unlike or working)[0]
+
+
+def _wrong_move(replay: Replay, own_steps: list[int], region: list[int]) -> int:
+    """The first step; but if that only passes on another right tensor than the golden's, the one that takes it in."""
+    golden, suspect = replay.golden, replay.suspect
+    roots = {replay.anchors[read].twin for step in own_steps for read in golden.reads[step] if read in replay.anchors}
+    if not any(read in replay.taken and read not in roots for read in suspect.reads[region[0]]):
+        return region[0]
+    joining = (step for step in region if sum(suspect.signal[read] for read in suspect.reads[step]) > 1)
+    return next(joining, region[0])
 
 
 def _plain(op: str) -> str:
