@@ -1,10 +1,13 @@
+import types
+
+import accelerate
 import lightning
 import pytest
 import torch
 import transformers
 from torch.utils.data import DataLoader
 
-from layerglass import read_run
+from layerglass import read_run, watch
 from layerglass.integrations import lightning as for_lightning
 from layerglass.integrations import transformers as for_transformers
 from layerglass.training import CheckpointListener, ProfileListener, UIListener, list_checkpoints
@@ -47,6 +50,21 @@ def test_the_hugging_face_trainer(tmp_path, caplog):
     assert "update_ratio/classifier.weight" in log.tags()
     assert ("classifier",) in {node.scope for node in log.graph().nodes}
     assert "layerglass" not in {record.name for record in caplog.records}
+
+
+def test_a_ranks_share_of_the_trainers_loss_is_scaled_to_the_whole(tmp_path):
+    class Halved(torch.nn.Linear):
+        def forward(self, x, num_items_in_batch):
+            return {"loss": 0 * super().forward(x).sum() + 3 * len(x) / num_items_in_batch}
+
+    model, callback = Halved(1, 1), for_transformers.LayerglassCallback(tmp_path, [UIListener(graph=False)])
+    arguments = types.SimpleNamespace(world_size=2, average_tokens_across_devices=True, to_dict=dict)
+    event = arguments, transformers.TrainerState(), None
+    callback.on_train_begin(*event, model=model, optimizer=None)
+    model(torch.ones(4, 1), num_items_in_batch=8)
+    callback.on_step_end(*event)
+    callback.on_train_end(*event)
+    assert read_run(tmp_path).scalar("loss")[1].tolist() == [3]
 
 
 class Regression(lightning.LightningModule):
@@ -95,3 +113,17 @@ def test_lightning(tmp_path, caplog):
     with pytest.raises(ValueError, match="a bad batch"):
         fit(tmp_path / "bad", Regression(fail_at=3))
     assert read_run(tmp_path / "bad").status == "failed"
+
+
+def test_a_loop_of_ones_own_under_accelerate(tmp_path):
+    model, accelerator = torch.nn.Linear(3, 1), accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+    optimizer, loader = torch.optim.Adam(model.parameters()), DataLoader(torch.randn(32, 3), 8)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    with watch(model, optimizer, tmp_path, [UIListener(), CheckpointListener()]) as training:
+        for x in training.batches(loader):
+            with accelerator.accumulate(model):
+                accelerator.backward(loss := model(x).square().mean())
+                optimizer.step(), optimizer.zero_grad()
+            training.step(loss)
+    assert read_run(tmp_path).steps("update_ratio/weight").tolist() == [2]
+    assert list_checkpoints(tmp_path)[-1].state()["optimizer"]["state"][0]["step"] == 2

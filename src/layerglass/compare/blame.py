@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layerglass.arrays import is_numeric, roundoff, widened
+from layerglass.arrays import LARGEST_FLOAT16, is_numeric, roundoff, widened
 from layerglass.compare.distance import gain, norm, relative_error
 from layerglass.compare.judge import FLOAT32_FLOOR
 from layerglass.compare.narrowing import Origin, is_transposed
@@ -19,10 +19,9 @@ from layerglass.compare.repair import Join
 from layerglass.compare.replay import Replay
 from layerglass.compare.trace import CONVERSIONS, Trace, common_scope
 from layerglass.graph import ABSENT
-from layerglass.report.wording import percent
+from layerglass.report.wording import percent, some
 from layerglass.runners.execution import Kind, StepError
 
-_FLOAT16_LIMIT = 65504
 _MOST_COMPARED = 60
 _SWAP = re.compile("transpose|permute|t", re.IGNORECASE)
 _LOOKUP = re.compile("gather|embedding|index", re.IGNORECASE)
@@ -90,17 +89,17 @@ def blame(replay: Replay, origin: Origin) -> Finding:
         finding.region = [finding.step]
         finding.explanation = _describe_weight(replay, origin, finding.step)
     elif working or (region and not own_work):
-        finding.step = _likeliest(replay, own_steps, working) if working else region[0]
+        finding.step = _likeliest(replay, own_steps, working) if working else _wrong_move(replay, own_steps, region)
         finding.explanation = _describe_result(replay, origin, finding.step, working, bool(own_work))
     elif (idle := _changes_nothing(replay, twin)) is not None:
         finding.step, finding.region = idle, [idle]
-        applied = _listed([golden.steps[step].op for step in own_work] or ["rearrangement"])
+        applied = some([golden.steps[step].op for step in own_work] or ["rearrangement"], 3)
         finding.explanation = f"{suspect.steps[idle].op} leaves its input as it is, where the golden applies {applied}."
     else:
         finding.step, scope = _omission(replay, own_work, twin)
         finding.omits = True
         finding.region = [finding.step]
-        lacking = _listed([golden.steps[step].op for step in own_work] or ["rearrangement"])
+        lacking = some([golden.steps[step].op for step in own_work] or ["rearrangement"], 3)
         if len(own_work) > 3 and (module := common_scope(golden.steps[step].scope for step in own_work)):
             lacking += f" in {'.'.join(module)},"
         side = "after" if finding.step <= suspect.producer[twin] else "before"
@@ -161,6 +160,16 @@ def _likeliest(replay: Replay, own_steps: list[int], working: list[int]) -> int:
         return min(working, key=lambda step: len(suspect.steps[step].scope))
     unlike = [step for step in working if _plain(suspect.steps[step].op) not in operators]
     return (unlike or working)[0]
+
+
+def _wrong_move(replay: Replay, own_steps: list[int], region: list[int]) -> int:
+    """The first step; but if that only passes on another right tensor than the golden's, the one that takes it in."""
+    golden, suspect = replay.golden, replay.suspect
+    roots = {replay.anchors[read].twin for step in own_steps for read in golden.reads[step] if read in replay.anchors}
+    if not any(read in replay.taken and read not in roots for read in suspect.reads[region[0]]):
+        return region[0]
+    joining = (step for step in region if sum(suspect.signal[read] for read in suspect.reads[step]) > 1)
+    return next(joining, region[0])
 
 
 def _plain(op: str) -> str:
@@ -257,8 +266,8 @@ def _describe_breakage(suspect: Trace, step: int) -> str:
             inputs: list[Any] = [suspect.tensor(value) if value != ABSENT else None for value in node.inputs]
             wide = suspect.take(step, inputs, exact=True)[node.outputs.index(made)]
             largest = float(np.abs(wide[np.isfinite(wide)]).max(initial=0))
-            if largest > _FLOAT16_LIMIT:
-                return f"{node.op} overflows float16 in {share}: they reach {largest:.3g}, past {_FLOAT16_LIMIT}."
+            if largest > LARGEST_FLOAT16:
+                return f"{node.op} overflows float16 in {share}: they reach {largest:.3g}, past {LARGEST_FLOAT16}."
     return f"{node.op} is the first to make {what}, in {share}, where the golden's are finite."
 
 
@@ -305,7 +314,3 @@ def _factor(own: Any, theirs: Any) -> str:
     if math.isfinite(error) and own.size > 1 and relative_error(widened(own) * factor, theirs) < error / 5:
         return f"by a factor of {factor:.{max(3, 2 - math.floor(math.log10(abs(factor - 1) or 1)))}g}"
     return ""
-
-
-def _listed(ops: list[str]) -> str:
-    return ", ".join(ops[:3]) + (f" and {len(ops) - 3} more" if len(ops) > 3 else "")
