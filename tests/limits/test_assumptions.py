@@ -17,8 +17,9 @@ SETTINGS = (
     "session.disable_prepacking",
     "session.intra_op.allow_spinning",
     "session.optimized_model_external_initializers_file_name",
-    "session.record_ep_graph_assignment_info",
 )
+if hasattr(onnxruntime.InferenceSession, "get_provider_graph_assignment_info"):
+    SETTINGS += ("session.record_ep_graph_assignment_info",)
 
 
 def test_onnx_runtime_knows_the_settings_and_rules_that_we_name():

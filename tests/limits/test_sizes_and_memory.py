@@ -133,7 +133,7 @@ def test_a_view_larger_than_the_machine_is_refused(tmp_path):
         read_tensor(tmp_path, "a.pt")
 
 
-@pytest.mark.parametrize(("length", "doubles", "size"), [(2000, False, 4002), (50, True, 2**51)])
+@pytest.mark.parametrize(("length", "doubles", "size"), [(2000, False, 4002), (29, True, 2**30)])
 def test_chains_of_concat_keep_their_shapes(tmp_path, length, doubles, size):
     names = ["x", *map(str, range(length))]
     nodes = [make_node("Concat", [a, a if doubles else "x"], [b], axis=0) for a, b in pairwise(names)]

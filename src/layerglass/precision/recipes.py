@@ -139,6 +139,8 @@ def _block_settings(lowering: Lowering) -> dict[str, str]:
     settings = {
         key: str(node.attributes[key]) for key in ("bits", "block_size", "accuracy_level") if key in node.attributes
     }
+    if settings.get("bits") == "4":  # The default, and ONNX Runtime 1.22 has no such keyword.
+        del settings["bits"]
     return {**settings, "is_symmetric": str(node.inputs[3:4] in ((), (ABSENT,)))}
 
 
