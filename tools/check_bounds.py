@@ -28,7 +28,8 @@ def lowest() -> list[str]:
 def main(folder: str, *arguments: str) -> int:
     venv.create(folder, with_pip=True)
     programs = Path(folder).absolute() / ("Scripts" if os.name == "nt" else "bin")
-    subprocess.run([programs / "pip", "install", "--quiet", "--editable", f"{ROOT}[test]", *lowest()], check=True)
+    pins = [*lowest(), "setuptools<81"]  # The TensorBoard that goes with this protobuf imports pkg_resources.
+    subprocess.run([programs / "pip", "install", "--quiet", "--editable", f"{ROOT}[test]", *pins], check=True)
     return subprocess.run([programs / "python", "-m", "pytest", "-q", *arguments], cwd=ROOT).returncode
 
 

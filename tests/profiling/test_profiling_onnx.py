@@ -1,4 +1,5 @@
 import json
+from importlib.metadata import version
 
 import numpy as np
 import onnx
@@ -58,7 +59,10 @@ def test_the_large_product_is_the_slowest_layer_and_memory_is_known(tmp_path):
     profile = layerglass.profile(zoo.export(model, {"x": torch.ones(512, 8)}, tmp_path / "model.onnx"), steps=5)
     assert max(profile.modules, key=lambda row: row.self_seconds).module == "4"
     assert (rows(profile)["4"].bytes, rows(profile)["4"].weight_bytes) == (512 * 2048 * 4, 2049 * 2048 * 4)
-    assert 2 * 512 * 2048 * 4 <= profile.peak_bytes < 5 * 512 * 2048 * 4
+    if version("onnxruntime").startswith("1.22."):  # Our lower bound, whose profiler does not follow memory.
+        assert profile.peak_bytes is None
+    else:
+        assert 2 * 512 * 2048 * 4 <= profile.peak_bytes < 5 * 512 * 2048 * 4
 
 
 def pairs(comparison):

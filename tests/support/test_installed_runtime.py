@@ -79,6 +79,7 @@ def test_the_runtime_has_the_last_word_on_its_own_operators(run):
 
 
 @pytest.mark.skipif("AzureExecutionProvider" not in ort.get_available_providers(), reason="needs a second provider")
+@pytest.mark.skipif(not hasattr(ort.InferenceSession, "get_provider_graph_assignment_info"), reason="it does not tell")
 def test_what_a_provider_leaves_to_the_cpu_is_unsupported(run):
     result = run(model("(float[4] x) => (float[4] y) { [named] a = Tanh(x) y = Neg(a) }"), "--target", "ort:azure")
     assert result.column("details") == ["AzureExecutionProvider leaves it to the CPU."] * 2
