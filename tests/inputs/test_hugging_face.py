@@ -73,6 +73,7 @@ def export_with_cache(model, path):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(transformers.__version__ < "5", reason="its masks cannot be traced for the export")
 def test_a_decoder_against_its_export_with_a_cache(llama, tmp_path):
     model, folder = llama
     texts = ("--text", "which layer is wrong", "--text", "über layer")

@@ -42,7 +42,8 @@ def test_the_hugging_face_trainer(tmp_path, caplog):
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
     resumed.evaluate(metric_key_prefix="test")
     log = read_run(tmp_path)
-    assert log.scalar("loss")[1] == pytest.approx([row["loss"] for row in resumed.state.log_history if "loss" in row])
+    logged = [row["loss"] for row in resumed.state.log_history if "loss" in row]
+    assert log.scalar("loss")[1] == pytest.approx(logged, abs=6e-5)  # transformers 4 rounds them to four places.
     assert (log.status, log.steps("eval/loss").tolist(), log.steps("test/loss").tolist()) == ("finished", [3, 6], [6])
     assert (log.lineage["resumed_from"]["step"], log.lineage["dataset"]["size"]) == (3, 24)
     assert (log.config["hub_token"], list_checkpoints(tmp_path)[-1].step) == ("***", 6)

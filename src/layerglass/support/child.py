@@ -42,10 +42,13 @@ def schema(domain: str, op: str, opset: int) -> tuple[Any, ...] | None:
     if not defs.has_schema(op, opset, domain):
         return None
     found = defs.get_schema(op, opset, domain)
-    inputs, outputs = (
-        [(port.name, port.type_str, list(port.types), port.option.name, port.is_homogeneous) for port in side]
-        for side in (found.inputs, found.outputs)
-    )
+    allowed = {rule.type_param_str: list(rule.allowed_type_strs) for rule in found.type_constraints}
+
+    def described(port: Any) -> tuple[Any, ...]:
+        types = allowed.get(port.type_str, [port.type_str])  # `port.types` raises in onnx 1.20.
+        return port.name, port.type_str, types, port.option.name, port.is_homogeneous
+
+    inputs, outputs = (list(map(described, side)) for side in (found.inputs, found.outputs))
     expands = found.has_function or found.has_context_dependent_function
     return found.since_version, found.deprecated, expands, inputs, outputs
 
