@@ -97,6 +97,26 @@ def test_a_database_with_a_nameless_node_is_refused(tmp_path):
             read(path)
 
 
+def test_a_number_in_place_of_a_databases_colours_is_left_out(tmp_path):
+    written(tmp_path / "dump.json", {"data": {"Torch.relu.0.forward": {}}})
+    layerglass.diff(tmp_path, tmp_path).save(path := tmp_path / "both.vis.db")
+    with closing(sqlite3.connect(path)) as database:
+        database.executescript(
+            "DROP TABLE tb_config; CREATE TABLE tb_config AS SELECT '' task, 3 node_colors, 4 tool_tip"
+        )
+    assert read_stored(path, Place(0, 0)).bands() == []
+
+
+def test_profiles_with_a_name_that_is_no_valid_text_can_be_compared():
+    import torch
+
+    from layerglass.profiling.comparison import compare_profiles
+
+    profile = layerglass.profile(torch.nn.ReLU(), {"input": torch.ones(2)}, steps=1)
+    object.__setattr__(profile, "model", "\udce9.py")
+    assert "\\udce9.py" in json.dumps(compare_profiles(profile, profile).to_dict())
+
+
 def test_a_profile_with_a_number_beyond_floats_is_refused(tmp_path):
     path = written(tmp_path / "profile.json", {"format": "layerglass-profile", "version": 1, "peak_bytes": HUGE})
     with pytest.raises(LayerglassError, match="over 64 bits"):
@@ -160,8 +180,9 @@ def test_a_fact_that_only_has_the_name_of_one_of_ours_is_kept_as_a_note(tmp_path
     assert (run.lineage[f"{name}_note"], run.pipeline()) == (fact, None)
 
 
-def test_a_logged_tensor_without_bytes_is_refused(tmp_path):
-    rows = ["tensor", "t", 0, 1.0, math.nan, b""]
+@pytest.mark.parametrize("content", [b"", b"\x93NUMPY\1\0\2\0{\n"])
+def test_a_logged_tensor_without_a_whole_header_is_refused(tmp_path, content):
+    rows = ["tensor", "t", 0, 1.0, math.nan, content]
     (tmp_path / "layerglass.1.rank0.a.arrows").write_bytes(native.header() + native.encode(rows))
     with pytest.raises(LayerglassError, match="the tensor at byte"):
         layerglass.read_run(tmp_path).entry("t", "tensor")

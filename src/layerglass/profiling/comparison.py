@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -55,7 +56,8 @@ class Comparison(Displayed):
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        return msgspec.json.decode(msgspec.json.encode(self))
+        # msgspec's own encoder takes no lone surrogate, which a file's name may hold.
+        return json.loads(json.dumps(msgspec.to_builtins(self)), parse_constant=lambda _: None)
 
     def __str__(self) -> str:
         from layerglass.profiling.text import comparison_text

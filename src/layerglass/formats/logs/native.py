@@ -97,7 +97,10 @@ def load(file: BinaryIO, place: int, position: int, kind: str) -> Any:
     except _MALFORMED as error:
         raise ValueError("the batch has changed since the file was read") from error
     if kind == "tensor":
-        return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+        try:
+            return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+        except Exception as error:  # NumPy reads the header as Python source, which can fail in many ways.
+            raise ValueError("it is not a NumPy array") from error
     if kind == "text":
         return data.decode(errors="replace")
     if kind == "image":  # A PNG file has its size at a fixed place.

@@ -106,7 +106,7 @@ def decoded(text: Raw | str | None) -> Any:
     """None where a field is empty or no JSON."""
     try:
         return json.loads(bytes(text) if isinstance(text, Raw) else text or "")
-    except (ValueError, RecursionError):
+    except (ValueError, TypeError, RecursionError):  # A database's cell may hold a number.
         return None
 
 
