@@ -115,3 +115,15 @@ def test_an_integer_division_by_zero_is_an_error_and_no_crash(tmp_path, op):
     model = zoo.write_onnx(tmp_path / "m.onnx", f"g (int64[2] a, int64[2] b) => (int64[2] y) {{ y = {op}(a, b) }}")
     with pytest.raises(layerglass.LayerglassError, match="integer division by zero"):
         layerglass.diff(model, model, {"a": np.array([4, 6]), "b": np.array([2, 0])})
+
+
+def test_a_size_that_is_drawn_at_random_is_no_difference_in_shape(tmp_path):
+    text = """g (float[4, 8] x) => (float[?, 8] y) {
+        h = MatMul(x, w)
+        draw = RandomUniform <shape = [4], seed = CHOICE> ()
+        kept = Greater(draw, half)
+        rows = Compress <axis = 0> (h, kept)
+        y = MatMul(rows, v)
+    }"""
+    report = layerglass.diff(*pair(tmp_path, text, "1.0", "70000.0", half=np.float32(0.5)), X)
+    assert (report.verdict, len(report.notes)) == ("match", 1), str(report)

@@ -183,3 +183,9 @@ def test_every_caffe_and_tensorflow_sample_has_a_row_for_each_operator(run):
         counts = [*listed.ops.items(), *listed.function_ops.items()]
         expected = sum(count for op, count in counts if op not in ("Const", "Placeholder", "Input"))
         assert len(run(path).verdicts) == expected, path
+
+
+@pytest.mark.parametrize("named", [[], ["a.onnx", "-gm", "b.onnx"]])
+def test_it_takes_exactly_one_model(named, tmp_path):
+    with pytest.raises(layerglass.LayerglassError, match="name one model"):
+        command.main([*named, "-o", str(tmp_path)], standalone_mode=False)

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from layerglass.cli._options import examples
+from layerglass.errors import LayerglassError
 
 _TARGETS = (
     "An Ascend chip, tensorrt, tensorrt-10.1, cuda, directml, coreml, coreml-neuralnetwork, nnapi, qnn, cann, cpu, "
@@ -17,12 +18,13 @@ _TARGETS = (
 )
 
 _EXAMPLES = examples(
-    "analyze -gm model.onnx -o out -soc Ascend310P3", "analyze -gm model.onnx -o out --target tensorrt --target coreml"
+    "analyze -gm model.onnx -o out -soc Ascend310P3", "analyze model.onnx -o out --target tensorrt --target coreml"
 )
 
 
 @click.command("analyze", epilog=_EXAMPLES)
-@click.option("-gm", "--golden-model", "model", required=True, metavar="MODEL", help="ONNX, Caffe or TensorFlow.")
+@click.argument("model", required=False)
+@click.option("-gm", "--golden-model", metavar="MODEL", help="The model, as msit names it.")
 @click.option("-o", "--output", required=True, metavar="FOLDER", help="Gets result.csv. It is created if need be.")
 @click.option("--framework", type=click.Choice(["0", "3", "5"]), help="0 Caffe, 3 TensorFlow, 5 ONNX. Optional.")
 @click.option(
@@ -42,15 +44,30 @@ _EXAMPLES = examples(
 @click.option("--strict", is_flag=True, help="Exit with 1 if an operator is unsupported.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document instead of the report.")
 @click.option("--view", is_flag=True, help="Open the graph in the viewer, coloured by support.")
-def command(output: str, framework: str | None, strict: bool, as_json: bool, view: bool, **options: Any) -> None:
-    """Tell which of a model's operators a chip or a runtime supports."""
+def command(
+    model: str | None,
+    golden_model: str | None,
+    output: str,
+    framework: str | None,
+    strict: bool,
+    as_json: bool,
+    view: bool,
+    **options: Any,
+) -> None:
+    """Tell which of a model's operators a chip or a runtime supports.
+
+    MODEL is an ONNX, Caffe or TensorFlow model.
+    """
     from layerglass.files import to_json
     from layerglass.support import analyze
     from layerglass.support.analysis import check_folder
 
+    named = [name for name in (model, golden_model) if name is not None]
+    if len(named) != 1:
+        raise LayerglassError("name one model, as MODEL or with -gm")
     check_folder(Path(output))  # Before a compilation, which can take many minutes.
     with contextlib.redirect_stdout(sys.stderr):  # acl prints as it loads.
-        analysis = analyze(framework=None if framework is None else int(framework), **options)
+        analysis = analyze(named[0], framework=None if framework is None else int(framework), **options)
     written = analysis.save(output)
     click.echo(to_json(analysis.to_dict()) if as_json else f"{analysis}\n")
     click.echo(f"Wrote {', '.join(map(click.format_filename, written))}", err=True)

@@ -137,7 +137,7 @@ class _Diagnosis:
             self._options.progress("Running the suspect with its faults mended", 0, 0)
             prover = Prover(ledger, evidence, expected, padding)
             culprits, proof = prover.prove(culprits, error, written_error or 0.0)
-        self._notes += [] if unrelated else pairing_notes(*self._outputs, ledger.pairs)
+        self._notes += [] if unrelated else pairing_notes(expected or self._outputs[0], self._outputs[1], ledger.pairs)
         verdict, headline = decide(ledger, evidence, culprits, error, each, proof)
         report = Report(
             verdict=verdict,
