@@ -163,6 +163,11 @@ def launched(browser: Browser, tool: Tool, file: Path, limit: float) -> Iterator
             context.close()
 
 
+def launch_time(browser: Browser, tool: Tool, file: Path, limit: float) -> float:
+    with launched(browser, tool, file, limit) as (_, seconds):
+        return seconds or limit
+
+
 def is_listening(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
@@ -234,6 +239,11 @@ def rows(
         with launched(browser, tool, file, limit) as (page, theirs[tool.name]):
             if theirs[tool.name]:
                 photograph(page, tool)
+    if case == "minilm" and all(theirs.values()):  # One launch of under a second says little, so all take turns.
+        tools = [LAYERGLASS, *peers(options.peers)]
+        turns = [[ours, *theirs.values()], *([launch_time(browser, t, file, limit) for t in tools] for _ in range(4))]
+        ours, *medians = map(statistics.median, zip(*turns, strict=True))
+        theirs = dict(zip(theirs, medians, strict=True))
     told = ", ".join(f"{name} {f'{s:.1f}' if s else f'over {limit:.0f}'} s" for name, s in theirs.items())
     ratio = min(seconds or limit for seconds in theirs.values()) / ours
     verdict = f" ({judged:.1f} s to the verdict)" * (case == "vis")

@@ -16,7 +16,8 @@ from layerglass.runners.torch.tensors import name_of, to_array
 
 _WIDE = (torch.float32, torch.float64)
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
-_CHUNK = 1 << 16
+_SMALL = 1 << 16
+_PIECE = 1 << 19
 
 
 class Values:
@@ -75,7 +76,8 @@ class Values:
         if tensor.dtype not in _WIDE:
             tensor = tensor.float()
         if tensor.is_cpu:
-            return _on_the_host(tensor.numpy(force=True).ravel("K"))
+            flat = tensor.numpy(force=True).ravel("K")
+            return _of_small(flat) if flat.size <= _SMALL else _of_large(torch.from_numpy(flat))
         # Reading a result would make the host wait for the device, so all are read together later.
         low, high = torch.aminmax(tensor)
         found: list[Any] = [0.0] * 4
@@ -90,27 +92,32 @@ class Values:
                 found[:] = row
 
 
-def _on_the_host(flat: Any) -> list[float]:
-    """A piece at a time, so that the four passes find it in the cache and the sums stay accurate.
-
-    `dot`, `argmax` and `argmin` go straight to their loops. `sum`, `max` and `min` take four times as long to start.
-    """
-    high, low, total, squares = -math.inf, math.inf, 0.0, 0.0
-    ones = _ones(flat.dtype)
+def _of_small(flat: Any) -> list[float]:
+    """`dot`, `argmax` and `argmin` go straight to their loops. `sum`, `max` and `min` take longer to start."""
     with np.errstate(all="ignore"):
-        for start in range(0, flat.size, _CHUNK):
-            piece = flat[start : start + _CHUNK]
-            squares += float(piece.dot(piece))
-            if math.isnan(squares):  # Only a NaN gives that, since no square is negative.
-                return [math.nan] * 4
-            high, low = max(high, piece.item(piece.argmax())), min(low, piece.item(piece.argmin()))
-            total += float(piece.dot(ones[: piece.size]))
-    return [high, low, total / flat.size, math.sqrt(squares)]
+        squares = float(flat.dot(flat))
+        if math.isnan(squares):  # Only a NaN gives that, since no square is negative.
+            return [math.nan] * 4
+        total = float(flat.dot(_ones(flat.dtype)[: flat.size]))
+    return [flat.item(flat.argmax()), flat.item(flat.argmin()), total / flat.size, math.sqrt(squares)]
+
+
+def _of_large(flat: torch.Tensor) -> list[float]:
+    """On PyTorch's threads. A piece at a time, so that the passes find it in the cache and the sums stay accurate."""
+    high, low, total, squares = -math.inf, math.inf, 0.0, 0.0
+    for piece in flat.split(_PIECE) if len(flat) > _PIECE else (flat,):
+        least, most = torch.aminmax(piece)
+        if math.isnan(greatest := most.item()):
+            return [math.nan] * 4
+        high, low = max(high, greatest), min(low, least.item())
+        total += piece.sum().item()
+        squares += piece.dot(piece).item()
+    return [high, low, total / len(flat), math.sqrt(squares)]
 
 
 @functools.cache
 def _ones(dtype: Any) -> Any:
-    return np.ones(_CHUNK, dtype)
+    return np.ones(_SMALL, dtype)
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
