@@ -29,6 +29,25 @@ def test_it_listens_without_flask_and_draws_a_model_without_numpy(model, request
     subprocess.run([sys.executable, "-c", FIRST_PICTURE, model], cwd=request.path.parent, check=True, timeout=120)
 
 
+SIGNALLED_IN_A_FINALIZER = """
+import signal, sys, weakref
+from layerglass.cli import main
+from layerglass.server.viewer import Viewer
+
+# Python drops what a finalizer raises, and every import ends with one.
+Viewer.open_browser = lambda viewer: weakref.finalize(set(), signal.raise_signal, signal.Signals[sys.argv[2]])
+main(["view", sys.argv[1]])
+"""
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_a_signal_during_the_start_stops_it(model, name):
+    ended = subprocess.run(
+        [sys.executable, "-c", SIGNALLED_IN_A_FINALIZER, model, name], capture_output=True, text=True, timeout=30
+    )
+    assert (ended.returncode, "Traceback" in ended.stderr) == (0, False)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16", "float64", "int64", "int32", "int8", "uint8", "bool"])
 def test_a_literal_is_the_same_as_its_array_however_it_is_stored(tmp_path, dtype):
     arrays = [

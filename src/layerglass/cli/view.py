@@ -7,6 +7,8 @@ import gc
 import os
 import signal
 import sys
+import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import click
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from layerglass.server.viewer import Viewer
 
 _QUICK_FAILURE = 0.3  # Seconds. Most bad files fail sooner, and then no browser opens for nothing.
+_SIGNAL_POLL = 0.1
 _OBJECTS_PER_COLLECTION = 100_000  # A large graph is millions of objects, and a visit to all holds up a request.
 
 _EXAMPLES = examples("view model.onnx", "view report.json runs/sweep --no-browser")
@@ -61,16 +64,28 @@ def show_until_stopped(*models: object, quiet_stdout: bool) -> None:
 
 def _serve(viewer: Viewer, browser: bool = True, quiet_stdout: bool = False) -> None:
     """Print the link, and go on until Ctrl+C."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.setswitchinterval(0.0005)  # The page is served while a model is being read.
     gc.set_threshold(_OBJECTS_PER_COLLECTION, 100, 100)
-    with viewer, contextlib.suppress(KeyboardInterrupt):
+    with viewer, _stop_signals() as received:
         click.echo(viewer.url, err=quiet_stdout)
         if browser:
-            viewer._check_file(_QUICK_FAILURE)
+            viewer._has_read(_QUICK_FAILURE)
             viewer.open_browser()
-        viewer._check_file()
+        while not viewer._has_read(_SIGNAL_POLL):
+            if received:
+                return
         gc.freeze()  # The first collection would visit every node, just as the page asks for them.
         gc.enable()
         click.echo("Press Ctrl+C to stop the viewer.", err=True)
-        viewer.wait()
+        while not received:
+            time.sleep(_SIGNAL_POLL)
+
+
+@contextlib.contextmanager
+def _stop_signals() -> Iterator[list[int]]:
+    """They are noted, not raised: an exception that lands in an import can be lost, or leave the import lock held."""
+    received: list[int] = []
+    with contextlib.ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            stack.callback(signal.signal, number, signal.signal(number, lambda number, _: received.append(number)))
+        yield received

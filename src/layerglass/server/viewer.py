@@ -59,11 +59,13 @@ class Viewer:
 
             threading.Thread(target=webbrowser.open, args=[self.url], daemon=True).start()
 
-    def _check_file(self, seconds: float | None = None) -> None:
-        """Raise if the one file that was named has turned out to be unreadable by then."""
+    def _has_read(self, seconds: float) -> bool:
+        """Whether the one file that was named is read by then. It raises if the file is unreadable."""
         self._reader.join(seconds)
+        done = not self._reader.is_alive()
         if self._library.early_failure:
             raise self._library.early_failure
+        return done
 
     def wait(self) -> None:
         """Block until the viewer is stopped."""
