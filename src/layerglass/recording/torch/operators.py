@@ -19,6 +19,7 @@ from layerglass.recording.torch.values import Values, storage_of
 from layerglass.recording.writer import StepWriter
 from layerglass.runners.torch.kernels import Operator, describe, results_of, tensors_in
 from layerglass.runners.torch.memory import Memory, Window
+from layerglass.runners.torch.precision import uses_tf32
 from layerglass.runners.torch.tensors import name_of
 
 Where = Callable[[], dict[str, Any] | None]
@@ -26,7 +27,6 @@ Where = Callable[[], dict[str, Any] | None]
 
 _ALIASES = ("detach", "alias", "lift_fresh", "as_strided", "as_strided_", "set_", "resize_", "record_stream")
 _ALLOCATIONS = ("empty", "new_empty")
-_MATRIX_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 _PLAIN, _SEQUENCES, _INTEGERS = (int, float, str), (list, tuple), {int}
 
 
@@ -120,15 +120,12 @@ class _Traits:
     gives_views: bool
     has_scratch: bool
     """Beside its results it gives a workspace or a seed, most of whose bytes are leftovers."""
-    tf32_setting: Any
-    """Its `allow_tf32` decides for this operator on CUDA."""
 
 
 @functools.cache
 def _traits(function: Any) -> _Traits:
     operator, domain = describe(function), function.namespace
     name = operator.name
-    multiplies = torch.backends.cuda.matmul if name in _MATRIX_PRODUCTS or "attention" in name else None
     return _Traits(
         operator,
         domain,
@@ -138,7 +135,6 @@ def _traits(function: Any) -> _Traits:
         exchanges=domain == "c10d",
         gives_views=operator.is_view or name == "_unsafe_view",
         has_scratch="rnn" in name or "attention" in name,
-        tf32_setting=torch.backends.cudnn if "conv" in name or "rnn" in name else multiplies,
     )
 
 
@@ -182,7 +178,6 @@ class Operators(TorchDispatchMode):
         for index, tensor in enumerate(made):
             is_scratch = traits.has_scratch and not tensor.is_floating_point()
             outputs[str(index)] = flow.allocated(tensor) if is_scratch else flow.made(tensor, viewed, writes)
-        may_use_tf32 = traits.tf32_setting and made and made[0].is_cuda and made[0].dtype == torch.float32
         flow.writer.call(
             OPERATOR,
             operator.name,
@@ -193,7 +188,7 @@ class Operators(TorchDispatchMode):
             seconds=seconds,
             domain=traits.domain,
             effect=effect,
-            precision="tfloat32" if may_use_tf32 and traits.tf32_setting.allow_tf32 else None,
+            precision="tfloat32" if made and uses_tf32(operator.name, made[0]) else None,
         )
         return result
 

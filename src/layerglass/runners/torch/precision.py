@@ -27,12 +27,30 @@ def note_precision(
     """Describe the latest step."""
     step = len(execution.kinds) - 1
     op = execution.graph.nodes[step].op
-    if made[0].is_cuda and made[0].dtype == torch.float32 and _uses_tf32(op):
+    if uses_tf32(op, made[0]):
         execution.compute_dtypes[step] = "tfloat32"
     elif packed and not packed[0].is_quantized:
         execution.compute_dtypes[step] = "float16"
     elif packed:
         execution.quantization[step] = _quantization(op, packed, args, made)
+
+
+def uses_tf32(op: str, result: torch.Tensor) -> bool:
+    """Whether PyTorch's settings let this operator multiply with 10 of float32's 23 bits."""
+    return result.is_cuda and result.dtype == torch.float32 and allows_tf32(op)
+
+
+def allows_tf32(op: str) -> bool:
+    cudnn = torch.backends.cudnn
+    settings: Any
+    if part := next((word for word in ("conv", "rnn") if word in op), None):
+        settings = getattr(cudnn, part, cudnn)
+    elif op.rstrip("_").endswith("mm") or "attention" in op:
+        settings = torch.backends.cuda.matmul
+    else:
+        return False
+    # `fp32_precision` came with PyTorch 2.9. Once a program has set it, reading `allow_tf32` can raise.
+    return settings.fp32_precision == "tf32" if hasattr(cudnn, "conv") else settings.allow_tf32
 
 
 def _quantization(
@@ -73,9 +91,3 @@ def _weight_error(weight: torch.Tensor) -> float:
     per_tensor = weight.qscheme() == torch.per_tensor_affine
     scale = weight.q_scale() if per_tensor else _rms(weight.q_per_channel_scales())
     return UNIFORM_ERROR / max(_rms(weight.dequantize()) / scale, 1.0)
-
-
-def _uses_tf32(op: str) -> bool:
-    if "conv" in op or "rnn" in op:
-        return torch.backends.cudnn.allow_tf32
-    return (op.endswith("mm") or "attention" in op) and torch.backends.cuda.matmul.allow_tf32
