@@ -8,7 +8,7 @@ import socket
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import urlencode
 from wsgiref.types import WSGIApplication
 
@@ -21,6 +21,9 @@ from layerglass.server.graphs.library import Library
 from layerglass.server.listening import Listener
 from layerglass.server.workspace import Workspace
 from layerglass.sources import open_graph
+
+if TYPE_CHECKING:
+    import flask
 
 ALL_INTERFACES = "0.0.0.0"
 
@@ -96,13 +99,19 @@ class Viewer:
 def _api_to_come(library: Library) -> WSGIApplication:
     """Importing Flask takes as long as a browser needs to load the page, so the two go on at once."""
 
-    def create() -> WSGIApplication:
+    def create() -> flask.Flask:
         from layerglass.server.app import create_api
 
         return create_api(library)
 
+    def read_runs() -> None:
+        from layerglass.server.runs import read_early
+
+        read_early(api.result())
+
     pool = ThreadPoolExecutor(1)
     api = pool.submit(create)
+    pool.submit(read_runs)  # If it fails, the page asks for the same and shows why.
     pool.shutdown(wait=False)
     return lambda environ, start_response: api.result()(environ, start_response)
 

@@ -12,7 +12,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 from google.protobuf.message import DecodeError
 
 from layerglass.arrays import Array
@@ -81,9 +80,10 @@ def _layout_of(payload: bytes, lone: LoneScalar) -> _Layout | None:
     tag, value = found
 
     def located(now: bytes, probe: bytes, expected: tuple[bytes, float]) -> range | None:
-        for match in re.finditer(b"(?=%b)" % re.escape(now), payload):
-            if decoded(match.start(), probe) == expected:
-                return range(HEADER + match.start(), HEADER + match.start() + len(now))
+        at = -1
+        while (at := payload.find(now, at + 1)) >= 0:
+            if decoded(at, probe) == expected:
+                return range(HEADER + at, HEADER + at + len(now))
         return None
 
     other = bytes(byte ^ 1 for byte in tag)
@@ -114,11 +114,21 @@ def _add_rows(rows: Array, places: Array, layout: _Layout, index: Index) -> None
     with np.errstate(invalid="ignore"):  # A signalling NaN.
         values = column(rows, layout.value.start, f"<f{len(layout.value)}").astype(np.float64)
     points = Points(steps, column(rows, HEADER + 1, "<f8").copy(), values, places)
-    spelled = pa.py_buffer(column(rows, layout.tag.start, f"V{len(layout.tag)}").tobytes())
-    tags = pa.Array.from_buffers(pa.binary(len(layout.tag)), len(rows), [None, spelled]).dictionary_encode()
-    names = tags.dictionary.to_pylist()
-    for code, series in by_code(np.frombuffer(tags.indices.buffers()[1], np.int32, len(rows)), points):
-        index.extend("scalar", as_text(names[code]), series)
+    for name, series in _by_tag(column(rows, layout.tag.start, f"V{len(layout.tag)}").tobytes(), points):
+        index.extend("scalar", as_text(name), series)
+
+
+def _by_tag(spelled: bytes, points: Points) -> list[tuple[bytes, Points]]:
+    """`spelled` holds each point's tag, all of one length."""
+    count = len(points.steps)
+    first = spelled[: len(spelled) // count]
+    if spelled == first * count:
+        return [(first, points)]
+    import pyarrow as pa  # Slow to import, and needed only where two tags are equally long.
+
+    tags = pa.Array.from_buffers(pa.binary(len(first)), count, [None, pa.py_buffer(spelled)]).dictionary_encode()
+    names, codes = tags.dictionary.to_pylist(), np.frombuffer(tags.indices.buffers()[1], np.int32, count)
+    return [(names[code], series) for code, series in by_code(codes, points)]
 
 
 def as_text(data: bytes) -> str:

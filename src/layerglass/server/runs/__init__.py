@@ -33,6 +33,16 @@ for _module, _methods in _ROUTES.items():
         blueprint.add_url_rule(f"/{_name}", _name, lambda m=_module, n=_name: _answer(m, n), methods=[_method])
 
 
+def read_early(api: flask.Flask) -> None:
+    """Start on the logs on disk while the browser is still starting. A bucket's requests wait for a page that asks."""
+    workspace = api.extensions["workspace"]
+    if not workspace.remote and holds_runs(workspace):
+        from layerglass.server.runs.asking import catalog
+
+        with api.app_context():
+            catalog().follow(patience=0)
+
+
 def holds_runs(workspace: Workspace) -> bool:
     """An empty folder counts, since a run is about to start there."""
     return bool(workspace.remote) or any(map(_holds_runs, workspace.paths))

@@ -31,7 +31,7 @@ def thin(xs: Array, values: Array, columns: int, low: float | None = None, high:
         return Thinned(outer, xs[finite], values[finite], np.ones(len(finite)))
     inside, seen = xs[first:end], values[first:end]
     edges = np.linspace(inside[0], inside[-1], columns, endpoint=False)
-    starts = np.unique(inside.searchsorted(edges))
+    starts = _distinct(inside.searchsorted(edges))
     sizes = np.diff(starts, append=len(seen))
     marks = [seen == np.repeat(extreme.reduceat(seen, starts), sizes) for extreme in (np.minimum, np.maximum)]
     counts, is_finite = sizes, np.isfinite(seen)
@@ -41,11 +41,16 @@ def thin(xs: Array, values: Array, columns: int, low: float | None = None, high:
             marks.append(seen == np.repeat(extreme.reduceat(np.where(is_finite, seen, absent), starts), sizes))
         counts, seen = np.add.reduceat(is_finite, starts, dtype=np.int64), np.where(is_finite, seen, 0)
     ends = np.clip([first - 1, first, end - 1, end], 0, len(xs) - 1)
-    kept = np.unique(np.concatenate([ends, *(first + _first_in_each(mark, starts) for mark in marks)]))
+    kept = _distinct(np.sort(np.concatenate([ends, *(first + _first_in_each(mark, starts) for mark in marks)])))
     centres, filled = (inside[starts] + inside[starts + sizes - 1]) / 2, counts > 0
     with np.errstate(over="ignore"):
         sums = np.add.reduceat(seen, starts)
     return Thinned(kept, centres[filled], sums[filled] / counts[filled], counts[filled])
+
+
+def _distinct(ordered: Array) -> Array:
+    """`np.unique` would hash them, which takes as long as all the rest."""
+    return ordered[np.diff(ordered, prepend=-1) > 0]
 
 
 def _first_in_each(marked: Array, starts: Array) -> Array:
