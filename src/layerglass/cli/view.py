@@ -5,16 +5,15 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
-import signal
 import sys
 import time
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import click
 
 from layerglass.cli._options import examples
 from layerglass.errors import LayerglassError
+from layerglass.server.signals import stop_signals
 
 if TYPE_CHECKING:
     from layerglass.server.viewer import Viewer
@@ -66,7 +65,7 @@ def _serve(viewer: Viewer, browser: bool = True, quiet_stdout: bool = False) -> 
     """Print the link, and go on until Ctrl+C."""
     sys.setswitchinterval(0.0005)  # The page is served while a model is being read.
     gc.set_threshold(_OBJECTS_PER_COLLECTION, 100, 100)
-    with viewer, _stop_signals() as received:
+    with viewer, stop_signals() as received:
         click.echo(viewer.url, err=quiet_stdout)
         if browser:
             viewer._has_read(_QUICK_FAILURE)
@@ -79,13 +78,3 @@ def _serve(viewer: Viewer, browser: bool = True, quiet_stdout: bool = False) -> 
         click.echo("Press Ctrl+C to stop the viewer.", err=True)
         while not received:
             time.sleep(_SIGNAL_POLL)
-
-
-@contextlib.contextmanager
-def _stop_signals() -> Iterator[list[int]]:
-    """They are noted, not raised: an exception that lands in an import can be lost, or leave the import lock held."""
-    received: list[int] = []
-    with contextlib.ExitStack() as stack:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            stack.callback(signal.signal, number, signal.signal(number, lambda number, _: received.append(number)))
-        yield received

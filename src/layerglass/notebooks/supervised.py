@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
 import sys
 import time
 from pathlib import Path
@@ -14,15 +13,15 @@ import psutil
 from layerglass.notebooks.hub import serve
 from layerglass.notebooks.jupyter import SERVER_PID, TOKEN, server_facts
 from layerglass.server.access import Access
+from layerglass.server.signals import stop_signals
 
 
 def main(port: int) -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with contextlib.suppress(KeyboardInterrupt, psutil.NoSuchProcess):
+    with stop_signals() as received, contextlib.suppress(psutil.NoSuchProcess):
         jupyter = psutil.Process(int(os.environ[SERVER_PID]))
         serve(Path(server_facts().get("root_dir") or Path.cwd()), Access(os.environ.pop(TOKEN), proxied=True), port)
-        while jupyter.is_running() and jupyter.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(1)
+        while not received and jupyter.is_running() and jupyter.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.25)
 
 
 if __name__ == "__main__":
