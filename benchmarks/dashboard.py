@@ -36,6 +36,7 @@ from layerglass.formats.logs.records import checksum
 Case = tuple[str, str, str, bool]
 
 SPIKE = 6.0
+LAUNCHES = 3
 IDLE_SECONDS = 20
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 OURS_DRAWN = """runs => document.querySelector(".runs-head .chip")?.textContent == runs
@@ -128,7 +129,7 @@ def loss_curve(seed: int, steps: int, spikes: int = 0) -> Any:
 
 
 def charts(bench: Bench) -> Iterator[Case]:
-    """From the start of the server until the page has drawn every run. No cache of ours exists yet."""
+    """From the start of the server until the page has drawn every run, with no cache of ours: the median launch."""
     runs, steps = 100, int(10_000 * bench.scale)
     for run in range(runs):
         write_run(
@@ -151,19 +152,23 @@ def charts(bench: Bench) -> Iterator[Case]:
         page.evaluate(PAINTED)
         return time.perf_counter(), replies[-1].json()
 
-    with bench.window("charts-layerglass") as page, contextlib.ExitStack() as stack:
-        started = time.perf_counter()
-        ended, curves = until_drawn(page, stack.enter_context(bench.ours())[0], "runs/curves", OURS_DRAWN, runs)
-        ours, our_spikes = ended - started, sum(y > SPIKE for curve in curves for y in curve["ys"])
-    with bench.window("charts-tensorboard") as page, contextlib.ExitStack() as stack:
-        started = time.perf_counter()
-        ended, series = until_drawn(
-            page, stack.enter_context(bench.theirs(runs, steps))[0], "timeSeries", THEIRS_DRAWN, 2
-        )
-        points = (
-            point for tag in series if tag["tag"] == "loss" for run in tag["runToSeries"].values() for point in run
-        )
-        theirs, their_spikes = ended - started, sum(point["value"] > SPIKE for point in points)
+    def launch_ours() -> tuple[float, int]:
+        shutil.rmtree(bench.folder / "cache", ignore_errors=True)
+        with bench.window("charts-layerglass") as page, contextlib.ExitStack() as stack:
+            started = time.perf_counter()
+            ended, curves = until_drawn(page, stack.enter_context(bench.ours())[0], "runs/curves", OURS_DRAWN, runs)
+            return ended - started, sum(y > SPIKE for curve in curves for y in curve["ys"])
+
+    def launch_theirs() -> tuple[float, int]:
+        with bench.window("charts-tensorboard") as page, contextlib.ExitStack() as stack:
+            started = time.perf_counter()
+            url = stack.enter_context(bench.theirs(runs, steps))[0]
+            ended, series = until_drawn(page, url, "timeSeries", THEIRS_DRAWN, 2)
+            curves = (run for tag in series if tag["tag"] == "loss" for run in tag["runToSeries"].values())
+            return ended - started, sum(point["value"] > SPIKE for curve in curves for point in curve)
+
+    turns = [(launch_ours(), launch_theirs()) for _ in range(LAUNCHES)]
+    (ours, our_spikes), (theirs, their_spikes) = map(statistics.median_low, zip(*turns, strict=True))
     result = f"{ours:.2f} s; TensorBoard {theirs:.2f} s: {theirs / ours:.1f} times sooner"
     yield f"{runs} runs, {2 * runs * steps:,} points, to drawn charts", result, "3 times sooner", theirs >= 3 * ours
     yield "Planted spikes in those charts", f"{our_spikes}; TensorBoard {their_spikes}", "200", our_spikes == 200

@@ -1,13 +1,14 @@
 """Each command at a usual size and at ten times that: python benchmarks/growth.py [WORD ...]
 
 Words choose the cases whose names hold them. Growth is that of the cost above a run on a tiny input, so that the time
-and memory of starting Python hide nothing.
+and memory of starting Python hide nothing. Each size counts with the quickest of three runs.
 """
 
 from __future__ import annotations
 
 import json
 import os
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ from measuring import Cost, in_another_process, print_table, run_once
 
 MOST_GROWTH = 15
 """Ten, and room for sorting and for the processor's caches."""
+_REPEATS = 3
 _CHANCE = 0.1
 """Two runs of one command differ by about this share, so a smaller cost above the tiny run's counts as this much."""
 _MODULE = """import torch
@@ -156,7 +158,17 @@ def measure(case: Case, size: int, root: Path) -> Cost:
         folder.mkdir()
         in_another_process(case.write, folder, size)
     os.chdir(folder)
-    return run_once([sys.executable, "-m", "layerglass", *case.command.split()], case.status)
+    command = [sys.executable, "-m", "layerglass", *case.command.split()]
+    return min((run_afresh(command, case.status, folder) for _ in range(_REPEATS)), key=lambda cost: cost.cpu_seconds)
+
+
+def run_afresh(command: list[str], status: int, folder: Path) -> Cost:
+    """The next run must not find this one's results."""
+    before = set(folder.iterdir())
+    cost = run_once(command, status)
+    for made in set(folder.iterdir()) - before:
+        shutil.rmtree(made) if made.is_dir() else made.unlink()
+    return cost
 
 
 def growth(tiny: float, usual: float, large: float) -> float:
