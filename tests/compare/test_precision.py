@@ -104,6 +104,14 @@ def test_a_float32_fault_among_int8_layers(tmp_path):
     assert zoo.modules(layerglass.diff(golden, path, inputs)) == ["blocks.1.norm2"]
 
 
+@pytest.mark.parametrize("layer", ["blocks.1.attention.value", "blocks.2.attention.value", "blocks.2.mlp.0"])
+def test_a_late_fault_does_not_pass_for_the_noise_of_all_the_steps_after_it(layer, tmp_path):
+    (golden, inputs), (wrong, _) = zoo.build("vit"), zoo.build("vit")
+    zoo.change(wrong, f"{layer}.weight", lambda weight: weight * 1.3)
+    report = layerglass.diff(golden.bfloat16(), zoo.export(wrong, inputs, tmp_path / "wrong.onnx"), inputs)
+    assert zoo.modules(report) == [layer]
+
+
 def test_a_quantized_golden(tmp_path):
     model, inputs = zoo.build("vit")
     quantized = lowered("dynamic", zoo.export(model, inputs, tmp_path / "model.onnx"), inputs)

@@ -10,13 +10,14 @@ import numpy as np
 
 from layerglass.arrays import Array
 from layerglass.compare.blame import Finding
+from layerglass.compare.dilution import find_diluted
 from layerglass.compare.distance import is_mostly_finite, relative_error, sketch
 from layerglass.compare.layouts import SAME_ORDER
 from layerglass.compare.ledger import Ledger
 from layerglass.compare.outputs import OutputPair, Outputs, pair_outputs
 from layerglass.compare.repair import Join
 from layerglass.compare.replay import Replay
-from layerglass.compare.search import WEAKEST_ANCHOR
+from layerglass.compare.search import WEAKEST_ANCHOR, Match
 from layerglass.graph import ABSENT
 from layerglass.runners.execution import GRADIENT, StepError
 
@@ -129,10 +130,13 @@ def _agrees(ledger: Ledger, pair: OutputPair, value: int) -> bool:
         if pair.layout is None or replay.tensor(value).size != replay.suspect.sizes[twin]:
             return False
         judgement = ledger.judge.weigh(replay, value, twin, pair.layout)
+        # A long segment can pass on the strength of its own noise, so a join is looked for first.
+        is_doubtful = judgement.error >= WEAKEST_ANCHOR / 10 and replay.looseness[value] > _SHORT_SEGMENT
+        if not judgement.passed or is_doubtful:
+            return False
+        return not find_diluted(replay, ledger.judge, value, Match(twin, pair.layout, judgement))
     except StepError:
         return False
-    # A long segment can pass on the strength of its own noise, so a join is looked for first.
-    return judgement.passed and (judgement.error < WEAKEST_ANCHOR / 10 or replay.looseness[value] <= _SHORT_SEGMENT)
 
 
 def _settle(ledger: Ledger, pair: OutputPair, value: int, twin: int) -> bool:

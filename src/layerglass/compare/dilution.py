@@ -9,7 +9,7 @@ import numpy as np
 
 from layerglass.arrays import Array, widened
 from layerglass.compare.distance import norm, relative_error
-from layerglass.compare.judge import Judge
+from layerglass.compare.judge import PLAIN_FLOAT32, Judge
 from layerglass.compare.repair import Join, ranked_joins
 from layerglass.compare.replay import Replay
 from layerglass.compare.search import Match
@@ -27,6 +27,8 @@ def find_diluted(replay: Replay, judge: Judge, value: int, match: Match) -> Join
 
     If it does not, the two sides only split the same work in different ways.
     """
+    if replay.looseness[value] <= 1 or match.judgement.error <= PLAIN_FLOAT32:
+        return None
     golden, suspect = replay.golden, replay.suspect
     steps = golden.cone([value], replay.anchors)
     theirs = suspect.cone([match.twin], replay.taken)

@@ -16,7 +16,7 @@ from layerglass.compare.decisions import Decisions
 from layerglass.compare.dilution import find_diluted
 from layerglass.compare.distance import is_mostly_finite, relative_error
 from layerglass.compare.draws import random_draws
-from layerglass.compare.judge import PLAIN_FLOAT32, Judge
+from layerglass.compare.judge import Judge
 from layerglass.compare.layouts import SAME_ORDER, likely_layouts
 from layerglass.compare.ledger import Ledger
 from layerglass.compare.narrowing import filled_in, first_of_several
@@ -157,8 +157,7 @@ class _LockStep:
             if ledger.breaks and not is_mostly_finite(replay.tensor(value)):
                 replay.looseness[value] = 0  # Nothing is left to compare.
             return False
-        may_hide_a_fault = replay.looseness[value] > 1 and match.judgement.error > PLAIN_FLOAT32
-        if may_hide_a_fault and (join := find_diluted(replay, ledger.judge, value, match)):
+        if join := find_diluted(replay, ledger.judge, value, match):
             self._join(find_join(replay, self._search, value, inside=True) or join)
             return True
         informative = not replay.suspect.sketch(match.twin).extreme or is_mostly_finite(replay.tensor(value))
