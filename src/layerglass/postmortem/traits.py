@@ -62,7 +62,10 @@ def is_finite(call: Call) -> bool:
     return not any(slot.broken for inner in (call, *call.walk()) for slot in inner.outputs)
 
 
-def hidden_precision(golden: Call, suspect: Call) -> str | None:
-    """The dtype in which one side alone computes inside the call, as under autocast. Its tensors need not show it."""
+def hidden_precision(golden: Call, suspect: Call, inputs_differ: bool) -> str | None:
+    """The dtype in which a side computes inside the call, as under autocast or TF32. Its tensors need not show it.
+
+    Where both use it, the same inputs round alike, but the least difference can tip a value the other way.
+    """
     own, theirs = (getattr(call.detail, "precision", None) for call in (golden, suspect))
-    return None if own == theirs else max(filter(None, (own, theirs)), key=roundoff)
+    return max(filter(None, (own, theirs)), key=roundoff, default=None) if own != theirs or inputs_differ else None

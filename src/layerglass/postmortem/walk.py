@@ -324,7 +324,7 @@ class Walk:
         if error < math.inf and call.kind != GRADIENTS and (scale := scale_around(call, parent)):
             error *= min(1.0, (typical(golden) or typical(suspect)) / scale or 1.0)
         allowed = self._allowed(golden, suspect, inherited)
-        if self._tolerance is None and (hidden := hidden_precision(own, call)):
+        if self._tolerance is None and (hidden := hidden_precision(own, call, inherited > 0)):
             self.precision = max(self.precision, hidden, key=roundoff)
             allowed = max(allowed, rounding_to(hidden))
         if inherited and "float" not in golden.dtype:  # A near-tie can go either way.

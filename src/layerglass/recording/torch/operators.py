@@ -17,9 +17,9 @@ from layerglass.formats.calls import OPERATOR
 from layerglass.formats.capture.lines import EMPTY, Tensor
 from layerglass.recording.torch.values import Values, storage_of
 from layerglass.recording.writer import StepWriter
+from layerglass.runners.torch.fast_math import narrower_dtype
 from layerglass.runners.torch.kernels import Operator, describe, results_of, tensors_in
 from layerglass.runners.torch.memory import Memory, Window
-from layerglass.runners.torch.precision import uses_tf32
 from layerglass.runners.torch.tensors import name_of
 
 Where = Callable[[], dict[str, Any] | None]
@@ -188,7 +188,7 @@ class Operators(TorchDispatchMode):
             seconds=seconds,
             domain=traits.domain,
             effect=effect,
-            precision="tfloat32" if made and uses_tf32(operator.name, made[0]) else None,
+            precision=narrower_dtype(operator.name, made[0]) if made else None,
         )
         return result
 

@@ -10,7 +10,7 @@ import inspect
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
@@ -29,6 +29,7 @@ from layerglass.recording.torch.gradients import Backward, Edge, edge_of
 from layerglass.recording.torch.operators import Flow, Operators
 from layerglass.recording.torch.values import Values
 from layerglass.recording.writer import StepWriter
+from layerglass.runners.torch.fast_math import inner_dtype
 
 _NOT_USER_CODE = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}", "<")
 _FRAMES_KEPT = 8
@@ -138,7 +139,7 @@ class Watcher:
             fields["parameters"] = {name: values.of(tensor) for name, tensor in stored if tensor is not None}
             fields["settings"] = strict({k: v for k, v in named.items() if type(v) in (int, float, str, bool)}) or None
             if not self._operators:
-                fields["precision"] = _autocast_dtype(tensors.values())
+                fields["precision"] = inner_dtype(module, tensors.values())
         call.id = writer.call(MODULE, type(module).__name__, module=path, stack=self._stack(), **fields)
         self._first_calls.setdefault(path, call.id)
         self._open.append(call)
@@ -239,11 +240,3 @@ def _argument_names(module: nn.Module, count: int, by_name: bool) -> list[str]:
 
 def _next_node() -> int:
     return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
-
-
-def _autocast_dtype(tensors: Iterable[torch.Tensor]) -> str | None:
-    """A module may compute in this dtype although all that it takes and gives is float32."""
-    for device in {tensor.device.type for tensor in tensors}:
-        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-            return str(torch.get_autocast_dtype(device)).removeprefix("torch.")
-    return None

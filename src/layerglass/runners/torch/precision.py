@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from layerglass.runners.execution import UNIFORM_ERROR, Execution, Quantization
+from layerglass.runners.torch.fast_math import narrower_dtype
 from layerglass.runners.torch.kernels import tensors_in
 
 _ACTIVATION_LEVELS = 127  # Activations get 7 bits, so that x86 kernels do not saturate.
@@ -27,30 +28,12 @@ def note_precision(
     """Describe the latest step."""
     step = len(execution.kinds) - 1
     op = execution.graph.nodes[step].op
-    if uses_tf32(op, made[0]):
-        execution.compute_dtypes[step] = "tfloat32"
+    if dtype := narrower_dtype(op, made[0]):
+        execution.compute_dtypes[step] = dtype
     elif packed and not packed[0].is_quantized:
         execution.compute_dtypes[step] = "float16"
     elif packed:
         execution.quantization[step] = _quantization(op, packed, args, made)
-
-
-def uses_tf32(op: str, result: torch.Tensor) -> bool:
-    """Whether PyTorch's settings let this operator multiply with 10 of float32's 23 bits."""
-    return result.is_cuda and result.dtype == torch.float32 and allows_tf32(op)
-
-
-def allows_tf32(op: str) -> bool:
-    cudnn = torch.backends.cudnn
-    settings: Any
-    if part := next((word for word in ("conv", "rnn") if word in op), None):
-        settings = getattr(cudnn, part, cudnn)
-    elif op.rstrip("_").endswith("mm") or "attention" in op:
-        settings = torch.backends.cuda.matmul
-    else:
-        return False
-    # `fp32_precision` came with PyTorch 2.9. Once a program has set it, reading `allow_tf32` can raise.
-    return settings.fp32_precision == "tf32" if hasattr(cudnn, "conv") else settings.allow_tf32
 
 
 def _quantization(
