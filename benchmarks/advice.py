@@ -3,8 +3,9 @@
     python benchmarks/advice.py
 
 The advice sees one set of sentences and is measured on another. Its rival keeps layers in float in the order of the
-error that each adds to its own result, and stops as soon as the error on the held-out sentences is halved. It needs
-the dev extra, and downloads MiniLM. The exit status is 1 if a target is missed.
+error that each adds to its own result, and stops as soon as the error on the held-out sentences is halved. Where the
+advice changes the quantizer's settings, the rival runs with and without that change, and its better result counts. It
+needs the dev extra, and downloads MiniLM. The exit status is 1 if a target is missed.
 """
 
 from __future__ import annotations
@@ -90,17 +91,27 @@ def case(name: str, suspect: str) -> tuple[str, str, str, bool]:
 
     before, after = error_of(suspect, held_out, expected), error_after(advice["code"])
     by_own_error = sorted(advice["layers"], key=lambda layer: -layer["error"])
-    for count in range(1, len(by_own_error) + 1):
-        names = [part for layer in by_own_error[:count] for part in layer["needs"]]
-        code = re.sub(r"(?s)nodes_to_exclude = \[.*?\n\]", f"nodes_to_exclude = {names}", advice["code"])
-        if (rival := error_after(code)) <= before / 2:
-            break
-    weights = sum(layer["weights"] for layer in by_own_error[:count])
-    result = (
-        f"{before:.2%} to {after:.2%} with {advice['weights_kept']:,} weights ({len(advice['keep'])} kept), "
-        f"found in {seconds:.0f} s; by own error, to {rival:.2%} with {weights:,} ({len(names)} kept)"
-    )
-    return name, result, "half the error, fewer weights", after <= before / 2 and advice["weights_kept"] < weights
+
+    def rival(code: str) -> tuple[int, str]:
+        for count in range(len(by_own_error) + 1):
+            names = [part for layer in by_own_error[:count] for part in layer["needs"]]
+            error = error_after(re.sub(r"(?s)nodes_to_exclude = \[.*?\]\n", f"nodes_to_exclude = {names}\n", code))
+            if error <= before / 2:
+                break
+        weights = sum(layer["weights"] for layer in by_own_error[:count])
+        return weights, f"to {error:.2%} with {weights:,} ({len(names)} kept)"
+
+    def kept(choice: dict[str, Any]) -> str:
+        return f"with {choice['weights_kept']:,} weights ({len(choice['keep'])} kept)"
+
+    fewest, told = rival(advice["code"])
+    changed = "".join(f" and `{key}={value}`" for key, value in advice["changed"].items())
+    result = f"{before:.2%} to {after:.2%} {kept(advice)}{changed}, found in {seconds:.0f} s; by own error, {told}"
+    if plain := advice["unchanged"]:
+        weights, told = rival(plain["code"])
+        fewest = min(fewest, weights)
+        result += f". With no setting changed: to {error_after(plain['code']):.2%} {kept(plain)}; by own error, {told}"
+    return name, result, "half the error, fewer weights", after <= before / 2 and advice["weights_kept"] < fewest
 
 
 def cases() -> Iterator[tuple[str, str, str, bool]]:

@@ -1,5 +1,6 @@
 """Which layers to keep in higher precision."""
 
+import dataclasses
 import json
 import logging
 
@@ -17,7 +18,9 @@ from torch import nn
 import layerglass
 from layerglass.cli import main
 from layerglass.precision import shares
-from layerglass.precision.choice import cheapest
+from layerglass.precision.choice import cheapest, ladder
+from layerglass.precision.lowering import Scheme
+from layerglass.precision.recipes import Recipe
 
 
 @pytest.fixture(autouse=True)
@@ -77,6 +80,71 @@ def test_layers_are_ranked_by_what_reaches_the_output(branches):
     assert [layer["name"] for layer in layers] == ["/main/MatMul", "/minor/MatMul", "/faint/MatMul"]
     assert layers[0]["share"] == pytest.approx(0.9, abs=0.02)
     assert (max(layers, key=lambda layer: layer["error"]), report.advice["keep"]) == (layers[2], ["/main/MatMul"])
+
+
+def test_settings_stay_as_they_are_where_others_gain_little(branches):
+    advice = layerglass.diff(*branches, advise=True).advice
+    assert (advice["changed"], advice["unchanged"], "per_channel=False" in advice["code"]) == ({}, None, True)
+
+
+class LoudChannel(nn.Module):
+    """One channel of `wide` sets the scale for all, and is then divided back to their size."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.wide, self.gains = nn.Linear(64, 64, bias=False), torch.tensor([20.0] + [1.0] * 63)
+        self.wide.weight.data *= self.gains[:, None]
+
+    def forward(self, x):
+        return self.wide(x) / self.gains
+
+
+@pytest.fixture
+def loud(tmp_path):
+    inputs = {"x": torch.from_numpy(zoo.normal(32, 64))}
+    golden = zoo.export(LoudChannel(), inputs, tmp_path / "model.onnx")
+    return golden, lowered("dynamic", golden, inputs), inputs
+
+
+def test_a_scale_per_channel_is_advised_where_it_spares_the_float_weights(loud):
+    golden, _, inputs = loud
+    report = layerglass.diff(*loud, advise=True)
+    advice, plain = report.advice, report.advice["unchanged"]
+    assert (advice["changed"], advice["keep"], advice["reached"]) == ({"per_channel": True}, [], True)
+    assert (plain["keep"], plain["weights_kept"]) == (["/wide/MatMul"], 64 * 64)
+    for choice in (advice, plain):
+        exec(choice["code"], {})
+        assert error_between(golden, "mixed.onnx", inputs) == pytest.approx(choice["error_after"], abs=1e-6)
+    report.save("report.json")
+    text = " ".join(CliRunner().invoke(main, ["diff", "report.json"]).stdout.split())
+    assert "Quantize with per_channel=True. No more nodes need float32:" in text
+    assert "With the suspect's own settings, keeping 1 node with 4,096 weights gives" in text
+
+
+def test_settings_that_fail_to_build_leave_the_plain_advice(loud, monkeypatch):
+    def refused(recipe):
+        yield dataclasses.replace(recipe, settings=recipe.settings | {"no_such_setting": "True"})
+
+    monkeypatch.setattr(Recipe, "finer", refused)
+    advice = layerglass.diff(*loud, advise=True).advice
+    assert (advice["changed"], advice["keep"], advice["verified"]) == ({}, ["/wide/MatMul"], True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "per_channel", "reduce_range", "expected"),
+    [
+        ("QInt8", False, False, [("True", "False"), ("True", "True")]),
+        ("QInt8", True, False, [("True", "True")]),
+        ("QInt8", False, True, [("True", "True")]),
+        ("QInt8", True, True, []),
+        ("QUInt8", False, False, [("True", "False")]),
+    ],
+)
+def test_seven_bits_are_tried_only_where_sums_can_saturate(dtype, per_channel, reduce_range, expected):
+    settings = {"weight_type": f"QuantType.{dtype}", "per_channel": str(per_channel), "reduce_range": str(reduce_range)}
+    finer = Recipe(Scheme.DYNAMIC, settings, [], False).finer()
+    assert [(recipe.settings["per_channel"], recipe.settings["reduce_range"]) for recipe in finer] == expected
 
 
 def test_a_second_round_keeps_what_the_first_kept(branches):
@@ -142,3 +210,8 @@ def test_no_advice_unless_the_verdict_is_noise(branches):
 def test_a_small_layer_that_finishes_the_job_beats_a_large_one_with_a_better_rate():
     layers = {frozenset("a"): 0.3, frozenset("b"): 0.6, frozenset("c"): 0.1}
     assert cheapest(layers, {"a": 10, "b": 100, "c": 30}, 0.62) == frozenset("ac")
+
+
+def test_a_ladder_climbs_in_weights_and_stops_at_the_limit():
+    layers = {frozenset("a"): 0.3, frozenset("b"): 0.6, frozenset("c"): 0.1}
+    assert ladder(layers, {"a": 10, "b": 100, "c": 30}, 50) == [frozenset(), frozenset("a"), frozenset("ac")]

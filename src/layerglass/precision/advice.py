@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import bisect
+import contextlib
 import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from layerglass.compare.ledger import Ledger
 from layerglass.diagnosis.run import Options, diagnose
 from layerglass.errors import LayerglassError
 from layerglass.precision.building import Sample, Workshop
-from layerglass.precision.choice import cheapest, remaining
+from layerglass.precision.choice import cheapest, ladder, remaining, weight_of
 from layerglass.precision.lowering import Lowering
 from layerglass.precision.recipes import Recipe, listed, read_recipe
 from layerglass.precision.shares import Layer, measure_layers
@@ -27,6 +29,8 @@ MARGIN = 0.9
 _WIDEST_MARGIN = 0.7
 _MOST_BUILDS = 6
 _SAME_MODEL = 0.1
+_WORTH_A_CHANGE = 0.5
+"""Other settings are advised if they need no more than this share of the weights in float."""
 _REFUSALS = {
     "match": "the models agree to float32 rounding",
     "diverged": "a fault is no matter of precision. Mend it first, or set it aside with --ignore",
@@ -36,6 +40,12 @@ _REFUSALS = {
 
 class _NoAdviceError(Exception):
     pass
+
+
+class _Build(NamedTuple):
+    recipe: Recipe
+    keep: list[str]
+    error: float
 
 
 def advised(
@@ -117,9 +127,11 @@ class _Adviser:
         ranked = sorted(self._layers.values(), key=lambda layer: -layer.energy)
         return {
             "scheme": self._scheme.value,
+            "changed": {},
+            "unchanged": None,
             **outcome,
             "reached": outcome["error_after"] <= outcome["target"],
-            "weights_kept": sum(self._weights[name] for name in outcome["keep"]),
+            "weights_kept": weight_of(outcome["keep"], self._weights),
             "weights": sum(self._weights.values()),
             "layers": [self._entry(layer) for layer in ranked],
         }
@@ -154,17 +166,55 @@ class _Adviser:
             # Half of an error is only as certain as that error.
             margin = MARGIN if target else min(MARGIN, max(1 - 2 * workshop.uncertainty(), _WIDEST_MARGIN))
             target = target or before / 2
-            keep, after = ([], before) if before <= target else self._search(workshop, before, margin * target)
+            plain = _Build(recipe, [], before)
+            if before > target:
+                plain = self._search(workshop, recipe, before, margin * target)
         except (StepError, LayerglassError) as error:
             self.notes.append(f"ONNX Runtime could not build or run the advised model: {error}")
             return None
-        errors = {"target": target, "error_before": before, "error_after": after}
-        return {**errors, "verified": True, "keep": keep, "code": recipe.code(golden.label, keep) if keep else None}
 
-    def _search(self, workshop: Workshop, before: float, aim: float) -> tuple[list[str], float]:
+        def described(build: _Build) -> dict[str, Any]:
+            code = build.recipe.code(golden.label, build.keep) if build.keep or build.recipe is not recipe else None
+            weights = weight_of(build.keep, self._weights)
+            return {"keep": build.keep, "weights_kept": weights, "error_after": build.error, "code": code}
+
+        outcome = {"target": target, "error_before": before, "verified": True}
+        if before <= target or not (best := self._with_other_settings(workshop, plain, target, margin * target)):
+            return outcome | described(plain)
+        changed = {key: text == "True" for key, text in best.recipe.settings.items() if text != recipe.settings[key]}
+        return outcome | described(best) | {"changed": changed, "unchanged": described(plain)}
+
+    def _with_other_settings(self, workshop: Workshop, plain: _Build, target: float, aim: float) -> _Build | None:
+        best = plain
+        for recipe in plain.recipe.finer():
+            weights = weight_of(best.keep, self._weights)
+            if best.error <= target and not weights:
+                break
+            most = _WORTH_A_CHANGE * weights if best.error <= target else math.inf
+            with contextlib.suppress(StepError, LayerglassError):  # An old opset has no scales per channel.
+                best = self._lowest_rung(workshop, recipe, ladder(self._shares, self._weights, most), aim) or best
+        return None if best is plain else best
+
+    def _lowest_rung(
+        self, workshop: Workshop, recipe: Recipe, rungs: Sequence[frozenset[str]], aim: float
+    ) -> _Build | None:
+        """The shares are those of the suspect's settings. Under others they give an order, but no forecast."""
+
+        @functools.cache
+        def built(kept: frozenset[str]) -> _Build:
+            return _Build(recipe, self._in_order(kept), workshop.error_keeping(self._in_order(kept), recipe))
+
+        def is_enough(kept: frozenset[str]) -> bool:
+            return built(kept).error <= aim
+
+        if not is_enough(rungs[-1]):
+            return None
+        return built(rungs[bisect.bisect_left(rungs, True, hi=len(rungs) - 1, key=is_enough)])
+
+    def _search(self, workshop: Workshop, recipe: Recipe, before: float, aim: float) -> _Build:
         """Errors are taken to add up in squares. They do so only roughly, so each build corrects the next guess."""
         self._options.progress("Building the advised model", 0, 0)
-        tried: dict[frozenset[str], float] = {frozenset(): workshop.error_keeping([])}
+        tried: dict[frozenset[str], float] = {frozenset(): workshop.error_keeping([], recipe)}
         if not abs(tried[frozenset()] - before) <= _SAME_MODEL * before:
             self.notes.append(
                 f"With nothing more kept in float, the advice's settings give {percent(tried[frozenset()])} where "
@@ -174,7 +224,7 @@ class _Adviser:
         for _ in range(_MOST_BUILDS):
             if (kept := cheapest(self._shares, self._weights, most)) in tried:
                 break
-            tried[kept] = error = workshop.error_keeping(self._in_order(kept))
+            tried[kept] = error = workshop.error_keeping(self._in_order(kept), recipe)
             if not error:
                 break
             left = remaining(self._shares, kept)
@@ -182,7 +232,7 @@ class _Adviser:
         del tried[frozenset()]
 
         def merit(kept: frozenset[str]) -> tuple[float, int, int]:
-            return max(tried[kept], aim), sum(self._weights[name] for name in kept), len(kept)
+            return max(tried[kept], aim), weight_of(kept, self._weights), len(kept)
 
         best = min(tried, key=merit)
-        return (self._in_order(best), tried[best]) if tried[best] < before else ([], before)
+        return _Build(recipe, self._in_order(best), tried[best]) if tried[best] < before else _Build(recipe, [], before)

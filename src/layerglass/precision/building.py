@@ -84,15 +84,15 @@ class Workshop:
             return 0.0
         return float(np.std(squares, ddof=1) / np.mean(squares)) / math.sqrt(len(squares)) / 2
 
-    def error_keeping(self, keep: Sequence[str]) -> float:
+    def error_keeping(self, keep: Sequence[str], recipe: Recipe) -> float:
         """The quantizers log, print and may crash, so they get a process of their own. Raises StepError."""
         source = str(self._golden.path.absolute())
         with tempfile.TemporaryDirectory(prefix="layerglass-", ignore_cleanup_errors=True) as folder:
             if self._recipe.scheme in (Scheme.QDQ, Scheme.OPERATORS):
                 self._write_calibration(Path(folder))
-                script = _CALIBRATION + self._recipe.code(source, keep, 'extra_options={"TensorQuantOverrides": grids}')
+                script = _CALIBRATION + recipe.code(source, keep, 'extra_options={"TensorQuantOverrides": grids}')
             else:
-                script = self._recipe.code(source, keep)
+                script = recipe.code(source, keep)
             child = subprocess.run([sys.executable, "-P", "-"], input=script.encode(), capture_output=True, cwd=folder)
             if child.returncode:
                 said = child.stderr.decode(errors="replace").strip().splitlines()

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 Shares = Mapping[frozenset[str], float]
 """For each layer: the parts to keep to be rid of its error, and its share of the squared output error."""
 
 _PER_NODE = 0.05
 """What all nodes together cost, against all weights. It keeps a node with no weights from being free."""
+_RUNGS = 20
 
 
 def remaining(shares: Shares, kept: frozenset[str]) -> float:
@@ -40,6 +41,24 @@ def cheapest(shares: Shares, weights: Mapping[str, int], most: float) -> frozens
         others = [other for other in best if other != needs]
         best = others if remaining(shares, _union(others)) <= most else best
     return _union(best)
+
+
+def ladder(shares: Shares, weights: Mapping[str, int], most_weights: float) -> list[frozenset[str]]:
+    """Choices of `most_weights` at most that take ever more error away, from keeping nothing."""
+    rungs = [frozenset[str]()]
+    for step in range(1, _RUNGS):
+        kept = cheapest(shares, weights, 1 - step / _RUNGS)
+        if weight_of(kept, weights) > most_weights:
+            break
+        # A choice that is no dearer and takes more away makes the one before it pointless.
+        while rungs[1:] and weight_of(rungs[-1], weights) >= weight_of(kept, weights):
+            rungs.pop()
+        rungs.append(kept)
+    return rungs
+
+
+def weight_of(kept: Iterable[str], weights: Mapping[str, int]) -> int:
+    return sum(weights[name] for name in kept)
 
 
 def _union(layers: list[frozenset[str]]) -> frozenset[str]:

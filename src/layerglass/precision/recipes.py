@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,16 @@ class Recipe:
     is_large: bool
     grids: dict[str, tuple[float, int, str]] = field(default_factory=dict)
     """The scale, zero point and dtype that calibration gave each activation."""
+
+    def finer(self) -> Iterator[Recipe]:
+        """Other settings of the same quantizer that may round less, and keep every weight in its type.
+
+        A scale per channel uses more of the range, and so saturates more on x86 without VNNI. 7 bits never do.
+        """
+        if self.settings.get("per_channel") == "False":
+            yield replace(self, settings=self.settings | {"per_channel": "True"})
+        if self.settings.get("reduce_range") == "False" and self.settings["weight_type"] == _TYPES["int8"]:
+            yield replace(self, settings=self.settings | {"per_channel": "True", "reduce_range": "True"})
 
     def code(self, source: str, keep: Sequence[str], more: str = "") -> str:
         """Writes RESULT. Static quantization takes a calibration data reader by the name `reader`."""

@@ -98,11 +98,20 @@ def _advice(advice: Entry, width: int) -> Iterator[Line]:
         return
     kept = counted(len(advice["keep"]), "module" if advice["scheme"] == "pytorch" else "node")
     weights = f"{advice['weights_kept']:,} of the {advice['weights']:,} weights that are now in low precision"
-    yield from _wrapped(f"Keep {kept} in float32, with {weights}:", width, "bold")
+    remedy = f"Keep {kept} in float32, with {weights}"
+    if changed := " and ".join(f"{key}={value}" for key, value in advice.get("changed", {}).items()):
+        remedy = f"Quantize with {changed}. {remedy if advice['keep'] else 'No more nodes need float32'}"
+    yield from _wrapped(f"{remedy}:", width, "bold")
     yield from _code(advice["code"])
     how = "Built and run" if advice["verified"] else "Estimated, not built"
     outcome = "within" if advice["reached"] else "still above"
     yield from _wrapped(f"{how}: the output error goes from {before} to {after}, {outcome} {target}.", width)
+    if (plain := advice.get("unchanged")) and plain["keep"]:
+        cost = f"{counted(len(plain['keep']), 'node')} with {plain['weights_kept']:,} weights"
+        left = percent(float(plain["error_after"]))
+        yield from _wrapped(
+            f"With the suspect's own settings, keeping {cost} gives {left}; --json has that code.", width
+        )
 
 
 def _wrapped(text: str, width: int, style: str = "") -> Iterator[Line]:
