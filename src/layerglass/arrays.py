@@ -51,6 +51,15 @@ def widened(array: Array) -> Array:
     return array.astype(np.float64 if array.dtype.itemsize > 2 else np.float32)
 
 
+def as_numbers(array: Array) -> Array:
+    """Widened, with the shape that it has: complex numbers stay whole."""
+    return array if is_complex(array) else widened(array)
+
+
+def is_complex(tensor: object) -> bool:
+    return isinstance(tensor, np.ndarray) and tensor.dtype.kind == "c"
+
+
 def is_numeric(tensor: object) -> bool:
     """False for ONNX's sequences and strings."""
     return isinstance(tensor, np.ndarray) and tensor.dtype.kind not in "OUS"

@@ -61,6 +61,65 @@ def test_another_number_of_heads(exported, tmp_path):
     assert culprit.explanation == "Attention has 2 heads of 16 where the golden has 4 of 8."
 
 
+class Rotating(nn.Module):
+    def __init__(self, heads, style, base=100):
+        super().__init__()
+        torch.manual_seed(0)
+        self.heads, self.style = heads, style
+        self.query, self.key, self.value = (nn.Linear(64, width) for width in (64, 32, 32))
+        self.out = nn.Linear(64, 8)
+        pairs = {"a fraction": 16 // heads, "four pairs": 4}.get(style, 32 // heads)
+        self.frequencies = base ** -(torch.arange(pairs) / pairs)
+        if style == "stretched":  # As Llama 3 slows its low frequencies.
+            self.frequencies = torch.where(self.frequencies < 0.09, self.frequencies / 8, self.frequencies)
+
+    def turn(self, x):
+        angles, width = (5 + torch.arange(10.0))[:, None] * self.frequencies, 2 * len(self.frequencies)
+        if self.style == "complex":
+            return torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (-1, 2))) * (1j * angles).exp()).flatten(-2)
+        neighbours = self.style == "four pairs"
+        a, b = (x[..., :width:2], x[..., 1:width:2]) if neighbours else x[..., :width].chunk(2, -1)
+        parts = a * angles.cos() - b * angles.sin(), a * angles.sin() + b * angles.cos()
+        turned = torch.stack(parts, -1).flatten(-2) if neighbours else torch.cat(parts, -1)
+        return torch.cat((turned.to(x.dtype), x[..., width:]), -1)
+
+    def forward(self, x):
+        layers = self.query, self.key, self.value
+        q, k, v = (layer(x).view(2, 10, -1, 64 // self.heads).transpose(1, 2) for layer in layers)
+        q, k, v = self.turn(q), self.turn(k).repeat_interleave(2, 1), v.repeat_interleave(2, 1)
+        return self.out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+
+
+WIDE = {"x": 3 * torch.from_numpy(zoo.normal(2, 10, 64))}
+
+
+def causes(report):
+    return [culprit.cause and (culprit.cause.kind, culprit.cause.details) for culprit in report.culprits]
+
+
+@pytest.mark.parametrize("counts", [(4, 2), (2, 8), (8, 4)])
+@pytest.mark.parametrize("style", ["halves", "complex", "a fraction", "four pairs", "stretched"])
+def test_another_number_of_heads_with_rotary_embeddings(style, counts):
+    report = layerglass.diff(*(nn.Sequential(Rotating(count, style)) for count in counts), list(WIDE.values()))
+    assert causes(report) == [("heads", {"golden": counts[0], "suspect": counts[1]})], str(report)
+    assert report.proof.complete
+
+
+@pytest.mark.parametrize("form", ["exported", "both exported", "bfloat16"])
+def test_rotary_heads_in_another_form(form, tmp_path):
+    models = [nn.Sequential(Rotating(count, "halves")) for count in (4, 2)]
+    for side in (1, 0)[: {"exported": 1, "both exported": 2}.get(form, 0)]:
+        models[side] = zoo.export(models[side], WIDE, tmp_path / f"{side}.onnx")
+    report = layerglass.diff(*models, list(WIDE.values()), suspect_dtype=form if form == "bfloat16" else None)
+    assert causes(report) == [("heads", {"golden": 4, "suspect": 2})], str(report)
+
+
+@pytest.mark.parametrize("other", [{"style": "halves", "base": 500}, {"style": "complex"}])
+def test_the_heads_are_not_the_whole_cause_if_the_rotation_differs_too(other):
+    models = nn.Sequential(Rotating(4, "halves")), nn.Sequential(Rotating(2, **other))
+    assert causes(layerglass.diff(*models, list(WIDE.values()))) == [None]
+
+
 def test_shared_heads_that_are_tiled():
     fault = Fault("heads", "", grouped, lambda m, x: grouped(m, x, lambda part: part.repeat(1, 2, 1, 1)))
     (culprit,) = layerglass.diff(*fault.models()).culprits

@@ -116,7 +116,7 @@ def _applied(segment: Segment) -> Iterator[Applied]:
     """Activations are told by their values, so that it does not matter how many operators spell one."""
     covered: set[int] = set()
     for value, last in segment.spans():
-        if last.step in covered or not last.works or last.result.dtype.kind == "c":
+        if last.step in covered or not last.works:
             continue
         x, y = _sample(segment.tensor(value)), _sample(last.result)
         close = max(2e-6, 3 * roundoff(dtype_name(last.result.dtype)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,9 @@ import numpy as np
 from layerglass.arrays import Array, widened
 from layerglass.causes.scene import Guess, Scene
 from layerglass.causes.segment import Operation, Segment
+from layerglass.causes.turns import as_large_as, turns_between, unturned
 from layerglass.compare.distance import MASKED_BELOW, gain, relative_error
+from layerglass.report.wording import counted
 
 _PRODUCTS = ("bmm", "matmul")
 _MOST_SCORES = 1 << 26
@@ -55,12 +57,32 @@ def other_heads(scene: Scene) -> Iterator[Guess]:
         return
     if heads * size % count or count % group:
         return
-    keys, values = _regrouped(keys, count // group), _regrouped(values, count // group)
-    other = own._replace(queries=_regrouped(own.queries, count), keys=keys, values=values)
-    for scale in (own.scale * (count / heads) ** 0.5, own.scale):
-        result = _regrouped(other._replace(scale=scale).result(), heads)
-        text = f"Attention has {count} heads of {heads * size // count} where the golden has {heads} of {size}."
-        yield Guess("heads", text, outcome(result), {"golden": heads, "suspect": count})
+    text = f"Attention has {counted(count, 'head')} of {heads * size // count} where the golden has {heads} of {size}."
+    for queries, other_keys in _split_anew(scene, (own.queries, keys), theirs, count // group):
+        other = own._replace(queries=queries, keys=other_keys, values=_regrouped(values, count // group))
+        for scale in (own.scale * (count / heads) ** 0.5, own.scale):
+            result = _regrouped(other._replace(scale=scale).result(), heads)
+            yield Guess("heads", text, outcome(result), {"golden": heads, "suspect": count})
+
+
+def _split_anew(scene: Scene, own: Sequence[Array], theirs: Attention, key_heads: int) -> Iterator[list[Array]]:
+    """The golden's queries and keys in the suspect's heads. A rotary embedding comes after the split, so it changes."""
+    counts = theirs.queries.shape[1], key_heads
+    yield list(map(_regrouped, own, counts))
+    close = max(scene.noise, 1e-4)
+    sources = [source for x in own if (source := unturned(scene.golden, x, close)) is not None]
+    if len(sources) < 2 or sources[0].shape[2] != sources[1].shape[2]:
+        return
+    split = list(map(_regrouped, sources, counts))
+    seen = theirs.queries, theirs.keys[:, :: max(theirs.keys.shape[1] // key_heads, 1)]
+    if [x.shape for x in seen] != [x.shape for x in split]:
+        return
+    turns, other = (
+        turns_between(np.concatenate(before, 1), np.concatenate(list(map(as_large_as, after, before)), 1), close)
+        for before, after in ((sources, own), (split, seen))
+    )
+    for resized in turns.resized(other) if turns and other else ():
+        yield [as_large_as(resized.apply(x), model) for x, model in zip(split, own, strict=True)]
 
 
 def _is_plain(attention: Attention, close: float) -> bool:
@@ -77,7 +99,8 @@ def _regrouped(tensor: Array, heads: int) -> Array:
 
 
 def _unrepeated(tensor: Array) -> Array:
-    copies = next((n for n in range(1, tensor.shape[1]) if not np.array_equal(tensor[:, 0], tensor[:, n])), 1)
+    heads = tensor.shape[1]
+    copies = next((n for n in range(1, heads) if not np.array_equal(tensor[:, 0], tensor[:, n])), heads)
     return tensor[:, ::copies]
 
 

@@ -39,7 +39,7 @@ def other_mask(scene: Scene) -> Iterator[Guess]:
 
 
 def _may_be_mask(trace: Trace, value: int) -> bool:
-    kind_fits = trace.real[value] or trace.values[value].dtype == "bool"
+    kind_fits = (trace.real[value] and not trace.is_complex(value)) or trace.values[value].dtype == "bool"
     return kind_fits and not trace.signal[value] and trace.sizes[value] > 1
 
 

@@ -100,7 +100,7 @@ def knobs(segment: Segment) -> list[Knob]:
 
 
 def _is_scalar(trace: Trace, value: int) -> bool:
-    return trace.sizes[value] == 1 and trace.real[value] and not trace.signal[value]
+    return trace.sizes[value] == 1 and trace.real[value] and not (trace.signal[value] or trace.is_complex(value))
 
 
 def _short(value: float) -> float:

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from layerglass.arrays import Array, widened
+from layerglass.arrays import Array, as_numbers, widened
 from layerglass.causes.fitting import FEWEST_VALUES
 from layerglass.causes.scene import Scene
 from layerglass.compare.distance import MASKED_BELOW, gain, norm, without_padding
@@ -16,24 +16,25 @@ _WIDEST_BORDER = 3
 
 def describe(scene: Scene, padding: Array | None) -> str | None:
     """A pattern holds if what it leaves out is noise."""
-    own, theirs = widened(scene.golden.result), widened(scene.suspect.result)
+    own, theirs = as_numbers(scene.golden.result), as_numbers(scene.suspect.result)
     if own.size < FEWEST_VALUES or own.shape != theirs.shape or not math.isfinite(scene.judgement.error):
         return None
-    shown = (own > MASKED_BELOW) & np.isfinite(own)
+    shown = (own.real > MASKED_BELOW) & np.isfinite(own)
     difference = np.where(shown, theirs - own, 0)
-    noise = scene.noise * norm(np.where(shown, own, 0))
-    factor, offset = gain(own, theirs), float(difference[shown].mean())
+    noise = scene.noise * norm(widened(np.where(shown, own, 0)))
+    factor, offset = gain(own, theirs), difference[shown].mean().item()
     if scene.remaining(own * factor) <= scene.noise:
         return f"The result is the golden's times a constant factor, {factor:.6g}."
     if scene.remaining(own + offset) <= scene.noise:
         return f"The result is the golden's plus a constant offset, {offset:.4g}."
+    signed, difference = difference, np.abs(difference)
     if padding is not None and (real := without_padding(difference, padding)) is not None and norm(real) <= noise:
         return "The error is confined to the padded positions."
     for width in range(1, _WIDEST_BORDER + 1) if own.ndim >= 4 else ():
         inside = difference[..., width:-width, width:-width]
         if inside.size >= difference.size / 8 and norm(inside) <= noise and not _confined(difference, noise):
             return f"The error is confined to a border {width} wide."
-    return _confined(difference, noise) or _by_channel(difference, noise)
+    return _confined(difference, noise) or _by_channel(signed, noise)
 
 
 def _confined(difference: Array, noise: float) -> str | None:
@@ -60,6 +61,7 @@ def _confined(difference: Array, noise: float) -> str | None:
 def _by_channel(difference: Array, noise: float) -> str | None:
     for axis, length in enumerate(difference.shape):
         others = tuple(other for other in range(difference.ndim) if other != axis)
-        if 1 < length <= difference.size / 4 and norm(difference - difference.mean(others, keepdims=True)) <= noise:
+        left = widened(difference - difference.mean(others, keepdims=True))
+        if 1 < length <= difference.size / 4 and norm(left) <= noise:
             return f"The error is a constant offset for each channel, along axis {axis} of {list(difference.shape)}."
     return None

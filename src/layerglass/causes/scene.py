@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from layerglass.arrays import Array, is_numeric, widened
-from layerglass.causes.segment import Segment, family_of
+from layerglass.causes.segment import Segment, family_of, rejoined
 from layerglass.compare.blame import Extent
 from layerglass.compare.distance import relative_error
 from layerglass.compare.judge import Judgement
@@ -87,7 +87,7 @@ class Scene:
 
     def remaining(self, result: Array | None, reference: Array | None = None) -> float:
         reference = self.suspect.result if reference is None else reference
-        if result is None or not is_numeric(result) or result.shape != reference.shape:
+        if result is None or not is_numeric(result) or (result := rejoined(result, reference)).shape != reference.shape:
             return math.inf
         # Any number of wrong guesses give all NaN, or all zeros.
         finite = widened(reference)[np.isfinite(widened(reference))]

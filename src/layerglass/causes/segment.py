@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from layerglass.arrays import Array, is_numeric
+from layerglass.arrays import Array, is_complex, is_numeric
 from layerglass.compare.trace import Trace
 from layerglass.graph import ABSENT
 from layerglass.runners.execution import Kind, StepError
@@ -134,8 +134,8 @@ class Segment:
     ) -> Array | None:
         trace = self.trace
         functions = {operation.step: function for operation, function in replaced.items()}
-        changed = {value: _like(tensor, self.tensor(value)) for value, tensor in values.items()}
         try:
+            changed = {value: _like(tensor, self.tensor(value)) for value, tensor in values.items()}
             for step in self.steps:
                 if step <= trace.producer[target] and (step in functions or changed.keys() & trace.reads[step]):
                     changed = dict(self._take(step, functions.get(step), changed)) | changed
@@ -155,7 +155,10 @@ class Segment:
                 yield value, tensor if isinstance(results, Sequence) else _like(tensor, self.tensor(value))
 
     def spans(self) -> Iterator[tuple[int, Operation]]:
-        """Each value and later operation of the same size whose signal all comes through it, the longest first."""
+        """Each value and later operation of the same size whose signal all comes through it, the longest first.
+
+        Neither end is complex, whatever lies between them.
+        """
         trace = self.trace
         through: dict[int, set[int]] = {}
         found = []
@@ -165,8 +168,19 @@ class Segment:
             through.update(dict.fromkeys(trace.outputs_of(operation.step), common))
             same = (v for v in common if trace.shapes[v] == trace.shapes[operation.made] and trace.real[v])
             found += [(value, operation) for value in same if trace.real[operation.made] and trace.sizes[value]]
+        found = [(value, last) for value, last in found if not (trace.is_complex(value) or trace.is_complex(last.made))]
         return iter(sorted(found, key=lambda span: span[0] - span[1].made))
 
 
+def rejoined(tensor: Array, model: Array) -> Array:
+    """Complex again, if `tensor` holds the two parts of the model's numbers as `widened` lays them out."""
+    is_split = is_complex(model) and not is_complex(tensor) and np.shape(tensor) == (*model.shape, 2)
+    return np.asarray(tensor[..., 0] + 1j * tensor[..., 1]) if is_split else tensor
+
+
 def _like(tensor: Any, model: Any) -> Any:
-    return np.asarray(tensor, model.dtype, order="C") if is_numeric(model) and tensor is not None else tensor
+    if not is_numeric(model) or tensor is None:
+        return tensor
+    if is_complex(tensor) and not is_complex(model):
+        raise StepError("a complex tensor cannot take the place of a real one")
+    return np.asarray(rejoined(tensor, model), model.dtype, order="C")

@@ -32,6 +32,8 @@ _KINDS = {
     "is_causal": "mask",
     "interleaved": "rotary-pairing",
 }
+_FOURIER = ("fftr2c", "fftc2c", "fftc2r")
+_FOURIER_SCALES = ("is not scaled", "is divided by √n", "is divided by n")
 _DROPOUTS = ("dropout", "bernoulli")
 
 
@@ -39,11 +41,25 @@ def other_setting(scene: Scene) -> Iterator[Guess]:
     for operation in (operation for operation in scene.golden.operations if operation.takes_settings):
         own = {name: options[0] for name, options in _CHOICES.get(operation.op, {}).items()} | operation.settings
         for changed in _alternatives(scene, operation, own):
+            if operation.family in _FOURIER and not _is_safe_transform(operation, changed):
+                continue
             result = scene.golden.result_if({operation: operation.with_settings(changed)})
             theirs, ours = (_listed({name: side.get(name) for name in changed}) for side in (changed, own))
             text = f"{label(operation.op)} has {theirs} where the golden has {ours}."
+            if operation.family in _FOURIER and changed.keys() == {"normalization"}:
+                theirs, ours = (_FOURIER_SCALES[side["normalization"]] for side in (changed, own))
+                text = f"The Fourier transform {theirs} where the golden's {ours}: they differ in norm."
             details = {"golden": {name: own.get(name) for name in changed}, "suspect": changed}
             yield Guess(_KINDS.get(next(iter(changed)), "setting"), text, result, details)
+
+
+def _is_safe_transform(operation: Operation, changed: dict[str, Any]) -> bool:
+    """PyTorch's inner transforms trust their axes and sizes, and wrong ones can kill the process."""
+    shape, own = operation.inputs[0].shape, operation.settings["dim"]
+    axes = changed.get("dim", own)
+    if changed.keys() - {"dim", "normalization", "forward"} or not axes or not all(0 <= x < len(shape) for x in axes):
+        return False
+    return operation.family != "fftc2r" or shape[axes[-1]] == shape[own[-1]]
 
 
 def _listed(settings: dict[str, Any]) -> str:
@@ -71,6 +87,8 @@ def _alternatives(scene: Scene, operation: Operation, own: dict[str, Any]) -> It
             yield from ({name: [axis]} for axis in range(rank) if axis != setting[0] % rank)
         elif name == "diagonal" and isinstance(setting, int):
             yield from ({name: setting + step} for step in (1, -1))
+        elif name == "normalization" and operation.family in _FOURIER:
+            yield from ({name: other} for other in range(len(_FOURIER_SCALES)) if other != setting)
         elif name == "correction":
             yield {name: 0 if setting in (None, 1) else 1}
         yield from ({name: other} for other in _CHOICES.get(operation.op, {}).get(name, ()) if other != setting)

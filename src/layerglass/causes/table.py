@@ -26,19 +26,21 @@ ENTRY_POINTS = "layerglass.causes"
 WEIGHTS: tuple[Hypothesis, ...] = (
     weights.rearranged,
     weights.rescaled,
+    rotary.other_base,
     weights.cut,
     weights.another_weight,
     weights.reordered,
     weights.rounded,
     weights.never_loaded,
 )
-TABLES: tuple[Hypothesis, ...] = (rotary.other_pairing,)
+TABLES: tuple[Hypothesis, ...] = (rotary.other_pairing, rotary.other_complex_turn)
 """These explain why a stored table of factors differs."""
 FUNCTIONS: tuple[Hypothesis, ...] = (
     precision.out_of_range,
     wiring.swapped_inputs,  # One of two swapped inputs, seen alone, can look like a missing activation.
     activations.other_activation,
     rotary.other_pairing,
+    rotary.other_complex_turn,
     norms.other_formula,
 )
 """These concern more than one operator, so they are tried on the wide scenes first."""

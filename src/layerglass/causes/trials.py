@@ -65,24 +65,14 @@ def _is_same(first: _Fault, second: _Fault) -> bool:
 def _explain(fault: _Fault, stage: Stage, own: Sequence[Hypothesis], replay: Replay) -> None:
     with contextlib.suppress(OutOfWorkError):
         for hypothesis, scene in _trials(stage, own):
-            if not _is_complex(scene) and (guess := _best(hypothesis, scene)):
+            if guess := _best(hypothesis, scene):
                 cause = Cause(kind=guess.kind, text=guess.text, details=strict(dict(guess.details)))
                 fault.culprit = dataclasses.replace(fault.culprit, cause=cause, explanation=guess.text)
                 fault.findings[0].explained = scene.extent
                 fault.steps = {operation.step for operation in scene.golden.operations}
                 return
-    if stage.narrow and not _is_complex(stage.narrow):
+    if stage.narrow:
         fault.culprit = dataclasses.replace(fault.culprit, pattern=describe(stage.narrow, replay.padding))
-
-
-def _is_complex(scene: Scene) -> bool:
-    """The hypotheses are about real numbers."""
-    return any(
-        "complex" in (side.trace.values[value].dtype or "")
-        for side in (scene.golden, scene.suspect)
-        for operation in side.operations
-        for value in (*side.trace.reads[operation.step], operation.made)
-    )
 
 
 def _trials(stage: Stage, own: Sequence[Hypothesis]) -> Iterator[tuple[Hypothesis, Scene]]:

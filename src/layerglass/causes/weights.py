@@ -6,6 +6,7 @@ sight, each change is tried on the golden's.
 
 from __future__ import annotations
 
+import cmath
 import functools
 import itertools
 import math
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layerglass.arrays import FLOAT32_ROUNDOFF, Array, numpy_dtype, widened
+from layerglass.arrays import FLOAT32_ROUNDOFF, Array, as_numbers, is_complex, numpy_dtype, widened
 from layerglass.causes.fitting import fit
 from layerglass.causes.orders import find_order, named_orders
 from layerglass.causes.scene import Guess, Hypothesis, Scene, Weight, number
@@ -66,10 +67,11 @@ def _unseen(scene: Scene) -> list[Weight]:
     found = {}
     for operation in scene.golden.operations:
         for position in operation.weights:
-            value, tensor = operation.node.inputs[position], widened(operation.inputs[position])
-            size = norm(tensor)
+            value, tensor = operation.node.inputs[position], as_numbers(operation.inputs[position])
+            flat = widened(tensor)
+            size = norm(flat)
             alike = (x for x, other in zip(copies, held, strict=True) if math.isclose(size, other, rel_tol=1e-2))
-            if tensor.ndim > 1 or not any(x.size == tensor.size and relative_error(tensor, x) < 5e-3 for x in alike):
+            if tensor.ndim > 1 or not any(x.size == flat.size and relative_error(flat, x) < 5e-3 for x in alike):
                 found[value] = Weight(value, trace.values[trace.source[value]].name, tensor, None, 0.0)
     return sorted(found.values(), key=lambda weight: -weight.golden.size)[:_MOST_UNSEEN]
 
@@ -77,6 +79,8 @@ def _unseen(scene: Scene) -> list[Weight]:
 @weight_hypothesis
 def rearranged(scene: Scene, weight: Weight) -> Iterator[Change]:
     own = weight.golden
+    if is_complex(own):
+        yield Change("weight-conjugated", "is the complex conjugate of the golden's", own.conj(), {})
     axes = [axis for axis, size in enumerate(own.shape) if size > 1]
     for first, second in itertools.combinations(axes, 2):
         swapped = np.swapaxes(own, first, second)
@@ -138,40 +142,39 @@ def another_weight(scene: Scene, weight: Weight) -> Iterator[Change]:
         other = trace.tensor(value)
         if weight.suspect is not None:
             corner = weight.suspect.flat[0] if own.size == other.size else other.flat[0]
-            if not math.isclose(corner, other.flat[0], rel_tol=0.05, abs_tol=20 * weight.roundoff * abs(own.flat[0])):
+            if not cmath.isclose(corner, other.flat[0], rel_tol=0.05, abs_tol=20 * weight.roundoff * abs(own.flat[0])):
                 continue
         moved = other if source == weight.value else scene.golden.value_if(weight.value, {}, {source: other})
-        if moved is not None and moved.min() < moved.max():
+        if moved is not None and (moved != moved.flat[0]).any():
             name = trace.values[value].name
             yield Change("weight-swapped", f"holds the golden's {name} instead", moved, {"other": name})
 
 
 @weight_hypothesis
 def rescaled(scene: Scene, weight: Weight) -> Iterator[Change]:
-    own = widened(weight.golden)
+    own = as_numbers(weight.golden)
     for offset in (1.0, -1.0):
         text = f"is the golden's {'plus' if offset > 0 else 'minus'} one, as when one side stores a gain as 1 + w"
         yield Change("weight-shifted", text, own + offset, {"offset": offset})
     if weight.suspect is None:
         yield from _fitted(scene, weight)
         return
-    theirs = widened(weight.suspect)
+    theirs = as_numbers(weight.suspect)
     for factor in _roundest(gain(own, theirs)):
         yield _scaled(scene, own, factor, number(factor))
-    for offset in _roundest(float(np.mean(theirs - own, dtype=np.float64))):
+    for offset in _roundest(float(np.mean((theirs - own).real, dtype=np.float64))):
         yield _offset(own, offset, number(offset))
     for axis in range(own.ndim) if sum(size > 1 for size in own.shape) > 1 else ():
         others = tuple(other for other in range(own.ndim) if other != axis)
-        factors = np.nan_to_num(
-            (own * theirs).sum(others, float, keepdims=True) / (own * own).sum(others, float, keepdims=True), nan=1
-        )
+        products, squares = ((own.conj() * x).real.sum(others, float, keepdims=True) for x in (theirs, own))
+        factors = np.nan_to_num(products / squares, nan=1)
         if own.size >= 4 * factors.size and factors.min() > 0:
             low, high = float(factors.min()), float(factors.max())
             text = f"is the golden's with each channel scaled by its own factor, from {low:.5g} to {high:.5g}"
             if own.ndim > 2 and not axis:
                 text += ", as when a BatchNorm with another epsilon or other statistics is folded in"
             yield Change("weight-scaled", text, own * factors, {"axis": axis, "factors": [low, high]})
-    if own.ndim == 1 and own[0] == 1 and 0 < own[-1] < 1 and theirs.min() > 0:
+    if own.ndim == 1 and not is_complex(own) and own[0] == 1 and 0 < own[-1] < 1 and theirs.min() > 0:
         bases = [float(x[-1]) ** (-len(x) / (len(x) - 1)) for x in (own, theirs)]
         powers = -np.arange(len(own)) / len(own)
         for base in _roundest(bases[1]) if relative_error(own, bases[0] ** powers) < 1e-3 else ():
@@ -236,11 +239,12 @@ def rounded(scene: Scene, weight: Weight) -> Iterator[Change]:
 def cut(scene: Scene, weight: Weight) -> Iterator[Change]:
     if weight.suspect is None:
         return
-    own, theirs = widened(weight.golden), widened(weight.suspect)
+    own, theirs = as_numbers(weight.golden), as_numbers(weight.suspect)
     zeroed = (theirs == 0) & (own != 0)
     if (count := int(zeroed.sum())) > 0 and theirs.any():
         text = f"is the golden's with {count:,} of its {own.size:,} values set to zero"
         yield Change("weight-zeroed", text, np.where(zeroed, 0, own), {"count": count})
+    own, theirs = widened(own), widened(theirs)
     low, high = float(theirs.min()), float(theirs.max())
     if low < high:
         text = f"is the golden's, clipped to the range from {low:.4g} to {high:.4g}"
@@ -252,7 +256,7 @@ def never_loaded(scene: Scene, weight: Weight) -> Iterator[Change]:
     if weight.suspect is None:
         return
     own, theirs = (widened(x).astype(np.float64).ravel() for x in (weight.golden, weight.suspect))
-    if theirs.min() == theirs.max() and theirs[0] in (0, 1):
+    if theirs[0] in (0, 1) and (as_numbers(weight.suspect) == theirs[0]).all():
         kind, filling = ("weight-not-loaded", "ones") if theirs[0] else ("weight-zeroed", "zeros")
         yield Change(kind, f"is all {filling}, as if it was never loaded", weight.suspect, {"value": float(theirs[0])})
         return

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from layerglass.arrays import Array, dtype_name, roundoff, widened
+from layerglass.arrays import Array, as_numbers, dtype_name, roundoff, widened
 from layerglass.causes.resizing import RESIZES
 from layerglass.causes.scene import Guess, Scene, label
 from layerglass.causes.segment import Operation
@@ -71,7 +71,7 @@ def _paddings(
 
 
 def _other_pad(scene: Scene, operation: Operation) -> Iterator[Guess]:
-    x, y = widened(operation.inputs[0]), widened(operation.result)
+    x, y = as_numbers(operation.inputs[0]), as_numbers(operation.result)
     totals = [after - before for before, after in zip(x.shape, y.shape, strict=True)]
     if min(totals) < 0 or not any(totals):
         return
@@ -148,7 +148,7 @@ def _poolings(operation: Operation) -> dict[str, Callable[[], Array]]:
 
 
 def _reductions(operation: Operation) -> dict[str, Callable[[], Array]]:
-    x, size = widened(operation.inputs[0]), operation.result.size
+    x, size = as_numbers(operation.inputs[0]), operation.result.size
     subsets = (axes for count in range(1, 4) for axes in itertools.combinations(range(x.ndim), count))
     variants: dict[str, Callable[[], Array]] = {}
     for axes in subsets:

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from layerglass.arrays import is_complex
 from layerglass.causes.scene import Guess, Scene, label
 from layerglass.causes.segment import Operation, Replacement, Segment
 from layerglass.compare.trace import Trace
 
-_ORDERED = ("sub", "div", "pow", "cat", "concat", "stack", "matmul", "mm", "bmm", "where")
+_ORDERED = ("sub", "div", "pow", "cat", "concat", "stack", "matmul", "mm", "bmm", "where", "complex", "polar")
 _BIASES = {"addmm": 0, "gemm": 2, "conv": 2, "convolution": 2, "convtranspose": 2, "layernorm": 2, "groupnorm": 2}
 _LOOKUPS = ("embedding", "gather", "index", "indexselect")
 _MOST_ROOTS = 6
@@ -108,7 +109,7 @@ def wrong_input(scene: Scene) -> Iterator[Guess]:
     golden, suspect = scene.golden, scene.suspect
     for value, twin in itertools.product(_roots(golden), _roots(suspect)):
         own, theirs = golden.tensor(value), suspect.tensor(twin)
-        if own.size == theirs.size and own.shape[-1:] == theirs.shape[-1:]:
+        if own.size == theirs.size and own.shape[-1:] == theirs.shape[-1:] and is_complex(own) == is_complex(theirs):
             if np.array_equal(own, theirs := theirs.reshape(own.shape).astype(own.dtype)):
                 continue
             names = _maker(suspect.trace, twin), _maker(golden.trace, value)

@@ -98,6 +98,9 @@ class Trace:
         counts = stored.dtype in ("int64", "bool") or (stored.dtype == "int32" and not self.real[value])
         return stored.constant and not counts and self.sizes[self.source[value]] > 1
 
+    def is_complex(self, value: int) -> bool:
+        return "complex" in (self.values[value].dtype or "")
+
     def is_matrix(self, value: int) -> bool:
         return self.is_weight(value) and sum(size > 1 for size in self.shapes[self.source[value]]) >= 2
 

@@ -1,0 +1,78 @@
+"""Reads a rotary embedding from the values before and after it, so that it does not matter how it is spelled.
+
+Tensors are [batch, heads, positions, channels].
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from layerglass.arrays import Array, is_complex, widened
+from layerglass.causes.segment import Segment
+from layerglass.compare.distance import norm, relative_error
+
+
+class Turns(NamedTuple):
+    factors: Array
+    """For each position and pair of channels, a complex number of size one. Later channels stay as they are."""
+    interleaved: bool
+
+    def apply(self, x: Array) -> Array:
+        first, second = _pairs(self.factors.shape[-1], self.interleaved)
+        turned, result = (x[..., first] + 1j * x[..., second]) * self.factors, x.copy()
+        result[..., first], result[..., second] = turned.real, turned.imag
+        return result
+
+    def resized(self, other: Turns) -> Iterator[Turns]:
+        """These turns for heads of the other's size. Only the frequencies that these lack are taken from it."""
+        own, theirs = self.factors.shape[-1], other.factors.shape[-1]
+        shared, first = math.gcd(own, theirs), np.s_[: min(own, theirs)]
+        # A frequency goes by the pair's relative place in the head, or by its index if a fixed number of pairs turn.
+        for here, there in ((np.s_[:: own // shared], np.s_[:: theirs // shared]), (first, first)):
+            factors = other.factors.copy()
+            factors[..., there] = self.factors[..., here]
+            yield self._replace(factors=factors)
+
+
+def turns_between(before: Array, after: Array, close: float) -> Turns | None:
+    """All heads must turn alike."""
+    for count in range(before.shape[-1] // 2, 0, -1):
+        for interleaved in (False, True):
+            first, second = _pairs(count, interleaved)
+            start, end = (x[..., first] + 1j * x[..., second] for x in (before, after))
+            turns = Turns(np.exp(1j * np.angle((start.conj() * end).sum(1, keepdims=True))), interleaved)
+            if relative_error(after, turns.apply(before)) <= close:
+                return turns
+        if norm((after - before)[..., 2 * count - 2 :]) > close * norm(after):
+            break  # These channels move, so fewer pairs cannot explain it.
+    return None
+
+
+def unturned(segment: Segment, turned: Array, close: float) -> Array | None:
+    """The segment's earliest tensor whose heads are as long as these, but for one factor."""
+    trace = segment.trace
+    batch, heads, positions, size = turned.shape
+    lengths = np.linalg.norm(turned, axis=-1)
+    for value in sorted({read for operation in segment.operations for read in trace.reads[operation.step]}):
+        if trace.signal[value] and trace.real[value] and trace.sizes[value] == turned.size:
+            if is_complex(tensor := segment.tensor(value)):
+                continue
+            tensor = widened(tensor)
+            for x in (tensor.reshape(turned.shape), tensor.reshape(batch, positions, heads, size).swapaxes(1, 2)):
+                if relative_error(lengths, np.linalg.norm(as_large_as(x, turned), axis=-1)) <= close:
+                    return x
+    return None
+
+
+def as_large_as(tensor: Array, model: Array) -> Array:
+    return tensor * (norm(model) / (norm(tensor) or 1.0))
+
+
+def _pairs(count: int, interleaved: bool) -> tuple[slice, slice]:
+    return (
+        (np.s_[: 2 * count : 2], np.s_[1 : 2 * count : 2]) if interleaved else (np.s_[:count], np.s_[count : 2 * count])
+    )
