@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from layerglass.printing import printable
+from layerglass.report.folding import folded
 
 if TYPE_CHECKING:
     from layerglass.report.result import Culprit, Report, Step
@@ -57,7 +58,7 @@ def _lines(report: Report, width: int) -> Iterator[Line]:
     verdict = report.verdict.upper()
     yield from wrapped(report.headline, len(verdict) + 2, [(verdict, _STYLES[report.verdict]), ("  ", "")])
     yield []
-    entries = _by_cause(report.culprits)
+    entries = folded(report.culprits)
     for number, culprit, alike in entries[:_CULPRITS_IN_FULL]:
         yield [(f"{number}. ", ""), (culprit.module or culprit.node, "bold")]
         for label, fact in _facts(culprit):
@@ -69,9 +70,7 @@ def _lines(report: Report, width: int) -> Iterator[Line]:
                 " ".join(filter(None, (culprit.explanation, culprit.pattern))), 11, [("   seen    ", "dim")]
             )
         if alike:
-            places = ", ".join(other.module or other.node for other in alike[:_MOST_LISTED])
-            more = f" and {len(alike) - _MOST_LISTED} more" if alike[_MOST_LISTED:] else ""
-            yield from wrapped(f"the same cause in {places}{more}", 11, [("   again   ", "dim")])
+            yield from wrapped(_again(alike), 11, [("   again   ", "dim")])
         elif culprit.proof and report.culprits[1:]:
             left = percent(culprit.proof.output_error)
             yield [("   proof   ", "dim"), (f"mending only this leaves an output error of {left}", "")]
@@ -115,20 +114,13 @@ def _lines(report: Report, width: int) -> Iterator[Line]:
         yield from wrapped(note, 6, [("Note: ", "dim")])
 
 
-def _by_cause(culprits: list[Culprit]) -> list[tuple[int, Culprit, list[Culprit]]]:
-    """A mistake in a layer's code shows in every copy of the layer. Each first one, its number, and the others."""
-    entries: dict[object, tuple[int, Culprit, list[Culprit]]] = {}
-    for number, culprit in enumerate(culprits, 1):
-        key: object = number
-        if cause := culprit.cause:
-            measured = "range" in cause.details  # The figures are the data's, not the mistake's.
-            unnamed = cause.kind if measured else cause.text.replace(str(cause.details.get("weight")), "")
-            key = unnamed, culprit.operator, culprit.source or re.sub(r"\d+", "", culprit.module or "")
-        if key in entries:
-            entries[key][2].append(culprit)
-        else:
-            entries[key] = number, culprit, []
-    return list(entries.values())
+def _again(alike: list[Culprit]) -> str:
+    places = some([other.module or other.node for other in alike], _MOST_LISTED)
+    if alike[0].cause:
+        return f"the same cause in {places}"
+    errors = sorted(other.error for other in alike if not math.isnan(other.error))
+    sizes = " to ".join(dict.fromkeys(map(percent, errors[:1] + errors[-1:])))
+    return f"a like difference{f' of {sizes}' if sizes else ''} in {places}"
 
 
 def _place(step: Step) -> str:
