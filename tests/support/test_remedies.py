@@ -69,6 +69,20 @@ def test_integers_are_cast_around_the_operator(run):
     assert run(single("Abs(x)", "uint16"), "--target", "tensorrt", "--json").facts["remedies"] == []  # Nor can Cast.
 
 
+def test_a_cast_is_advised_only_around_the_operators_that_it_cures(run):
+    text = "(uint8[1,1,4,4] x) => (uint8[?,?,?,?] y) { a = Abs(x) b = MaxPool<kernel_shape = [2, 2]>(a) y = Sign(b) }"
+    remedy = only_remedy(run(model(text), "--target", "tensorrt", "--json"))
+    assert remedy["advice"] == "Cast uint8 to int32 around Abs, Sign."
+    assert (remedy["cures"], remedy["leaves"]) == ({"Abs": 1, "Sign": 1}, ["MaxPool"])
+
+
+def test_an_operator_with_a_second_dtype_to_cure_is_not_named(run):
+    text = "(uint8[4] x, int8[4] z) => (uint8[4] y, int8[4] w) { a = Abs(x) y = Sign(a) w = Abs(z) }"
+    assert (
+        only_remedy(run(model(text), "--target", "tensorrt", "--json"))["advice"] == "Cast uint8 to int32 around Sign."
+    )
+
+
 def test_an_excerpt_gives_the_same_advice_as_the_whole_model(run, monkeypatch):
     chain = model("(float[4] v0) => (float[4] v9) {" + " ".join(f"v{n + 1} = Gelu(v{n})" for n in range(9)) + "}", 20)
     whole = only_remedy(run(chain, "--json"))

@@ -108,7 +108,7 @@ class _Search:
         return not after.counts - self._base.counts and self._record(kind, self._first_steps + steps, cured, after)
 
     def _record(self, kind: str, steps: list[str], cured: set[str], after: _Checked) -> bool:
-        cures = {op: count for op, count in self._original.counts.most_common() if op in cured}
+        cures = {op: count for op, count in self._original.counts.most_common() if op in cured - after.counts.keys()}
         if cures:
             advice = ", then ".join([steps[0], *(step[0].lower() + step[1:] for step in steps[1:])]) + "."
             # In an excerpt, a computed constant is an input, which a rule may object to for no fault of the model.
@@ -150,10 +150,16 @@ class _Search:
                     step = f"Export or convert the model in {new} instead of {old}"
                     self._try("dtype", [step], retyped(source, old, new))
                 elif new := _INTEGERS.get(old):
-                    chosen = [site for site in sites if site.cases[0].dtype == old]
-                    ops = ", ".join(sorted({site.node.op for site in chosen}))
-                    step = f"Cast {old} to {new} around {ops}" + ", if the values fit" * (old in ("int64", "uint64"))
-                    self._try("dtype", [step], cast_around(source, chosen, old, new))
+                    self._try_casts([site for site in sites if site.cases[0].dtype == old], old, new)
+
+    def _try_casts(self, sites: list[Site], old: str, new: str) -> None:
+        """The advice names its operators, so it leaves out those that have a problem in the new dtype too."""
+        source = self._base.source
+        failing = self._check(cast_around(source, sites, old, new)).counts
+        if chosen := [site for site in sites if site.node.op not in failing and site.node.op in self._original.counts]:
+            ops = ", ".join(sorted({site.node.op for site in chosen}))
+            step = f"Cast {old} to {new} around {ops}" + ", if the values fit" * (old in ("int64", "uint64"))
+            self._try("dtype", [step], cast_around(source, chosen, old, new))
 
     def _try_decompositions(self) -> None:
         cases = (site.cases[0] for site in self._base.having("operator", "dtype", "constraint"))
