@@ -123,6 +123,22 @@ def captured_onnx(cli, folder, nodes):
     return folder
 
 
+@pytest.mark.parametrize("in_a_loop", [False, True])
+def test_a_capture_counts_the_parameters_that_its_onnx_file_has(in_a_loop, tmp_path, cli):
+    steps = """half = Constant<value = float {0.5}>() axes = Constant<value = int64[1] {1}>()
+        gains = Constant<value = float[4] {1, 2, 3, 4}>()
+        a = MatMul(x, w) b = Mul(a, half) c = Mul(b, gains) y = ReduceSum(c, axes)"""
+    if in_a_loop:
+        body = (
+            f"turn (int64 i, bool go) => (bool on, float[2,1] z) {{ on = Identity(go) {steps.replace('y =', 'z =')} }}"
+        )
+        steps = f'turns = Constant<value = int64 {{3}}>() all = Loop<body = {body}>(turns, "") y = ReduceMax(all)'
+    path = zoo.write_onnx(tmp_path / "m.onnx", f"m (float[2,4] x) => (float[] y) {{ {steps} }}", w=zoo.normal(4, 4))
+    assert cli("capture", path, "-o", tmp_path / "run").exit_code == 0
+    counts = [json.loads(cli("summary", source, "--json").stdout)["parameters"] for source in (path, tmp_path / "run")]
+    assert counts == [20, 20]
+
+
 def test_two_captures_of_an_onnx_model_draw_the_same_random_numbers(tmp_path, cli):
     first = captured_onnx(cli, tmp_path / "a", ["noise = RandomNormalLike(x)", "y = Add(x, noise)"])
     subprocess.run([sys.executable, "-m", "layerglass", "capture", "a.onnx", "-o", "b"], cwd=tmp_path, check=True)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from layerglass.arrays import Array, is_numeric, numpy_dtype
+from layerglass.formats.assembly import is_literal
 from layerglass.graph import ABSENT, Graph, Node, Value
 from layerglass.runners.execution import Execution, Kernel, Kind, StepError
 from layerglass.runners.onnx.kernels import NodeKernel, kind_of
@@ -73,7 +74,8 @@ class Tracer:
         inputs = [live[value] for value in node.inputs]
         names = [graph.values[value].name if value != ABSENT else "" for value in node.outputs]
         if node.op == "Constant" and isinstance(stored := node.attributes.get("value"), Value):
-            return [self._constant(Value(names[0], stored.dtype, stored.shape, True, stored.load), id(node))]
+            value = Value(names[0], stored.dtype, stored.shape, True, stored.load, is_literal(stored))
+            return [self._constant(value, id(node))]
         if node.op == "If":
             branch = "then_branch" if self._decide(inputs[0]) else "else_branch"
             self._branches_taken.setdefault(id(node), (node, set()))[1].add(branch)
@@ -160,13 +162,13 @@ class Tracer:
         if key not in self._constants:
             if value.load is None:
                 raise StepError(f"the sparse tensor {value.name} cannot be fed to single nodes")
-            self._constants[key] = self._literal(value.name, value.load())
+            self._constants[key] = self._literal(value.name, value.load(), value.auxiliary)
         return self._constants[key]
 
-    def _literal(self, name: str, tensor: Array) -> Held:
+    def _literal(self, name: str, tensor: Array, auxiliary: bool = True) -> Held:
         index = self.execution.add_tensor(name, tensor)
         value = self.execution.graph.values[index]
-        value.constant, value.load = True, lambda: tensor
+        value.constant, value.auxiliary, value.load = True, auxiliary, lambda: tensor
         self._fixed.add(index)
         if is_numeric(tensor) and value.dtype in ("int8", "uint8", "int16", "uint16", "int32", "int4", "uint4"):
             self._tables[index] = tensor
