@@ -10,7 +10,7 @@ from causes.planted import FAULTS
 from click.testing import CliRunner
 
 import layerglass
-from layerglass.cli.diff import command
+from layerglass.cli import main
 
 WITHOUT = """import runpy, sys
 sys.modules.update(dict.fromkeys(sys.argv[1].split(",")))
@@ -85,7 +85,7 @@ def test_a_folder_in_use_is_left_alone(exports, tmp_path):
 
 
 def test_the_command_names_the_script(exports, tmp_path):
-    result = CliRunner().invoke(command, [*map(str, exports[:2]), "--repro", str(tmp_path / "out")])
+    result = CliRunner().invoke(main, ["diff", *map(str, exports[:2]), "--repro", str(tmp_path / "out")])
     assert result.exit_code == 1
     assert "culprit_1/check.py" in result.output.replace("\n", "")
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["culprit_1"]
