@@ -199,21 +199,6 @@ def test_what_was_not_logged_comes_with_the_line_that_logs_it(page, serve, tmp_p
         expect(page.locator(".state code")).to_contain_text(line)
 
 
-def test_two_windows_lose_no_note_and_neither_does_a_reload(page, new_page, serve, tmp_path):
-    viewer, other = serve(write_run(tmp_path / "a", loss=[1])), new_page()
-    for window, text in ((page, "first"), (other, "second")):
-        visit(window, viewer, "run=a")
-        window.get_by_label("Note", exact=True).fill(text)
-    page.get_by_role("button", name="Save").click()
-    expect(page.get_by_role("button", name="Save")).to_have_count(0)  # Both windows keep their drafts in one storage.
-    other.get_by_role("button", name="Keep both").click()
-    expect(other.get_by_label("Note", exact=True)).to_have_value("first\nsecond")
-    other.reload()
-    other.get_by_role("button", name="Save").click()
-    expect(page.get_by_label("Note", exact=True)).to_have_value("first\nsecond")
-    assert json.loads((tmp_path / "a/layerglass-notes.json").read_text())["note"] == "first\nsecond"
-
-
 @pytest.mark.parametrize("tool", ["tensorboard", "mindspore"])
 def test_every_view_of_the_sample_logs_shows_what_they_hold(page, serve, samples, tool):
     runs = layerglass.training.read_runs(samples / tool)

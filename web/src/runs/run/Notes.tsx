@@ -6,8 +6,9 @@ import { catchUp, type Row } from "../catalog";
 import { Notice } from "../parts";
 import { t } from "./strings";
 
-/** By the run's path: the note that an edit began from, and the text so far. It outlives the page until it is saved. */
-const drafts = remembered<Record<string, [string, string] | undefined>>("runs.drafts", {});
+/** By the run's path: the note that an edit began from, and the text so far. It outlives the page until it is saved.
+ * All windows show the same drafts, so none types over what it has not seen. */
+const drafts = remembered<Record<string, [string, string] | undefined>>("runs.drafts", {}, { shared: true });
 
 export function Notes({ row: { name, path, notes } }: { row: Row }) {
   const [error, setError] = useState<Error>();
@@ -33,7 +34,11 @@ export function Notes({ row: { name, path, notes } }: { row: Row }) {
   const addTag = async (event: Event) => {
     event.preventDefault();
     const form = event.currentTarget as HTMLFormElement;
-    if (await edit({ add: String(new FormData(form).get("tag")).split(/[,，]/) })) form.reset();
+    const field = form.elements.namedItem("tag") as HTMLInputElement;
+    const sent = field.value;
+    if ((await edit({ add: sent.split(/[,，]/) })) && field.value.startsWith(sent)) {
+      field.value = field.value.slice(sent.length); // Typing may have gone on meanwhile.
+    }
   };
   const problem = error?.message ?? notes.problem;
   return (
