@@ -36,7 +36,7 @@ def _interrupt(*_: object) -> None:
     raise Hang
 
 
-def attempt(target: Any, data: bytes, folder: Path) -> tuple[str, str] | None:
+def attempt(target: Any, data: bytes, folder: Path, seconds: int = _SECONDS) -> tuple[str, str] | None:
     """The name and the traceback of the finding, if there is one."""
     from layerglass import LayerglassError
 
@@ -48,7 +48,7 @@ def attempt(target: Any, data: bytes, folder: Path) -> tuple[str, str] | None:
         return None
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     try:
-        signal.setitimer(signal.ITIMER_PROF, _SECONDS)
+        signal.setitimer(signal.ITIMER_PROF, seconds)
         target.use(path)
     except LayerglassError:
         pass
@@ -83,8 +83,9 @@ def fuzz(name: str, home: Path, scratch: Path, seconds: int) -> None:
 
             return target.mutate(data, Random(seed), scramble)[:most]
 
-        for seed in (home / "corpus").glob("seed*"):  # Imports and instruments before the clock starts.
-            attempt(target, seed.read_bytes(), scratch)
+        # Imports and instruments with no clock, since an import that was cut short would fail every later input.
+        for seed in (home / "corpus").glob("seed*"):
+            attempt(target, seed.read_bytes(), scratch, seconds=0)
         options = f"-max_total_time={seconds} -max_len={_LONGEST_INPUT} -timeout=40 -rss_limit_mb=0 -len_control=0"
         arguments = [sys.argv[0], str(home / "corpus"), f"-artifact_prefix={home}/findings/", *options.split()]
         atheris.Setup(arguments, one_input, custom_mutator=mutated)
@@ -102,6 +103,7 @@ def main() -> int:
     signal.signal(signal.SIGPROF, _interrupt)
     resource.setrlimit(resource.RLIMIT_AS, (_ADDRESS_SPACE, _ADDRESS_SPACE))
     if given.child:
+        tempfile.tempdir = str(given.child)  # The fuzzer exits without cleaning up.
         fuzz(given.targets[0], ROOT / "build/fuzz" / given.targets[0], given.child / "input", given.seconds)
     from targets import TARGETS
 

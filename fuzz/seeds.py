@@ -84,7 +84,7 @@ def onnx_texts() -> list[bytes]:
     return [text_format.MessageToBytes(model), json_format.MessageToJson(model).encode()]
 
 
-def _module() -> tuple[Any, dict[str, Any]]:
+def small_module() -> tuple[Any, dict[str, Any]]:
     import torch
 
     torch.manual_seed(0)
@@ -94,7 +94,7 @@ def _module() -> tuple[Any, dict[str, Any]]:
 def _report() -> Any:
     import copy
 
-    golden, inputs = _module()
+    golden, inputs = small_module()
     suspect = copy.deepcopy(golden)
     suspect[0].bias.data += 1
     return layerglass.diff(golden, suspect, inputs)
@@ -106,14 +106,14 @@ def report(folder: Path) -> list[bytes]:
 
 
 def profile(folder: Path) -> list[bytes]:
-    layerglass.profile(*_module()).save(folder / "profile.json")
+    layerglass.profile(*small_module()).save(folder / "profile.json")
     return [(folder / "profile.json").read_bytes()]
 
 
 def program(folder: Path) -> list[bytes]:
     import torch
 
-    module, inputs = _module()
+    module, inputs = small_module()
     torch.export.save(torch.export.export(module, tuple(inputs.values())), folder / "model.pt2")
     with zipfile.ZipFile(folder / "model.pt2") as archive:
         return as_json({name: json.loads(archive.read(name)) for name in archive.namelist() if name.endswith(".json")})
@@ -122,7 +122,7 @@ def program(folder: Path) -> list[bytes]:
 def capture(folder: Path) -> list[bytes]:
     from recorded import captured
 
-    home = captured(*_module(), folder / "capture", tensors=True) / "rank0"
+    home = captured(*small_module(), folder / "capture", tensors=True) / "rank0"
     lines = list(map(json.loads, (home / "step0.jsonl").read_bytes().splitlines()))
     return as_json([json.loads((home / "capture.json").read_bytes()), lines, (home / "step0.bin").read_bytes().hex()])
 
@@ -130,27 +130,27 @@ def capture(folder: Path) -> list[bytes]:
 def dump(folder: Path) -> list[bytes]:
     from recorded import dumped
 
-    home = dumped(*_module(), folder / "dump", "md5") / "step0/rank"
+    home = dumped(*small_module(), folder / "dump", "md5") / "step0/rank"
     return as_json({path.name: json.loads(path.read_bytes()) for path in home.glob("*.json")})
 
 
-def _graph(folder: Path, name: str) -> Path:
+def compared_dumps(folder: Path, name: str) -> Path:
     from recorded import dumped
 
-    sides = (dumped(*_module(), folder / side) for side in ("golden", "suspect"))
+    sides = (dumped(*small_module(), folder / side) for side in ("golden", "suspect"))
     layerglass.diff(*sides).save(folder / name)
     return folder / name
 
 
 def vis(folder: Path) -> list[bytes]:
-    ours = json.loads(_graph(folder, "both.vis").read_bytes())
+    ours = json.loads(compared_dumps(folder, "both.vis").read_bytes())
     theirs = {key: part for key, part in ours.items() if key != "layerglass"}
     return as_json(ours, theirs) + samples("msprobe/public/mock_single*.vis")
 
 
 def vis_tables(folder: Path) -> list[bytes]:
     """The rows of each table, with the JSON in a cell unpacked so that it is mutated as JSON."""
-    with closing(sqlite3.connect(_graph(folder, "both.vis.db"))) as database:
+    with closing(sqlite3.connect(compared_dumps(folder, "both.vis.db"))) as database:
         database.row_factory = sqlite3.Row
         tables = {name: database.execute(f"SELECT * FROM {name}").fetchall() for name in VIS_TABLES}
     return as_json({name: [dict(zip(r.keys(), map(_opened, r), strict=True)) for r in t] for name, t in tables.items()})
@@ -182,7 +182,7 @@ def input_files(folder: Path) -> list[bytes]:
 
 
 def run_file(folder: Path) -> Path:
-    module, inputs = _module()
+    module, inputs = small_module()
     with layerglass.Run(folder / "run", {"lr": 0.1, "seed": 1}) as run:
         for step in range(3):
             run.log({"loss": 1 / (step + 1)}, step)
@@ -224,7 +224,7 @@ def events(*logs: bytes) -> list[bytes]:
 def tensorboard_logs(folder: Path) -> list[bytes]:
     from torch.utils.tensorboard import SummaryWriter
 
-    module, inputs = _module()
+    module, inputs = small_module()
     with SummaryWriter(folder / "events") as writer:
         for step in range(30):
             writer.add_scalar("loss", 1 / (step + 1), step)

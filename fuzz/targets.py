@@ -8,13 +8,16 @@ import sqlite3
 import struct
 import zipfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
+import posting
 import seeds
+import traces
 from mutations import document, fields_of, message, raw, text
 from seeds import as_json, samples
 
@@ -174,6 +177,13 @@ def _use_profile(path: Path) -> None:
     _show(path)
 
 
+def _use_trace(read: Callable[[Path], Profile], path: Path) -> None:
+    """What was measured is printed, and what is saved opens again."""
+    _tell(profile := read(path))
+    profile.save(saved := path.with_name("profile.json"))
+    _use_profile(saved)
+
+
 def _diagnose(path: Path) -> None:
     _show(path)
     _tell(layerglass.diff(path, jobs=1))
@@ -285,6 +295,10 @@ TARGETS = {
     "vis": Target(seeds.vis, document, _file("graph.vis"), _use_graph),
     "vis-db": Target(seeds.vis_tables, document, _write_database, _use_graph),
     "profile": Target(seeds.profile, document, _file("profile.json"), _use_profile),
+    "torch-trace": Target(traces.of_torch, document, _file("trace.json"), partial(_use_trace, traces.read_torch)),
+    "onnx-trace": Target(traces.of_onnx, document, _file("trace.json"), partial(_use_trace, traces.read_onnx)),
+    "graph-requests": Target(posting.graph_requests, document, partial(posting.write, "graphs"), posting.send),
+    "run-requests": Target(posting.run_requests, document, partial(posting.write, "runs"), posting.send),
     "pt2": Target(seeds.program, document, _archive("model.pt2", json.loads), _show),
     "checkpoint": Target(seeds.checkpoint, document, _file("model.safetensors", _safetensors), _use_checkpoint),
     "shards": Target(

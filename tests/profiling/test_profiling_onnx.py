@@ -92,3 +92,16 @@ def test_layers_with_no_names_are_matched_by_their_values(tmp_path):
     sides = (layerglass.profile(side, np.array(inputs["x"]), steps=1) for side in (model, tmp_path / "bare.onnx"))
     found = {first: old[second].split("/")[2] for first, second in pairs(compare_profiles(*sides)).items() if first}
     assert found == {f"{block}.{at}": f"{block}.{at}" for block in range(4) for at in range(2)}
+
+
+def test_a_quote_in_the_name_of_a_node_inside_a_branch_does_not_spoil_the_trace(tmp_path):
+    text = """choosing (float[2] x, bool flag) => (float[2] y) {
+        y = If(flag) <then_branch = yes () => (float[2] b) { b = Exp(x) },
+                      else_branch = no () => (float[2] c) { c = Neg(x) }>
+    }"""
+    model = onnx.load(path := zoo.write_onnx(tmp_path / "if.onnx", text))
+    for branch in model.graph.node[0].attribute:
+        branch.g.node[0].name = f'the "{branch.name}"'
+    onnx.save(model, path)
+    profile = layerglass.profile(path, {"x": np.ones(2, np.float32), "flag": np.array(True)}, steps=1)
+    assert [(row.operator, row.calls) for row in profile.operators] == [("If", 1)]

@@ -218,3 +218,10 @@ def test_a_body_too_large_for_memory_is_refused():
     client = create_app(Workspace(), Access(None)).test_client()
     refusal = client.post("/api/preferences", data=b" " * (65 << 20), headers={"Origin": "http://localhost"})
     assert (refusal.status_code, refusal.json) == (413, {"error": "the request is larger than 64 MiB"})
+
+
+def test_a_body_that_is_nested_too_deeply_is_refused():
+    client = create_app(Workspace(), Access(None)).test_client()
+    headers = {"Origin": "http://localhost", "Content-Type": "application/json"}
+    refusal = client.post("/api/preferences", data="[" * 50_000, headers=headers)
+    assert (refusal.status_code, refusal.json) == (400, {"error": "the request is nested too deeply"})

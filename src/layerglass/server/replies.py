@@ -34,7 +34,10 @@ def encoded(data: Any) -> bytes:
 
 def body_of(**kinds: type) -> dict[str, Any]:
     """These fields of the request's JSON."""
-    body = flask.request.get_json()
+    try:
+        body = flask.request.get_json()
+    except RecursionError:
+        flask.abort(400, "the request is nested too deeply")
     for name, kind in kinds.items():
         if not isinstance(body, dict) or name not in body or not isinstance(body[name], kind):
             flask.abort(400, f"the request lacks {name}, as a {kind.__name__}")

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ import onnxruntime as ort
 from layerglass.errors import LayerglassError, one_line
 from layerglass.formats.onnx.schema import pb
 from layerglass.profiling.measured import FORWARD, Measured, Place, Step
+from layerglass.profiling.onnx.events import Event, runs_in
 from layerglass.profiling.onnx.layers import layer_paths, layers_of, sample_layers
 from layerglass.profiling.onnx.placing import Kernel, place_kernels
 from layerglass.profiling.pacing import step_count, warm_up
@@ -22,10 +22,8 @@ from layerglass.runners.onnx.model import OnnxModel
 from layerglass.runners.onnx.sessions import CPU
 from layerglass.sources import open_graph
 
-_SUFFIX = "_kernel_time"
 _SAVES_ITS_GRAPH = (CPU, "CUDAExecutionProvider", "ROCMExecutionProvider")  # The others compile theirs.
 _MOST_EVENTS = 500_000  # ONNX Runtime stops recording at a million.
-Event = Mapping[str, Any]
 
 
 def measure(model: OnnxModel, feeds: Mapping[str, Any], steps: int | None) -> Measured:
@@ -36,10 +34,10 @@ def measure(model: OnnxModel, feeds: Mapping[str, Any], steps: int | None) -> Me
             kernels, plain, trace = _traced(path, providers, dict(feeds), steps, Path(folder))
     except Exception as error:  # ONNX Runtime's exceptions share no base class.
         raise LayerglassError(f"{path}: ONNX Runtime cannot run it ({one_line(error)}); check the inputs") from error
-    runs = list(_runs(json.loads(trace.decode(errors="replace"), strict=False)))[1:]
+    runs = list(runs_in(trace, str(path)))[1:]
     if not runs:
         raise LayerglassError(f"{path}: ONNX Runtime's profiler has no room for so many nodes; profile a part of it")
-    placed = place_kernels(graph, kernels or [Kernel(event["name"].removesuffix(_SUFFIX)) for event in runs[0][1]])
+    placed = place_kernels(graph, kernels or [Kernel(event.kernel) for event in runs[0][1]])
     paths = layer_paths(graph)
     taken = [_step(run, events, placed, paths) for run, events in runs]
     layers, notes = layers_of(graph, paths), list[str]()
@@ -97,34 +95,27 @@ def _name_kernels(path: Path) -> list[Kernel]:
         if not (node.name and counts[node.name] == 1 and node.name.isprintable()) or {'"', "\\"} & set(node.name):
             node.name = f"{node.op_type} #{at}"
         kernels.append(Kernel(node.name, tuple(node.input), tuple(node.output)))
+        _forget_inner_names(node)
     path.write_bytes(model.SerializeToString())
     return kernels
 
 
-def _runs(events: Sequence[Event]) -> Iterator[tuple[Event, list[Event]]]:
-    """Each run with its kernels. An event is written when it ends, so those of a loop's body come before the loop's."""
-    kernels: list[Event] = []
-    for event in events:
-        if event.get("name") == "model_run":
-            yield event, kernels
-            kernels = []
-        elif event.get("cat") == "Node" and event["name"].endswith(_SUFFIX):
-            while (
-                event["args"].get("op_name") in ("If", "Loop", "Scan") and kernels and kernels[-1]["ts"] >= event["ts"]
-            ):
-                kernels.pop()
-            kernels.append(event)
+def _forget_inner_names(node: pb.NodeProto) -> None:
+    """A body's time is its owner's, but its nodes' names go into the trace too."""
+    for inner in (inner for attribute in node.attribute for inner in attribute.g.node):
+        inner.ClearField("name")
+        _forget_inner_names(inner)
 
 
 def _step(run: Event, events: Sequence[Event], placed: Mapping[str, int], paths: Sequence[str]) -> Step:
-    step = Step(run["dur"] / 1e6)
+    step = Step(run.dur / 1e6)
     for event in events:
-        node = placed.get(event["name"].removesuffix(_SUFFIX))
-        cost = step.costs[Place(FORWARD, "" if node is None else paths[node], event["args"]["op_name"], node)]
+        node = placed.get(event.kernel)
+        cost = step.costs[Place(FORWARD, "" if node is None else paths[node], event.args.op_name, node)]
         cost.calls += 1
-        cost.seconds += event["dur"] / 1e6
-        cost.bytes += int(event["args"].get("output_size", 0))
-    if held := [event["args"] for event in events if "mem_bytes_in_use" in event["args"]]:
-        before = int(held[0]["mem_bytes_in_use"]) - int(held[0].get("mem_in_use_delta", 0))
-        step.peak_bytes = max(int(facts["mem_bytes_in_use"]) for facts in held) - before
+        cost.seconds += event.dur / 1e6
+        cost.bytes += event.args.output_size
+    if held := [(used, event) for event in events if (used := event.args.mem_bytes_in_use) is not None]:
+        before = held[0][0] - held[0][1].args.mem_in_use_delta
+        step.peak_bytes = max(used for used, _ in held) - before
     return step

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated
 
 import msgspec
+
+from layerglass.errors import LayerglassError, one_line
 
 _ON_HOST = ("cpu_op", "user_annotation")
 _ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
@@ -15,7 +17,7 @@ _ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
 class Arguments(msgspec.Struct):
     sequence: int | None = msgspec.field(default=None, name="Sequence number")
     external: int | None = msgspec.field(default=None, name="External id")
-    bytes: int = msgspec.field(default=0, name="Bytes")
+    bytes: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] = msgspec.field(default=0, name="Bytes")
     device_type: int = msgspec.field(default=0, name="Device Type")
 
 
@@ -24,7 +26,7 @@ class Span(msgspec.Struct, eq=False):
 
     name: str = ""
     cat: str = ""
-    tid: Any = None
+    tid: int | str | None = None
     ts: float = 0.0
     dur: float = 0.0
     args: Arguments = msgspec.field(default_factory=Arguments)
@@ -54,17 +56,23 @@ class _File(msgspec.Struct):
 
 class Spans:
     def __init__(self, trace: bytes, on_host: bool) -> None:
-        events = msgspec.json.decode(trace.decode(errors="replace"), type=_File, strict=False).events
+        try:
+            events = msgspec.json.decode(trace.decode(errors="replace"), type=_File, strict=False).events
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise LayerglassError(
+                f"PyTorch's trace cannot be read ({one_line(error)}); is the temporary folder full?"
+            ) from error
         self.kernels = [event for event in events if event.cat in _ON_DEVICE]
-        changes = (event for event in events if event.name == "[memory]" and (event.args.device_type == 0) == on_host)
-        self.memory = sorted(changes, key=lambda event: event.ts)
+        changes = (event for event in events if event.name == "[memory]" and event.cat not in _ON_HOST)
+        here = (event for event in changes if (event.args.device_type == 0) == on_host)
+        self.memory = sorted(here, key=lambda event: event.ts)
         spans = [event for event in events if event.cat in _ON_HOST]
         by_id = {span.args.external: span for span in spans}
         for kernel in self.kernels:
             if kernel.args.external is not None and (launcher := by_id.get(kernel.args.external)):
                 launcher.on_device += kernel.dur
         self.roots: list[Span] = []
-        stacks: defaultdict[Any, list[Span]] = defaultdict(list)
+        stacks: defaultdict[int | str | None, list[Span]] = defaultdict(list)
         for event in sorted(spans + self.memory, key=lambda event: (event.ts, -event.dur)):
             stack = stacks[event.tid]
             while stack and not stack[-1].holds(event):

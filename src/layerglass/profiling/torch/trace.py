@@ -6,6 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
+from layerglass.errors import LayerglassError
 from layerglass.graph import Graph
 from layerglass.profiling.measured import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER, PYTHON, Place, Step
 from layerglass.profiling.torch.spans import Span, Spans
@@ -30,6 +31,8 @@ class Reading:
         for index, node in enumerate(graph.nodes):
             self._nodes[".".join(node.scope), node.op].append(index)
         marks = [span for root in spans.roots for span in root.walk() if span.name == STEP]
+        if len(marks) != len(wanted):
+            raise LayerglassError(f"PyTorch's trace has {len(marks)} steps, not {len(wanted)}; profile again")
         for mark in (mark for mark, is_wanted in zip(marks, wanted, strict=True) if is_wanted):
             # An accelerator's backward pass runs on a thread of its own.
             elsewhere = [
