@@ -120,6 +120,7 @@ class Case:
     """Of the data set, for training."""
     schedule: Callable[[Any], Any] | None = None
     meddle: Callable[[int, Any, Any], Any] = lambda step, x, y: (x, y)
+    clears: bool = True
     delay: float = 0.0
     expected: str | None = None
     layer: str | None = None
@@ -134,6 +135,7 @@ HEALTHY = {
     "mlp, Adam": Case(),
     "mlp, SGD with momentum": Case(optimizer=lambda w: SGD(w, 0.05, 0.9), steps=600),
     "mlp, batches of 2": Case(optimizer=lambda w: ADAM(w, 1e-3), batch=2, steps=600),
+    "mlp, batches of 1, early on": Case(optimizer=lambda w: SGD(w, 0.02), batch=1, steps=120),
     "mlp, a slow start": Case(optimizer=lambda w: ADAM(w, 5e-5)),
     "mlp, warm restarts": Case(schedule=lambda o: torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(o, 80)),
     "tanh mlp, RMSprop": Case(lambda: mlp(64, 32, 32, 10, activation=nn.Tanh), lambda w: torch.optim.RMSprop(w, 1e-3)),
@@ -194,6 +196,7 @@ FAULTY = {
         expected="saturated_activations",
         layer="1",
     ),
+    "no zero_grad": Case(clears=False, expected="uncleared_gradients"),
     "a slow disk": Case(delay=0.02, steps=40, expected="starved_loader"),
 }
 
@@ -218,7 +221,8 @@ def train(case: Case, folder: Path, seed: int) -> list[Any]:
             for batch in training.batches(loader):
                 x, y = case.meddle(training.steps + 1, *batch)
                 loss = case.loss(model(x), y)
-                optimizer.zero_grad()
+                if case.clears:
+                    optimizer.zero_grad()
                 loss.backward()
                 optimizer.step()
                 if scheduler:
@@ -257,7 +261,7 @@ def main() -> int:
                     findings = train(cases[name], Path(folder), seed)
                 scores.append(is_right(cases[name], findings))
                 shown = ", ".join(f"{found.kind} at {found.step}" for found in findings)
-                print(f"{'ok' if scores[-1] else 'WRONG':6}{name:26}seed {seed}  {shown}", flush=True)
+                print(f"{'ok' if scores[-1] else 'WRONG':6}{name:29}seed {seed}  {shown}", flush=True)
                 for found in findings if not scores[-1] else ():
                     print(f"{'':8}{found.evidence}")
         print(f"{title}: {sum(scores)} of {len(scores)}\n")

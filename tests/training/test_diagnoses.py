@@ -51,6 +51,59 @@ def test_a_few_hard_examples_in_a_row_are_no_divergence(tmp_path):
     assert kinds(tmp_path) == []
 
 
+def single_examples(seed, classifies, jump=1):
+    """The losses of a real run on batches of one, whose learning rate is multiplied at step 200."""
+    torch.manual_seed(seed)
+    inputs = torch.randn(260, 1, 16)
+    targets = inputs[..., :10].argmax(-1) if classifies else (inputs[..., :1] + torch.randn(260, 1, 1)) / 1.4
+    model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 10 if classifies else 1))
+    optimizer, criterion = torch.optim.Adam(model.parameters(), 3e-3), nn.CrossEntropyLoss if classifies else nn.MSELoss
+    for step, (x, y) in enumerate(zip(inputs, targets, strict=True), 1):
+        optimizer.param_groups[0]["lr"] *= jump if step == 200 else 1
+        optimizer.zero_grad()
+        (loss := criterion()(model(x), y)).backward()
+        optimizer.step()
+        yield step, loss.item()
+
+
+@pytest.mark.parametrize("classifies", [True, False])
+def test_a_live_run_on_batches_of_one_is_quiet_at_every_step(tmp_path, classifies):
+    alarms = []
+    for seed in range(4):
+        with Run(tmp_path / str(seed)) as run:
+            for step, loss in single_examples(seed, classifies):
+                log(run, {"loss": [loss]}, step)
+                if step < 60 or step % 5 == 0:
+                    alarms += [(seed, step, kind) for kind in kinds(run.folder)]
+    assert alarms == []
+
+
+def test_a_run_on_batches_of_one_can_still_diverge(tmp_path):
+    with Run(tmp_path) as run:
+        log(run, {"loss": [loss for _, loss in single_examples(0, False, jump=1000)]})
+    assert "divergence" in kinds(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("by_epoch", "expected"),
+    [
+        ([2.3, 1.2, 0.8, 0.6, 0.5, 0.45, 0.46, 0.43, 0.42, 1.5, 2.6, 3.0, 3.1, 3.3, 3.2, 3.4], "divergence"),
+        ([2.3, 1.9, 1.7, 1.6, 1.5, 1.45, 9.0, 1.43, 1.42, 1.4, 1.41, 1.38], "loss_spike"),
+    ],
+)
+def test_a_few_points_are_enough_where_the_curve_is_smooth(tmp_path, by_epoch, expected):
+    with Run(tmp_path) as run:
+        log(run, {"loss": by_epoch})
+    assert kinds(tmp_path) == [expected]
+
+
+def test_a_noisy_loss_that_stays_back_at_its_start_has_diverged(tmp_path):
+    learnt = np.random.default_rng(0).uniform(0.3, 1.6, 30)
+    with Run(tmp_path) as run:
+        log(run, {"loss": [*np.linspace(2.3, 1.3, 13), *learnt, *FLAT]})
+    assert [(found.kind, found.step < 45) for found in read_run(tmp_path).findings()] == [("divergence", True)]
+
+
 def test_a_held_out_loss_in_a_folder_of_its_own_does_not_diverge(tmp_path):
     with SummaryWriter(tmp_path) as writer:
         for step, value in enumerate(RISING[::10]):

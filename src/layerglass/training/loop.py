@@ -300,11 +300,20 @@ class Training:
         if not hasattr(self.model, "named_parameters"):
             return
         from layerglass.training.pytorch.hooks import Hook
+        from layerglass.training.pytorch.leftovers import Leftovers
         from layerglass.training.pytorch.sentry import Sentry
 
         self._sentry = Sentry(self, self._outermost, loss_function, parts)
         hook = Hook(self._note_rates, "read the learning rate")
         self._hooks = [optimizer.register_step_pre_hook(hook) for optimizer in self.optimizers]
+        if self.run.rank == 0:
+            self._hooks.append(Leftovers(self.model, self.optimizers, self._report_leftover))
+
+    def _report_leftover(self, parameter: str | None) -> None:
+        evidence = "This step's gradient was added to the one that the optimizer had already used: no zero_grad() ran."
+        finding = {"evidence": evidence, "layer": parameter}
+        self.run._log("finding", "uncleared_gradients", self.coming_step, lambda: finding)
+        self._warner.warn("uncleared_gradients", f"step {self.coming_step}: {evidence}")
 
     def _note_rates(self, *_: Any) -> None:
         """Those that the step uses. By the time that the loop reports it, a scheduler has set the next."""

@@ -42,6 +42,7 @@ export const t = strings({
         "权重从未改变",
         "确认优化器执行了更新且包含这些权重、没有被 detach() 切断，且其数据类型能表示更新量。",
       ],
+      uncleared_gradients: ["梯度未清零", "每个优化器每次更新之后、下一次 backward() 之前，都要调用 zero_grad()。"],
       dead_activations: ["激活失活", "降低学习率，检查偏置，或改用 leaky ReLU 或 GELU。"],
       saturated_activations: ["激活饱和", "对该层的输入做归一化，或使用更小的初始权重。"],
       starved_loader: ["数据加载不足", "增大 num_workers，在轮次之间保留工作进程，或预先处理数据。"],

@@ -30,6 +30,10 @@ KINDS = {
         "Check that the optimizer steps and has them, that no detach() cuts them off, and that their dtype holds the "
         "update.",
     ),
+    "uncleared_gradients": (
+        "Gradients are not cleared",
+        "Call zero_grad() on each optimizer after each of its steps, before the next backward().",
+    ),
     "dead_activations": ("Dead activations", "Lower the learning rate, check the biases, or use a leaky ReLU or GELU."),
     "saturated_activations": ("Saturated activations", "Normalize that layer's inputs, or start with smaller weights."),
     "starved_loader": (

@@ -1,4 +1,4 @@
-"""Numbers that are not finite, and a loop that waits for its data."""
+"""Numbers that are not finite, and a loop that keeps old gradients or waits for its data."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ _SHORTEST_WAIT = 0.005
 
 
 def diagnose(run: RunLog) -> Iterator[Finding]:
-    found = [*_recorded(run), *_nonfinite_scalars(run)] or list(_nonfinite_histograms(run))
+    yield from _recorded(run, "uncleared_gradients", tags.total_gradient_norm(run))
+    found = [*_recorded(run, "nonfinite", "loss"), *_nonfinite_scalars(run)] or list(_nonfinite_histograms(run))
     if found:  # Everything after the first follows from it.
         yield min(found, key=_precedence)
     yield from _starved(run)
@@ -30,14 +31,14 @@ def _precedence(finding: Finding) -> tuple[Any, ...]:
     return finding.step, not is_cause, not finding.batch, not tags.is_loss(finding.tag or "")
 
 
-def _recorded(run: RunLog) -> Iterator[Finding]:
-    """What a listener found while it had the model at hand."""
-    for rank in run.ranks_of("nonfinite", "finding"):
-        for step in run.steps("nonfinite", "finding", rank)[:1].tolist():
-            stored = run.entry("nonfinite", "finding", step, rank)
+def _recorded(run: RunLog, kind: str, tag: str | None) -> Iterator[Finding]:
+    """What `watch` found while it had the model at hand."""
+    for rank in run.ranks_of(kind, "finding"):
+        for step in run.steps(kind, "finding", rank)[:1].tolist():
+            stored = run.entry(kind, "finding", step, rank)
             batch = str(run.path / stored["batch"]) if stored.get("batch") else None
             evidence = stored["evidence"] + f" On rank {rank}." * (len(run.ranks) > 1)
-            yield Finding("nonfinite", step, evidence, "loss", stored.get("layer"), stored.get("operator"), batch)
+            yield Finding(kind, step, evidence, tag, stored.get("layer"), stored.get("operator"), batch)
 
 
 def _nonfinite_scalars(run: RunLog) -> Iterator[Finding]:

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from layerglass.training.log import RunLog
 
 _BLOCKS = 20
+_ENOUGH = 80  # Points, to know how widely a loss scatters.
+_STREAK = 10  # Of hard examples in a row.
 _SPIKE_BLOCK = 10
 _SPIKE_MEMORY = 20  # In blocks.
 
@@ -78,6 +80,13 @@ def _noise(values: Array) -> float:
     return float(np.median(np.abs(np.diff(values)))) * 1.05 if len(values) > 1 else 0.0
 
 
+def _leeway(values: Array) -> float:
+    """How far chance may take the next points. Only zigzags show chance, and few points show little of it."""
+    moves = np.diff(values[-_ENOUGH:])
+    zigzags = np.minimum(abs(moves[:-1]), abs(moves[1:])) * (moves[:-1] * moves[1:] < 0)
+    return float(np.quantile(zigzags, 0.9)) * _ENOUGH / (len(moves) + 1) if len(zigzags) else 0.0
+
+
 def _divergence(tag: str, steps: Array, values: Array) -> Finding | None:
     size = max(len(values) // _BLOCKS, min(5, len(values) // 4), 1)
     skipped = len(values) % size
@@ -90,9 +99,6 @@ def _divergence(tag: str, steps: Array, values: Array) -> Finding | None:
     explodes = tail[-1] > 100 * max(abs(start), abs(float(np.median(values[:-2])))) > 0 and (np.diff(tail) > 0).all()
     calm = _noise(values[: max(len(values) // 2, 2)])
     stays_up = len(values) >= 8 and rise > max(0.6 * (start - best), 0.3 * abs(best), 8 * calm / np.sqrt(size))
-    # Small batches have long tails, and a few hard ones in a row are no rise.
-    until_best = values[: max(skipped + (int(levels.argmin()) + 1) * size, min(len(values) // 2, 20), 2)]
-    stays_up &= bool(rise > 2 * np.quantile(np.diff(until_best), 0.9))
     if best == start and end < 2 * abs(start):  # One lucky first batch is no level to have risen from.
         stays_up &= bool(end - levels.min() > 0.3 * abs(levels.min()))
     if not (explodes or stays_up):
@@ -101,6 +107,13 @@ def _divergence(tag: str, steps: Array, values: Array) -> Finding | None:
     # It began where the curve last was near its best.
     near = np.flatnonzero(values <= best + min(0.25 * (end - best), max(abs(best), abs(start), 4 * calm)))
     at = min(int(near[-1]) + 1 if len(near) else 0, len(steps) - 1)
+    # Small batches have long tails, and a few hard ones in a row are no rise. But chance does not last.
+    until_best = values[: max(skipped + (int(levels.argmin()) + 1) * size, min(len(values) // 2, 20), 2)]
+    chance = 2 * max(float(np.quantile(np.diff(until_best), 0.9)), _leeway(until_best))
+    if end < 2 * abs(start):  # A classifier's loss scatters more as it learns, as far as back to its start.
+        chance = max(chance, 3 * _leeway(values[:at]))
+    if not explodes and rise < chance / np.sqrt(max((len(values) - at) / _STREAK, 1)):
+        return None
     evidence = f"{tag} rose from {best:.4g} to {end:.4g} and has not come back."
     return Finding("divergence", int(steps[at]), evidence, tag)
 
@@ -119,6 +132,8 @@ def _spike(tag: str, steps: Array, values: Array) -> Finding | None:
     spans = np.pad(np.abs(np.diff(blocks, axis=1)).max(axis=1)[:-1], (_SPIKE_MEMORY - 1, 0))
     reach = np.minimum(reach, sliding_window_view(spans, _SPIKE_MEMORY).max(axis=1))
     limits = level + np.maximum.reduce([4 * reach, 0.3 * np.abs(level), 0.3 * fall])
+    for early in range(min(_ENOUGH // size, len(limits))):
+        limits[early] = max(limits[early], level[early] + 4 * _leeway(values[: (early + 1) * size]))
     hits = np.flatnonzero(peaks[1:] > limits)
     if not len(hits):
         return None
@@ -144,8 +159,10 @@ def _plateau(run: RunLog, tag: str, steps: Array, values: Array) -> Finding | No
         # A model that cannot learn gains all it will in its first few steps, by no longer favouring any answer.
         early = float(np.mean(first[len(first) // 3 :]))
         has_fallen = early - level > max(0.01 * level, 3 * error)
+        # With small batches, the noise could hide a fall for thousands of steps.
+        may_have = max(early - level, 0) + 3 * np.diff(last).std() / np.sqrt(len(last)) > 0.03 * level
         starts_late = steps[0] > 2 * np.median(np.diff(steps))  # Its fall may be in the log that it goes on from.
-        if has_fallen or starts_late or is_improving(run) or is_warming_up(run):
+        if has_fallen or may_have or starts_late or is_improving(run) or is_warming_up(run):
             return None
         evidence = (
             f"{tag} was about {early:.3g} early on, and is about {level:.3g} after {steps[-1] - steps[0] + 1:,} steps."
