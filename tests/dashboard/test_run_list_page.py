@@ -6,6 +6,8 @@ from dashboards import chart, names, visit, write_run
 from playwright.sync_api import expect
 from torch.utils.tensorboard import SummaryWriter
 
+import layerglass
+
 TRAINING = """
 import sys, time, torch, layerglass
 from layerglass.training import UIListener
@@ -149,6 +151,17 @@ def test_a_runs_own_name_is_no_lead_though_some_runs_have_none(page, serve, tmp_
     visit(page, serve(tmp_path), "run=bad")
     expect(page.get_by_role("region", name="What sets this run apart").locator("tbody td")).to_have_text(
         ["lr", "9", "0.1"]
+    )
+
+
+def test_a_config_that_was_not_logged_is_no_lead(page, serve, tmp_path):
+    for name, config, size, last in (("a", {"lr": 0.1}, 8, 1), ("b", {"lr": 0.2}, 8, 1), ("bad", None, 64, np.nan)):
+        with layerglass.Run(tmp_path / name, config) as run:
+            run.describe(batch_size=size)
+            run.log({"loss": last}, 1)
+    visit(page, serve(tmp_path), "run=bad")
+    expect(page.get_by_role("region", name="What sets this run apart").locator("tbody td")).to_have_text(
+        ["batch_size", "64", "8"]
     )
 
 

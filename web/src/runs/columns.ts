@@ -11,7 +11,12 @@ export function cell(row: Row, column: string): unknown {
   return Object.hasOwn(group, key) ? group[key] : undefined;
 }
 
-export const label = (column: string) => column.slice(column.indexOf(".") + 1);
+/** A recorded fact keeps its prefix if a config has a key of the same name. */
+export function label(column: string): string {
+  const key = column.slice(column.indexOf(".") + 1);
+  return column.startsWith("recorded.") && allSettings.value.includes(`config.${key}`) ? column : key;
+}
+
 export const isMetric = (column: string) => column.startsWith("metric.");
 export const identity = (value: unknown) => (typeof value === "number" ? String(value) : JSON.stringify(value ?? null));
 

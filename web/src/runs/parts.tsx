@@ -144,9 +144,12 @@ export function RunName({ name }: { name: string }) {
   );
 }
 
+const STATUS_TONES: Partial<Record<Status, string>> = { running: "good", failed: "danger", killed: "warning" };
+
 export function StatusMark({ status }: { status: Status }) {
+  const look = STATUS_TONES[status] ? `chip ${STATUS_TONES[status]}` : "";
   return (
-    <span class={`run-status ${status}`} title={status === "unknown" ? t().unknownStatus : undefined}>
+    <span class={`run-status ${status} ${look}`} title={status === "unknown" ? t().unknownStatus : undefined}>
       {t().statuses[status]}
     </span>
   );

@@ -83,7 +83,7 @@ export function valueTicks(scale: Scale, log: boolean, count: number): Tick[] {
   return labelled(values.filter((value) => value >= low && value <= high));
 }
 
-export function axisTicks([low, high]: Span, axis: Axis, count: number): Tick[] {
+function axisTicks([low, high]: Span, axis: Axis, count: number): Tick[] {
   if (axis === "time") {
     const [unit, name] = high >= 7200 ? [3600, "h"] : high >= 120 ? [60, "min"] : [1, "s"];
     const ticks = labelled(scaleLinear([low / unit, high / unit], [0, 1]).ticks(count));

@@ -185,11 +185,7 @@ function Bands({ outlines, width, height, pointed, onPoint }: Drawing) {
   );
 }
 
-export function Ticks(props: {
-  ticks: Tick[];
-  place(value: number): { x: number; y: number };
-  anchor: "middle" | "end";
-}) {
+function Ticks(props: { ticks: Tick[]; place(value: number): { x: number; y: number }; anchor: "middle" | "end" }) {
   return (
     <g text-anchor={props.anchor}>
       {props.ticks.map(({ value, label }) => (

@@ -21,7 +21,7 @@ export function Overview({ name, details }: RunProps) {
   const apart = useMemo(() => (row.findings.length ? suspectsOf(row, rows.value) : undefined), [rows.value]);
   return (
     <div class="run-overview">
-      <div>
+      <div class="run-stack">
         {error !== undefined && <Notice tone="danger">{t().endedWith(String(error))}</Notice>}
         {details.problems.map((problem) => (
           <Notice key={problem}>{problem}</Notice>
@@ -36,7 +36,7 @@ export function Overview({ name, details }: RunProps) {
           </Card>
         )}
       </div>
-      <aside>
+      <aside class="run-stack">
         {apart && <Suspects name={name} {...apart} />}
         <Facts title={t().lastValues} facts={Object.entries(row.metrics).map(([tag, last]) => [tag, number(last)])} />
         <Facts title={t().config} facts={flatten(config as object)} />
@@ -157,9 +157,9 @@ function Suspects({ name, peer, peers, suspects }: Apart & { name: string }) {
           <tbody>
             {(lone.length ? lone : suspects).slice(0, 6).map(({ column, value, others, alone }) => (
               <tr key={column}>
-                <td>{label(column)}</td>
+                <td>{wholeParts(label(column), /(?<=[._])/)}</td>
                 <td>{alone ? <mark>{shown(value)}</mark> : shown(value)}</td>
-                <td>{rangeOf(others)}</td>
+                <td>{wholeParts(rangeOf(others), /( )/)}</td>
               </tr>
             ))}
           </tbody>
@@ -172,6 +172,11 @@ function Suspects({ name, peer, peers, suspects }: Apart & { name: string }) {
       </p>
     </Card>
   );
+}
+
+/** A narrow cell then breaks its line between the parts, and not inside a word or 1e-4. */
+function wholeParts(text: string, boundary: RegExp) {
+  return text.split(boundary).map((part, at) => (part === " " ? part : <span key={at}>{part}</span>));
 }
 
 function rangeOf(values: unknown[]): string {

@@ -26,7 +26,11 @@ export function suspectsOf(row: Row, all: Row[]): Apart | undefined {
   // Without any settings, nothing tells which run is like this one.
   if (!peers.length || !Object.keys({ ...row.config, ...row.recorded }).length) return undefined;
   const among = [row, ...peers];
-  const columns = differingSettings(among).filter((column) => !isIdentifier(column, among) && !/seed/i.test(column));
+  // A run that logged no config may well have had the others' settings.
+  const isKnown = (column: string) => Object.keys(column.startsWith("config.") ? row.config : row.recorded).length > 0;
+  const columns = differingSettings(among).filter(
+    (column) => isKnown(column) && !isIdentifier(column, among) && !/seed/i.test(column),
+  );
   const departures = (other: Row) =>
     columns.filter((column) => identity(cell(other, column)) !== identity(cell(row, column)));
   const distances = peers.map((other) => departures(other).length);
