@@ -177,6 +177,12 @@ def test_notes_that_cannot_be_understood_are_left_as_they_are(tmp_path, content)
     assert (api.post("notes", run="a", add=["x"]).status_code, path.read_text()) == (400, content)
 
 
+def test_a_request_that_is_nested_too_deeply_is_refused(tmp_path):
+    body = '{"run": "a", "more": ' + "[" * 50_000
+    refusal = Api(tmp_path).client.post("/api/runs/notes", data=body, content_type="application/json")
+    assert (refusal.status_code, "malformed" in refusal.json["error"]) == (400, True)
+
+
 def test_notes_on_a_folder_that_cannot_be_written_go_to_the_users_data(tmp_path, monkeypatch):
     folder = write_run(tmp_path / "a", loss=[1])
     (folder / "layerglass-notes.json").write_text('\ufeff{"tags": ["theirs"]}\r\n')

@@ -50,7 +50,7 @@ def asked(shape: type[_Question]) -> _Question:
         if request.method == "POST":
             return msgspec.json.decode(request.get_data(), type=shape)
         return msgspec.convert(request.args.to_dict(), shape, strict=False)
-    except (msgspec.MsgspecError, UnicodeError) as error:
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         raise LayerglassError(f"the request is malformed ({error}); reload the page") from error
 
 

@@ -30,7 +30,7 @@ Row = dict[str, Any]
 Remembered = dict[str, tuple[str, Row]]
 """By a run's name: the signature that its files had, and its row then."""
 
-_VERSION = 2  # Raise it whenever the same run would get another row.
+_VERSION = 3  # Raise it whenever the same run would get another row.
 _SPARK_COLUMNS = 32
 _RECORDED = ["model", "parameters", "optimizer", "learning_rate", "batch_size", "scheduler", "loss_function"]
 _RECORDED += ["optimizer_settings", "dataset", "seeds"]
