@@ -1,3 +1,5 @@
+import { computed } from "@preact/signals";
+import { count } from "../graph/numbers";
 import { language } from "../shell/i18n";
 import type { Numeric } from "./catalog";
 
@@ -8,7 +10,6 @@ const SPELLED = new Map([
   ["inf", Number.POSITIVE_INFINITY],
   ["-inf", Number.NEGATIVE_INFINITY],
 ]);
-const GROUPED = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 });
 
 /** Undefined for what is no number, not even a non-finite one. */
 export function toNumber(value: unknown): number | undefined {
@@ -21,7 +22,7 @@ export function number(given: Numeric | null | undefined, digits = 4): string {
   if (!Number.isFinite(value)) return Number.isNaN(value) ? "NaN" : value > 0 ? "Inf" : "-Inf";
   const size = Math.abs(value);
   if (size >= 1e9 || (size > 0 && size < 1e-3)) return value.toExponential(digits - 1).replace(/\.?0*e\+?/, "e");
-  if (Number.isInteger(value) || size >= 10 ** digits) return GROUPED.format(value || 0);
+  if (Number.isInteger(value) || size >= 10 ** digits) return count(Math.round(value) || 0);
   return String(Number(value.toPrecision(digits)));
 }
 
@@ -51,15 +52,16 @@ const UNITS = [
   ["hour", 3600],
   ["minute", 60],
 ] as const;
-const RELATIVE = {
-  en: new Intl.RelativeTimeFormat("en", { numeric: "auto", style: "short" }),
-  zh: new Intl.RelativeTimeFormat("zh", { numeric: "auto" }),
-};
+// Made on first use, since loading a locale would delay every page's start.
+const relative = computed(
+  () =>
+    new Intl.RelativeTimeFormat(language.value, { numeric: "auto", style: language.value === "en" ? "short" : "long" }),
+);
 
 export function ago(time: Numeric | null, now: number): string {
   if (typeof time !== "number") return "";
   const unit = UNITS.find(([, seconds]) => now - time >= seconds);
-  return RELATIVE[language.value].format(unit ? -Math.floor((now - time) / unit[1]) : 0, unit?.[0] ?? "second");
+  return relative.value.format(unit ? -Math.floor((now - time) / unit[1]) : 0, unit?.[0] ?? "second");
 }
 
 export function moment(time: Numeric | null | undefined): string {

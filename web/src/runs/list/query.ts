@@ -17,7 +17,6 @@ export const FACETS = {
 
 const OWN = ["name", "status", "tool", "step", "findings", "tag"];
 const CONDITION = /^([^<>=!]+)(<=|>=|!=|==|=|<|>)(.*)$/;
-const COLLATOR = new Intl.Collator("en", { numeric: true });
 
 /** Words and conditions such as lr<0.1, which must all hold. `unknown` is a key that no run has. */
 export const query = computed(() => {
@@ -41,10 +40,11 @@ export const shownRows = computed(() => {
   const { column, descending } = order.value;
   const keyed = kept.map((row) => ({ row, key: toNumber(cell(row, column)) ?? cell(row, column) }));
   const isMissing = (key: unknown) => key === undefined || key === null || Number.isNaN(key);
+  const collator = new Intl.Collator("en", { numeric: true });
   keyed.sort((a, b) => {
     if (isMissing(a.key) || isMissing(b.key)) return +isMissing(a.key) - +isMissing(b.key);
     const areNumbers = typeof a.key === "number" && typeof b.key === "number";
-    const sign = areNumbers ? Number(a.key) - Number(b.key) || 0 : COLLATOR.compare(`${a.key}`, `${b.key}`);
+    const sign = areNumbers ? Number(a.key) - Number(b.key) || 0 : collator.compare(`${a.key}`, `${b.key}`);
     return descending ? -sign : sign;
   });
   return keyed.map(({ row }) => row);
