@@ -212,7 +212,8 @@ def test_a_missing_block_is_named():
 
 def test_a_noisy_node_without_a_module_is_given_the_goldens(tmp_path):
     golden, inputs = zoo.build("mlp")
-    quantize_dynamic(zoo.export(golden, inputs, tmp_path / "float.onnx"), tmp_path / "int8.onnx")
+    exported = zoo.export(golden, inputs, tmp_path / "float.onnx")
+    quantize_dynamic(exported, tmp_path / "int8.onnx", reduce_range=True)  # Full-range products saturate without VNNI.
     zoo.anonymous(tmp_path / "int8.onnx", tmp_path / "bare.onnx")
     report = layerglass.diff(golden, tmp_path / "bare.onnx", inputs)
     assert {step.module for step in report.contributors if step.precision == "int8"} == {"0", "3", "6", "9"}
