@@ -5,6 +5,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import layerglass
+from layerglass.compare import repair
 
 
 def with_gradient(function):
@@ -44,6 +45,20 @@ def test_a_wrong_gradient_shows_only_backward(function):
     report = layerglass.diff(golden, suspect, inputs, backward=True)
     assert zoo.modules(report) == ["blocks.1.mlp.1"]
     assert report.culprits[0].stage == "backward"
+
+
+@pytest.mark.parametrize("rounding", [1e-12, -1e-12])
+def test_the_processors_rounding_does_not_choose_between_a_gradient_and_its_view(monkeypatch, rounding):
+    exact = repair.likely_layouts
+
+    def rounded(own, theirs):
+        return [(unlike + rounding * theirs.ndim, layout) for unlike, layout in exact(own, theirs)]
+
+    monkeypatch.setattr(repair, "likely_layouts", rounded)
+    golden, inputs = zoo.build("vit")
+    suspect, _ = zoo.build("vit")
+    suspect.blocks[1].mlp.insert(1, with_gradient(torch.zeros_like))
+    assert zoo.modules(layerglass.diff(golden, suspect, inputs, backward=True)) == ["blocks.1.mlp.1"]
 
 
 @pytest.mark.parametrize("path", ["blocks.1.mlp.1", "blocks.1.attention.key"])

@@ -97,7 +97,8 @@ def ranked_joins(replay: Replay, loose: list[int], window: list[tuple[int, int]]
                 base = depth + level + 4 * strangers + scale + (own.shape != suspect.shapes[twin]) / 2
                 for unlike, layout in likely_layouts(own, suspect.numbers(twin)):
                     swaps = layout is not SAME_ORDER and own.shape == suspect.shapes[twin]
-                    ranked.append((base + 4 * (unlike + swaps), value, twin, layout))
+                    # Rounded, so that a value ties with its views on any processor, and comes before them.
+                    ranked.append((round(base + 4 * (unlike + swaps), 4), value, twin, layout))
     # Values that were only moved repeat the joins of their sources.
     distinct: dict[tuple[int, int, bool], Join] = {}
     for _, value, twin, layout in sorted(ranked):
