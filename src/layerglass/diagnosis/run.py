@@ -22,11 +22,13 @@ from layerglass.compare.overrides import Ignored, mapped_values
 from layerglass.compare.trace import Trace
 from layerglass.diagnosis.exhibiting import with_exhibit
 from layerglass.diagnosis.explaining import Explainer
-from layerglass.diagnosis.verdict import decide, look_unrelated
+from layerglass.diagnosis.unshared import ignored_by_golden
+from layerglass.diagnosis.untraced import Untraced, run_untraced
+from layerglass.diagnosis.verdict import FLOAT32_OUTPUT, decide, look_unrelated
 from layerglass.errors import LayerglassError
 from layerglass.inputs.fitting import Feeds, fit_inputs
 from layerglass.report.result import Culprit, Output, Report
-from layerglass.report.wording import some
+from layerglass.report.wording import percent, some
 from layerglass.runners.execution import Execution, StepError
 from layerglass.runners.model import Model
 
@@ -114,7 +116,8 @@ class _Diagnosis:
             ledger, padding = replay_in_step(*self._traces, dataclasses.replace(self._setup, padding=None)), None
             error, each = output_errors(*self._outputs, ledger.pairs, None)
             evidence = Evidence(ledger, self._ignored)
-        unrelated = look_unrelated(ledger)
+        unshared = ignored_by_golden(*self._traces, self._feeds) if ledger.findings or ledger.gave_up else []
+        unrelated = bool(unshared) or look_unrelated(ledger)
         self._options.progress("Looking for causes", 0, 0)
         culprits = [] if unrelated else self._options.explainer.culprits(ledger.replay, evidence)
         expected: Outputs | None = self._outputs[0]
@@ -130,6 +133,25 @@ class _Diagnosis:
         if not unrelated and not ledger.random_differs and (as_run := self._as_run()):
             error, each = output_errors(self._outputs[0], Outputs.of(as_run), ledger.pairs, padding)
             culprits += self._optimizer_culprits(ledger, as_run, written_error or 0.0, error or 0.0)
+        doubt = None
+        if unshared:
+            doubt = (
+                f"The golden ignores the suspect's input {some(unshared)}, so the two compute different things. "
+                "Name the part of the golden that the suspect was made from, or pair the inputs with --map."
+            )
+        untraced = [] if unrelated else self._untraced()
+        if untraced and not ledger.random_differs and any(side.outputs for side in untraced):
+            sides = [
+                Outputs.of(s.outputs) if s.outputs else own for s, own in zip(untraced, self._outputs, strict=True)
+            ]
+            error, each = output_errors(sides[0], sides[1], ledger.pairs, padding)
+        # Two models that depart from their traces in the same way still agree.
+        agree = len(untraced) == 2 and all(side.outputs for side in untraced)
+        if not (agree and all(off is not None and off <= FLOAT32_FLOOR for off in each.values())):
+            culprits += [side.culprit for side in untraced[1:] if side.culprit]
+            doubts = [side.doubt for side in untraced if side.doubt and side.culprit not in culprits]
+            doubt = doubt or (None if culprits else " ".join(doubts))
+            self._notes += doubts if culprits else []
         proof = None
         if culprits and expected and error is not None:
             from layerglass.diagnosis.proof import Prover
@@ -138,7 +160,18 @@ class _Diagnosis:
             prover = Prover(ledger, evidence, expected, padding)
             culprits, proof = prover.prove(culprits, error, written_error or 0.0)
         self._notes += [] if unrelated else pairing_notes(expected or self._outputs[0], self._outputs[1], ledger.pairs)
+        is_compiled = any(getattr(model, "compiled", None) for model in self._models)
         verdict, headline = decide(ledger, evidence, culprits, error, each, proof)
+        if doubt:
+            verdict, headline = "inconclusive", doubt
+        elif (
+            is_compiled
+            and not culprits
+            and not ledger.unverified
+            and (written_error or 0) <= FLOAT32_OUTPUT < (error or 0) < np.inf
+        ):
+            verdict = "noise"
+            headline = f"The outputs differ by {percent(error or 0)}, because compiled code rounds in other places."
         report = Report(
             verdict=verdict,
             headline=headline,
@@ -160,6 +193,16 @@ class _Diagnosis:
         if not unrelated:
             report = with_exhibit(report, ledger, evidence, self._options.accumulates)
         return self._options.adviser(ledger, report) if self._options.adviser else report
+
+    def _untraced(self) -> list[Untraced]:
+        sides = zip(self._models, self._traces, ("golden", "suspect"), strict=True)
+        found = []
+        for model, trace, role in sides:
+            if getattr(model, "compiled", None):
+                self._options.progress(f"Running the compiled {role}", 0, 0)
+                self._notes.append(f"The {role}'s steps were compared uncompiled, and its outputs as compiled.")
+            found.append(run_untraced(model, trace, role, self._setup.padding, self._options.tolerance))
+        return found
 
     def _cure(self, written_error: float) -> dict[str, Any] | None:
         from layerglass.diagnosis.passes import find_cure

@@ -90,6 +90,8 @@ class Execution:
     """Parts of the model that this run does not show, each with the number of its nodes that did not run."""
     rerun: Callable[[Mapping[int, Array]], Execution] | None = None
     """Run the model again with some values replaced. The steps up to the last of them keep their numbers."""
+    deployed: Callable[[bool], dict[str, Any]] | None = None
+    """The outputs of the same call with nothing watching; given True, with compilers off too. Raises StepError."""
 
     def add_tensor(self, name: str, tensor: Any) -> int:
         if isinstance(tensor, np.ndarray):

@@ -98,6 +98,7 @@ class Bench:
             runs.append(suspect.run(feeds[1], False))
             # Each shows faults that the other hides: overflows in float16, and wrong fusions.
             forms = [runs[1].outputs(), *([self._session(feeds[1])] if self._session else [])]
+            forms += [runs[1].deployed(False)] if runs[1].deployed and getattr(suspect, "compiled", None) else []
         except (LayerglassError, StepError) as error:
             trial.outcome, trial.reason, trial.failure = step, one_line(error, 400), error
             return

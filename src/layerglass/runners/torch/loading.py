@@ -16,7 +16,6 @@ import numpy as np
 from layerglass.errors import LayerglassError, one_line, require
 from layerglass.runners.model import Model, Placement
 
-_DTYPE_NICKNAMES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp64": "float64"}
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
 """What DataParallel, DistributedDataParallel and torch.compile put before each name."""
 
@@ -50,10 +49,9 @@ def open_module(model: Any, placement: Placement) -> Model:
         module, example = load_module(model)
         label, folder = model, model[3:] if model[:3].lower() == "hf:" else None
     else:
-        module, example, label, folder = model, None, type(model).__name__, None
+        module, example, label, folder = model, None, type(getattr(model, "_orig_mod", model)).__name__, None
     from layerglass.runners.torch.model import TorchModel
 
-    module = getattr(module, "_orig_mod", module)  # A compiled module hides its operators.
     notes = []
     if placement.weights or placement.dtype or placement.device:
         module = module if folder else _copied(module, label)
@@ -79,16 +77,10 @@ def _copied(module: Any, label: str) -> Any:
 
 
 def _moved(module: Any, placement: Placement, label: str) -> Any:
-    import torch
-
     if placement.dtype:
-        name = placement.dtype.lower().removeprefix("torch.")
-        dtype = getattr(torch, _DTYPE_NICKNAMES.get(name, name), None)
-        if dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
-            raise LayerglassError(f"cannot cast to {placement.dtype!r}; choose float16, bfloat16, float32 or float64")
-        # `to` would make complex tensors real, and `double` would leave them too narrow for the others.
-        wide = torch.complex128 if dtype == torch.float64 else torch.complex64
-        module = module._apply(lambda x: x.to(dtype) if x.is_floating_point() else x.to(wide) if x.is_complex() else x)
+        from layerglass.runners.torch.casting import cast
+
+        module = cast(module, placement.dtype)
     try:
         return module.to(placement.device) if placement.device else module
     except (RuntimeError, AssertionError, ImportError) as error:

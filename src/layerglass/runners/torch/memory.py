@@ -41,6 +41,12 @@ class Window(Struct, frozen=True, gc=False):  # A Struct, since one is made for 
         return self.dtype == other.dtype and self.offset < other.end and other.offset < self.end
 
 
+def window_of(tensor: torch.Tensor) -> Window:
+    if tensor.layout == torch.strided:
+        return Window.of(tensor)
+    return Window(0, (), (), tensor.dtype)
+
+
 @dataclass(slots=True)
 class Memory:
     """The history of one storage."""

@@ -16,12 +16,14 @@ from torch.overrides import TorchFunctionMode
 from layerglass.arrays import Array
 from layerglass.errors import LayerglassError, one_line
 from layerglass.inputs.nesting import leaves, non_tensors, rebuilt
-from layerglass.runners.execution import GRADIENT, Execution
+from layerglass.runners.execution import GRADIENT, Execution, StepError
 from layerglass.runners.model import InputSpec
+from layerglass.runners.torch.backup import Backup
+from layerglass.runners.torch.compiled import is_compiled, uncompiled
 from layerglass.runners.torch.recorder import Recorder
 from layerglass.runners.torch.specs import input_specs
 from layerglass.runners.torch.state import differentiable, preserved
-from layerglass.runners.torch.tensors import to_tensor
+from layerglass.runners.torch.tensors import to_array, to_tensor
 
 _Parameter = inspect.Parameter
 
@@ -30,7 +32,13 @@ class TorchModel:
     differentiates = True
 
     def __init__(self, module: nn.Module, label: str, folder: str | None = None, example: Any = None) -> None:
-        self.module = module
+        self._outermost = module
+        self.module = module = getattr(module, "_orig_mod", module)
+        """Without the wrapper of `torch.compile`, which hides the signature and changes every name."""
+        self.compiled = [path for path, part in module.named_modules() if is_compiled(part)]
+        """The paths of the modules that are compiled."""
+        if self._outermost is not module:
+            self.compiled.insert(0, "")
         self.label = label
         self.folder = folder or getattr(module, "name_or_path", None) or None
         self.example = example
@@ -56,20 +64,19 @@ class TorchModel:
         pins: Mapping[int, Array] | None = None,
     ) -> Execution:
         """With `seeds`, the gradient of each output named there, the backward pass is part of the execution."""
-        recorder = Recorder(self.module, record, pins or {})
+        backup = Backup()
+        recorder = Recorder(self.module, record, pins or {}, backup)
         with contextlib.ExitStack() as stack:
             stack.enter_context(preserved(self.module))
-            stack.callback(recorder.undo_writes)
+            stack.enter_context(uncompiled())
+            stack.callback(backup.restore)
             stack.enter_context(torch.set_grad_enabled(seeds is not None))
             wanted: dict[str, torch.Tensor] = {}
             if seeds is not None:
                 wanted.update(stack.enter_context(differentiable(self.module)))
 
             def as_input(name: str, array: Array) -> torch.Tensor:
-                tensor = to_tensor(array)
-                dtype = self._dtype or torch.float32 if tensor.is_floating_point() else tensor.dtype
-                dtype = torch.complex128 if tensor.is_complex() and self._dtype == torch.float64 else dtype
-                tensor = tensor.to(self._device, dtype, copy=True)
+                tensor = self._as_tensor(array)
                 if seeds is not None and tensor.is_floating_point():
                     wanted[name] = tensor.requires_grad_()
                     tensor = tensor.clone()  # The model may write to its input, which a leaf does not allow.
@@ -94,9 +101,53 @@ class TorchModel:
         execution = recorder.execution
         execution.graph.name = type(self.module).__name__
         execution.rerun = lambda pinned: self.run(feeds, record, seeds, pinned)
+        execution.deployed = lambda eager: self._run_deployed(feeds, seeds, backup, eager)
         return execution
 
-    def _forward(self, arguments: dict[str, Any]) -> Any:
+    def _run_deployed(
+        self, feeds: Mapping[str, Any], seeds: Mapping[str, Array] | None, backup: Backup, eager: bool
+    ) -> dict[str, Array]:
+        """With no hook and no dispatch mode, so that compiled code runs. `backup` holds what a run overwrites."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(preserved(self.module, fused=not eager))
+            stack.enter_context(uncompiled() if eager else contextlib.nullcontext())
+            stack.callback(backup.restore)
+            stack.enter_context(torch.set_grad_enabled(seeds is not None))
+            for part in self.module.modules():
+                if isinstance(part, nn.TransformerEncoder):
+                    part.use_nested_tensor = False  # It would give zeros at padded positions, which is harmless.
+            wanted: dict[str, torch.Tensor] = {}
+            if seeds is not None:
+                wanted.update(stack.enter_context(differentiable(self.module)))
+
+            def as_input(name: str, array: Array) -> torch.Tensor:
+                tensor = self._as_tensor(array)
+                if seeds is not None and tensor.is_floating_point():
+                    wanted[name] = tensor.requires_grad_()
+                    return tensor.clone()
+                return tensor
+
+            try:
+                arguments = {name: rebuilt(name, feed, as_input) for name, feed in feeds.items()}
+                outputs = dict(leaves("", self._forward(arguments, self._outermost)))
+                if ends := {name: outputs[name] for name in seeds or () if outputs[name].requires_grad}:
+                    gradients = [to_tensor(np.array(seeds[name])).to(end) for name, end in ends.items()]  # type: ignore[index]
+                    found = torch.autograd.grad(
+                        list(ends.values()), list(wanted.values()), gradients, allow_unused=True
+                    )
+                    for (name, tensor), gradient in zip(wanted.items(), found, strict=True):
+                        outputs[GRADIENT + name] = torch.zeros_like(tensor) if gradient is None else gradient
+            except Exception as error:
+                raise StepError(f"{type(error).__name__}: {one_line(error)}") from error
+            return {name: to_array(x).copy() for name, x in outputs.items() if isinstance(x, torch.Tensor)}
+
+    def _as_tensor(self, array: Array) -> torch.Tensor:
+        tensor = to_tensor(array)
+        dtype = self._dtype or torch.float32 if tensor.is_floating_point() else tensor.dtype
+        dtype = torch.complex128 if tensor.is_complex() and self._dtype == torch.float64 else dtype
+        return tensor.to(self._device, dtype, copy=True)
+
+    def _forward(self, arguments: dict[str, Any], module: nn.Module | None = None) -> Any:
         kinds = {parameter.name: parameter.kind for parameter in self._parameters}
         keywords = dict(arguments)
         unnamed = [name for name in arguments if name not in kinds]
@@ -109,7 +160,8 @@ class TorchModel:
             ordered = [name for name, kind in kinds.items() if kind < _Parameter.VAR_POSITIONAL] + unnamed
         else:
             ordered = [name for name, kind in kinds.items() if kind is _Parameter.POSITIONAL_ONLY]
-        return self.module(*[keywords.pop(name) for name in ordered if name in keywords], **keywords)
+        module = self.module if module is None else module
+        return module(*[keywords.pop(name) for name in ordered if name in keywords], **keywords)
 
     def _backward(
         self,

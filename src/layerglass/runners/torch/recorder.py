@@ -13,8 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from layerglass.arrays import Array
 from layerglass.graph import Node, Value
 from layerglass.runners.execution import Execution, Kernel, Kind
+from layerglass.runners.torch.backup import Backup
 from layerglass.runners.torch.kernels import AtenKernel, Operator, Slot, describe, map_arguments, results_of
-from layerglass.runners.torch.memory import Memory, Overlay, Window
+from layerglass.runners.torch.memory import Memory, Overlay, window_of
 from layerglass.runners.torch.precision import note_precision, packed_weights
 from layerglass.runners.torch.scopes import Scopes
 from layerglass.runners.torch.tensors import name_of, to_array, to_tensor
@@ -27,26 +28,26 @@ _MASKING = ("index", "masked_select")
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, model: torch.nn.Module, record: bool, pins: Mapping[int, Array]) -> None:
+    def __init__(self, model: torch.nn.Module, record: bool, pins: Mapping[int, Array], backup: Backup) -> None:
         super().__init__()
         self.execution = Execution()
         self.scopes = Scopes(self.execution)
         self._record = record
         self._pins = pins
+        self._backup = backup
         self._memories: weakref.WeakKeyDictionary[Any, Memory] = weakref.WeakKeyDictionary()
         self._parameters = {id(tensor): name for name, tensor in model.named_parameters()}
         self._buffers = {id(tensor): name for name, tensor in model.named_buffers()}
         self._fixed: set[int] = set()  # Values that depend on no input can be computed again, and are not stored.
         self._calls: Counter[str] = Counter()
-        self._overwritten: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
 
     def add_input(self, name: str, tensor: torch.Tensor) -> None:
         value = self.execution.graph.inputs[name] = self._add_value(name, tensor)
-        self._memory(tensor, foreign=False).write(_window(tensor), value)
+        self._memory(tensor, foreign=False).write(window_of(tensor), value)
         self._keep(value, tensor)
 
     def add_alias(self, copy: torch.Tensor, original: torch.Tensor) -> None:
-        self._memory(copy, foreign=False).write(_window(copy), self.value_of(original))
+        self._memory(copy, foreign=False).write(window_of(copy), self.value_of(original))
 
     def add_output(self, name: str, tensor: torch.Tensor) -> None:
         value = self.execution.graph.outputs[name] = self.value_of(tensor)
@@ -58,16 +59,8 @@ class Recorder(TorchDispatchMode):
             self.execution.guards.add(value)
             self._keep(value, tensor)
 
-    def undo_writes(self) -> None:
-        """Put back what the run wrote into the user's tensors."""
-        for tensor, view, before in reversed(self._overwritten):
-            if _window(tensor) != _window(view):  # Operators such as transpose_ change the shape in place.
-                tensor.data = view
-            if 0 not in _window(view).strides:
-                view.data.copy_(before)
-
     def value_of(self, tensor: torch.Tensor) -> int:
-        memory, window = self._memory(tensor, foreign=True), _window(tensor)
+        memory, window = self._memory(tensor, foreign=True), window_of(tensor)
         sources = memory.sources(window)
         if sources and sources[-1][0] == window:
             value = sources[-1][1]
@@ -110,13 +103,13 @@ class Recorder(TorchDispatchMode):
         for tensor, value in zip(made, values, strict=True):
             memory = self._memory(tensor, foreign=False)
             changes_data = (bool(operator.written) and kind is not Kind.MOVE) or operator.name == "copy_"
-            (memory.write if changes_data or not memory.seen else memory.show)(_window(tensor), value)
+            (memory.write if changes_data or not memory.seen else memory.show)(window_of(tensor), value)
         return result
 
     def _allocated(self, tensor: torch.Tensor) -> torch.Tensor:
         """Fresh memory counts as constant zeros. Leftover bytes would differ between runs, and may read as NaN."""
         if not tensor.is_quantized:
-            self._memory(tensor, foreign=False).write(_window(tensor), self._add_constant(tensor.zero_().clone()))
+            self._memory(tensor, foreign=False).write(window_of(tensor), self._add_constant(tensor.zero_().clone()))
         return tensor
 
     def _slots(self, operator: Operator, place: int | str, argument: Any, read: list[int]) -> Any:
@@ -132,11 +125,10 @@ class Recorder(TorchDispatchMode):
             if operator.name in _DECIDING or (operator.name in _MASKING and place != 0 and item.dtype == torch.bool):
                 self.add_guard(item)
             if written and self._memory(item, foreign=True).foreign:
-                before = item.detach().clone()
-                self._overwritten.append((item, item.detach(), before))
+                before = self._backup.add(item)
                 if self.execution.graph.values[read[-1]].constant:
                     self.execution.graph.values[read[-1]].load = lambda: to_array(before)
-            return Slot(len(read) - 1, item.device, tuple(item.shape), _window(item).strides or None, written)
+            return Slot(len(read) - 1, item.device, tuple(item.shape), window_of(item).strides or None, written)
 
         return map_arguments(argument, slot)
 
@@ -202,12 +194,6 @@ class _Identity:
     @classmethod
     def of(cls, tensor: torch.Tensor) -> _Identity:
         return cls._known.setdefault(tensor, cls())
-
-
-def _window(tensor: torch.Tensor) -> Window:
-    if tensor.layout == torch.strided:
-        return Window.of(tensor)
-    return Window(0, (), (), tensor.dtype)
 
 
 def _is_setting(argument: Any) -> bool:

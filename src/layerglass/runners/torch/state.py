@@ -13,21 +13,26 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from layerglass.runners.torch.compiled import compile_like, compilers
+
 SEED = 0
 
 
 @contextlib.contextmanager
-def preserved(model: nn.Module) -> Iterator[None]:
-    """Undo what a run assigns to the modules, and seed it so that both sides draw the same random numbers."""
+def preserved(model: nn.Module, fused: bool = False) -> Iterator[None]:
+    """Undo what a run assigns to the modules, and seed it so that both sides draw the same random numbers.
+
+    Unless `fused`, every operator runs by itself, where a hook can see it.
+    """
     saved = [(held, held.copy()) for module in model.modules() for held in _containers(module)]
     devices = sorted({p.device.index or 0 for p in model.parameters() if p.is_cuda})
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
-        # The fast path runs a whole transformer layer as one operator, with no way to see inside.
-        torch.backends.mha.set_fastpath_enabled(False)
-        # TorchScript's optimizer would fuse operators too, and only from its third run on.
-        with torch.random.fork_rng(devices), torch.inference_mode(False), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+        with (
+            torch.random.fork_rng(devices),
+            torch.inference_mode(False),
+            contextlib.nullcontext() if fused else _unfused(),
+        ):
             torch.default_generator.manual_seed(SEED)
             for index in devices:
                 torch.cuda.default_generators[index].manual_seed(SEED)
@@ -35,7 +40,6 @@ def preserved(model: nn.Module) -> Iterator[None]:
             np.random.seed(SEED)
             yield
     finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)
         random.setstate(python_state)
         np.random.set_state(numpy_state)
         for held, before in saved:
@@ -44,6 +48,18 @@ def preserved(model: nn.Module) -> Iterator[None]:
                 held.extend(before)
             else:
                 held.update(before)
+
+
+@contextlib.contextmanager
+def _unfused() -> Iterator[None]:
+    """The fast path runs a whole transformer layer as one operator, and TorchScript fuses from its third run on."""
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    try:
+        torch.backends.mha.set_fastpath_enabled(False)
+        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
 
 
 @contextlib.contextmanager
@@ -66,7 +82,9 @@ def differentiable(model: nn.Module) -> Iterator[dict[str, nn.Parameter]]:
 
 def copied(model: nn.Module) -> nn.Module:
     with _DetachingCopies():
-        return copy.deepcopy(model)
+        twin = copy.deepcopy(model, {id(compiler): compiler for compiler in compilers(model)})
+    compile_like(model, twin)
+    return twin
 
 
 class _DetachingCopies(TorchFunctionMode):
