@@ -22,6 +22,7 @@ _EXAMPLES = examples("runs runs/sweep --where status=finished --sort loss", "run
 @click.option("--where", multiple=True, metavar="TEST", help="Keep runs that pass, as in 'lr<0.1' or status=failed.")
 @click.option("--sort", multiple=True, metavar="KEY", help="Sort by a config key or a tag; -KEY for descending.")
 @click.option("--column", multiple=True, metavar="KEY", help="Show this config key or tag. [default: what differs]")
+@click.option("--attempts", is_flag=True, help="Show earlier attempts in the table too, as NAME@1, NAME@2.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV, with every config key and metric.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document instead of tables.")
 @click.option("--points", metavar="FILE", help="Also write every scalar of those runs to a .parquet or .csv file.")
@@ -31,6 +32,7 @@ def command(
     where: tuple[str, ...],
     sort: tuple[str, ...],
     column: tuple[str, ...],
+    attempts: bool,
     as_csv: bool,
     as_json: bool,
     points: str | None,
@@ -47,31 +49,38 @@ def command(
     if as_csv and as_json:
         raise LayerglassError("--csv and --json both take standard output; give one of them")
     if other is not None:
-        if where or sort or column or as_csv or points:
+        if where or sort or column or as_csv or points or attempts:
             raise LayerglassError("two runs are compared, not listed; give one folder, or no option but --json")
         pair = read_run(folder), read_run(other)
         _warn([problem for run in pair for problem in run.problems])
         found = compare_runs(*pair)
         click.echo(to_json(found) if as_json else text.comparison(found))
         return
-    runs = {run.name: run for run in read_runs(folder)}
+    runs = read_runs(folder)
     if not runs:
         raise LayerglassError(f"{folder}: no training log of a known format in or below it; check the path")
-    if not any(run.is_readable for run in runs.values()):
-        raise LayerglassError(next(iter(runs.values())).problems[0])
-    everything = [run.to_dict() for run in runs.values()]
+    if not any(run.is_readable for run in runs):
+        raise LayerglassError(runs[0].problems[0])
+    folds = not (attempts or as_json or as_csv)
+    # A job that was preempted often has many long attempts, and each costs a diagnosis.
+    needed = [run for run in runs if run.is_latest or not folds or where or points]
+    everything = [run.to_dict() for run in needed]
     entries = listing.chosen(everything, where, sort)
-    _warn([problem for entry in everything for problem in entry["problems"]])
+    problems = [problem for entry in everything for problem in entry["problems"]]
+    _warn(problems + [problem for run in runs for problem in run.problems])
     if points is not None:
-        _write_points([runs[entry["name"]] for entry in entries], Path(points))
+        sources = {id(entry): run for entry, run in zip(everything, needed, strict=True)}
+        _write_points([sources[id(entry)] for entry in entries], Path(points))
     if as_json or as_csv:
         click.echo(to_json(entries) if as_json else listing.as_csv(entries), nl=as_json)
+    elif entries:
+        click.echo(text.listing(listing.folded(entries) if folds else entries, column, folds))
     else:
-        click.echo(text.listing(entries, column) if entries else f"None of the {len(runs)} runs passes.")
+        click.echo(f"None of the {len(runs)} runs passes.")
 
 
 def _warn(problems: list[str]) -> None:
-    for problem in problems:
+    for problem in dict.fromkeys(problems):
         click.echo(f"layerglass: {problem}", err=True)
 
 

@@ -19,7 +19,7 @@ from layerglass.files import write_atomically
 from layerglass.formats.logs.index import Index, Points
 from layerglass.training.storage import Location
 
-_VERSION = 1  # Raise it whenever a reader would index the same file differently.
+_VERSION = 2  # Raise it whenever a reader would index the same file differently.
 _SMALLEST_LOG = 256 * 2**10
 _LARGEST_CACHE = 2 * 2**30
 _FIELDS = ("offset", "restarts", "lineage", "state", "skipped")

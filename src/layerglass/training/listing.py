@@ -85,6 +85,16 @@ def chosen(entries: Sequence[Entry], conditions: Sequence[str], orders: Sequence
     return [entries[at] for at in kept]
 
 
+def is_latest(entry: Entry) -> bool:
+    return bool(entry["attempt"]["number"] == entry["attempt"]["count"])
+
+
+def folded(entries: Sequence[Entry]) -> list[Entry]:
+    """Without the earlier attempts whose latest is there to stand for them."""
+    shown = {entry["attempt"]["folder"] for entry in entries if is_latest(entry)}
+    return [entry for entry in entries if is_latest(entry) or entry["attempt"]["folder"] not in shown]
+
+
 def as_csv(entries: Sequence[Entry]) -> str:
     rows = [columns_of(entry) for entry in entries]
     keys = [*_OWN, *dict.fromkeys(key for row in rows for key in row if key.startswith("config."))]

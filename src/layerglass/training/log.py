@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import math
+import re
 from collections.abc import Callable
 from itertools import starmap
 from typing import TYPE_CHECKING, Any
@@ -10,16 +12,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from layerglass.arrays import Array
-from layerglass.buckets.service import BucketError
 from layerglass.errors import LayerglassError
 from layerglass.files import strict
-from layerglass.formats.logs.index import Key, merge_facts
 from layerglass.graph import Graph, Node, Value
 from layerglass.training import profiles
-from layerglass.training.discovery import files_of, find_runs, name_below
+from layerglass.training.attempts import Attempt, changes_config, saver_at
+from layerglass.training.discovery import find_runs, name_below
+from layerglass.training.environment import is_alive
+from layerglass.training.folder import RunFolder
 from layerglass.training.logfiles import LogFile
 from layerglass.training.masking import plain
-from layerglass.training.series import Series, resolve
+from layerglass.training.series import Series
 from layerglass.training.status import outcome
 from layerglass.training.storage import Location, Named, is_file, locate, one_listing, side_by_side
 from layerglass.training.tags import is_internal
@@ -27,97 +30,159 @@ from layerglass.training.tags import is_internal
 if TYPE_CHECKING:
     from layerglass.profiling.result import Profile
     from layerglass.training.diagnoses.finding import Finding
+    from layerglass.training.run import Run
 
-_TOOLS = {"native": "layerglass", "mindspore_lineage": "mindspore"}
+_EARLIER = re.compile(r"(.+)@([0-9]{1,9})")
 
 
-def read_run(folder: Named) -> RunLog:
-    """The run in a folder of ours, TensorBoard's, MindSpore's or SameDiff's, or in one log file."""
-    run = RunLog(folder)
-    if not run._files:
+def read_run(folder: Named, attempt: int | None = None) -> RunLog:
+    """The run in a folder of ours, TensorBoard's, MindSpore's or SameDiff's, or in one log file.
+
+    It is the latest attempt, unless `attempt` or a name such as "runs/first@1" gives the number of another.
+    """
+    path = locate(folder)
+    with one_listing(path):
+        if attempt is None and (named := _EARLIER.fullmatch(str(path))) and not (is_file(path) or path.is_dir()):
+            return read_run(named[1], int(named[2]))
+        run = RunLog(path)
+    if not run._folder.files:
         below = read_runs(folder) if run.path.is_dir() else []
         remedy = f"name one of the runs below it, such as {below[0].path}" if below else "check the path"
         raise LayerglassError(f"{folder}: no training log of a known format; {remedy}")
     if not run.is_readable:
         raise LayerglassError(run.problems[0])
-    return run
+    if attempt is None:
+        return run
+    if attempt not in range(1, run.attempt_count + 1):
+        raise LayerglassError(f"{folder}: it has no attempt {attempt!r}; give a number from 1 to {run.attempt_count}")
+    return run.attempts()[attempt - 1]
 
 
 def read_runs(folder: Named) -> list[RunLog]:
-    """Every run in or below a folder."""
+    """Every run in or below a folder. Each is followed by its earlier attempts, named NAME@1, NAME@2 and so on."""
     root = locate(folder)
     with one_listing(root):
         if is_file(root):
-            return [read_run(root)]
-        places = [path for path, _ in find_runs(root)]
-        runs = side_by_side(root, lambda path: RunLog(path, name_below(root, path)), places)
+            runs = [read_run(root)]
+        else:
+            places = [path for path, _ in find_runs(root)]
+            runs = side_by_side(root, lambda path: RunLog(path, name_below(root, path)), places)
     taken = {run.path / inner for run in runs for inner in subfolders_of(run)}
-    return [run for run in runs if run.path not in taken]
+    return [each for run in runs if run.path not in taken for each in (run, *run.attempts()[:-1])]
 
 
 def subfolders_of(run: RunLog) -> list[str]:
-    """The names of those whose logs are a part of the run."""
-    return [file.path.parent.name for file in run._files if file.path.parent.parent == run.path]
+    """The names of those whose logs are a part of any attempt in the run's folder."""
+    return [file.path.parent.name for file in run._folder.files if file.path.parent.parent == run.path]
+
+
+def own_attempt(run: Run) -> RunLog:
+    """The attempt that an open `Run` writes to. Beside a second writer it need not be the latest."""
+    run.flush()
+    log = RunLog(run.folder)
+    ids = [part.id for launch in log._folder.launches for part in launch.parts if part.file.path == run._file]
+    log._pinned = ids[-1] if ids else None
+    return log
+
+
+def step_to_follow(run: Run) -> int | None:
+    """The last step of what an open `Run` continues, or None if it starts from scratch."""
+    log = own_attempt(run)
+    if log._pinned is None:  # Its own file could not be written.
+        return log.last_step(run.rank)
+    own = next(launch for launch in log._folder.launches if any(part.id == log._pinned for part in launch.parts))
+    if own.counts:
+        return log.last_step(run.rank)
+    earlier = next((each for each in reversed(log.attempts()) if each._attempt.steps()), None)
+    if earlier is None or changes_config(own, earlier._attempt):
+        return None
+    # From another machine, a job that was killed a moment ago cannot be told from one that lives.
+    for leg in earlier._attempt.own:
+        state = leg.launch.leader.state
+        is_here = leg.launch is not own and state.get("machine") == own.leader.state.get("machine")
+        if is_here and leg.launch.status == "running" and is_alive(state):
+            return None
+    return earlier.last_step(run.rank)
 
 
 class RunLog:
-    """Scalars are in memory. Larger entries are read from the files when they are asked for.
+    """One attempt at a run: the latest, also after `refresh`, unless it is one of `attempts()`.
 
+    Scalars are in memory. Larger entries are read from the files when they are asked for.
     Where several ranks logged a tag, the lowest of them answers unless `rank` is given.
     """
 
     def __init__(self, path: Named, name: str | None = None) -> None:
         self.path = locate(path)
-        self.name = self.path.resolve().name if name is None else name
-        self._known: dict[Location, LogFile] = {}
-        self._files: list[LogFile] = []
-        self._series: dict[tuple[Key, int], Series] = {}
-        self._tags: dict[str, list[str]] = {}
-        self._has_news = False
-        self.refresh()
+        self.folder_name = self.path.resolve().name if name is None else name
+        self._folder = RunFolder(self.path)
+        self._seen = self._folder.version
+        self._pinned: str | None = None
 
     def refresh(self) -> bool:
-        """Take in what was written since. Returns whether there was anything."""
-        with one_listing(self.path):
-            return self._take_in()
+        """Take in what was written to the folder since. Returns whether there was anything."""
+        self._folder.refresh()
+        seen, self._seen = self._seen, self._folder.version
+        return seen != self._seen
 
-    def _take_in(self) -> bool:
-        try:
-            logs, inner = files_of(self.path)
-        except OSError as error:
-            raise LayerglassError(f"{self.path}: {error.strerror}; check the path") from error
-        self._known = {log[0]: self._known.get(log[0]) or LogFile(*log) for log in logs + inner}
-        try:
-            self._has_news |= any(side_by_side(self.path, LogFile.refresh, self._known.values()))
-        except BucketError:  # Some files may have grown before it.
-            self._has_news, self._series, self._tags = True, {}, {}
-            raise
-        files, extra = ([self._known[path] for path, _ in found] for found in (logs, inner))
-        extra = [file for file in extra if file.reader == "tensorboard" and "config" in file.index.lineage]
-        # With different settings in each, they are the trials of a sweep and stay runs of their own.
-        if files and all(file.index.lineage == extra[0].index.lineage for file in extra):
-            files += extra
-        if not self._has_news and files == self._files:
-            return False
-        self._files, self._series, self._tags, self._has_news = files, {}, {}, False
-        return True
+    def attempts(self) -> list[RunLog]:
+        """All in the folder, the latest last. They share what was read, so refreshing one refreshes all."""
+        return [self._pinned_to(attempt) for attempt in self._folder.attempts]
+
+    @property
+    def name(self) -> str:
+        return self.folder_name if self.is_latest else f"{self.folder_name}@{self.attempt}"
+
+    @property
+    def attempt(self) -> int:
+        """Its number, from 1."""
+        return self._folder.attempts.index(self._attempt) + 1 if self._folder.attempts else 1
+
+    @property
+    def attempt_count(self) -> int:
+        return len(self._folder.attempts) or 1
+
+    @property
+    def attempt_id(self) -> str:
+        """Unlike the name, it stays the same when another attempt starts."""
+        return self._attempt.id if self._folder.attempts else ""
+
+    @property
+    def is_latest(self) -> bool:
+        return self.attempt == self.attempt_count
+
+    @property
+    def parent(self) -> RunLog | None:
+        """The attempt with whose points before `branched_at` this one begins."""
+        parent = self._attempt.parent
+        return None if parent is None else self._pinned_to(parent)
+
+    @property
+    def branched_at(self) -> int | None:
+        return next((leg.cut for leg in self._attempt.own), None)
+
+    @property
+    def signature(self) -> str:
+        """It changes whenever what the attempt reads of the logs does."""
+        parts = self._attempt.parts
+        return " ".join(f"{part.id}:{part.end or (part.file.size, part.file.modified)}" for part in parts)
 
     @property
     def tool(self) -> str:
         """One of layerglass, tensorboard, mindspore and samediff."""
-        readers = [file.reader for file in self._files]
-        reader = "native" if "native" in readers or not readers else readers[0]
-        return _TOOLS.get(reader, reader)
+        readers = [leg.launch.reader for leg in self._attempt.own]
+        return "layerglass" if "native" in readers or not readers else readers[0]
 
     @property
     def status(self) -> str:
-        """One of running, finished, failed and killed; unknown for another tool's run."""
-        return outcome(self._files)[0]
+        """One of running, finished, failed and killed; unknown for another tool's run, or a bucket's stale copy."""
+        return outcome(self._attempt)[0]
 
     @property
     def updated(self) -> float:
-        """When a file of the run last changed, in seconds since 1970."""
-        return max((file.modified for file in self._files), default=math.nan)
+        """When the attempt's logs last changed, in seconds since 1970."""
+        parts = (part for leg in self._attempt.own for part in leg.launch.parts)
+        return max((part.state["time"] if part.end else part.file.modified for part in parts), default=math.nan)
 
     @property
     def ranks(self) -> list[int]:
@@ -126,18 +191,16 @@ class RunLog:
     @property
     def restarts(self) -> list[int]:
         """The steps from which training was taken up again."""
-        files = [file for file in self._files if file.rank == self.ranks[0] and file.index.series]
-        steps, earlier = set(), set[Key]()
-        for file in files:
-            again = [int(pieces[0].steps[0]) for key, pieces in file.index.series.items() if key in earlier]
-            steps.update([step for _, step in file.index.restarts] or sorted(again)[:1])
-            earlier.update(key for key in file.index.series if key[0] == "scalar")
-        return sorted(steps - {0})
+        steps: set[int] = set()
+        for leg in self._attempt.legs:
+            if leg.resumed_at is not None and not leg.is_addition:
+                steps = {step for step in steps if leg.cut is None or step < leg.cut} | {leg.resumed_at}
+        return sorted(steps)
 
     @property
     def is_readable(self) -> bool:
         """False if every file is beyond reading. One that has no whole record yet may just have been started."""
-        return any(file.index.offset for file in self._files) or not self.problems
+        return any(file.index.offset for file in self._folder.files) or not self.problems
 
     @property
     def problems(self) -> list[str]:
@@ -169,22 +232,22 @@ class RunLog:
             facts["metrics"] = {tag: values[0] for tag, values in last.items()} | facts.get("metrics", {})
             folders = facts.pop("checkpoint_folders", [CHECKPOINTS])
             saved = [found for folder in folders for found in checkpoints_in(self.path / folder, refusing_newer=False)]
+            if len(self._folder.attempts) > 1:
+                launches = self._folder.launches
+                saved = [found for found in saved if self._attempt.holds(saver_at(found.time, launches), found.step)]
             facts["checkpoints"] = facts.get("checkpoints", []) + [found.to_dict() for found in saved]
-            facts["error"] = outcome(self._files)[1]
+            facts["error"] = outcome(self._attempt)[1]
         return {name: fact for name, fact in facts.items() if fact not in (None, "", {}, [])}
 
     def tags(self, kind: str = "scalar") -> list[str]:
         """Of the kind "scalar", "histogram", "image", "text" or "tensor"."""
-        if kind not in self._tags:
-            tags = {tag for file in self._files for found, tag in file.index.series if found == kind}
-            self._tags[kind] = [tag for tag in sorted(tags) if len(self.steps(tag, kind))]
-        return list(self._tags[kind])
+        return list(self._attempt.tags(kind))
 
     def ranks_of(self, tag: str, kind: str = "scalar") -> list[int]:
-        return sorted({file.rank for file in self._files if (kind, tag) in file.index.series})
+        return list(self._attempt.ranks((kind, tag)))
 
     def scalar(self, tag: str, rank: int | None = None) -> tuple[Array, Array]:
-        """The steps and the values."""
+        """The steps and the values, in the order in which they were logged. Steps may repeat and go back."""
         points = self._resolved("scalar", tag, rank).points
         return _read_only(points.steps), _read_only(points.values)
 
@@ -195,23 +258,26 @@ class RunLog:
         """When each step was logged, in seconds since 1970."""
         return _read_only(self._resolved(kind, tag, rank).points.times)
 
-    def entry(self, tag: str, kind: str, step: int | None = None, rank: int | None = None) -> Any:
-        """A histogram, an image, a text or a tensor: the one at `step`, or the last."""
+    def entry(
+        self, tag: str, kind: str, step: int | None = None, rank: int | None = None, *, position: int | None = None
+    ) -> Any:
+        """A histogram, an image, a text or a tensor: the last, the last at `step`, or that at a position in `steps`."""
         series = self._resolved(kind, tag, rank)
         steps = series.points.steps
-        at = len(steps) - 1 if step is None else int(steps.searchsorted(step))
-        if not 0 <= at < len(steps) or (step is not None and steps[at] != step):
-            raise LayerglassError(f"{self.path}: the {kind} {tag!r} has no step {step}; see steps(tag, {kind!r})")
+        at = len(steps) - 1 if step is None else int(np.flatnonzero(steps == step).max(initial=-1))
+        if not 0 <= (at := at if position is None else position) < len(steps):
+            asked = f"step {step}" if position is None else f"position {position}"
+            raise LayerglassError(f"{self.path}: the {kind} {tag!r} has no {asked}; see steps(tag, {kind!r})")
         if kind == "scalar":
             return float(series.points.values[at])
         return series.source(at).load(int(series.points.places[at]), int(series.points.values[at]), kind)
 
     def graph(self) -> Graph | None:
         """The model's graph, as last logged."""
-        for file in reversed(self._files):
-            if ("graph", "") in file.index.series:
-                points = file.index.points(("graph", ""))
-                return file.load(int(points.places[-1]), int(points.values[-1]), "graph")
+        for part in reversed(self._attempt.parts):
+            if ("graph", "") in part.counts:
+                points = part.points(("graph", ""))
+                return part.file.load(int(points.places[-1]), int(points.values[-1]), "graph")
         return None
 
     def pipeline(self) -> Graph | None:
@@ -228,17 +294,17 @@ class RunLog:
 
     def profile_steps(self, rank: int | None = None) -> list[int]:
         """The last step of each profile that a `ProfileListener` made."""
-        return list(profiles.profiled(self.path, rank))
+        return list(self._profiles(rank))
 
     def profile(self, step: int | None = None, rank: int | None = None) -> Profile | None:
         from layerglass.profiling.result import parse_profile
 
-        found = profiles.read_saved(self.path, profiles.PROFILE, step, rank)
+        found = profiles.read_saved(self.path, self._profiles(rank), profiles.PROFILE, step)
         return found and parse_profile(*found)
 
     def profile_trace(self, step: int | None = None, rank: int | None = None) -> bytes | None:
         """Compressed with gzip, as Perfetto takes it."""
-        found = profiles.read_saved(self.path, profiles.TRACE, step, rank)
+        found = profiles.read_saved(self.path, self._profiles(rank), profiles.TRACE, step)
         return found and found[0]
 
     def findings(self) -> list[Finding]:
@@ -248,12 +314,12 @@ class RunLog:
         return diagnose(self)
 
     def last_step(self, rank: int | None = None) -> int | None:
-        files = [file for file in self._files if rank in (None, file.rank)]
-        tags = {tag for file in files for kind, tag in file.index.series if kind == "scalar"}
-        return max((int(step) for tag in tags for step in self.steps(tag, rank=rank)[-1:]), default=None)
+        """The highest step of any scalar."""
+        tags = [tag for tag in self.tags() if rank is None or rank in self.ranks_of(tag)]
+        return max((int(self.steps(tag, rank=rank).max()) for tag in tags), default=None)
 
     def to_arrow(self) -> Any:
-        """Every standing scalar as a `pyarrow.Table`, for pandas or DuckDB: tag, rank, step, time and value."""
+        """Every scalar as a `pyarrow.Table`, for pandas or DuckDB: tag, rank, step, time and value."""
         import pyarrow as pa
 
         schema = pa.schema({"tag": "string", "rank": "int64", "step": "int64", "time": "double", "value": "double"})
@@ -280,6 +346,14 @@ class RunLog:
             "tool": self.tool,
             "updated": self.updated,
             "step": self.last_step(),
+            "attempt": {
+                "id": self.attempt_id,
+                "number": self.attempt,
+                "count": self.attempt_count,
+                "folder": self.folder_name,
+                "parent": self.parent and self.parent.name,
+                "branched_at": self.branched_at,
+            },
             "lineage": lineage,
             "findings": [finding.to_dict() for finding in findings],
             "problems": problems,
@@ -289,24 +363,34 @@ class RunLog:
     def __repr__(self) -> str:
         return f"<RunLog {self.name!r}: {self.tool}, {self.status}>"
 
+    @property
+    def _attempt(self) -> Attempt:
+        return self._folder.attempt(self._pinned)
+
+    @property
+    def _files(self) -> list[LogFile]:
+        return list(dict.fromkeys(part.file for part in self._attempt.parts))
+
+    def _pinned_to(self, attempt: Attempt) -> RunLog:
+        log = copy.copy(self)
+        log._pinned = attempt.id
+        return log
+
+    def _profiles(self, rank: int | None) -> dict[int, str]:
+        return profiles.profiled(self._folder, self._attempt, rank)
+
     def _resolved(self, kind: str, tag: str, rank: int | None) -> Series:
-        key = kind, tag
         ranks = self.ranks_of(tag, kind)
         if not ranks:
-            known = sorted({tag for file in self._files for found, tag in file.index.series if found == kind})
+            known = self.tags(kind)
             listed = ", ".join(map(repr, known[:8])) + ", ..." * (len(known) > 8)
             raise LayerglassError(f"{self.path}: no {kind} has the tag {tag!r}; it has {listed or 'none'}")
         if rank is not None and rank not in ranks:
             raise LayerglassError(f"{self.path}: rank {rank} did not log {tag!r}; these did: {ranks}")
-        rank = ranks[0] if rank is None else rank
-        if (key, rank) not in self._series:
-            self._series[key, rank] = resolve([file for file in self._files if file.rank == rank], key)
-        return self._series[key, rank]
+        return self._attempt.series((kind, tag), ranks[0] if rank is None else rank)
 
     def _facts(self) -> dict[str, Any]:
-        facts: dict[str, Any] = {}
-        for file in sorted(self._files, key=lambda file: -file.rank):  # The lowest rank has the last word.
-            merge_facts(facts, file.index.lineage)
+        facts = self._attempt.facts()
         for name, has_form in _FORMS.items():
             if name in facts and not (isinstance(facts[name], list) and all(starmap(has_form, enumerate(facts[name])))):
                 facts[f"{name}_note"] = facts.pop(name)  # A user's own fact that happens to have this name.

@@ -56,12 +56,16 @@ def in_written_order(path: Location) -> list[Any]:
     return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
+def _time_in(path: Location) -> float:
+    return float(next(iter(in_written_order(path)[1:2]), 0))
+
+
 class LogFile:
     def __init__(self, path: Location, reader: str) -> None:
         self.path = path
         self.reader = reader
         ours = _OURS.fullmatch(path.name)
-        self.started, self.rank = (int(ours[1]) / 1e9, int(ours[2])) if ours else (0.0, 0)
+        self.started, self.rank = (int(ours[1]) / 1e9, int(ours[2])) if ours else (_time_in(path), 0)
         self.index = Index()
         self.size = 0
         self.modified = 0.0

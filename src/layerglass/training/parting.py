@@ -21,7 +21,7 @@ def compare_runs(first: RunLog, second: RunLog) -> dict[str, Any]:
     curves = {tag: parting_of(first.scalar(tag), second.scalar(tag)) for tag in shared}
     return strict(
         {
-            "runs": [str(first.path), str(second.path)],
+            "runs": [str(run.path) + f"@{run.attempt}" * (not run.is_latest) for run in (first, second)],
             "lineage": {key: [side.get(key) for side in sides] for key in differing(sides)},
             "parts_at": min(
                 (found["parts_at"] for found in curves.values() if found["parts_at"] is not None), default=None
@@ -48,8 +48,8 @@ def facts_of(run: RunLog) -> dict[str, Any]:
 
 def parting_of(first: tuple[Array, Array], second: tuple[Array, Array]) -> dict[str, Any]:
     """`parts_at` is the first difference beyond rounding, and `apart_at` the first over 5% of the larger value."""
-    steps, at_first, at_second = np.intersect1d(first[0], second[0], assume_unique=True, return_indices=True)
-    a, b = first[1][at_first], second[1][at_second]
+    at_first, at_second = _paired(first[0], second[0])
+    steps, a, b = first[0][at_first], first[1][at_first], second[1][at_second]
     with np.errstate(all="ignore"):
         gaps = np.nan_to_num(np.abs(a - b) / np.maximum(np.abs(a), np.abs(b)), nan=1.0)
     gaps[(a == b) | (np.isnan(a) & np.isnan(b))] = 0
@@ -60,3 +60,21 @@ def parting_of(first: tuple[Array, Array], second: tuple[Array, Array]) -> dict[
         "values": [float(a[parts[0]]), float(b[parts[0]])] if parts else None,
         "apart_at": int(steps[apart[0]]) if apart else None,
     }
+
+
+def _paired(first: Array, second: Array) -> tuple[Array, Array]:
+    """The positions of the shared steps, in the order of logging. A step's nth point goes with the other's nth."""
+    if not all((steps[1:] > steps[:-1]).all() for steps in (first, second)):
+        known = np.union1d(first, second)
+        first, second = (known.searchsorted(steps) + len(known) * _repeats(steps) for steps in (first, second))
+    _, at_first, at_second = np.intersect1d(first, second, assume_unique=True, return_indices=True)
+    order = np.argsort(at_first, kind="stable")
+    return at_first[order], at_second[order]
+
+
+def _repeats(steps: Array) -> Array:
+    """How often each point's step has come before."""
+    order = np.argsort(steps, kind="stable")
+    counts = np.empty(len(steps), np.int64)
+    counts[order] = np.arange(len(steps)) - steps[order].searchsorted(steps[order])
+    return counts

@@ -2,37 +2,60 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import re
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING
 
 from layerglass.errors import LayerglassError
 from layerglass.training.storage import Location
 
+if TYPE_CHECKING:
+    from layerglass.profiling.result import Profile
+    from layerglass.training.attempts import Attempt
+    from layerglass.training.folder import RunFolder
+    from layerglass.training.launches import Launch
+    from layerglass.training.run import Run
+
 PROFILE, TRACE = "profile.json", "trace.json.gz"
 _FOLDER = "profiles"
-_NAME = re.compile(r"step-(\d+)\.rank(\d+)\.profile\.json", re.ASCII)
-_Place = TypeVar("_Place", Path, Location)
+_NAME = re.compile(r"(step-(\d+)\.rank(\d+)(?:\.\d+)?)\.profile\.json", re.ASCII)
 
 
-def file_of(run: _Place, step: int, rank: int, kind: str) -> _Place:
-    return run / _FOLDER / f"step-{step}.rank{rank}.{kind}"
+def save(run: Run, profile: Profile, step: int) -> None:
+    """Under a name that no other attempt has taken. The log says whose it is."""
+    folder = run.folder / _FOLDER
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in itertools.count(1):
+        stem = f"step-{step}.rank{run.rank}" + f".{number}" * (number > 1)
+        if not (folder / f"{stem}.{PROFILE}").exists():
+            with contextlib.suppress(FileExistsError):
+                (folder / f"{stem}.{TRACE}").touch(exist_ok=False)
+                break
+    profile.save_trace(folder / f"{stem}.{TRACE}")
+    profile.save(folder / f"{stem}.{PROFILE}")
+    run._log("profile", stem, step, dict)
+    run.flush()
 
 
-def profiled(run: Location, rank: int | None) -> dict[int, int]:
-    """Each step that ends a profile, and the lowest rank that made one there."""
-    names = (_NAME.fullmatch(path.name) for path in (run / _FOLDER).glob("step-*"))
-    found = sorted(((int(name[1]), int(name[2])) for name in names if name), key=lambda at: (at[0], -at[1]))
-    return {step: own for step, own in found if rank in (None, own)}
+def profiled(folder: RunFolder, attempt: Attempt, rank: int | None) -> dict[int, str]:
+    """Each step that ends one of the attempt's profiles, and the name of the lowest rank's there."""
+    found = []
+    for path in (folder.path / _FOLDER).glob("step-*"):
+        if (name := _NAME.fullmatch(path.name)) and rank in (None, int(name[3])):
+            stem, step = name[1], int(name[2])
+            if len(folder.attempts) < 2 or attempt.holds(_maker(folder.launches, path, stem, step), step):
+                found.append((step, -int(name[3]), len(stem), stem))
+    return {step: stem for step, _, _, stem in sorted(found)}
 
 
-def read_saved(run: Location, kind: str, step: int | None, rank: int | None) -> tuple[bytes, Location] | None:
-    ranks = profiled(run, rank)
-    if not ranks:
+def read_saved(run: Location, stems: dict[int, str], kind: str, step: int | None) -> tuple[bytes, Location] | None:
+    if not stems:
         return None
-    if (step := max(ranks) if step is None else step) not in ranks:
-        raise LayerglassError(f"{run}: no profile ends at step {step}; these do: {list(ranks)}")
-    path = file_of(run, step, ranks[step], kind)
+    if (step := max(stems) if step is None else step) not in stems:
+        raise LayerglassError(f"{run}: no profile ends at step {step}; these do: {list(stems)}")
+    path = run / _FOLDER / f"{stems[step]}.{kind}"
     if not path.is_file():
         return None
     if isinstance(path, Path) and not path.resolve().is_relative_to(str(run.resolve())):
@@ -41,3 +64,19 @@ def read_saved(run: Location, kind: str, step: int | None, rank: int | None) -> 
         return path.read_bytes(), path
     except OSError as error:
         raise LayerglassError(f"{path}: {error.strerror}; read the run again") from error
+
+
+def _maker(launches: list[Launch], path: Location, stem: str, step: int) -> Launch:
+    for launch in reversed(launches):
+        if any(("profile", stem) in part.counts for part in launch.parts):
+            return launch
+    saved = float("nan")
+    with contextlib.suppress(OSError):
+        saved = path.stat().st_mtime
+
+    def likelihood(launch: Launch) -> tuple[bool, ...]:
+        """Logs that do not name their folder do not name their profiles either. A copied file may have lost its time."""
+        is_silent = launch.reader == "native" and "folder" not in launch.leader.state
+        return is_silent, step in launch.steps, launch.was_writing_at(saved)
+
+    return max(reversed(launches), key=likelihood)

@@ -25,14 +25,15 @@ from layerglass.training.writer import Writer
 
 _LARGEST_TENSOR = 2**20
 _LEAST_STEP, _MOST_STEP = -(2**63), 2**63 - 2
+_now = time.time
 _OPEN: dict[Run, None] = {}
 
 
 class Run:
-    """Logs to `folder`. If a run is already there, this one continues it.
+    """Logs to `folder`. If a run is already there, this one continues it or is a new attempt, as its steps tell.
 
     Once it is open, no method raises: what cannot be logged is left out, with one warning.
-    Without a `step`, `log` uses the one after the last, and the other methods use the last.
+    Without a `step`, `log` uses the one after the highest so far, and the other methods use the last that `log` used.
     """
 
     def __init__(self, folder: str | os.PathLike[str], config: Any = None, *, rank: int | None = None) -> None:
@@ -46,6 +47,9 @@ class Run:
             raise LayerglassError(f"the rank is {rank!r}; give a whole number from 0 up")
         self._warner = Warner()
         self._step: int | None = None
+        self._highest = _LEAST_STEP
+        self._knows_start = False
+        self._file: Path | None = None
         self._closed = False
         self._writer: Writer | None = None
         self._add_row: Callable[[native.Row], None] = self._reopen
@@ -59,10 +63,15 @@ class Run:
     def log(self, values: Mapping[str, Any], step: int | None = None) -> None:
         """Log numbers by tag. A string is logged as text, and a nested mapping under tags such as "val/loss"."""
         try:
-            if type(step) is not int or not _LEAST_STEP <= step <= _MOST_STEP:
-                step = self._resolved(step, 1)
+            if type(step) is int and self._highest <= step <= _MOST_STEP:
+                self._highest = step
+            elif step is None:
+                step = self._highest = self._next_step()
+            else:
+                step = self._resolved(step)
+                self._highest = max(self._highest, step)
             self._step = step
-            now = time.time()
+            now = _now()
             for tag, value in values.items():
                 if type(value) is float and type(tag) is str:
                     self._add_row(("scalar", tag, step, now, value, b""))
@@ -118,9 +127,11 @@ class Run:
         self._log("lineage", "", 0, described)
 
     def restart(self, step: int) -> None:
-        """Void what this rank logged from `step` on, under every tag: training goes on from an earlier state."""
+        """Training goes on from an earlier state. What was logged from `step` on stays, as an earlier attempt."""
         self._log("restart", "", step, dict)
-        self._step = step - 1
+        with self._warner.shielding("log the restart"):
+            self._step = self._highest = self._resolved(step) - 1
+            self._knows_start = True
 
     def flush(self) -> None:
         """Write now what would be written within a second."""
@@ -157,32 +168,35 @@ class Run:
 
     def _log(self, kind: str, tag: str, step: int | None, make: Callable[[], Any]) -> None:
         with self._warner.shielding(f"log the {kind} {tag!r}".removesuffix(" ''")):
-            self._add_row((kind, str(tag), self._resolved(step, 0), time.time(), math.nan, native.pack(kind, make())))
+            self._add_row((kind, str(tag), self._resolved(step), time.time(), math.nan, native.pack(kind, make())))
 
-    def _resolved(self, step: Any, advance: int) -> int:
+    def _resolved(self, step: Any) -> int:
         if step is None:
-            if self._step is None:
-                self._step = self._last_logged_step()
-            return max(self._step + advance, 0)
+            return max(self._next_step() - 1 if self._step is None else self._step, 0)
         if step != int(step) or not _LEAST_STEP <= int(step) <= _MOST_STEP:
             raise ValueError(f"the step is {step}")
         return int(step)
 
-    def _last_logged_step(self) -> int:
-        from layerglass.training.log import RunLog
+    def _next_step(self) -> int:
+        if not self._knows_start:
+            self._knows_start = True
+            with self._warner.shielding("find the step at which the run stopped"):
+                if any(path != self._file for path in self.folder.glob("*")):
+                    from layerglass.training.log import step_to_follow
 
-        last = None
-        with self._warner.shielding("find the step at which the run stopped"):
-            last = RunLog(self.folder).last_step(self.rank)
-        return -1 if last is None else last
+                    last = step_to_follow(self)
+                    self._highest = self._highest if last is None else max(self._highest, last)
+        return self._highest + 1 if self._highest >= 0 else 0
 
     def _open(self, status: str | None) -> None:
         self._writer = Writer(self.folder, self.rank, self._warner)
+        self._file = self._writer.path
         self._add_row = self._writer.cells.extend
         _OPEN[self] = None
         if multiprocessing.parent_process() is not None:  # Such a process leaves without calling `atexit`.
             multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
-        self._log("process", "", 0, lambda: {**environment.this_process(), "status": status, "helper": not status})
+        role = {"status": status, "helper": not status, "folder": str(self.folder)}
+        self._log("process", "", 0, lambda: environment.this_process() | role)
 
     def _reopen(self, row: native.Row) -> None:
         """Where rows go when there is no writer: after the end, or in a forked process such as a loader's worker."""

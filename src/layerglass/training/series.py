@@ -1,4 +1,4 @@
-"""Joins one tag's points from several files, and drops those that a repeat or a restart has voided."""
+"""Joins one tag's points from the launches that make up an attempt."""
 
 from __future__ import annotations
 
@@ -7,16 +7,30 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerglass.arrays import Array
+from layerglass.errors import LayerglassError
 from layerglass.formats.logs.index import Key, Points, joined
+from layerglass.training.launches import Launch, Part
 from layerglass.training.logfiles import LogFile
 
-_NEVER = np.iinfo(np.int64).max
+_NEVER = int(np.iinfo(np.int64).max)
+
+
+class Leg(NamedTuple):
+    """A launch as a piece of an attempt."""
+
+    launch: Launch
+    resumed_at: int | None = None
+    cut: int | None = None
+    """What earlier legs logged from this step on is left to the parent."""
+    reach: int | None = None
+    """How far the tag had come from which the cut was inferred. None if the writer declared it."""
+    is_addition: bool = False
+    """It did not train, but added results."""
 
 
 class Series(NamedTuple):
     points: Points
-    """With rising steps."""
+    """In the order in which they were written. Steps may repeat and go back."""
     files: list[tuple[LogFile, int]]
     """Where they come from, and how many from each."""
 
@@ -25,26 +39,56 @@ class Series(NamedTuple):
         return self.files[int(ends.searchsorted(position, side="right"))][0]
 
 
-def resolve(files: Sequence[LogFile], key: Key) -> Series:
-    """Going back from the end, a point stands if its step is below that of every later point and restart."""
+def resolve(legs: Sequence[Leg], key: Key, rank: int) -> Series:
     limit = _NEVER
-    kept: list[tuple[LogFile, Points]] = []
-    for file in reversed(files):
-        if key in file.index.series:
-            points = file.index.points(key)
-            kept.append((file, points.take(_standing(points, file.index.restarts, limit))))
-            limit = min(limit, int(points.steps.min()))
-        limit = min([limit, *(step for _, step in file.index.restarts)])
-    kept.reverse()
-    return Series(joined([points for _, points in kept]), [(file, len(points.steps)) for file, points in kept])
+    cuts: list[Leg] = []
+    kept: dict[Part, Points] = {}
+    for leg in reversed(legs):
+        for part in reversed(leg.launch.parts):
+            if part.file.rank == rank and key in part.counts and part not in kept:
+                points = part.points(key)
+                limit, cuts = min([limit, *(_limit(later, key, points) for later in cuts)]), []
+                points = _before(limit, points)
+                kept[part] = _without_copies(points, part.file, key[0]) if part.file.reader == "mindspore" else points
+        cuts += [leg] * (leg.cut is not None)
+    pieces = list(reversed(kept.items()))
+    return Series(joined([points for _, points in pieces]), [(part.file, len(got.steps)) for part, got in pieces])
 
 
-def _standing(points: Points, restarts: list[tuple[int, int]], limit: int) -> Array | slice:
-    steps = points.steps
-    cuts = [(before, step) for place, step in restarts if (before := int(points.places.searchsorted(place)))]
-    if not cuts and (steps[1:] > steps[:-1]).all():  # As in most logs. A slice copies nothing.
-        return slice(0, int(steps.searchsorted(limit)))
-    limits = np.append(steps[1:], limit)
-    for before, step in cuts:
-        limits[before - 1] = min(limits[before - 1], step)
-    return steps < np.minimum.accumulate(limits[::-1])[::-1]
+def _limit(leg: Leg, key: Key, earlier: Points) -> int:
+    """A tag may count something else than steps, such as epochs or tokens. It is cut where it starts again."""
+    counts_more = leg.reach is not None and earlier.steps[-1] > 2 * leg.reach > 0
+    limit = _NEVER if leg.cut is None or counts_more else leg.cut
+    again = leg.launch.first_step(key)
+    if again is not None and again < limit and (earlier.steps[1:] > earlier.steps[:-1]).all():
+        return again
+    return limit
+
+
+def _before(limit: int, points: Points) -> Points:
+    if limit == _NEVER:
+        return points
+    kept = points.steps < limit
+    count = int(np.count_nonzero(kept))
+    return points.take(slice(count) if kept[:count].all() else kept)  # A slice copies nothing.
+
+
+def _without_copies(points: Points, file: LogFile, kind: str) -> Points:
+    """MindSpore writes an epoch's last step twice."""
+    again = np.flatnonzero(points.steps[1:] == points.steps[:-1]) + 1
+    if kind == "scalar":
+        bits = points.values.view(np.int64)
+        copies = again[bits[again] == bits[again - 1]].tolist()
+    else:
+        copies = [at for at in again.tolist() if _are_alike(points.take([at - 1, at]), file, kind)]
+    return Points(*(np.delete(column, copies) for column in points)) if copies else points
+
+
+def _are_alike(pair: Points, file: LogFile, kind: str) -> bool:
+    from layerglass.formats.logs.native import pack
+
+    try:
+        entries = [file.load(int(place), int(row), kind) for place, row in zip(pair.places, pair.values, strict=True)]
+    except LayerglassError:  # Whoever asks for the entry is told.
+        return False
+    return pack(kind, entries[0]) == pack(kind, entries[1])

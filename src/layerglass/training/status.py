@@ -1,26 +1,43 @@
-"""How a run stands, from what each of its processes last wrote."""
+"""How an attempt stands, from what each of its processes last wrote."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+import time
+from pathlib import Path
 
-from layerglass.training.environment import is_alive
-from layerglass.training.logfiles import LogFile
+from layerglass.training.attempts import Attempt
+from layerglass.training.environment import HEARTBEAT, is_alive
+from layerglass.training.launches import Part
 
-_ENDINGS = ("failed", "killed", "finished")  # The first that any rank came to is the run's.
+_ENDINGS = ("failed", "killed", "unknown", "finished")  # The first that any rank came to is the run's.
 
 
-def outcome(files: Sequence[LogFile]) -> tuple[str, str | None]:
-    """The status, and the error that ended the run."""
-    ours = [file for file in files if file.reader == "native" and not (file.problem or file.index.state.get("helper"))]
-    if not ours:
-        return "unknown", None
-    if any(file.index.state.get("status") == "running" and is_alive(file.index.state) for file in ours):
+def outcome(attempt: Attempt) -> tuple[str, str | None]:
+    """The status, and the error that ended the attempt."""
+    parts = [part for leg in attempt.own for part in leg.launch.parts if _has_a_say(part)]
+    if any(part.state.get("status") == "running" and _lives(part) for part in parts):
         return "running", None
-    latest = {file.rank: file for file in ours}
-    leaders = [file for file in ours if file.rank == min(latest)]
-    # A run may be resumed on fewer ranks. Those that were last heard of before that have no say.
-    resumed = leaders[-1].started if len(leaders) > 1 else 0
-    states = [file.index.state for file in latest.values() if file.index.state.get("time", resumed) >= resumed]
-    endings = {state["status"] if state.get("status") in _ENDINGS else "killed" for state in states} or {"killed"}
-    return min(endings, key=_ENDINGS.index), next((state["error"] for state in states if "error" in state), None)
+    since = itertools.dropwhile(lambda leg: leg.launch is not attempt.last, attempt.own)
+    parts = [part for leg in since for part in leg.launch.parts if _has_a_say(part)]
+    # A file that was only just made has nothing to tell, unless there is no other.
+    parts = [part for part in parts if "status" in part.state] or parts
+    error = next((part.state["error"] for part in parts if "error" in part.state), None)
+    return min(map(_ending, parts), key=_ENDINGS.index, default="unknown"), error
+
+
+def _has_a_say(part: Part) -> bool:
+    return part.file.reader == "native" and not (part.file.problem or part.state.get("helper"))
+
+
+def _lives(part: Part) -> bool:
+    if isinstance(part.file.path, Path):
+        return is_alive(part.state)
+    return time.time() - float(part.state.get("time", 0)) < 4 * HEARTBEAT or is_alive(part.state)
+
+
+def _ending(part: Part) -> str:
+    if part.state.get("status") in _ENDINGS:
+        return str(part.state["status"])
+    # A bucket holds a copy, whose silence may only mean that the next has not arrived.
+    return "killed" if isinstance(part.file.path, Path) else "unknown"

@@ -38,13 +38,17 @@ def is_internal(tag: str) -> bool:
     return tag.startswith(_INTERNAL)
 
 
+def is_held_out(tag: str) -> bool:
+    return bool(words(tag) & _HELD_OUT)
+
+
 def is_loss(tag: str) -> bool:
     return not is_internal(tag) and bool(words(tag) & _LOSS) and not words(tag) & {"scale", "scaler", "best"}
 
 
 def training_loss(run: RunLog) -> str | None:
     """Of several, the one with the plainest name, and then the one logged most often."""
-    return _plainest(run, [tag for tag in _objectives(run) if not words(tag) & _HELD_OUT])
+    return _plainest(run, [tag for tag in _objectives(run) if not is_held_out(tag)])
 
 
 def falling_loss(run: RunLog) -> str | None:
@@ -53,12 +57,12 @@ def falling_loss(run: RunLog) -> str | None:
     of_losses = {word for tag in own if is_loss(tag) for word in words(tag)}
     is_game = of_losses >= {"g", "d"} or of_losses & _PLAYERS or any(words(tag) & _REWARDS for tag in own)
     # Keras and `add_scalars` write the held-out loss under the training loss's tag, in a folder of its own.
-    is_held_out = run.tool == "tensorboard" and run.path.name.lower().rpartition("_")[2] in _HELD_OUT
-    return None if is_game or is_held_out else training_loss(run)
+    is_evaluation = run.tool == "tensorboard" and run.path.name.lower().rpartition("_")[2] in _HELD_OUT
+    return None if is_game or is_evaluation else training_loss(run)
 
 
 def held_out_loss(run: RunLog) -> str | None:
-    return _plainest(run, [tag for tag in _objectives(run) if words(tag) & _HELD_OUT])
+    return _plainest(run, [tag for tag in _objectives(run) if is_held_out(tag)])
 
 
 def learning_rate(run: RunLog) -> str | None:
@@ -86,9 +90,10 @@ def gradient_norms(run: RunLog) -> dict[str, tuple[str, Curve]]:
     for tag in [] if found else run.tags("histogram"):
         name, count = re.subn(r"^grad(ient)?s?[/.]|[/._]grad(ient)?s?$", "", tag)
         if count:
-            steps = spread(run.steps(tag, "histogram"))
-            shapes = [run.entry(tag, "histogram", int(step)) for step in steps]
-            found[name] = tag, (steps, np.array([max(-shape.min, shape.max) for shape in shapes]))
+            steps = run.steps(tag, "histogram")
+            chosen = spread(np.arange(len(steps))).tolist()
+            shapes = [run.entry(tag, "histogram", position=at) for at in chosen]
+            found[name] = tag, (steps[chosen], np.array([max(-shape.min, shape.max) for shape in shapes]))
     return found
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from layerglass.overview.text import table
 from layerglass.printing import printable
 from layerglass.training.diagnoses.finding import KINDS, Finding
-from layerglass.training.listing import Entry, column_named, columns_of, differing, flat, metric_columns
+from layerglass.training.listing import Entry, column_named, columns_of, differing, flat, is_latest, metric_columns
 from layerglass.training.tags import is_internal
 
 _MOST_SETTINGS = 6
@@ -19,7 +19,7 @@ _LONGEST_CELL = 28
 _MAIN_PACKAGES = ("python", "torch", "jax", "tensorflow", "transformers", "lightning")
 
 
-def listing(entries: Sequence[Entry], wanted: Sequence[str]) -> str:
+def listing(entries: Sequence[Entry], wanted: Sequence[str], is_folded: bool) -> str:
     """`wanted` columns take the place of those that would be picked."""
     rows = [columns_of(entry) for entry in entries]
     settings = differing([row for row, entry in zip(rows, entries, strict=True) if entry["config"]], "config.")
@@ -30,7 +30,12 @@ def listing(entries: Sequence[Entry], wanted: Sequence[str]) -> str:
     for row in rows:
         cells = [_shown(row.get(key), _LONGEST_CELL) for key in ("status", "step", *picked)]
         lines.append([row["name"], *cells, ", ".join(KINDS[kind][0] for kind in row["findings"])])
+    notes = [_about_attempt(entry, is_folded) for entry in entries]
+    if any(notes):
+        lines = [[*line[:3], note, *line[3:]] for line, note in zip(lines, ["Attempts", *notes], strict=True)]
     parts = [_table(lines)]
+    if is_folded and (earlier := sum(entry["attempt"]["count"] - 1 for entry in entries if is_latest(entry))):
+        parts[0] += f"\nEarlier attempts left out: {earlier}. Show them with --attempts."
     if not wanted and (hidden := len(settings) + len(metrics) - len(picked)):
         parts[0] += f"\nColumns left out: {hidden}. Choose with --column, or see them all with --csv."
     if len(entries) == 1 and not wanted:
@@ -64,6 +69,16 @@ def comparison(found: Mapping[str, Any]) -> str:
         if own := [tag for tag in tags if not is_internal(tag)]:
             parts.append(printable(f"Only in {run}: {', '.join(own)}", 100))
     return "\n\n".join(parts)
+
+
+def _about_attempt(entry: Entry, is_folded: bool) -> str:
+    attempt = entry["attempt"]
+    if attempt["count"] == 1:
+        return ""
+    if is_folded and is_latest(entry):
+        return f"+{attempt['count'] - 1} earlier"
+    origin = f", from {attempt['parent']} at step {attempt['branched_at']}" if attempt["parent"] else ""
+    return f"{attempt['number']} of {attempt['count']}{origin}"
 
 
 def _stages(*sides: list[str] | None) -> list[str]:

@@ -75,7 +75,7 @@ class Writer:
             if any(data):
                 sizes = itertools.accumulate(map(len, data))
                 count = next((at + 1 for at, size in enumerate(sizes) if size > _MOST_BYTES), count)
-                if "restart" in kinds[1:count]:  # It voids earlier batches, so it has to start one.
+                if "restart" in kinds[1:count]:  # Readers divide a log between batches, so it starts one.
                     count = kinds.index("restart", 1)
                 del batch[WIDTH * count :]
             del self.cells[: WIDTH * count]

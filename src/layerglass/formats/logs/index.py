@@ -11,7 +11,7 @@ import numpy as np
 from layerglass.arrays import Array
 
 Key = tuple[str, str]
-"""A kind of entry and a tag. The kinds are scalar, histogram, image, text, tensor, graph and finding."""
+"""A kind of entry and a tag. The kinds are scalar, histogram, image, text, tensor, graph, finding and profile."""
 
 
 class Points(NamedTuple):
@@ -50,8 +50,8 @@ class Index:
     offset: int = 0
     """The end of the last whole record. Scanning goes on from here when the file grows."""
     series: dict[Key, list[Points]] = field(default_factory=dict)
-    restarts: list[tuple[int, int]] = field(default_factory=list)
-    """A place in the file, and the step from which all that came before it is void."""
+    restarts: list[tuple[int, int | None, float, dict[str, Any]]] = field(default_factory=list)
+    """Where training was taken up again: the place in the file, the step if it is told, the time, the lineage so far."""
     lineage: dict[str, Any] = field(default_factory=dict)
     state: dict[str, Any] = field(default_factory=dict)
     """What a format has to remember between scans. Like `lineage`, it holds JSON values only."""
@@ -68,6 +68,9 @@ class Index:
 
     def describe(self, facts: dict[str, Any]) -> None:
         merge_facts(self.lineage, facts)
+
+    def restart(self, place: int, step: int | None, time: float) -> None:
+        self.restarts.append((place, step, time, dict(self.lineage)))
 
     def advance(self, length: int) -> None:
         """End a scan, which may have added its points in any order."""

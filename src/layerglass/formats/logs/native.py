@@ -39,7 +39,7 @@ _OPTIONS = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
 _MARKER = b"\xff\xff\xff\xff"
 _CHECKSUM = b"crc32:"
 _UNSET = b"00000000"
-_SERIES = ("scalar", "histogram", "image", "text", "tensor", "graph", "finding")
+_SERIES = ("scalar", "histogram", "image", "text", "tensor", "graph", "finding", "profile")
 _MALFORMED = (pa.ArrowException, OSError, EOFError, ValueError)
 
 
@@ -183,7 +183,7 @@ def _add(found: list[tuple[int, Any]], index: Index) -> None:
     at_place = dict(found)
     for place, row, step, kind in sorted(notes):  # Any other kind is a heartbeat, or from a later release.
         if kind == "restart":
-            index.restarts.append((place, step))
+            index.restart(place, step, float(as_numpy(at_place[place]["time"])[row]))
         elif kind in ("lineage", "process"):
             facts = json.loads(at_place[place]["data"][row].as_py())
             if not isinstance(facts, dict):

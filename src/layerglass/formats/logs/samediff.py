@@ -118,6 +118,8 @@ def _add(header: _Table, content: bytes, place: int, index: Index) -> None:
     names = index.state["names"]
     if kind == _NAME:  # A writer that appends numbers its names from zero again.
         declared = _Table(content)
+        if "0" in names and declared.number(0, types.Int32Flags) == 0:
+            index.restart(place, None, header.number(3, types.Int64Flags) / 1000)
         names[str(declared.number(0, types.Int32Flags))] = declared.text(1)
     elif kind == _SCALAR or kind in _KINDS:
         tag = names[str(header.number(2, types.Int32Flags))]

@@ -100,7 +100,7 @@ def _add(payload: bytes, place: int, index: Index) -> None:
     if event.graph or event.meta_graph.graph:
         index.add("graph", "", 0, time, 0, place)
     if event.session.status == _SESSION_START:
-        index.restarts.append((place, step))
+        index.restart(place, step, time)
 
 
 def _lone_scalar(payload: bytes) -> tuple[bytes, float] | None:

@@ -35,7 +35,7 @@ def _recorded(run: RunLog, kind: str, tag: str | None) -> Iterator[Finding]:
     """What `watch` found while it had the model at hand."""
     for rank in run.ranks_of(kind, "finding"):
         for step in run.steps(kind, "finding", rank)[:1].tolist():
-            stored = run.entry(kind, "finding", step, rank)
+            stored = run.entry(kind, "finding", rank=rank, position=0)
             batch = str(run.path / stored["batch"]) if stored.get("batch") else None
             evidence = stored["evidence"] + f" On rank {rank}." * (len(run.ranks) > 1)
             yield Finding(kind, step, evidence, tag, stored.get("layer"), stored.get("operator"), batch)
@@ -65,14 +65,14 @@ def _nonfinite_histograms(run: RunLog) -> Iterator[Finding]:
     for tag in run.tags("histogram"):
         steps = run.steps(tag, "histogram").tolist()
 
-        def spoilt(step: int, tag: str = tag) -> int:
-            histogram = run.entry(tag, "histogram", step)
+        def spoilt(position: int, tag: str = tag) -> int:
+            histogram = run.entry(tag, "histogram", position=position)
             return int(histogram.nan + histogram.pos_inf + histogram.neg_inf)
 
-        if not tag.startswith("activations/") and "grad" not in tag and spoilt(steps[-1]):
-            step = steps[bisect.bisect_left(steps, True, key=lambda step: spoilt(step) > 0)]
+        if not tag.startswith("activations/") and "grad" not in tag and spoilt(len(steps) - 1):
+            at = bisect.bisect_left(range(len(steps)), True, key=lambda position: spoilt(position) > 0)
             layer = tag.removesuffix("/auto").removeprefix("parameters/")
-            yield Finding("nonfinite", step, f"{spoilt(step):,} elements of {tag} are not finite.", tag, layer)
+            yield Finding("nonfinite", steps[at], f"{spoilt(at):,} elements of {tag} are not finite.", tag, layer)
 
 
 def _starved(run: RunLog) -> Iterator[Finding]:

@@ -93,7 +93,7 @@ def _exploding(run: RunLog, norms: _Layers) -> Finding | None:
     if not large.any():
         return None
     at = int(large.argmax()) + 1
-    then = {name: float(curve[1][curve[0] == steps[at]].sum()) for name, (_, curve) in norms.items()}
+    then = {name: float(curve[1][curve[0] == steps[at]].max(initial=0)) for name, (_, curve) in norms.items()}
     evidence = f"{tag} grew from {values[0]:.3g} at step {steps[0]} to {values[at]:.3g}."
     return Finding("exploding_gradients", int(steps[at]), evidence, tag, max(then, key=then.__getitem__, default=None))
 
@@ -159,7 +159,7 @@ def _same_histograms(run: RunLog) -> Finding | None:
         steps = run.steps(tag, "histogram")
         named = tags.words(tag)
         if len(steps) >= _FEWEST and named & {"weight", "kernel"} and not re.search("grad|update", tag):
-            first, *later = (run.entry(tag, "histogram", int(step)) for step in tags.spread(steps, _FEWEST))
+            first, *later = (run.entry(tag, "histogram", position=at) for at in (0, len(steps) // 2, len(steps) - 1))
             if all(_outline(other) == _outline(first) for other in later):
                 same.append(tag)
     if not same:
@@ -194,10 +194,12 @@ def _dead_histograms(run: RunLog) -> Finding | None:
     if run.tool == "layerglass" and any(tag.startswith("dead/") for tag in run.tags()):
         return None
     for tag in run.tags("histogram"):
-        steps = run.steps(tag, "histogram")[-_FEWEST:]
-        if len(steps) == _FEWEST and tags.words(tag) & {"relu", "activation", "activations"} and "grad" not in tag:
-            last = (run.entry(tag, "histogram", int(step)) for step in steps)
+        steps = run.steps(tag, "histogram")
+        if len(steps) >= _FEWEST and tags.words(tag) & {"relu", "activation", "activations"} and "grad" not in tag:
+            last = (run.entry(tag, "histogram", position=at) for at in range(len(steps) - _FEWEST, len(steps)))
             if all(histogram.min == histogram.max == 0 for histogram in last):
                 evidence = f"Its last {_FEWEST} histograms hold nothing but zeros."
-                return Finding("dead_activations", int(steps[0]), evidence, tag, tag.removeprefix("activations/"))
+                return Finding(
+                    "dead_activations", int(steps[-_FEWEST]), evidence, tag, tag.removeprefix("activations/")
+                )
     return None

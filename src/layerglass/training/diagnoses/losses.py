@@ -1,7 +1,7 @@
 """What the loss curves show: spikes, divergence, a plateau and overfitting.
 
 A batch's loss is noisy, so each rule works on medians of blocks, and asks for a change that is large against both
-the noise and the whole fall of the curve.
+the noise and the whole fall of the curve. Points are taken in the order of logging, since steps may go back.
 """
 
 from __future__ import annotations
@@ -33,16 +33,14 @@ def diagnose(run: RunLog) -> Iterator[Finding]:
     steps, values = tags.finite(run.scalar(tag))
     if len(values) < 3:
         return
-    diverged = _divergence(tag, steps, values)
-    before = len(steps) if diverged is None else int(steps.searchsorted(diverged.step))
-    spike = _spike(tag, steps[:before], values[:before])
-    if diverged and spike:  # A rise that never comes back is the start of the divergence.
-        at = int(steps.searchsorted(spike.step))
-        if values[at:].min() > np.median(values[max(at - _SPIKE_BLOCK, 0) : at]):
-            diverged, spike = dataclasses.replace(diverged, step=spike.step), None
+    diverged, before = _divergence(tag, steps, values) or (None, len(steps))
+    spike, at = _spike(tag, steps[:before], values[:before]) or (None, 0)
+    # A rise that never comes back is the start of the divergence.
+    if diverged and spike and values[at:].min() > np.median(values[max(at - _SPIKE_BLOCK, 0) : at]):
+        diverged, spike = dataclasses.replace(diverged, step=spike.step), None
     found = [diverged, spike]
     if diverged is None:
-        found += [_plateau(run, tag, steps, values), _overfitting(run, steps, values)]
+        found += [_plateau(run, tag, steps, values), _overfitting(run, tag, values)]
     yield from filter(None, found)
 
 
@@ -87,7 +85,7 @@ def _leeway(values: Array) -> float:
     return float(np.quantile(zigzags, 0.9)) * _ENOUGH / (len(moves) + 1) if len(zigzags) else 0.0
 
 
-def _divergence(tag: str, steps: Array, values: Array) -> Finding | None:
+def _divergence(tag: str, steps: Array, values: Array) -> tuple[Finding, int] | None:
     size = max(len(values) // _BLOCKS, min(5, len(values) // 4), 1)
     skipped = len(values) % size
     levels = np.median(values[skipped:].reshape(-1, size), axis=1)
@@ -115,10 +113,10 @@ def _divergence(tag: str, steps: Array, values: Array) -> Finding | None:
     if not explodes and rise < chance / np.sqrt(max((len(values) - at) / _STREAK, 1)):
         return None
     evidence = f"{tag} rose from {best:.4g} to {end:.4g} and has not come back."
-    return Finding("divergence", int(steps[at]), evidence, tag)
+    return Finding("divergence", int(steps[at]), evidence, tag), at
 
 
-def _spike(tag: str, steps: Array, values: Array) -> Finding | None:
+def _spike(tag: str, steps: Array, values: Array) -> tuple[Finding, int] | None:
     """Measured against the highest recent batch, as small batches have long tails even in a healthy run."""
     size = min(_SPIKE_BLOCK, len(values) // 3)
     if size < 4:
@@ -143,12 +141,14 @@ def _spike(tag: str, steps: Array, values: Array) -> Finding | None:
     if others := [int(steps[(hit + 1) * size + int(blocks[hit + 1].argmax())]) for hit in hits[1:][np.diff(hits) > 1]]:
         evidence += f" It spikes again at step {', '.join(map(str, others[:3]))}"
         evidence += f" and {len(others) - 3} more." if len(others) > 3 else "."
-    return Finding("loss_spike", int(steps[at]), evidence, tag)
+    return Finding("loss_spike", int(steps[at]), evidence, tag), at
 
 
 def _plateau(run: RunLog, tag: str, steps: Array, values: Array) -> Finding | None:
     """A curve that fell and then flattened may have converged, so it counts only if the learning rate is gone."""
-    if len(values) < 20 or steps[-1] - steps[0] < 99:
+    moves = np.diff(steps)
+    span = int(np.where(moves < 0, 1, moves).sum()) + 1 if moves.any() else len(steps)
+    if len(values) < 20 or span < 100:
         return None
     first, second, _, last = np.array_split(values, 4)
     level, error = float(np.mean(last)), _noise(values) * np.sqrt(2 / len(last))
@@ -161,24 +161,35 @@ def _plateau(run: RunLog, tag: str, steps: Array, values: Array) -> Finding | No
         has_fallen = early - level > max(0.01 * level, 3 * error)
         # With small batches, the noise could hide a fall for thousands of steps.
         may_have = max(early - level, 0) + 3 * np.diff(last).std() / np.sqrt(len(last)) > 0.03 * level
-        starts_late = steps[0] > 2 * np.median(np.diff(steps))  # Its fall may be in the log that it goes on from.
+        starts_late = steps[0] > 2 * np.median(moves)  # Its fall may be in the log that it goes on from.
         if has_fallen or may_have or starts_late or is_improving(run) or is_warming_up(run):
             return None
         evidence = (
-            f"{tag} was about {early:.3g} early on, and is about {level:.3g} after {steps[-1] - steps[0] + 1:,} steps."
+            f"{tag} was about {early:.3g} early on, and is about {level:.3g} after {span:,} steps."
             " Unless the model was already trained, it is not learning."
         )
         return Finding("plateau", int(steps[0]), evidence, tag)
     if (rate_tag := tags.learning_rate(run)) is not None:
         rate_steps, rates = tags.finite(run.scalar(rate_tag))
         alive = np.flatnonzero(rates > 1e-3 * rates.max(initial=0))
-        if len(alive) and alive[-1] + 1 < len(rates) and (gone := rate_steps[alive[-1] + 1]) <= steps[len(steps) // 2]:
+        gone = int(alive[-1]) + 1 if len(alive) else len(rates)
+        if gone < len(rates) and _position_in(run, tag, rate_tag, gone) <= len(steps) // 2:
             evidence = f"{tag} has stayed at {level:.4g} since {rate_tag} fell below a thousandth of its peak."
-            return Finding("plateau", int(gone), evidence, tag)
+            return Finding("plateau", int(rate_steps[gone]), evidence, tag)
     return None
 
 
-def _overfitting(run: RunLog, train_steps: Array, train: Array) -> Finding | None:
+def _position_in(run: RunLog, tag: str, other: str, position: int) -> int:
+    """How many finite points `tag` had when `other` had that many. Steps tell only if both count the same way."""
+    kept, other_kept = (np.isfinite(run.scalar(name)[1]) for name in (tag, other))
+    clock, other_clock = run.steps(tag)[kept], run.steps(other)[other_kept]
+    are_rising = all((np.diff(steps) >= 0).all() and steps[-1] > steps[0] for steps in (clock, other_clock))
+    if not are_rising or not clock[-1] / 4 <= other_clock[-1] <= 4 * float(clock[-1]):
+        clock, other_clock = run.times(tag)[kept], run.times(other)[other_kept]
+    return int(np.count_nonzero(clock < other_clock[position]))
+
+
+def _overfitting(run: RunLog, train_tag: str, train: Array) -> Finding | None:
     if (tag := tags.held_out_loss(run)) is None:
         return None
     steps, values = tags.finite(run.scalar(tag))
@@ -190,7 +201,7 @@ def _overfitting(run: RunLog, train_steps: Array, train: Array) -> Finding | Non
     low = float(smooth[best])
     if best > len(values) - 4 or end - low < max(0.15 * abs(low), 0.1 * (values[0] - low), 1.5 * _noise(values)):
         return None
-    at, span = int(train_steps.searchsorted(steps[best])), max(len(train) // 20, 1)
+    at, span = _position_in(run, train_tag, tag, best), max(len(train) // 20, 1)
     then, now = float(np.mean(train[max(at - span, 0) : at + span + 1])), float(np.mean(train[-span:]))
     if now > then - 0.15 * abs(then):
         return None
