@@ -5,8 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import layerglass
-from layerglass.training.dashboard import axes, distributions
+from layerglass.training.dashboard import axes
+from layerglass.training.dashboard.histograms import Survey
 from layerglass.training.dashboard.importance import importance
+from layerglass.training.dashboard.tensors import tensor_window
 from layerglass.training.dashboard.thinning import thin
 
 
@@ -52,7 +54,7 @@ def test_a_histogram_keeps_its_count_and_its_quantiles(tmp_path):
         run.log_histogram("w", np.append(np.linspace(0, 10, 10_000), np.nan), 1, bins=100)
         run.log_histogram("w", np.full(4, 3.0), 2)
         run.log_histogram("w", np.full(4, np.inf), 3)
-    spread, constant, spoilt = distributions.histograms(layerglass.read_run(tmp_path), "w")["steps"]
+    spread, constant, spoilt = Survey().selection(layerglass.read_run(tmp_path), "w", 160)["steps"]
     assert (sum(spread["counts"]), spread["nonfinite"]) == (pytest.approx(10_000, abs=1), 1)
     assert spread["quantiles"] == pytest.approx([0.5, 2.5, 5, 7.5, 9.5], abs=0.01)
     assert (constant["counts"], spoilt["counts"], spoilt["nonfinite"]) == ([4], [], 4)
@@ -63,7 +65,7 @@ def test_a_histogram_keeps_its_count_and_its_quantiles(tmp_path):
     [((), [], 0, (1, 1)), ((5,), [2], 2, (1, 3)), ((2, 60, 3), [1, 2, 9], 188, (48, 1)), ((2, 3), [1], 0, (2, 3))],
 )
 def test_a_tensors_window_begins_at_the_index_given(shape, start, corner, size):
-    cells = distributions.tensor_window(np.arange(np.prod(shape)).reshape(shape), start)["cells"]
+    cells = tensor_window(np.arange(np.prod(shape)).reshape(shape), start)["cells"]
     assert (cells[0][0], np.shape(cells)) == (corner, size)
 
 

@@ -9,7 +9,8 @@ import { useEffect, useErrorBoundary, useLayoutEffect } from "preact/hooks";
 import { markReady } from "../shell/ready";
 import { route } from "../shell/route";
 import { Empty, Failure, Loading } from "../shell/States";
-import { byName, outage, problems, rows, unread, useCatalog } from "./catalog";
+import { attempts } from "./attempts";
+import { byName, idOf, outage, problems, rows, unread, useCatalog } from "./catalog";
 import { cursor, emphasis, zoom } from "./charts/settings";
 import { Comparison } from "./compare/Comparison";
 import { Lineage } from "./lineage/Lineage";
@@ -34,7 +35,7 @@ export function Runs() {
   }, [isListed]);
   useLayoutEffect(() => {
     zoom.value = cursor.value = emphasis.value = undefined;
-  }, [run, view]);
+  }, [run && idOf(run), view]);
   const [crash, recover] = useErrorBoundary(console.error);
   useEffect(recover, [route.value]);
   if (crash) return <Failure error={crash} retry={recover} />;
@@ -47,7 +48,7 @@ export function Runs() {
         <Notice key={problem}>{problem}</Notice>
       ))}
       {run !== undefined ? (
-        <RunPage key={run} name={run} />
+        <RunPage key={idOf(run)} name={run} />
       ) : rows.value.length ? (
         <>
           <ViewTabs view={view} />
@@ -64,7 +65,7 @@ export function Runs() {
 
 function ViewTabs({ view }: { view: keyof typeof VIEWS }) {
   const links = { list: listLink(), compare: compareLink(chosen.value), lineage: lineageLink() };
-  const counts = { list: rows.value.length, compare: chosen.value.length, lineage: 0 };
+  const counts = { list: attempts.value.size, compare: chosen.value.length, lineage: 0 };
   return (
     <header class="runs-head">
       <nav class="tabs">

@@ -8,6 +8,11 @@ export type Status = "running" | "finished" | "failed" | "killed" | "unknown";
 
 export interface Row {
   name: string;
+  /** It stays with an attempt, whose name passes to the next one in its folder. */
+  id: string;
+  /** The name of the folder's latest attempt, and this one's number there, from 1. */
+  latest: string;
+  attempt: number;
   path: string;
   /** Rises whenever anything of the run changes. */
   version: number;
@@ -24,7 +29,9 @@ export interface Row {
   findings: { kind: string; title: string; step: number }[];
   /** The same for runs with the same data pipeline. */
   pipeline: string | null;
-  resumed: { run: string; step?: number } | null;
+  resumed: { run: string; step?: number; time?: number } | null;
+  /** The attempt of the same folder whose points it begins with, and the step of its own first. */
+  parent: { attempt: number; step: number } | null;
   problems: string[];
   notes: { note: string; tags: string[]; problem?: string };
 }
@@ -101,6 +108,9 @@ export function useCatalog(): void {
     };
   }, []);
 }
+
+/** What requests and kept answers go by, so that a name's values are always those of the attempt in its row. */
+export const idOf = (name: string) => byName.value?.get(name)?.id ?? name;
 
 export function versionOf(names: string[]): number {
   return names.reduce((latest, name) => Math.max(latest, byName.value?.get(name)?.version ?? 0), 0);

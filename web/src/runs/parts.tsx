@@ -99,25 +99,19 @@ export function SearchField(props: { label: string; hint?: string; value: string
   );
 }
 
-/** Over the steps that there are. `step` undefined follows the last one as the run goes on. */
+/** Over the steps that there are, by position, as they may repeat. With none it follows the last as the run goes on. */
 export function StepSlider({
   steps,
-  step,
+  position,
   onChange,
 }: {
   steps: number[];
-  step?: number;
-  onChange(step?: number): void;
+  position?: number;
+  onChange(position?: number): void;
 }) {
   const last = steps.length - 1;
-  const at =
-    step === undefined
-      ? last
-      : Math.max(
-          steps.findLastIndex((each) => each <= step),
-          0,
-        );
-  const move = (to: number) => onChange(to === last ? undefined : steps[to]);
+  const at = Math.min(position ?? last, last);
+  const move = (to: number) => onChange(to === last ? undefined : to);
   return (
     <label class="runs-slider grows">
       {t().step}

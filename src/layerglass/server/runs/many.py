@@ -51,7 +51,7 @@ def answer_points() -> flask.Response:
     parts = []
     for line in asked(_Chart).lines:
         with opened(line.run) as run:
-            parts.append(curves.csv_lines(line.run, run, line.tag, line.rank))
+            parts.append(curves.csv_lines(catalog().find(line.run).row["name"], run, line.tag, line.rank))
     return flask.Response(itertools.chain([curves.CSV_HEADER], *parts), mimetype="text/csv")
 
 

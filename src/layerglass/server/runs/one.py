@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import flask
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from layerglass.errors import LayerglassError
 from layerglass.graph import Graph
 from layerglass.server.replies import current_workspace, reply
 from layerglass.server.runs.asking import asked, catalog, is_inside, opened
-from layerglass.training.dashboard import distributions, layers, notes
+from layerglass.training.dashboard import layers, notes
 from layerglass.training.dashboard.details import describe
+from layerglass.training.dashboard.tensors import tensor_window
 from layerglass.training.log import RunLog
 
 _LONGEST_TEXT = 200_000
@@ -27,8 +28,9 @@ class _Run(Struct):
 
 
 def answer_run() -> flask.Response:
-    with opened(asked(_Run).run) as run:
-        details = describe(run)
+    attempt = catalog().find(asked(_Run).run)
+    with attempt.opened() as run:
+        details = describe(run) | {"id": attempt.row["id"]}
     if outside := [saved for saved in details["checkpoints"] if "number" in saved and not is_inside(saved["path"])]:
         details["checkpoints"] = [saved for saved in details["checkpoints"] if saved not in outside]
         folder = os.path.normpath(Path(outside[0]["path"]).parent)
@@ -40,10 +42,18 @@ class _Tag(_Run):
     tag: str
 
 
+class _Histograms(_Tag):
+    most: Annotated[int, Meta(ge=2, le=1000)] = 160
+    first: Annotated[int, Meta(ge=0)] = 0
+    end: int | None = None
+
+
 def answer_histograms() -> flask.Response:
-    series = asked(_Tag)
-    with opened(series.run) as run:
-        return reply(distributions.histograms(run, series.tag))
+    series = asked(_Histograms)
+    attempt = catalog().find(series.run)
+    with attempt.opened() as run:
+        survey = attempt.folder.surveys[run.attempt_id, series.tag]
+        return reply(survey.selection(run, series.tag, series.most, series.first, series.end))
 
 
 class _Series(_Tag):
@@ -57,7 +67,8 @@ def answer_steps() -> flask.Response:
 
 
 class _Entry(_Tag):
-    step: int
+    position: Annotated[int, Meta(ge=0)]
+    """In the tag's steps, which may repeat."""
     start: str = ""
     """In a tensor: an index for each axis, with commas between."""
 
@@ -65,17 +76,17 @@ class _Entry(_Tag):
 def answer_image() -> flask.Response:
     entry = asked(_Entry)
     with opened(entry.run) as run:
-        encoded = run.entry(entry.tag, "image", entry.step).encoded
+        encoded = run.entry(entry.tag, "image", position=entry.position).encoded
     kind = next((kind for start, kind in _PICTURES.items() if encoded.startswith(start)), None)
     if kind is None:
-        raise LayerglassError(f"{entry.tag} at step {entry.step} is no PNG, JPEG, GIF or WebP file; log it as one")
+        raise LayerglassError(f"this image of {entry.tag} is no PNG, JPEG, GIF or WebP file; log it as one")
     return flask.Response(encoded, mimetype=kind)
 
 
 def answer_text() -> flask.Response:
     entry = asked(_Entry)
     with opened(entry.run) as run:
-        text = run.entry(entry.tag, "text", entry.step)
+        text = run.entry(entry.tag, "text", position=entry.position)
     return reply({"text": text[:_LONGEST_TEXT], "cut": max(len(text) - _LONGEST_TEXT, 0)})
 
 
@@ -85,7 +96,7 @@ def answer_tensor() -> flask.Response:
     if not all(index.isdecimal() and len(index) < 19 for index in start):
         raise LayerglassError(f"{entry.start!r} is no index; give whole numbers with commas between")
     with opened(entry.run) as run:
-        return reply(distributions.tensor_window(run.entry(entry.tag, "tensor", entry.step), list(map(int, start))))
+        return reply(tensor_window(run.entry(entry.tag, "tensor", position=entry.position), list(map(int, start))))
 
 
 class _Layer(_Run):
@@ -125,9 +136,9 @@ def _graph_of(run: RunLog) -> tuple[str, Graph] | None:
     if not (ranks := run.ranks_of("", "graph")):
         return None
     logged = run.times("", "graph", ranks[0])[-1:].tolist()
-    key, workspace = f"run:{run.name}:{logged[0] if logged else ''}", current_workspace()
+    key, workspace = f"run:{run.folder_name}:{run.attempt_id}:{logged[0] if logged else ''}", current_workspace()
     if not workspace.is_registered(key):
-        workspace.register(run.graph(), run.name, key)
+        workspace.register(run.graph(), run.folder_name, key)
     return key, workspace.registered[key].model
 
 
@@ -139,7 +150,7 @@ class _Edit(_Run):
 
 def answer_notes() -> flask.Response:
     edit = asked(_Edit)
-    run = catalog().find(edit.run)
+    run = catalog().find(edit.run).folder
     try:
         notes.edit_notes(run.path, edit.note, edit.add, edit.remove)
     except notes.Conflict as error:

@@ -29,7 +29,7 @@ def _checkpoint(name: str, number: int) -> Location:
     with opened(name) as run:
         found = [saved["path"] for saved in run.lineage.get("checkpoints", []) if saved.get("number") == number]
     if not found:
-        raise LayerglassError(f"{name} has no checkpoint {number}; a newer one may have taken its place")
+        raise LayerglassError(f"{run.name} has no checkpoint {number}; a newer one may have taken its place")
     if not is_inside(found[-1]):
         flask.abort(403, f"{found[-1]}: it lies outside the viewer's folders; name it on the command line too")
     return locate(found[-1])
@@ -45,9 +45,9 @@ def answer_profile() -> flask.Response:
     with opened(wanted.run) as run:
         profile = run.profile(wanted.step)
     if profile is None:
-        raise LayerglassError(f"{wanted.run} has no profile; it may have been deleted")
-    key = f"profile:{wanted.run}:{wanted.step}:{profile.seconds}"
-    source = current_workspace().register(profile.graph, wanted.run, key) if profile.graph.nodes else None
+        raise LayerglassError(f"{run.name} has no profile; it may have been deleted")
+    key = f"profile:{run.folder_name}:{run.attempt_id}:{wanted.step}:{profile.seconds}"
+    source = current_workspace().register(profile.graph, run.folder_name, key) if profile.graph.nodes else None
     return reply({**profile.to_dict(), "source": source})
 
 
@@ -56,7 +56,7 @@ def answer_trace() -> flask.Response:
     with opened(wanted.run) as run:
         trace = run.profile_trace(wanted.step)
     if trace is None:
-        raise LayerglassError(f"{wanted.run} has no trace of step {wanted.step}; it may have been deleted")
+        raise LayerglassError(f"{run.name} has no trace of step {wanted.step}; it may have been deleted")
     disposition = f'attachment; filename="trace-step-{wanted.step}.json.gz"'
     return flask.Response(trace, mimetype="application/gzip", headers={"Content-Disposition": disposition})
 

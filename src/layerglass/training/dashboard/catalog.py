@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from layerglass.errors import LayerglassError, one_line
 from layerglass.training.dashboard.listed import ListedRun
-from layerglass.training.dashboard.summaries import Remembered, remember_rows, remembered_rows
+from layerglass.training.dashboard.summaries import Remembered, Row, remember_rows, remembered_rows
 from layerglass.training.discovery import find_runs, name_below
+from layerglass.training.log import RunLog
 from layerglass.training.storage import Location, is_remote, one_listing, side_by_side
 
 _IDLE_SHARE = 0.004
@@ -20,10 +22,24 @@ _IDLE_SHARE = 0.004
 _SWEEP_SECONDS, _BUCKET_SECONDS, _GLANCE_SECONDS, _LONGEST_WAIT = 1.0, 5.0, 0.5, 60.0
 
 
+class Attempt(NamedTuple):
+    """As pages were last told of it."""
+
+    folder: ListedRun
+    row: Row
+    version: int
+    """Of the catalog when the row last changed."""
+
+    def opened(self) -> AbstractContextManager[RunLog]:
+        return self.folder.opened(self.row["key"])
+
+
 class _Root:
     def __init__(self, path: Location, prefix: str | None) -> None:
         self.path, self.prefix = path, prefix
         self.runs: dict[str, ListedRun] = {}
+        self.shown: dict[str, list[Attempt]] = {}
+        """By the folder's name, once it has been read: the latest attempt, and then the others from the first."""
         self.problems: list[str] = []
         self.remembered: Remembered | None = None
         self.due = 0.0
@@ -50,11 +66,16 @@ class Catalog:
         # It starts from the time, so that an open page also follows a server that was started again.
         self._version = time.time_ns() // 1000
         self._glance_due = 0.0
+        self._found: tuple[int, dict[str, Attempt]] = 0, {}
 
-    def find(self, name: str) -> ListedRun:
-        for root in self._roots:
-            if (run := root.runs.get(name)) is not None and run.version:
-                return run
+    def find(self, name: str) -> Attempt:
+        """By its name, or by its row's `id`, which stays with it when a later attempt takes the name."""
+        with self._lock:
+            if self._found[0] != self._version:
+                shown = self._shown()
+                self._found = self._version, {each.row[key]: each for key in ("name", "id") for each in shown}
+            if (found := self._found[1].get(name)) is not None:
+                return found
         raise LayerglassError(f"no run is named {name!r}; it may have been moved or deleted")
 
     def follow(self, patience: float) -> None:
@@ -73,19 +94,30 @@ class Catalog:
             first = [root for root in self._roots if not root.due]
             found: dict[str, Any] = {
                 "version": self._version,
-                "unread": sum(sum(not run.version for run in root.runs.values()) or 1 for root in first),
+                "unread": sum(len(root.runs) - len(root.shown) or 1 for root in first),
                 "problems": [problem for root in self._roots for problem in root.problems],
             }
             if since != self._version:
-                runs = [run for root in self._roots for run in root.runs.values() if run.version]
-                taken = {run.path / inner for run in runs for inner in run.row["subfolders"]}
-                found["names"] = [run.name for run in runs if run.path not in taken]
-                found["rows"] = [_shown(run) for run in runs if run.version > since]
+                shown = self._shown()
+                taken = {each.folder.path / inner for each in shown for inner in each.row["subfolders"]}
+                found["names"] = [each.row["name"] for each in shown if each.folder.path not in taken]
+                found["rows"] = [each.row | {"version": each.version} for each in shown if each.version > since]
             return found
 
     def announce(self, run: ListedRun) -> None:
+        """Show the folder as it is now. A row that has not changed keeps its version, so no page loads it again."""
         with self._lock:
-            run.version = self._version = self._version + 1
+            for root in self._roots:
+                if root.runs.get(run.name) is run and (rows := _named_rows(run, root.runs)):
+                    self._version += 1
+                    before = {each.row["id"]: each for each in root.shown.get(run.name, [])}
+                    root.shown[run.name] = [
+                        old if (old := before.get(row["id"])) and old.row == row else Attempt(run, row, self._version)
+                        for row in rows
+                    ]
+
+    def _shown(self) -> list[Attempt]:
+        return [each for root in self._roots for name in root.runs for each in root.shown.get(name, [])]
 
     def _look(self) -> None:
         for root in self._roots:
@@ -113,8 +145,11 @@ class Catalog:
         found = {root.name_of(path): (path, files) for path, files in find_runs(root.path, follows)}
         runs = {name: root.runs.get(name) or ListedRun(name, path, self._holds) for name, (path, _) in found.items()}
         with self._lock:
-            self._version += runs.keys() != root.runs.keys()
-            root.runs = runs
+            changed = runs.keys() ^ root.runs.keys()
+            self._version += bool(changed)
+            root.runs, root.shown = runs, {name: shown for name, shown in root.shown.items() if name in runs}
+        for name in root.shown.keys() & {name.rpartition("@")[0] for name in changed}:
+            self.announce(runs[name])  # A folder may have taken the name of one of its attempts.
         cost = time.thread_time() - started
         remembered = remembered_rows(str(root.path)) if root.remembered is None else root.remembered
 
@@ -124,8 +159,8 @@ class Catalog:
 
         cost += sum(side_by_side(root.path, visit, runs.values()))
         root.problems = _about_links(outside)
-        settled = (run for run in runs.values() if not run.is_live and not run.row["problems"])
-        root.remembered = {run.name: (run.signature, run.row) for run in settled if run.signature}
+        settled = (run for run in runs.values() if not run.is_live and not any(row["problems"] for row in run.rows))
+        root.remembered = {run.name: (run.signature, run.rows) for run in settled if run.signature}
         if root.remembered != remembered:
             remember_rows(str(root.path), root.remembered)
         return cost
@@ -139,8 +174,14 @@ class Catalog:
         return time.thread_time() - started
 
 
-def _shown(run: ListedRun) -> dict[str, Any]:
-    return {**run.row, "name": run.name, "path": _printable(run.path), "version": run.version, "notes": run.notes}
+def _named_rows(run: ListedRun, folders: Container[str]) -> list[Row]:
+    """The latest first. Where a folder is really named NAME@1, the attempt is NAME/@1."""
+    rows, shared = run.rows, {"latest": run.name, "path": _printable(run.path), "notes": run.notes}
+    named = []
+    for number, row in enumerate(rows, 1):
+        name = f"{run.name}{'/' * (f'{run.name}@{number}' in folders)}@{number}" if number < len(rows) else run.name
+        named.append(row | shared | {"name": name, "id": f"{run.id}-{row['key']}", "attempt": number})
+    return named[-1:] + named[:-1]
 
 
 def _due(cost: float, shortest: float) -> float:

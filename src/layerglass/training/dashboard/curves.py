@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import msgspec
 import numpy as np
 
+from layerglass.arrays import Array
 from layerglass.training.dashboard.axes import Ruler, ruler
-from layerglass.training.dashboard.thinning import thin
+from layerglass.training.dashboard.thinning import passes_of, thin
 from layerglass.training.listing import csv_cell
 
 if TYPE_CHECKING:
@@ -31,15 +32,21 @@ class View(msgspec.Struct, kw_only=True):
     """Whether each column's mean is wanted too, for smoothing."""
 
 
-def curves(run: RunLog, lines: Iterable[tuple[str, int | None]], view: View) -> list[dict[str, Any] | None]:
-    """For each tag and rank. None where the run has no such curve, or cannot place it on that axis."""
-    place, known, shared = ruler(run, view.axis), set(run.tags()), {"restarts": run.restarts}
-    return [_curve(run, tag, rank, place, view) | shared if place and tag in known else None for tag, rank in lines]
+def curves(run: RunLog, lines: Iterable[tuple[str, int | None]], view: View) -> list[list[dict[str, Any]] | None]:
+    """For each tag and rank, its passes. None where the run has no such curve, or cannot place it on that axis."""
+    place, known, restarts = ruler(run, view.axis), set(run.tags()), run.restarts
+
+    def drawn(tag: str, rank: int | None, place: Ruler) -> list[dict[str, Any]]:
+        steps, values = run.scalar(tag, rank)
+        xs = place(steps, run.times(tag, rank=rank))
+        parts, total = passes_of(xs)
+        shared = {"restarts": restarts, "passes": total}
+        return [_curve(xs[part], steps[part], values[part], view) | shared for part in parts]
+
+    return [drawn(tag, rank, place) if place and tag in known else None for tag, rank in lines]
 
 
-def _curve(run: RunLog, tag: str, rank: int | None, place: Ruler, view: View) -> dict[str, Any]:
-    steps, values = run.scalar(tag, rank)
-    xs = place(steps, run.times(tag, rank=rank))
+def _curve(xs: Array, steps: Array, values: Array, view: View) -> dict[str, Any]:
     thinned = thin(xs, values, view.columns, view.low, view.high)
     kept = thinned.kept
     spoilt = np.flatnonzero(~np.isfinite(values[kept]))

@@ -31,7 +31,6 @@ def describe(run: RunLog) -> dict[str, Any]:
         "config": lineage.get("config"),
     }
     return {
-        "name": run.name,
         "findings": [finding.to_dict() for finding in findings],
         "problems": problems,
         "lineage": lineage,

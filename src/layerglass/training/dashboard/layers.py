@@ -36,11 +36,13 @@ def at_step(run: RunLog, measure: str, step: int | None) -> dict[str, Any]:
     measured = layer_tags(run, measure)
     found, ends = [], []
     for name, (_, (steps, values)) in measured.items():
-        if (at := (len(steps) if step is None else int(steps.searchsorted(step, side="right"))) - 1) >= 0:
-            found.append({"name": name, "value": float(values[at])})
+        if len(reached := steps if step is None else steps[steps <= step]):
+            there = values[steps == reached.max()]
+            spoilt = there[~np.isfinite(there)]  # A later value at the same step must not hide it.
+            found.append({"name": name, "value": float(spoilt[0] if len(spoilt) else there[-1])})
         if len(usable := values[np.isfinite(values) & (values > 0)]):
             ends += np.quantile(usable, _USUAL).tolist()
-    every = max((steps for _, (steps, _) in measured.values()), key=len, default=np.zeros(0, int))
+    every = np.unique(max((steps for _, (steps, _) in measured.values()), key=len, default=np.zeros(0, int)))
     return {
         "measure": measure,
         "layers": found,

@@ -27,10 +27,10 @@ if TYPE_CHECKING:
 Row = dict[str, Any]
 """Strict JSON."""
 
-Remembered = dict[str, tuple[str, Row]]
-"""By a run's name: the signature that its files had, and its row then."""
+Remembered = dict[str, tuple[str, list[Row]]]
+"""By a run's name: the signature that its files had, and its attempts' rows then."""
 
-_VERSION = 3  # Raise it whenever the same run would get another row.
+_VERSION = 4  # Raise it whenever the same run would get another row.
 _SPARK_COLUMNS = 32
 _RECORDED = ["model", "parameters", "optimizer", "learning_rate", "batch_size", "scheduler", "loss_function"]
 _RECORDED += ["optimizer_settings", "dataset", "seeds"]
@@ -58,7 +58,7 @@ def summarize(run: RunLog) -> Row:
         "curves": list(last),
         "spark": None if main is None else _sparkline(run, main),
         "findings": [{"kind": found.kind, "title": found.title, "step": found.step} for found in findings],
-        "pipeline": _digest(json.dumps(pipeline, sort_keys=True)) if pipeline else None,
+        "pipeline": digest(json.dumps(pipeline, sort_keys=True)) if pipeline else None,
         "resumed": parent if isinstance(parent, dict) and isinstance(parent.get("run"), str) else None,
         "problems": problems,
         "subfolders": subfolders_of(run),
@@ -67,9 +67,9 @@ def summarize(run: RunLog) -> Row:
 
 
 def unreadable(problem: str) -> Row:
-    nothing = dict.fromkeys(("tool", "updated", "step", "spark", "pipeline", "resumed"))
+    nothing = dict.fromkeys(("tool", "updated", "step", "spark", "pipeline", "resumed", "parent", "signature"))
     empty: Row = {"config": {}, "recorded": {}, "metrics": {}, "curves": [], "findings": [], "subfolders": []}
-    return {"status": "unknown", **nothing, **empty, "problems": [problem]}
+    return {"key": "", "status": "unknown", **nothing, **empty, "problems": [problem]}
 
 
 def diagnosed(run: RunLog) -> tuple[list[Finding], list[str]]:
@@ -94,7 +94,7 @@ def exact(facts: Any) -> Any:
 def remembered_rows(root: str) -> Remembered:
     with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
         if (path := _cache_for(root)) is not None:
-            return {name: (signature, row) for name, (signature, row) in json.loads(path.read_bytes()).items()}
+            return {name: (signature, rows) for name, (signature, rows) in json.loads(path.read_bytes()).items()}
     return {}
 
 
@@ -106,11 +106,11 @@ def remember_rows(root: str, rows: Remembered) -> None:
 
 
 def _cache_for(root: str) -> Path | None:
-    folder, name = cache.folder(), _digest(f"{version('layerglass')} {root}")
+    folder, name = cache.folder(), digest(f"{version('layerglass')} {root}")
     return None if folder is None else folder / "run-lists" / f"{name}.{_VERSION}.json"
 
 
-def _digest(text: str) -> str:
+def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:24]
 
 
@@ -121,6 +121,8 @@ def _is_number(fact: Any) -> bool:
 def _sparkline(run: RunLog, tag: str) -> dict[str, Any]:
     """Whole numbers from 0 to 100, and None where the curve is not finite."""
     steps, values = run.scalar(tag)
+    if (steps[1:] < steps[:-1]).any() or steps[0] == steps[-1]:  # It has no axis, so the logged order will do.
+        steps = np.arange(len(steps))
     kept = thin(steps.astype(np.float64), values, _SPARK_COLUMNS).kept
     xs, ys = steps[kept].astype(np.float64), values[kept] / 2  # Halved, so that their range cannot overflow.
     finite = ys[np.isfinite(ys)]

@@ -2,11 +2,30 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
 
 from layerglass.arrays import Array
+
+_MOST_PASSES = 12
+
+
+class Passes(NamedTuple):
+    """A *pass* is a stretch of a curve in which it does not go back on the axis."""
+
+    parts: list[slice | Array]
+    """Each selects points whose places do not fall."""
+    total: int
+
+
+def passes_of(xs: Array) -> Passes:
+    """More passes than the eye can tell apart make one part, in the order of the axis."""
+    turns = np.flatnonzero(xs[1:] < xs[:-1]) + 1
+    if len(turns) >= _MOST_PASSES:
+        return Passes([np.argsort(xs, kind="stable")], len(turns) + 1)
+    return Passes([slice(*ends) for ends in itertools.pairwise([0, *turns.tolist(), len(xs)])], len(turns) + 1)
 
 
 class Thinned(NamedTuple):
@@ -33,9 +52,11 @@ def thin(xs: Array, values: Array, columns: int, low: float | None = None, high:
     edges = np.linspace(inside[0], inside[-1], columns, endpoint=False)
     starts = _distinct(inside.searchsorted(edges))
     sizes = np.diff(starts, append=len(seen))
-    marks = [seen == np.repeat(extreme.reduceat(seen, starts), sizes) for extreme in (np.minimum, np.maximum)]
-    counts, is_finite = sizes, np.isfinite(seen)
-    if not is_finite.all():
+    lows, highs = np.minimum.reduceat(seen, starts), np.maximum.reduceat(seen, starts)
+    if np.isfinite(lows).all() and np.isfinite(highs).all():  # A point that is not finite would show in one of them.
+        counts, marks = sizes, [seen == np.repeat(ends, sizes) for ends in (lows, highs)]
+    else:
+        is_finite = np.isfinite(seen)
         marks = [~is_finite]
         for extreme, absent in ((np.minimum, np.inf), (np.maximum, -np.inf)):
             marks.append(seen == np.repeat(extreme.reduceat(np.where(is_finite, seen, absent), starts), sizes))

@@ -1,12 +1,12 @@
 import { useEffect, useMemo, useRef, useState } from "preact/hooks";
 import { post, useLoad } from "../../shell/api";
 import { IconButton } from "../../shell/Icon";
-import { settling, versionOf } from "../catalog";
+import { idOf, settling, versionOf } from "../catalog";
 import { palette } from "../colors";
 import { Menu } from "../parts";
 import { useSize, useWhileSeen } from "../sizing";
 import { frameFor, spanOf } from "./frame";
-import { type Curve, type Line, type LineSource, type Mark, smoothed } from "./lines";
+import { type Curve, isEarlierPass, type Line, type LineSource, type Mark, smoothed } from "./lines";
 import { Plot } from "./Plot";
 import { saveCsv, savePicture } from "./saving";
 import { axis, emphasis, fitBulk, logScale, smoothing, zoom } from "./settings";
@@ -44,7 +44,8 @@ export function Chart({ title, sources, marks = [], log = false, legend = true, 
     [lines, width, height, zoom.value, ...Object.values(options)],
   );
   const allMarks = [...marks, ...restartsOf(lines ?? [])];
-  const absent = lines ? sources.length - lines.length : 0;
+  const absent = lines ? sources.length - lines.filter((line) => !isEarlierPass(line)).length : 0;
+  const turns = (lines ?? []).reduce((most, { curve }) => Math.max(most, curve.passes - 1), 0);
   const problem = (error ?? failure)?.message;
   return (
     <figure
@@ -56,6 +57,11 @@ export function Chart({ title, sources, marks = [], log = false, legend = true, 
       <header>
         <h3 title={title}>{title}</h3>
         {frame && absent > 0 && axis.value === "epoch" && <span class="chip warning">{t().withoutEpochs(absent)}</span>}
+        {turns > 0 && (
+          <span class="chip" title={t().goesBackHint}>
+            {t().goesBack(turns)}
+          </span>
+        )}
         <span class="spacer" />
         <span class="chart-tools">
           <button
@@ -94,30 +100,31 @@ export function Chart({ title, sources, marks = [], log = false, legend = true, 
 }
 
 function useLines(area: { current: HTMLElement | null }, sources: LineSource[], width: number) {
-  const lines = sources.map(({ run, tag, rank }) => ({ run, tag, rank }));
+  const lines = sources.map(({ run, tag, rank }) => ({ run: idOf(run), tag, rank }));
   // A column to a pixel, in steps, so that dragging the window's edge does not ask at every pixel.
   const columns = Math.min(Math.ceil(width / 64) * 64, 4096);
   const trends = smoothing.value > 0 || fitBulk.value;
   const [low, high] = zoom.value ?? [];
   const wanted = settling.value ? "" : JSON.stringify({ lines, axis: axis.value, columns, low, high, trends });
-  const [question, version] = useWhileSeen(area, [wanted, versionOf(lines.map(({ run }) => run))] as const) ?? [];
+  const [question, version] = useWhileSeen(area, [wanted, versionOf(sources.map(({ run }) => run))] as const) ?? [];
   const { data, error } = useLoad(async () => {
     if (!question || !columns) return undefined;
     const body = JSON.parse(question);
-    const curves = await post<(Curve | null)[]>("runs/curves", body);
+    const curves = await post<(Curve[] | null)[]>("runs/curves", body);
     const found = new Map(curves.map((curve, index) => [keyOf(body.lines[index]), curve]));
     return { question, axis: body.axis, found };
   }, [question, version]);
   const drawn = useMemo(() => {
     if (data?.axis !== axis.value) return undefined;
-    const found = sources.flatMap((source): Line[] => {
-      const curve = data.found.get(keyOf(source));
-      return curve ? [{ ...source, curve }] : [];
+    const found = sources.flatMap((source, index): Line[] => {
+      const passes = data.found.get(keyOf(lines[index])) ?? [];
+      return passes.map((curve, at) => ({ ...source, curve, pass: passes.length > 1 ? at + 1 : undefined }));
     });
+    if (!found.length && data.question !== wanted) return undefined;
     const [start, end] = zoom.value ?? spanOf(found);
     const reach = 0.05 * smoothing.value ** 2 * (end - start);
     return found.map((line) => (reach > 0 ? { ...line, smooth: smoothed(line.curve, reach) } : line));
-  }, [data, axis.value, smoothing.value, palette.value, JSON.stringify(lines)]);
+  }, [data, axis.value, smoothing.value, palette.value, JSON.stringify([lines, sources])]);
   return { lines: drawn, error, settled: !!error || data?.question === wanted };
 }
 

@@ -3,7 +3,7 @@ import { palette } from "../colors";
 import { duration, number } from "../format";
 import { clipped, drawChart, drawDot, drawLine, drawUpright, penFor } from "./draw";
 import { type Frame, heightOf } from "./frame";
-import { type Line, type Mark, nearest } from "./lines";
+import { bisect, type Line, type Mark, nearest } from "./lines";
 import { axis, cursor, emphasis, type Span, zoom } from "./settings";
 import { t } from "./strings";
 
@@ -144,9 +144,9 @@ function Tooltip({ readings, position }: { readings: Reading[]; position: Record
         {steps && ` · ${also}`}
       </strong>
       {shown.map(({ line, at }) => (
-        <div key={line.label} class={line === closest.line ? "closest" : undefined}>
+        <div key={`${line.label} ${line.pass}`} class={line === closest.line ? "closest" : undefined}>
           <i class="run-dot" style={{ background: line.color }} />
-          <span>{line.label}</span>
+          <span>{line.pass ? t().pass(line.label, line.pass) : line.label}</span>
           <b>{number(line.curve.ys[at] ?? line.curve.nonfinite[at], 5)}</b>
         </div>
       ))}
@@ -171,8 +171,9 @@ function readingsAt(frame: Frame, lines: Line[], place: number, height?: number)
     if (!xs.length || pixel < frame.x(extent[0]) - 30 || pixel > frame.x(extent[1]) + 30) return [];
     const heightAt = (at: number) => (ys[at] === null ? frame.top + 3 : heightOf(frame, ys[at]));
     let at = nearest(xs, place);
-    const [first, last] = [-SNAP_PIXELS, SNAP_PIXELS].map((way) => nearest(xs, frame.x.invert(pixel + way)));
-    for (let other = first; height !== undefined && other <= last; other++) {
+    const [low, high] = [-SNAP_PIXELS, SNAP_PIXELS].map((way) => xs[nearest(xs, frame.x.invert(pixel + way))]);
+    const end = bisect(xs, high, true); // Several points may share a step.
+    for (let other = bisect(xs, low); height !== undefined && other < end; other++) {
       if (Math.abs(heightAt(other) - height) < Math.abs(heightAt(at) - height) - 8) at = other;
     }
     return [{ line, at, x: frame.x(xs[at]), y: heightAt(at) }];

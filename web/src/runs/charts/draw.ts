@@ -1,6 +1,6 @@
 import { palette } from "../colors";
 import { type Frame, heightOf } from "./frame";
-import { type Line, type Mark, type Points, placeOfStep } from "./lines";
+import { isEarlierPass, type Line, type Mark, type Points, placeOfStep } from "./lines";
 
 type Pen = CanvasRenderingContext2D;
 
@@ -25,17 +25,21 @@ export function drawChart(pen: Pen, frame: Frame, lines: Line[], marks: Mark[]):
   clipped(pen, frame, () => {
     for (const line of lines) {
       const isDense = lines.length > 12 || line.curve.xs.length > frame.width / 2;
-      pen.globalAlpha = line.smooth ? 0.28 : 1;
+      pen.globalAlpha = (line.smooth ? 0.28 : 1) * strengthOf(line);
       drawLine(pen, frame, line.curve, line.color, isDense ? thin : 1.5);
     }
-    pen.globalAlpha = 1;
-    for (const { smooth, color } of lines) if (smooth) drawLine(pen, frame, smooth, color, lines.length > 12 ? 1 : 1.8);
+    for (const line of lines) {
+      pen.globalAlpha = strengthOf(line);
+      if (line.smooth) drawLine(pen, frame, line.smooth, line.color, lines.length > 12 ? 1 : 1.8);
+    }
   });
   const isOneRun = lines.every((line) => line.isBackdrop || line.run === lines.at(-1)?.run);
   for (const line of lines)
     drawNonFinite(pen, frame, line, !isOneRun || line.isBackdrop ? line.color : palette.value.danger);
   drawMarks(pen, frame, lines, marks);
 }
+
+const strengthOf = (line: Line) => (isEarlierPass(line) ? 0.55 : 1);
 
 export function clipped(pen: Pen, frame: Frame, draw: () => void): void {
   pen.save();
@@ -126,8 +130,10 @@ function drawMarks(pen: Pen, frame: Frame, lines: Line[], marks: Mark[]): void {
   const taken: [number, number][] = [];
   pen.textAlign = "left";
   for (const mark of marks) {
-    const line = lines.find(({ run }) => run === (mark.run ?? run));
-    const place = line && placeOfStep(line.curve, mark.step);
+    const place = lines
+      .filter(({ run }) => run === (mark.run ?? lines[0].run))
+      .map(({ curve }) => placeOfStep(curve, mark.step))
+      .find((found) => found !== undefined);
     if (place === undefined || frame.x(place) < frame.left - 1 || frame.x(place) > frame.right + 1) continue;
     // Runs that differ from the start need no mark to show it.
     if (mark.kind === "parting" && frame.x(place) < frame.left + 3) continue;

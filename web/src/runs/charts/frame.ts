@@ -110,7 +110,7 @@ function valueSpan(lines: Line[], { span, fitBulk }: Options, positive: boolean)
   const ends: Span[] = [];
   for (const { curve } of lines) {
     const { xs, ys } = fitBulk ? (curve.trend ?? curve) : curve;
-    let [first, end] = [bisect(xs, span[0]), bisect(xs, span[1]) + +xs.includes(span[1])];
+    let [first, end] = [bisect(xs, span[0]), bisect(xs, span[1], true)];
     if (end - first < 2 && end > 0 && first < xs.length) [first, end] = [Math.max(first - 1, 0), end + 1];
     const values = ys.slice(first, end).filter((y): y is number => y !== null && (!positive || y > 0));
     if (!values.length) continue;

@@ -16,12 +16,14 @@ export interface Points {
   ys: (number | null)[];
 }
 
-/** As the server thins it: each column's extremes, and its mean as the trend. */
+/** One pass over the axis, as the server thins it: each column's extremes, and its mean as the trend. */
 export interface Curve extends Points {
   extent: Span;
   /** "nan", "inf" or "-inf", by position. */
   nonfinite: Record<number, string>;
   restarts: number[];
+  /** How many the tag makes in all, as its steps go back. Very many come as one curve. */
+  passes: number;
   /** Where `xs` are not steps. */
   steps?: number[];
   trend?: Points & { weights: number[] };
@@ -30,6 +32,8 @@ export interface Curve extends Points {
 export interface Line extends LineSource {
   curve: Curve;
   smooth?: Points;
+  /** From 1, where the tag's passes are drawn apart. */
+  pass?: number;
 }
 
 export interface Mark {
@@ -41,12 +45,14 @@ export interface Mark {
   color?: string;
 }
 
-/** The position of the first of the rising `xs` that is not below `x`. */
-export function bisect(xs: number[], x: number): number {
+export const isEarlierPass = ({ pass, curve }: Line) => pass !== undefined && pass < curve.passes;
+
+/** The position of the first of the rising `xs` that is not below `x`, or with `past`, that is above it. */
+export function bisect(xs: number[], x: number, past = false): number {
   let [low, high] = [0, xs.length];
   while (low < high) {
     const middle = (low + high) >> 1;
-    if (xs[middle] < x) low = middle + 1;
+    if (xs[middle] < x || (past && xs[middle] === x)) low = middle + 1;
     else high = middle;
   }
   return low;
@@ -57,11 +63,11 @@ export function nearest(xs: number[], x: number): number {
   return after > 0 && x - xs[after - 1] < xs[after] - x ? after - 1 : after;
 }
 
+/** Where a curve first reaches the step. On another axis than theirs, its steps may go back. */
 export function placeOfStep({ xs, steps }: Curve, step: number): number | undefined {
   if (!steps) return step;
-  const after = bisect(steps, step);
-  if (steps[after] === step) return xs[after];
-  if (!after || after === steps.length) return undefined;
+  const after = steps.findIndex((each, at) => each === step || (steps[at - 1] < step && step < each));
+  if (after < 0 || steps[after] === step) return xs[after];
   return xs[after - 1] + ((xs[after] - xs[after - 1]) * (step - steps[after - 1])) / (steps[after] - steps[after - 1]);
 }
 

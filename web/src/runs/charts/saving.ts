@@ -1,14 +1,16 @@
 import { apiUrl } from "../../shell/api";
 import { download } from "../../shell/download";
+import { idOf } from "../catalog";
 import { palette } from "../colors";
 import { drawChart, drawDot, penFor } from "./draw";
 import type { Frame } from "./frame";
-import type { Line, LineSource, Mark } from "./lines";
+import { isEarlierPass, type Line, type LineSource, type Mark } from "./lines";
 
 const fileName = (title: string) => title.replace(/[^\p{L}\p{N}.-]+/gu, "_");
 
 /** Every point, whatever the chart shows. */
-export async function saveCsv(title: string, lines: LineSource[]): Promise<void> {
+export async function saveCsv(title: string, sources: LineSource[]): Promise<void> {
+  const lines = sources.map(({ run, tag, rank }) => ({ run: idOf(run), tag, rank }));
   const response = await fetch(apiUrl("runs/points"), { method: "POST", body: JSON.stringify({ lines }) });
   if (!response.ok) throw new Error((await response.json()).error);
   download(`${fileName(title)}.csv`, await response.blob());
@@ -16,7 +18,7 @@ export async function saveCsv(title: string, lines: LineSource[]): Promise<void>
 
 export function savePicture(title: string, frame: Frame, lines: Line[], marks: Mark[]): void {
   const [heading, row, perRow] = [34, 18, 4];
-  const named = lines.slice(0, 10 * perRow);
+  const named = lines.filter((line) => !isEarlierPass(line)).slice(0, 10 * perRow);
   const canvas = document.createElement("canvas");
   const height = heading + frame.height + 12 + row * Math.ceil(named.length / perRow);
   const pen = penFor(canvas, frame.width, height, 2);

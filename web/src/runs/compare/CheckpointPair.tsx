@@ -30,7 +30,7 @@ function useSide(label: string, names: string[], initial: string, usual: number)
   const [run, setRun] = useState(initial);
   const [path, setPath] = useState<string>();
   const { data, error } = useDetails(run);
-  const all = data?.name === run ? data.checkpoints.filter((each) => each.number !== undefined) : undefined;
+  const all = data?.checkpoints.filter((each) => each.number !== undefined);
   const saved = all?.find((each) => each.path === path) ?? all?.at(usual);
   const picker = (
     <fieldset class="run-picker" aria-label={label}>

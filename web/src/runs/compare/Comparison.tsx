@@ -2,6 +2,7 @@ import { useState } from "preact/hooks";
 import { get, post, useLoad } from "../../shell/api";
 import { navigate, route } from "../../shell/route";
 import { Empty, Failure, Loading } from "../../shell/States";
+import { attemptsOf, isEarlier } from "../attempts";
 import { byName, type Row, rows, unread, versionOf } from "../catalog";
 import { Chart } from "../charts/Chart";
 import { ChartControls } from "../charts/Controls";
@@ -30,13 +31,14 @@ export function Comparison() {
     runs === undefined ? shownRows.value : splitNames(runs).flatMap((name) => byName.value?.get(name) ?? []);
   const compared = named.slice(0, MOST_COMPARED);
   const names = compared.map(({ name }) => name);
+  const ids = compared.map(({ id }) => id);
   const tab = Object.hasOwn(t().tabs, wanted ?? "") ? (wanted as Tab) : "charts";
   const isAsked = names.length > 1 && (tab === "differences" || (tab === "charts" && names.length <= FEW));
   const { data, error, retry } = useLoad(
-    async () => (isAsked ? { ...(await post<Compared>("runs/comparison", { runs: names })), names } : undefined),
-    [joinNames(names), isAsked, versionOf(names)],
+    async () => (isAsked ? { ...(await post<Compared>("runs/comparison", { runs: ids })), ids } : undefined),
+    [ids.join(), isAsked, versionOf(names)],
   );
-  const found = isAsked && data && joinNames(data.names) === joinNames(names) ? data : undefined;
+  const found = isAsked && data?.ids.join() === ids.join() ? { ...data, names } : undefined;
   return (
     <div class="run-comparison">
       <Chooser names={named.map(({ name }) => name)} />
@@ -63,8 +65,8 @@ export function Comparison() {
           compared.length > 0 &&
           (isAsked ? <Loading /> : <Empty title={t().needTwo} />)}
         {compared.length > 0 && tab === "charts" && <SharedCharts compared={compared} found={found} />}
-        {compared.length > 0 && tab === "checkpoints" && <CheckpointPair key={joinNames(names)} names={names} />}
-        {compared.length > 0 && tab === "profiles" && <ProfilePair key={joinNames(names)} names={names} />}
+        {compared.length > 0 && tab === "checkpoints" && <CheckpointPair key={ids.join()} names={names} />}
+        {compared.length > 0 && tab === "profiles" && <ProfilePair key={ids.join()} names={names} />}
       </div>
     </div>
   );
@@ -77,7 +79,9 @@ function choose(names: string[]): void {
 
 function Chooser({ names }: { names: string[] }) {
   const [wanted, setWanted] = useState("");
-  const matching = rows.value.filter(({ name }) => name.toLowerCase().includes(wanted.trim().toLowerCase()));
+  const matching = rows.value
+    .flatMap((row) => (isEarlier(row) ? [] : attemptsOf(row)))
+    .filter(({ name }) => name.toLowerCase().includes(wanted.trim().toLowerCase()));
   const [part, more] = useParts(matching, 100);
   const toggle = (name: string) =>
     choose(names.includes(name) ? names.filter((other) => other !== name) : [...names, name]);
@@ -95,8 +99,8 @@ function Chooser({ names }: { names: string[] }) {
         </button>
       </p>
       <ul onPointerLeave={() => (emphasis.value = undefined)}>
-        {part.map(({ name, findings }) => (
-          <li key={name} onPointerEnter={() => (emphasis.value = name)}>
+        {part.map(({ name, latest, findings }) => (
+          <li key={name} class={name === latest ? undefined : "earlier"} onPointerEnter={() => (emphasis.value = name)}>
             <input type="checkbox" aria-label={name} checked={names.includes(name)} onChange={() => toggle(name)} />
             <RunName name={name} />
             {findings.length > 0 && (
@@ -117,8 +121,8 @@ function SharedCharts({ compared, found }: { compared: Row[]; found?: Compared }
   const metrics = rankedTags(compared.map((row) => row.curves));
   // Each layer's curves are too many to show unasked.
   const { data: first } = useLoad(
-    async () => (wanted ? get<Details>("runs/run", { run: compared[0].name }) : undefined),
-    [!wanted, compared[0].name],
+    async () => (wanted ? get<Details>("runs/run", { run: compared[0].id }) : undefined),
+    [!wanted, compared[0].id],
   );
   const all = new Set([...metrics, ...(first?.plots.flatMap(({ lines }) => lines.map(({ tag }) => tag)) ?? [])]);
   const tags = [...all].filter((tag) => tag.toLowerCase().includes(wanted.trim().toLowerCase()));

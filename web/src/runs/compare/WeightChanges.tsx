@@ -1,7 +1,7 @@
 import { useState } from "preact/hooks";
 import { get, useLoad } from "../../shell/api";
 import { Failure, Loading } from "../../shell/States";
-import type { Numeric } from "../catalog";
+import { idOf, type Numeric } from "../catalog";
 import { number, percent } from "../format";
 import { Bar, Card, Segments, useParts } from "../parts";
 import type { Checkpoint } from "../run/details";
@@ -28,9 +28,9 @@ interface Change {
 export function WeightChanges({ first, second }: { first: Side; second: Side }) {
   const [order, setOrder] = useState<"model" | "change">("model");
   const pair = {
-    first: first.run,
+    first: idOf(first.run),
     first_number: first.saved.number,
-    second: second.run,
+    second: idOf(second.run),
     second_number: second.saved.number,
   };
   const {

@@ -1,4 +1,5 @@
 import { Empty } from "../../shell/States";
+import { attemptsOf, isEarlier } from "../attempts";
 import { rows as everyRow, type Row } from "../catalog";
 import { cell, label } from "../columns";
 import { number } from "../format";
@@ -10,13 +11,17 @@ const partsOf = (path: string) => path.split(/[/\\]/).filter(Boolean).reverse();
 
 /** A folder of runs may have been moved since, so the parent is the run whose path ends most like the recorded one. */
 function parentOf(row: Row, all: Row[]): Row | string | undefined {
+  if (row.parent) return attemptsOf(row).find(({ attempt }) => attempt === row.parent?.attempt);
   if (!row.resumed) return undefined;
-  const recorded = partsOf(row.resumed.run);
-  const likeness = all.map(({ path }) => [...partsOf(path), ""].findIndex((part, at) => part !== recorded[at]));
+  const { run, time = Number.POSITIVE_INFINITY } = row.resumed;
+  const [recorded, folders] = [partsOf(run), all.filter((each) => !isEarlier(each))];
+  const likeness = folders.map(({ path }) => [...partsOf(path), ""].findIndex((part, at) => part !== recorded[at]));
   const most = Math.max(...likeness);
-  const best = all.filter((_, at) => likeness[at] === most);
-  if (best.length > 1 || most < partsOf(best[0].name).length) return row.resumed.run;
-  return best[0] === row ? undefined : best[0];
+  const best = folders.filter((_, at) => likeness[at] === most);
+  if (best.length > 1 || most < partsOf(best[0].name).length) return run;
+  if (best[0].name === row.latest) return undefined;
+  // The checkpoint is from the first attempt that was still being written when it was saved.
+  return attemptsOf(best[0]).findLast(({ updated }) => Number(updated) >= time) ?? best[0];
 }
 
 export function Family({ rows, metric }: { rows: Row[]; metric?: string }) {
@@ -43,7 +48,9 @@ export function Family({ rows, metric }: { rows: Row[]; metric?: string }) {
         </div>
       ) : (
         <div>
-          {above.length > 0 && <span class="chip">{t().fromStep(number(member.resumed?.step))}</span>}
+          {above.length > 0 && (
+            <span class="chip">{t().fromStep(number(member.resumed?.step ?? member.parent?.step))}</span>
+          )}
           <RunName name={member.name} />
           <StatusMark status={member.status} />
           {metric && cell(member, metric) !== undefined && (

@@ -36,13 +36,17 @@ const REST_MS = 120;
 
 export function Importance({ rows, settings, metric, colorOf }: Props) {
   const [wanted, setWanted] = useState<string>();
-  const question = { runs: rows.map(({ name }) => name).sort(), settings, metric: label(metric) };
+  const question = {
+    runs: rows.toSorted((a, b) => (a.name < b.name ? -1 : 1)).map(({ id }) => id),
+    settings,
+    metric: label(metric),
+  };
   const { data, error } = useLoad(
     async (signal) => {
       await new Promise((resolve) => setTimeout(resolve, REST_MS));
       return signal.aborted ? undefined : post<Weighed>("runs/importance", question);
     },
-    [JSON.stringify(question), versionOf(question.runs)],
+    [JSON.stringify(question), versionOf(rows.map(({ name }) => name))],
   );
   const setting = settings.find((column) => column === wanted) ?? data?.settings[0]?.key ?? settings[0];
   const explained = data?.settings.length ? t().mattersHint(data.runs) : data && t().tooFew(data.fewest);

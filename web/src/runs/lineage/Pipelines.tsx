@@ -17,7 +17,7 @@ export function Pipelines({ rows }: { rows: Row[] }) {
   const { data, error, retry } = useLoad(
     async (signal) => {
       const runs = await Promise.all(
-        part.map((digest) => get<Details>("runs/run", { run: users(digest)[0].name }, signal)),
+        part.map((digest) => get<Details>("runs/run", { run: users(digest)[0].id }, signal)),
       );
       return part.map((digest, at) => ({ digest, stages: runs[at].pipeline }));
     },

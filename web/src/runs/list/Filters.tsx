@@ -1,5 +1,6 @@
 import { useState } from "preact/hooks";
 import { Empty } from "../../shell/States";
+import { folded } from "../attempts";
 import { rows } from "../catalog";
 import { allMetrics, allSettings, columnChoices, differing, label, listedMetrics, listedSettings } from "../columns";
 import { Menu, SearchField, Segments } from "../parts";
@@ -8,7 +9,7 @@ import { t } from "./strings";
 
 export function Filters() {
   const options = (Object.keys(FACETS) as (keyof typeof FACETS)[]).flatMap((name) => {
-    const count = rows.value.filter(FACETS[name]).length;
+    const count = folded(rows.value.filter(FACETS[name])).length;
     const face = (
       <>
         {t().facets[name]} <small>{count}</small>

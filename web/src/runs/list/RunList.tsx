@@ -1,6 +1,6 @@
 import { Icon } from "../../shell/Icon";
 import { remembered } from "../../shell/remembered";
-import { type Row, unread } from "../catalog";
+import { rows as everyRow, type Row, unread } from "../catalog";
 import { Chart } from "../charts/Chart";
 import { ResetZoom, Smoothing } from "../charts/Controls";
 import type { LineSource } from "../charts/lines";
@@ -46,7 +46,11 @@ export function RunList() {
 }
 
 function MetricCharts({ rows }: { rows: Row[] }) {
-  const picked = rows.filter((row) => chosen.value.includes(row.name));
+  // A ticked attempt stays in the charts when it is folded away.
+  const listed = new Set(rows.map(({ name }) => name));
+  const picked = everyRow.value.filter(
+    ({ name, latest }) => chosen.value.includes(name) && (listed.has(name) || listed.has(latest)),
+  );
   const wanted = picked.length ? picked : rows;
   const charted = wanted.slice(0, MOST_CHARTED);
   const tags = listedMetrics.value.map(label).filter((tag) => charted.some((row) => row.curves.includes(tag)));

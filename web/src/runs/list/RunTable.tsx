@@ -1,4 +1,5 @@
-import { IconButton } from "../../shell/Icon";
+import { Icon, IconButton } from "../../shell/Icon";
+import { attemptsOf, isEarlier, toggleFold, unfolded } from "../attempts";
 import { now, type Row } from "../catalog";
 import { emphasis } from "../charts/settings";
 import { runColor } from "../colors";
@@ -6,6 +7,7 @@ import { cell, higherIsBetter, isMetric, label } from "../columns";
 import { ago, moment, number, shown, toNumber } from "../format";
 import { runLink } from "../links";
 import { RunName, StatusMark, titleOf, toneOf, useParts } from "../parts";
+import { t as common } from "../strings";
 import { chosen, order, search } from "./query";
 import { t } from "./strings";
 
@@ -61,7 +63,7 @@ export function RunTable({ rows, columns, onEdit }: Props) {
         <tbody onPointerLeave={() => (emphasis.value = undefined)}>
           {part.map((row) => (
             <tr
-              key={row.name}
+              key={row.id}
               class={picked.has(row.name) ? "picked" : undefined}
               onPointerEnter={() => (emphasis.value = row.name)}
             >
@@ -73,8 +75,9 @@ export function RunTable({ rows, columns, onEdit }: Props) {
                   onChange={() => pick([row], !picked.has(row.name))}
                 />
               </td>
-              <td class="name">
+              <td class={isEarlier(row) ? "name earlier" : "name"}>
                 <RunName name={row.name} />
+                {!isEarlier(row) && <Fold row={row} />}
               </td>
               <td>
                 <StatusMark status={row.status} />
@@ -97,6 +100,23 @@ export function RunTable({ rows, columns, onEdit }: Props) {
       </table>
       {more}
     </div>
+  );
+}
+
+function Fold({ row }: { row: Row }) {
+  const [count, isOpen] = [attemptsOf(row).length - 1, unfolded.value.includes(row.name)];
+  if (!count) return null;
+  return (
+    <button
+      type="button"
+      class="chip run-fold"
+      title={common().attemptsHint}
+      aria-expanded={isOpen}
+      onClick={() => toggleFold(row.name)}
+    >
+      <Icon name={isOpen ? "down" : "right"} size={11} />
+      {common().earlierAttempts(count)}
+    </button>
   );
 }
 

@@ -1,4 +1,5 @@
 import { computed, signal } from "@preact/signals";
+import { folded } from "../attempts";
 import { type Row, rows } from "../catalog";
 import { allMetrics, allSettings, cell, label } from "../columns";
 import { toNumber } from "../format";
@@ -36,7 +37,7 @@ export const query = computed(() => {
 
 export const shownRows = computed(() => {
   const kept = rows.value.filter((row) => FACETS[facet.value](row) && query.value.tests.every((test) => test(row)));
-  if (!order.value) return kept;
+  if (!order.value) return folded(kept);
   const { column, descending } = order.value;
   const keyed = kept.map((row) => ({ row, key: toNumber(cell(row, column)) ?? cell(row, column) }));
   const isMissing = (key: unknown) => key === undefined || key === null || Number.isNaN(key);
@@ -47,7 +48,7 @@ export const shownRows = computed(() => {
     const sign = areNumbers ? Number(a.key) - Number(b.key) || 0 : collator.compare(`${a.key}`, `${b.key}`);
     return descending ? -sign : sign;
   });
-  return keyed.map(({ row }) => row);
+  return folded(keyed.map(({ row }) => row));
 });
 
 function columnNamed(key: string): string | undefined {

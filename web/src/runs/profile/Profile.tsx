@@ -3,6 +3,7 @@ import { GraphView } from "../../graph/GraphView";
 import { apiUrl, get, useLoad } from "../../shell/api";
 import { Icon } from "../../shell/Icon";
 import { Failure, Loading } from "../../shell/States";
+import { idOf } from "../catalog";
 import { seriesColor } from "../colors";
 import { bytes, duration, number, percent } from "../format";
 import { Card, Segments } from "../parts";
@@ -33,7 +34,8 @@ export function Profile({ name, details: { profiles } }: RunProps) {
   const [view, setView] = useState<"modules" | "operators" | "graph">("modules");
   const step = wanted ?? profiles.at(-1);
   const { data, error, retry } = useLoad(
-    async (signal) => (step === undefined ? undefined : get<Measured>("runs/profile", { run: name, step }, signal)),
+    async (signal) =>
+      step === undefined ? undefined : get<Measured>("runs/profile", { run: idOf(name), step }, signal),
     [step],
   );
   if (step === undefined) return <NotLogged name={name} topic="profile" />;
@@ -71,7 +73,7 @@ export function Profile({ name, details: { profiles } }: RunProps) {
             </select>
           </label>
         )}
-        <a class="button" href={apiUrl("runs/trace", { run: name, step })} download>
+        <a class="button" href={apiUrl("runs/trace", { run: idOf(name), step })} download>
           <Icon name="download" />
           {t().trace}
         </a>

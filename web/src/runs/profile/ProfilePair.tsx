@@ -1,7 +1,7 @@
 import { useState } from "preact/hooks";
 import { get, useLoad } from "../../shell/api";
 import { Empty, Failure, Loading } from "../../shell/States";
-import { versionOf } from "../catalog";
+import { idOf, versionOf } from "../catalog";
 import { RunSelect } from "../compare/CheckpointPair";
 import { t as comparing } from "../compare/strings";
 import { duration } from "../format";
@@ -24,7 +24,7 @@ export function ProfilePair({ names }: { names: string[] }) {
   const [first, setFirst] = useState(names[0]);
   const [second, setSecond] = useState(names[1] ?? names[0]);
   const { data, error, retry } = useLoad(
-    (signal) => get<Compared | null>("runs/profiles", { first, second }, signal),
+    (signal) => get<Compared | null>("runs/profiles", { first: idOf(first), second: idOf(second) }, signal),
     [first, second, versionOf([first, second])],
   );
   const nameOf = (layer: Compared["layers"][number]) =>

@@ -1,8 +1,8 @@
 import { scaleLinear } from "d3-scale";
-import { useRef, useState } from "preact/hooks";
+import { useEffect, useRef, useState } from "preact/hooks";
 import { get, useLoad } from "../../shell/api";
 import { remembered } from "../../shell/remembered";
-import { type Numeric, versionOf } from "../catalog";
+import { idOf, type Numeric, versionOf } from "../catalog";
 import { paddedScale, type Tick, valueTicks } from "../charts/frame";
 import { nearest } from "../charts/lines";
 import { rampColor } from "../colors";
@@ -14,6 +14,8 @@ import { Gallery } from "./Gallery";
 import { t } from "./strings";
 
 interface Outline {
+  /** Among the tag's histograms, in the order in which they were logged. */
+  position: number;
   step: number;
   min: number;
   max: number;
@@ -25,6 +27,15 @@ interface Outline {
   nonfinite: number;
 }
 
+interface Selection {
+  total: number;
+  /** How many have not yet been read, to see whether they stand out. */
+  unchecked: number;
+  /** The step of the first that holds NaN or Inf. */
+  spoilt: number | null;
+  steps: Outline[];
+}
+
 interface Drawing {
   outlines: Outline[];
   width: number;
@@ -33,7 +44,8 @@ interface Drawing {
   onPoint(outline?: Outline): void;
 }
 
-const MOST_RIDGES = 32;
+const MOST = { ridges: 32, bands: 160 };
+const ZOOM = 8;
 const look = remembered<"ridges" | "bands">("runs.histograms", "ridges");
 
 export function Histograms(run: RunProps) {
@@ -55,22 +67,44 @@ export function HistogramCard({ name, tag }: { name: string; tag: string }) {
   const size = useSize(area);
   const version = useWhileSeen(area, versionOf([name]));
   const [pointed, setPointed] = useState<Outline>();
-  const { data, error } = useLoad(
-    async (signal) =>
-      version ? get<{ total: number; steps: Outline[] }>("runs/histograms", { run: name, tag }, signal) : undefined,
-    [name, tag, version],
+  const [range, setRange] = useState<{ first: number; end: number }>();
+  const [run, most] = [idOf(name), MOST[look.value]];
+  const { data, error, retry } = useLoad(
+    async (signal) => (version ? get<Selection>("runs/histograms", { run, tag, most, ...range }, signal) : undefined),
+    [run, tag, most, range, version],
   );
-  const spoilt = data?.steps.find((outline) => outline.nonfinite);
+  const unchecked = useWhileSeen(area, data?.unchecked);
+  useEffect(() => void (unchecked && retry()), [unchecked]);
+  const isPart = !!data && data.steps.length < data.total;
+  const zoomIn = () => {
+    if (!isPart || !pointed) return;
+    const count = Math.max(Math.ceil((range ? range.end - range.first : data.total) / ZOOM), most);
+    const first = Math.max(Math.min(pointed.position - (count >> 1), data.total - count), 0);
+    setRange({ first, end: first + count });
+    setPointed(undefined);
+  };
   const read = pointed ?? data?.steps.at(-1);
   const Look = look.value === "ridges" ? Ridges : Bands;
   return (
-    <figure class="run-card chart histogram" aria-label={tag} aria-busy={!data && !error}>
+    <figure class="run-card chart histogram" aria-label={tag} aria-busy={!error && (!data || data.unchecked > 0)}>
       <header>
         <h3 title={tag}>{tag}</h3>
         <span class="spacer" />
-        {spoilt && <span class="chip danger">{t().spoiltFrom(number(spoilt.step))}</span>}
+        {data && data.spoilt !== null && <span class="chip danger">{t().spoiltFrom(number(data.spoilt))}</span>}
+        {isPart && (
+          <span class="chip" title={t().someHistogramsHint}>
+            {data.unchecked
+              ? t().checking(number(data.unchecked))
+              : t().someHistograms(number(data.steps.length), number(data.total))}
+          </span>
+        )}
+        {range && (
+          <button type="button" class="icon-button wide" onClick={() => setRange(undefined)}>
+            {t().allHistograms}
+          </button>
+        )}
       </header>
-      <div ref={area} class="chart-area">
+      <div ref={area} class="chart-area" onPointerUp={zoomIn}>
         {error && <p class="chart-note">{error.message}</p>}
         {data && size.width > 0 && <Look outlines={data.steps} {...size} pointed={pointed} onPoint={setPointed} />}
       </div>
@@ -92,12 +126,10 @@ function valueScale(outlines: Outline[]) {
 }
 
 /** One hill for each step, the earliest at the back. */
-function Ridges({ outlines, width, height, pointed, onPoint }: Drawing) {
-  const stride = Math.ceil(outlines.length / MOST_RIDGES);
-  const shown = outlines.filter((_, at) => at % stride === 0 || at === outlines.length - 1);
+function Ridges({ outlines: shown, width, height, pointed, onPoint }: Drawing) {
   const bottom = height - 22;
   const rise = shown.length > 1 ? (bottom - 8) * Math.max(0.38, 1.3 / shown.length) : bottom - 8;
-  const x = valueScale(outlines).range([14, width - 52]);
+  const x = valueScale(shown).range([14, width - 52]);
   const bases = shown.map((_, at) =>
     shown.length > 1 ? 8 + rise + ((bottom - 8 - rise) * at) / (shown.length - 1) : bottom,
   );
@@ -126,7 +158,7 @@ function Ridges({ outlines, width, height, pointed, onPoint }: Drawing) {
         anchor="middle"
       />
       {shown.map((outline, at) => (
-        <g key={outline.step} opacity={pointed && pointed !== outline ? 0.35 : 1}>
+        <g key={outline.position} opacity={pointed && pointed !== outline ? 0.35 : 1}>
           <path class="rule" d={`M14 ${bases[at]}H${width - 50}`} />
           {(shown.length - 1 - at) % labelEvery === 0 && (
             <text x={width - 46} y={bases[at] + 3}>
@@ -148,24 +180,31 @@ function Ridges({ outlines, width, height, pointed, onPoint }: Drawing) {
 
 /** The median over the steps, in bands that hold half, nine tenths and all of the elements. */
 function Bands({ outlines, width, height, pointed, onPoint }: Drawing) {
-  const steps = outlines.map(({ step }) => step);
+  // Steps that repeat or go back would fold the bands over, so those go in the order in which they were logged.
+  const rises = outlines.every(({ step }, at) => !at || step > outlines[at - 1].step);
+  const placeOf = (outline: Outline) => (rises ? outline.step : outline.position);
+  const places = outlines.map(placeOf);
   const [left, right, bottom] = [54, width - 14, height - 22];
-  const x = scaleLinear([steps[0], steps.at(-1) as number], [left, right]);
+  const x = scaleLinear([places[0], places.at(-1) as number], [left, right]);
   const y = valueScale(outlines).range([bottom, 10]);
   const filled = outlines.filter((outline) => outline.counts.length);
   const edge = (level: number) =>
-    filled.flatMap(({ step, min, max, quantiles }) => {
-      const at = y([min, ...quantiles, max][level]);
-      return filled.length > 1 ? [`${x(step)} ${at}`] : [`${x(step) - 12} ${at}`, `${x(step) + 12} ${at}`];
+    filled.flatMap((outline) => {
+      const [across, at] = [x(placeOf(outline)), y([outline.min, ...outline.quantiles, outline.max][level])];
+      return filled.length > 1 ? [`${across} ${at}`] : [`${across - 12} ${at}`, `${across + 12} ${at}`];
     });
-  const stepTicks = valueTicks(x, false, width / 90).filter(({ value }) => Number.isInteger(value));
+  const stepTicks = rises
+    ? valueTicks(x, false, width / 90).filter(({ value }) => Number.isInteger(value))
+    : outlines
+        .filter((_, at) => at % Math.ceil((outlines.length * 90) / width) === 0)
+        .map(({ position, step }) => ({ value: position, label: number(step) }));
   return (
     <svg
       class="run-drawing"
       width={width}
       height={height}
       role="img"
-      onPointerMove={(event) => onPoint(outlines[nearest(steps, x.invert(event.offsetX))])}
+      onPointerMove={(event) => onPoint(outlines[nearest(places, x.invert(event.offsetX))])}
       onPointerLeave={() => onPoint()}
     >
       <title>{t().looks.bands}</title>
@@ -179,8 +218,8 @@ function Bands({ outlines, width, height, pointed, onPoint }: Drawing) {
           <path key={level} class="quantiles" d={`M${[...edge(level), ...edge(6 - level).reverse()].join("L")}Z`} />
         ))}
       {filled.length > 0 && <path class="median" d={`M${edge(3).join("L")}`} />}
-      {outlines.map(({ step, nonfinite }) => nonfinite > 0 && <Cross key={step} x={x(step)} y={10} />)}
-      {pointed && <path class="rule strong" d={`M${x(pointed.step)} 10V${bottom}`} />}
+      {outlines.map(({ nonfinite }, at) => nonfinite > 0 && <Cross key={places[at]} x={x(places[at])} y={10} />)}
+      {pointed && <path class="rule strong" d={`M${x(placeOf(pointed))} 10V${bottom}`} />}
     </svg>
   );
 }

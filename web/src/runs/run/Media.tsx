@@ -1,7 +1,7 @@
 import type { ComponentChildren } from "preact";
 import { useRef, useState } from "preact/hooks";
 import { apiUrl, get, useLoad } from "../../shell/api";
-import { versionOf } from "../catalog";
+import { idOf, versionOf } from "../catalog";
 import { number } from "../format";
 import { StepSlider } from "../parts";
 import { useWhileSeen } from "../sizing";
@@ -12,34 +12,39 @@ import { t } from "./strings";
 export interface Entry {
   run: string;
   tag: string;
-  step: number;
+  /** Among the tag's entries, in the order in which they were logged. */
+  position: number;
 }
 
 interface SteppedProps {
   run: string;
   tag: string;
   kind: "image" | "text" | "tensor";
-  children(entry: Entry): ComponentChildren;
+  children(entry: Entry, step: number): ComponentChildren;
 }
 
 /** One tag's entries, one at a time. */
-export function Stepped({ run, tag, kind, children }: SteppedProps) {
+export function Stepped({ run: name, tag, kind, children }: SteppedProps) {
   const card = useRef<HTMLElement>(null);
-  const version = useWhileSeen(card, versionOf([run]));
+  const run = idOf(name);
+  const version = useWhileSeen(card, versionOf([name]));
   const [wanted, setWanted] = useState<number>();
   const { data: steps, error } = useLoad(
     async (signal) => (version ? get<number[]>("runs/steps", { run, tag, kind }, signal) : undefined),
     [run, tag, version],
   );
-  const step = steps?.findLast((each) => each <= (wanted ?? each)) ?? steps?.[0];
+  const position = Math.min(wanted ?? Number.POSITIVE_INFINITY, (steps?.length ?? 0) - 1);
+  const step = steps?.[position];
+  const repeats = steps?.flatMap((each, at) => (each === step ? [at] : [])) ?? [];
   return (
     <figure ref={card} class="run-card run-entry" aria-label={tag}>
       <header>
         <h3 title={tag}>{tag}</h3>
+        {repeats.length > 1 && <span class="chip">{t().repeat(repeats.indexOf(position) + 1, repeats.length)}</span>}
       </header>
-      {steps && <StepSlider steps={steps} step={wanted} onChange={setWanted} />}
+      {steps && <StepSlider steps={steps} position={wanted} onChange={setWanted} />}
       {error && <p class="run-hint">{error.message}</p>}
-      {step !== undefined && children({ run, tag, step })}
+      {step !== undefined && children({ run, tag, position }, step)}
     </figure>
   );
 }
@@ -47,13 +52,13 @@ export function Stepped({ run, tag, kind, children }: SteppedProps) {
 export function Images(run: RunProps) {
   const card = (tag: string) => (
     <Stepped key={tag} run={run.name} tag={tag} kind="image">
-      {(entry) => <Picture {...entry} />}
+      {(entry, step) => <Picture {...entry} step={step} />}
     </Stepped>
   );
   return <Gallery {...run} kind="image" card={card} />;
 }
 
-function Picture(entry: Entry) {
+function Picture({ step, ...entry }: Entry & { step: number }) {
   const url = apiUrl("runs/image", { ...entry });
   const [loaded, setLoaded] = useState<{ naturalWidth: number; naturalHeight: number }>();
   const [broken, setBroken] = useState<string>();
@@ -64,7 +69,7 @@ function Picture(entry: Entry) {
       <a class="run-picture" href={url} target="_blank" rel="noreferrer">
         <img
           src={url}
-          alt={`${entry.tag}, ${t().atStep(number(entry.step))}`}
+          alt={`${entry.tag}, ${t().atStep(number(step))}`}
           class={loaded && loaded.naturalWidth < 400 ? "coarse" : undefined}
           onLoad={(event) => note(event.currentTarget)}
           onError={() => setBroken(url)}
@@ -87,7 +92,7 @@ export function Texts(run: RunProps) {
 function Text(entry: Entry) {
   const { data, error } = useLoad(
     (signal) => get<{ text: string; cut: number }>("runs/text", { ...entry }, signal),
-    [entry.step],
+    [entry.position],
   );
   return (
     <>

@@ -3,7 +3,7 @@ import { type GivenOverlay, GraphView } from "../../graph/GraphView";
 import { get, useLoad } from "../../shell/api";
 import { route } from "../../shell/route";
 import { Failure, Loading } from "../../shell/States";
-import { type Numeric, versionOf } from "../catalog";
+import { idOf, type Numeric, versionOf } from "../catalog";
 import { number, percent, toNumber } from "../format";
 import { Bar, Segments, StepSlider, useParts } from "../parts";
 import type { Measure, RunProps } from "./details";
@@ -39,11 +39,11 @@ export function ModelGraph({ name, details }: RunProps) {
   const version = versionOf([name]);
   const graph = useLoad(
     (signal) =>
-      get<{ source: string | null; select: string | null }>("runs/graph", { run: name, layer, operator }, signal),
+      get<{ source: string | null; select: string | null }>("runs/graph", { run: idOf(name), layer, operator }, signal),
     [layer, version],
   );
   const { data: measured } = useLoad(
-    async (signal) => measure && get<Measured>("runs/layers", { run: name, measure, step }, signal),
+    async (signal) => measure && get<Measured>("runs/layers", { run: idOf(name), measure, step }, signal),
     [measure, step, version],
   );
   const overlay = useMemo(() => measured && overlayOf(measured), [measured, t()]);
@@ -54,7 +54,20 @@ export function ModelGraph({ name, details }: RunProps) {
         <div class="runs-toolbar">
           <span class="muted">{t().colourBy}</span>
           <Segments label={t().colourBy} options={options} value={measure} onChange={setWanted} />
-          {measured && <StepSlider steps={measured.steps} step={step} onChange={setStep} />}
+          {measured && (
+            <StepSlider
+              steps={measured.steps}
+              position={
+                step === undefined
+                  ? undefined
+                  : Math.max(
+                      measured.steps.findLastIndex((each) => each <= step),
+                      0,
+                    )
+              }
+              onChange={(at) => setStep(at === undefined ? undefined : measured.steps[at])}
+            />
+          )}
         </div>
       )}
       <div class="run-graph">
@@ -75,7 +88,8 @@ export function ModelGraph({ name, details }: RunProps) {
   );
 }
 
-/** A bias starts at zero, which inflates its ratio, so it colours only a node that has no other parameter. */
+/** A bias starts at zero, which inflates its ratio, so it colours only a node that has no other parameter,
+ * unless it is not finite. */
 function overlayOf({ measure, layers, range }: Measured): GivenOverlay {
   const largest = (some: Layer[]) => {
     const found = new Map<string, number>();
@@ -84,7 +98,8 @@ function overlayOf({ measure, layers, range }: Measured): GivenOverlay {
     }
     return found;
   };
-  const values = Object.fromEntries([...largest(layers), ...largest(layers.filter(({ name }) => !/bias/i.test(name)))]);
+  const telling = layers.filter(({ name, value }) => !/bias/i.test(name) || typeof value !== "number");
+  const values = Object.fromEntries([...largest(layers), ...largest(telling)]);
   const title = t().families[measure];
   if (isShare(measure)) return { title, values, domain: [0, 1], format: percent };
   return { title, values, scale: "log", domain: range ?? undefined, format: (value) => number(value, 2) };

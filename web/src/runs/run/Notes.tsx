@@ -2,6 +2,7 @@ import { useState } from "preact/hooks";
 import { ApiError, post } from "../../shell/api";
 import { Icon } from "../../shell/Icon";
 import { remembered } from "../../shell/remembered";
+import { attemptsOf } from "../attempts";
 import { catchUp, type Row } from "../catalog";
 import { Notice } from "../parts";
 import { t } from "./strings";
@@ -10,7 +11,8 @@ import { t } from "./strings";
  * All windows show the same drafts, so none types over what it has not seen. */
 const drafts = remembered<Record<string, [string, string] | undefined>>("runs.drafts", {}, { shared: true });
 
-export function Notes({ row: { name, path, notes } }: { row: Row }) {
+export function Notes({ row }: { row: Row }) {
+  const { id, path, notes } = row;
   const [error, setError] = useState<Error>();
   const draft = drafts.value[path];
   const isOvertaken = !!draft && !draft.includes(notes.note);
@@ -18,7 +20,7 @@ export function Notes({ row: { name, path, notes } }: { row: Row }) {
     drafts.value = { ...drafts.value, [path]: next };
   };
   const edit = async (change: object) => {
-    const failure = await post("runs/notes", { run: name, ...change }).then(
+    const failure = await post("runs/notes", { run: id, ...change }).then(
       () => undefined,
       (caught: Error) => caught,
     );
@@ -62,6 +64,7 @@ export function Notes({ row: { name, path, notes } }: { row: Row }) {
         value={draft?.[1] ?? notes.note}
         onInput={(event) => setDraft([draft?.[0] ?? notes.note, event.currentTarget.value])}
       />
+      {attemptsOf(row).length > 1 && <small class="muted">{t().sharedNotes}</small>}
       {problem && <Notice tone="danger">{problem}</Notice>}
       {draft && isOvertaken && (
         <Notice>

@@ -9,6 +9,7 @@ import { shownRows } from "../list/query";
 import { StatusMark } from "../parts";
 import { Profile } from "../profile/Profile";
 import { t as common } from "../strings";
+import { Attempts } from "./Attempts";
 import { Checkpoints } from "./Checkpoints";
 import { type Details, useDetails } from "./details";
 import { Histograms } from "./Histograms";
@@ -85,7 +86,8 @@ function KnownRun({ row }: { row: Row }) {
 }
 
 function Title({ row, tab }: { row: Row; tab: Tab }) {
-  const at = shownRows.value.indexOf(row);
+  const places = [row.name, row.latest].map((name) => shownRows.value.findIndex((each) => each.name === name));
+  const at = places[0] < 0 ? places[1] : places[0];
   const neighbours = [
     ["up", t().previousRun, shownRows.value[at - 1]],
     ["down", t().nextRun, shownRows.value[at + 1]],
@@ -103,6 +105,7 @@ function Title({ row, tab }: { row: Row; tab: Tab }) {
           .join(" · ")}
       </span>
       <span class="spacer" />
+      <Attempts row={row} />
       {neighbours.map(
         ([icon, label, other]) =>
           other && (

@@ -30,7 +30,7 @@ function Tensor(entry: Entry) {
   const [wanted, setWanted] = useState("");
   const { data, error } = useLoad(
     (signal) => get<Window>("runs/tensor", { ...entry, start: wanted }, signal),
-    [entry.step, wanted],
+    [entry.position, wanted],
   );
   if (!data) return <p class="run-hint">{error?.message}</p>;
   const { shape, start, statistics, cells } = data;

@@ -1,5 +1,5 @@
 import { get, type Loaded, useLoad } from "../../shell/api";
-import { type Numeric, versionOf } from "../catalog";
+import { idOf, type Numeric, versionOf } from "../catalog";
 import type { LineSource, Mark } from "../charts/lines";
 import { seriesColor } from "../colors";
 import { titleOf } from "../parts";
@@ -45,7 +45,7 @@ export interface PlotPlan {
 }
 
 export interface Details {
-  name: string;
+  id: string;
   findings: Finding[];
   problems: string[];
   lineage: Record<string, unknown>;
@@ -66,7 +66,9 @@ export interface RunProps {
 }
 
 export function useDetails(name: string): Loaded<Details> {
-  return useLoad((signal) => get<Details>("runs/run", { run: name }, signal), [name, versionOf([name])]);
+  const run = idOf(name);
+  const loaded = useLoad((signal) => get<Details>("runs/run", { run }, signal), [run, versionOf([name])]);
+  return loaded.data?.id === run ? loaded : { ...loaded, data: undefined };
 }
 
 export function plotTitle({ family, lines }: PlotPlan): string {

@@ -1,0 +1,31 @@
+import { navigate } from "../../shell/route";
+import { attemptsOf, isEarlier } from "../attempts";
+import type { Row } from "../catalog";
+import { compareLink } from "../links";
+import { t } from "../strings";
+
+/** Says that the folder holds other attempts, and leads to them. */
+export function Attempts({ row }: { row: Row }) {
+  const all = attemptsOf(row);
+  if (all.length < 2) return null;
+  return (
+    <>
+      <select
+        class={isEarlier(row) ? "field run-attempts earlier" : "field run-attempts"}
+        aria-label={t().attempt}
+        title={t().attemptsHint}
+        value={row.name}
+        onChange={(event) => navigate({ run: event.currentTarget.value })}
+      >
+        {all.map((each) => (
+          <option key={each.id} value={each.name}>
+            {t().attemptOf(each.attempt, all.length)}
+          </option>
+        ))}
+      </select>
+      <a class="button" href={compareLink(all.map(({ name }) => name).reverse())}>
+        {t().compareAttempts}
+      </a>
+    </>
+  );
+}
