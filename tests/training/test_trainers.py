@@ -1,8 +1,11 @@
+import atexit
+import os
 import types
 
 import accelerate
 import lightning
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from torch.utils.data import DataLoader
@@ -47,7 +50,7 @@ def test_the_hugging_face_trainer(tmp_path, caplog):
     assert (log.status, log.steps("eval/loss").tolist(), log.steps("test/loss").tolist()) == ("finished", [3, 6], [6])
     assert (log.lineage["resumed_from"]["step"], log.lineage["dataset"]["size"]) == (3, 24)
     assert (log.config["hub_token"], list_checkpoints(tmp_path)[-1].step) == ("***", 6)
-    assert {row.module: row.calls for row in log.profile(4).modules}["classifier"] == 2
+    assert {row.module: row.calls for row in log.profile(6).modules}["classifier"] == 2
     assert "update_ratio/classifier.weight" in log.tags()
     assert ("classifier",) in {node.scope for node in log.graph().nodes}
     assert "layerglass" not in {record.name for record in caplog.records}
@@ -128,3 +131,63 @@ def test_a_loop_of_ones_own_under_accelerate(tmp_path):
             training.step(loss)
     assert read_run(tmp_path).steps("update_ratio/weight").tolist() == [2]
     assert list_checkpoints(tmp_path)[-1].state()["optimizer"]["state"][0]["step"] == 2
+
+
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_under_lightning_gradients_and_nans_are_those_of_the_same_step(tmp_path):
+    class Noting(Regression):
+        def on_before_optimizer_step(self, optimizer):
+            norms.append(self.net[0].weight.grad.norm().item())
+
+    norms, data = [], torch.randn(32, 3)
+    data[24:] = torch.nan
+    callback = for_lightning.LayerglassCallback(tmp_path, [UIListener(gradient_norms=1)])
+    trainer = lightning.Trainer(max_epochs=1, callbacks=[callback], enable_checkpointing=False, **QUIET)
+    trainer.fit(Noting(), DataLoader(data, 8))
+    log = read_run(tmp_path)
+    assert log.scalar("gradient_norm/net.0.weight")[1] == pytest.approx(norms, nan_ok=True)
+    (finding,) = [found for found in log.findings() if found.kind == "nonfinite"]
+    assert "the argument 'input' holds NaN" in finding.evidence
+    assert safetensors.torch.load_file(finding.batch.replace("batch.", "weights."))["0.weight"].isfinite().all()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_goes_on_from_the_branch_of_its_own_checkpoint(tmp_path):
+    def fit(name, epochs, checkpoint=None, **keeping):
+        own = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path / name, "{epoch}", save_top_k=-1)
+        callback = for_lightning.LayerglassCallback(tmp_path / "run", [UIListener(), CheckpointListener(**keeping)])
+        trainer = lightning.Trainer(max_epochs=epochs, callbacks=[callback, own], **QUIET)
+        trainer.fit(module := Regression(), DataLoader(torch.randn(16, 3), 8), ckpt_path=checkpoint)
+        return module.seen
+
+    first = fit("first", 3)
+    fit("second", 2, tmp_path / "first" / "epoch=0.ckpt", keep_last=1)
+    assert [saved.step for saved in list_checkpoints(tmp_path / "run")] == [4, 6, 4]
+    third = fit("third", 4, tmp_path / "first" / "epoch=2.ckpt", keep_last=1)
+    assert [(saved.number, saved.step) for saved in list_checkpoints(tmp_path / "run")] == [(4, 4), (5, 8)]
+    assert read_run(tmp_path / "run").scalar("loss")[1] == pytest.approx(first + third)
+
+
+def test_the_trainer_is_told_when_it_has_resumed_an_abandoned_branch(tmp_path, caplog):
+    for step, time in ((100, 1), (40, 2)):
+        (state := tmp_path / f"checkpoint-{step}" / "trainer_state.json").parent.mkdir()
+        state.touch()
+        os.utime(state, (time, time))
+    arguments = types.SimpleNamespace(output_dir=tmp_path, to_dict=dict)
+    for step, is_told in ((40, False), (100, True)):
+        callback, event = for_transformers.LayerglassCallback(), (arguments, transformers.TrainerState(0, step), None)
+        callback.on_train_begin(*event, model=torch.nn.Linear(1, 1), optimizer=None)
+        callback.on_train_end(*event)
+        assert ("checkpoint-40 was saved later" in caplog.text) == is_told
+
+
+def test_a_trainer_that_never_ended_has_failed_when_the_process_ends(tmp_path, monkeypatch):
+    monkeypatch.setattr(atexit, "register", (at_exit := []).append)
+    callback = for_transformers.LayerglassCallback(tmp_path)
+    event = types.SimpleNamespace(to_dict=dict), transformers.TrainerState(), None
+    callback.on_train_begin(*event, model=torch.nn.Linear(1, 1), optimizer=None)
+    at_exit[-1]()
+    assert read_run(tmp_path).status == "failed"

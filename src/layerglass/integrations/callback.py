@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from layerglass.errors import LayerglassError
 from layerglass.training.listeners.base import Listener
 from layerglass.training.listeners.ui import UIListener
 from layerglass.training.loop import Training
@@ -28,7 +31,21 @@ class TrainerCallback:
         self._idle_since = 0.0
 
     def _config_with(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        return plain(settings) | plain({} if self._config is None else self._config)
+        own = plain({} if self._config is None else self._config)
+        if not isinstance(own, dict):  # A class of the user's own.
+            own = plain({name: item for name, item in vars(self._config).items() if not name.startswith("_")})
+        return plain(settings) | own
+
+    def _saved_when(self, folder: Path, checkpoint: str | os.PathLike[str]) -> dict[str, Any]:
+        """The time of a trainer's checkpoint tells which attempt saved it, unless the file was copied since."""
+        from layerglass.training.attempts import saver_at
+        from layerglass.training.log import RunLog
+
+        with contextlib.suppress(OSError, LayerglassError):
+            saved, launches = Path(checkpoint).stat().st_mtime, RunLog(folder)._folder.launches
+            if launches and (saver := saver_at(saved, launches)).was_writing_at(saved):
+                return {"run": saver.leader.state.get("folder", str(folder)), "time": saved}
+        return {}
 
     def _go_idle(self) -> None:
         """From here until the next step begins, the trainer does little but fetch data."""

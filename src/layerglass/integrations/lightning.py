@@ -11,6 +11,7 @@ from typing import Any
 from layerglass.errors import require
 from layerglass.integrations.callback import TrainerCallback
 from layerglass.training.loop import Training
+from layerglass.training.resuming import TrainerStart
 
 __all__ = ["LayerglassCallback"]
 
@@ -39,10 +40,12 @@ class LayerglassCallback(TrainerCallback, _package().Callback):  # type: ignore[
         loss_function = next((part for part in module.modules() if type(part).__name__.endswith("Loss")), None)
         self._optimizer_steps = trainer.global_step
         steps = trainer.global_step // max(len(trainer.optimizers), 1)  # Lightning counts each optimizer's steps.
-        self.training = training.open_run(config, loss_function, False, at=(steps, trainer.current_epoch))
-        training.describe_data(trainer.train_dataloader)
+        origin = None
         if trainer.ckpt_path:
-            training.run.describe(resumed_from={"checkpoint": trainer.ckpt_path, "step": steps})
+            origin = {"checkpoint": trainer.ckpt_path, "step": steps, **self._saved_when(folder, trainer.ckpt_path)}
+        start = TrainerStart(steps, trainer.current_epoch, origin)
+        self.training = training.open_run(config, loss_function, False, start)
+        training.describe_data(trainer.train_dataloader)
         self._sent, self._losses = dict(trainer.callback_metrics), []
         self._go_idle()
 

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import atexit
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from layerglass.errors import require
 from layerglass.integrations.callback import TrainerCallback
+from layerglass.training.failures import Warner
 from layerglass.training.loop import Training
+from layerglass.training.resuming import TrainerStart
 
 __all__ = ["LayerglassCallback"]
 
 _Callback: Any = require("transformers", "transformers", "The Trainer callback").TrainerCallback
 _OUR_OWN = ("learning_rate", "epoch")
+_STATE = "trainer_state.json"
+_UNFINISHED = "the Trainer stopped before its end"
 
 
 class LayerglassCallback(TrainerCallback, _Callback):  # type: ignore[misc]
@@ -25,16 +31,23 @@ class LayerglassCallback(TrainerCallback, _Callback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         from layerglass.training.pytorch.hooks import Hook
 
-        self._close(RuntimeError("the Trainer stopped before its end"))
+        self._close(RuntimeError(_UNFINISHED))
         model, optimizer = given["model"], given["optimizer"]
         folder = Path(self._folder or args.output_dir)
         training = Training(model, optimizer, folder, self._listeners, {"scheduler": given.get("lr_scheduler")})
         config = self._config_with(args.to_dict())
         loss_function = getattr(model, "loss_type", None)
-        self.training = training.open_run(config, loss_function, False, at=(state.global_step, int(state.epoch or 0)))
+        step, origin = state.global_step, None
+        if step:
+            saved = Path(args.output_dir, f"checkpoint-{step}", _STATE)
+            origin = {"run": args.output_dir, "step": step, **self._saved_when(folder, saved)}
+        self.training = training.open_run(
+            config, loss_function, False, TrainerStart(step, int(state.epoch or 0), origin)
+        )
         training.describe_data(given.get("train_dataloader"))
-        if state.global_step:
-            training.run.describe(resumed_from={"run": args.output_dir, "step": state.global_step})
+        if step and training.run.rank == 0:
+            _warn_of_abandoned(Path(args.output_dir), step)
+        atexit.register(self._close_unfinished)
         self._hook = model.register_forward_hook(Hook(self._note_loss, "read the loss"), with_kwargs=True)
         self._run_folder = training.run.folder
         self._go_idle()
@@ -80,8 +93,13 @@ class LayerglassCallback(TrainerCallback, _Callback):  # type: ignore[misc]
     def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._close(None)
 
+    def _close_unfinished(self) -> None:
+        """The Trainer tells no callback of an exception, and the script may have caught it."""
+        self._close(getattr(sys, "last_value", None) or RuntimeError(_UNFINISHED))
+
     def _close(self, error: BaseException | None) -> None:
         if self.training is not None:
+            atexit.unregister(self._close_unfinished)
             self._hook.remove()
             self.training.close(error)
             self.training = None
@@ -97,3 +115,17 @@ class LayerglassCallback(TrainerCallback, _Callback):  # type: ignore[misc]
             return name
         group, _, rest = name.partition("_")
         return f"{group}/{rest}" if group in ("eval", "test") else f"trainer/{name}"
+
+
+def _warn_of_abandoned(folder: Path, step: int) -> None:
+    """`resume_from_checkpoint=True` takes the highest step, and the Trainer has loaded it before any callback runs."""
+    warner = Warner()
+    with warner.shielding("look at the Trainer's checkpoints"):
+        named = {path.parent.name.rpartition("-")[2]: path for path in folder.glob(f"checkpoint-*/{_STATE}")}
+        times = {int(number): path.stat().st_mtime for number, path in named.items() if number.isdecimal()}
+        if step == max(times, default=None) and times[last := max(times, key=times.__getitem__)] > times[step]:
+            warner.warn(
+                "abandoned",
+                f"the Trainer has resumed from checkpoint-{step}, but checkpoint-{last} was saved later; "
+                "to go on from the branch that was trained last, give resume_from_checkpoint its path",
+            )

@@ -9,6 +9,7 @@ import json
 import os
 import re
 import shutil
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,7 +19,6 @@ import safetensors.numpy
 
 from layerglass.arrays import Array, numpy_dtype
 from layerglass.buckets.path import BucketPath
-from layerglass.buckets.service import BucketError
 from layerglass.errors import LayerglassError, one_line, refuse_newer
 from layerglass.files import strict, to_json
 from layerglass.training.holders import restore
@@ -31,7 +31,8 @@ CHECKPOINTS = "checkpoints"
 _FORMAT, _VERSION = "layerglass-checkpoint", 1
 _Place = TypeVar("_Place", Path, Location)
 _LARGEST_HEADER = 100_000_000  # The limit that safetensors sets.
-_NAME = re.compile(r"checkpoint-\d+\.safetensors")
+_NAME = re.compile(r"checkpoint-([0-9]+)\.safetensors")
+_CHECKED = ("facts", "state", "checksums")
 _DAMAGED = (
     safetensors.SafetensorError,
     ValueError,
@@ -47,6 +48,18 @@ class _NewerError(LayerglassError):
     """Unlike a file that is not ours, such a one must not be passed over."""
 
 
+class _ForeignError(LayerglassError):
+    """A sound file that something else has saved."""
+
+
+class DamagedError(LayerglassError):
+    """`problem` is the message without its advice, for a warning."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"{problem}; use another one")
+        self.problem = problem
+
+
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
     path: Location
@@ -60,6 +73,9 @@ class Checkpoint:
     """The loss, and whatever was logged at that step."""
     run: str
     """The folder of the run that saved it."""
+    _ranks: str = dataclasses.field(default="", repr=False)
+    """How the names of the other ranks' files begin."""
+    _has_checksums: bool = dataclasses.field(default=True, repr=False)
 
     def state(self) -> dict[str, Any]:
         """All that was saved, by name: "model", "optimizer", "scheduler", "scaler", "random" and so on."""
@@ -70,36 +86,55 @@ class Checkpoint:
         restore({"model": model, **others}, self.state(), self.path)
 
     def to_dict(self) -> dict[str, Any]:
-        return strict({**vars(self), "path": str(self.path)})
+        facts = {name: fact for name, fact in vars(self).items() if not name.startswith("_")}
+        return strict({**facts, "path": str(self.path)})
 
 
 def list_checkpoints(folder: Named) -> list[Checkpoint]:
-    """Those in a folder of checkpoints or in a run's folder, oldest first. Files that are not ours are passed over."""
+    """Those of every branch in a folder of checkpoints or a run's folder, oldest first. Other files are passed over."""
     with one_listing(folder):
         return checkpoints_in(locate(folder))
 
 
 def checkpoints_in(folder: Location, refusing_newer: bool = True) -> list[Checkpoint]:
-    def opened(path: Location) -> Checkpoint | None:
+    found = [
+        saved for place in (folder, folder / CHECKPOINTS) for saved in files_by_number(place, refusing_newer).values()
+    ]
+    return sorted((saved for saved in found if isinstance(saved, Checkpoint)), key=lambda saved: saved.number)
+
+
+def files_by_number(folder: Location, refusing_newer: bool = True) -> dict[int, Checkpoint | DamagedError]:
+    """By the number in each file's name, oldest first. Only the headers are read."""
+
+    def opened(path: Location) -> Checkpoint | DamagedError | None:
         try:
             return open_checkpoint(path)
-        except BucketError:
-            raise
+        except DamagedError as error:
+            return error
         except _NewerError:
-            if refusing_newer:  # Or a resumed run would start over, and void its curves.
+            if refusing_newer:  # Or a resumed run would go on from an older one.
                 raise
             return None
-        except LayerglassError:
+        except _ForeignError:
             return None
 
-    paths = [path for place in (folder, folder / CHECKPOINTS) for path in place.glob("checkpoint-*.safetensors")]
-    found = side_by_side(folder, opened, (path for path in paths if _NAME.fullmatch(path.name)))
-    return sorted(filter(None, found), key=lambda checkpoint: checkpoint.number)
+    names = ((_NAME.fullmatch(path.name), path) for path in folder.glob("checkpoint-*.safetensors"))
+    paths = dict(sorted(((int(name[1]), path) for name, path in names if name), key=lambda pair: pair[0]))
+    found = zip(paths, side_by_side(folder, opened, paths.values()), strict=True)
+    return {
+        number: dataclasses.replace(saved, number=number) if isinstance(saved, Checkpoint) else saved
+        for number, saved in found
+        if saved is not None
+    }
 
 
-def rank_file(folder: _Place, step: int, rank: int) -> _Place:
+def file_name(number: int) -> str:
+    return f"checkpoint-{number:06d}.safetensors"
+
+
+def rank_file(folder: _Place, stem: str, rank: int) -> _Place:
     """Where a rank other than 0 keeps what is its own: its random state."""
-    return folder / f"checkpoint-step-{step}.rank{rank}.safetensors"
+    return folder / f"{stem}.rank{rank}.safetensors"
 
 
 def open_checkpoint(path: Location) -> Checkpoint:
@@ -108,12 +143,17 @@ def open_checkpoint(path: Location) -> Checkpoint:
             facts = _fetched_facts(path, path.stat())
         else:
             with safetensors.safe_open(path, "numpy") as file:
-                facts = json.loads(_header(file, path)["facts"])
+                facts = _facts(_header(file, path))
         metrics = {tag: float(value) for tag, value in facts["metrics"].items()}
         number, step, epoch = (int(facts[name]) for name in ("number", "step", "epoch"))
-        return Checkpoint(path, number, step, epoch, float(facts["time"]), metrics, str(facts["run"]))
+        time, run, ranks = float(facts["time"]), str(facts["run"]), str(facts.get("ranks", f"checkpoint-step-{step}"))
+        return Checkpoint(path, number, step, epoch, time, metrics, run, ranks, facts["has_checksums"])
     except (OSError, *_DAMAGED) as error:
         raise _unreadable(path, error) from error
+
+
+def _facts(header: dict[str, str]) -> dict[str, Any]:
+    return {**json.loads(header["facts"]), "has_checksums": "checksums" in header}
 
 
 @functools.lru_cache(maxsize=2**14)
@@ -123,14 +163,14 @@ def _fetched_facts(path: BucketPath, version: object) -> dict[str, Any]:
         length = int.from_bytes(file.read(8), "little")
         if length > _LARGEST_HEADER:
             raise ValueError("its header is too large")
-        return json.loads(_checked(json.loads(file.read(length)).get("__metadata__"), path)["facts"])
+        return _facts(_checked(json.loads(file.read(length)).get("__metadata__"), path))
 
 
 def read_state(path: Location) -> dict[str, Any]:
     numpy_dtype("bfloat16")  # Makes the dtype known to NumPy.
     try:
         with on_disk(path) as local, safetensors.safe_open(local, "numpy") as file:
-            return dict(unpack(json.loads(_header(file, path)["state"]), file.get_tensor))
+            return dict(unpack(json.loads(_header(file, path)["state"]), _tensor_reader(file)))
     except (OSError, *_DAMAGED) as error:
         raise _unreadable(path, error) from error
 
@@ -142,7 +182,7 @@ def stored_weights(path: Location) -> Iterator[dict[str, Callable[[], Array]]]:
     try:
         with on_disk(path) as local, safetensors.safe_open(local, "numpy") as file:
             state = dict(json.loads(_header(file, path)["state"])[1])
-            yield dict(array_readers(state.get("model"), file.get_tensor))
+            yield dict(array_readers(state.get("model"), _tensor_reader(file)))
     except (OSError, *_DAMAGED) as error:
         raise _unreadable(path, error) from error
 
@@ -151,6 +191,8 @@ def write_state(path: Path, state: Mapping[str, Any], facts: Mapping[str, Any]) 
     """The file gets its name only once it is on the disk, so not even a power cut leaves half of one."""
     tree, arrays = pack(state)
     header = {"format": _FORMAT, "version": str(_VERSION), "facts": to_json(dict(facts)), "state": json.dumps(tree)}
+    header["checksums"] = json.dumps({name: _tensor_checksum(array) for name, array in arrays.items()})
+    header["checksum"] = _header_checksum(header)
     # safetensors writes through a private temporary file of its own. In this folder, one that a kill leaves is found.
     workshop = path.with_name(f".{path.name}.partial")
     workshop.mkdir(parents=True, exist_ok=True)
@@ -174,19 +216,41 @@ def remove_partial(folder: Path) -> None:
         shutil.rmtree(workshop, ignore_errors=True)
 
 
+def _tensor_reader(file: Any) -> Callable[[str], Array]:
+    checksums = json.loads(file.metadata().get("checksums", "null"))
+
+    def read(name: str) -> Array:
+        array: Array = file.get_tensor(name)
+        if checksums is not None and checksums[name] != _tensor_checksum(array):
+            raise ValueError(f"{name} has changed since it was saved")
+        return array
+
+    return read
+
+
+def _tensor_checksum(array: Array) -> int:
+    return zlib.crc32(array.reshape(-1).view("uint8").data)
+
+
+def _header_checksum(header: Mapping[str, str]) -> str:
+    return str(zlib.crc32("".join(header[name] for name in _CHECKED).encode()))
+
+
 def _header(file: Any, path: Location) -> dict[str, str]:
     return _checked(file.metadata(), path)
 
 
 def _checked(header: dict[str, str] | None, path: Location) -> dict[str, str]:
-    if not header or header.get("format") != _FORMAT:
-        raise LayerglassError(f"{path}: not a checkpoint that layerglass saved; check the path")
+    if not header or (header.get("format") != _FORMAT and not header.keys() >= {"facts", "state"}):
+        raise _ForeignError(f"{path}: not a checkpoint that layerglass saved; check the path")
     try:
         refuse_newer(f"{path}: the checkpoint", int(header["version"]), _VERSION)
     except LayerglassError as error:
         raise _NewerError(error) from None
+    if header.keys() & {"checksum", "checksums"} and header["checksum"] != _header_checksum(header):
+        raise ValueError("its header has changed since it was saved")
     return header
 
 
-def _unreadable(path: Location, error: BaseException) -> LayerglassError:
-    return LayerglassError(f"{path}: missing, damaged or not a checkpoint ({one_line(error, 120)}); use another one")
+def _unreadable(path: Location, error: BaseException) -> DamagedError:
+    return DamagedError(f"{path}: missing, damaged or not a checkpoint ({one_line(error, 120)})")

@@ -16,7 +16,7 @@ def check_holders(holders: Mapping[str, Any]) -> None:
     """At the start, since the first checkpoint may be hours away."""
     for name, holder in holders.items():
         if hasattr(holder, "named_parameters"):
-            from layerglass.training.pytorch.hooks import is_sharded
+            from layerglass.training.pytorch.shards import is_sharded
 
             if is_sharded(holder):  # Asking one rank alone for its state would hang.
                 raise LayerglassError(f"the {name} is sharded; save it with torch.distributed.checkpoint")

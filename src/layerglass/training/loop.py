@@ -15,6 +15,7 @@ from typing import Any, Self, TypeVar
 from layerglass.errors import LayerglassError
 from layerglass.inputs.nesting import leaves
 from layerglass.training import checkpoints, lineage
+from layerglass.training.branches import Branches, Start, starts_from
 from layerglass.training.checkpoints import CHECKPOINTS, Checkpoint
 from layerglass.training.environment import current_rank
 from layerglass.training.failures import Warner
@@ -24,7 +25,7 @@ from layerglass.training.listeners.checkpoint import CheckpointListener
 from layerglass.training.listeners.score import ScoreListener
 from layerglass.training.listeners.ui import UIListener
 from layerglass.training.payloads import as_number
-from layerglass.training.resuming import DataPosition, checkpoint_for
+from layerglass.training.resuming import DataPosition, Loaded, TrainerStart, load_for
 from layerglass.training.run import Run
 
 _Batch = TypeVar("_Batch")
@@ -114,6 +115,8 @@ class Training:
         self._holders = {"model": self.model, "optimizer": optimizer, **holders}
         self._holders = {name: holder for name, holder in self._holders.items() if holder is not None}
         self._position = DataPosition()
+        self._starts: dict[Path, Start] = {}
+        self._forking: list[Start] = []
         self._warner = Warner()
         self._sentry: Any = None
         self._hooks: list[Any] = []
@@ -121,23 +124,28 @@ class Training:
         self._waited: float | None = None
         self._in_epochs = self._in_batches = self._closed = self._described = False
 
-    def open_run(self, config: Any, loss_function: Any, resume: Any, at: tuple[int, int] | None = None) -> Self:
-        """`at` is the step and epoch of a trainer, which does its own resuming and may call the model's parts."""
+    def open_run(self, config: Any, loss_function: Any, resume: Any, at: TrainerStart | None = None) -> Self:
+        """`at` is given for a trainer, which does its own resuming and may call the model's parts."""
         folder = Path(self._folder).expanduser().absolute()
+        is_used = any(folder.glob("layerglass.*.rank0.*.arrows"))
         savers = [listener for listener in self.listeners if isinstance(listener, CheckpointListener)]
         places = [saver.settle_folder(folder) for saver in savers] or [folder / CHECKPOINTS]
         if savers:
             check_holders(self._holders)
+        elif is_used:
+            from layerglass.training.logged_starts import earlier_folders
+
+            places += [place for place in earlier_folders(folder) if place != Path(os.path.normpath(places[0]))]
         facts = lineage.of_training(self.model, self.optimizers, self._holders.get("scheduler"), loss_function)
-        self.steps, self.epoch = at or (0, 0)
-        checkpoint = checkpoint_for(resume, places)
-        self.resumed = checkpoint is not None or self.steps > 0
-        for saver in savers:  # Before anything is written, so that a refusal leaves the earlier run as it was.
-            saver.refuse_earlier(self.resumed)
-        if checkpoint is not None:
-            facts["resumed_from"] = self._resume(checkpoint)
-        if not self.resumed and any(folder.glob("layerglass.*.rank0.*.arrows")) and current_rank() == 0:
-            self._warner.warn("again", f"{folder} holds an earlier run; its curves give way to those of this one")
+        if hasattr(self.model, "named_modules"):
+            from layerglass.training.pytorch.shards import whole_size
+
+            facts["parameters"] = whole_size(self.model)
+        # Before anything is written, so that a refusal leaves the earlier run as it was.
+        if origin := self._find_start(folder, places, savers, resume, at or TrainerStart(0, 0)):
+            facts["resumed_from"] = origin
+        if is_used and not self.resumed and current_rank() == 0:
+            self._warner.warn("again", f"{folder} holds an earlier run; it stays there as an earlier attempt")
         self.run = Run(self._folder, config)
         try:
             self.run.describe(**facts, checkpoint_folders=[os.path.relpath(place, folder) for place in places])
@@ -204,6 +212,9 @@ class Training:
                     self.run._log("finding", "nonfinite", self.coming_step, lambda: finding)
                     self._warner.warn("nonfinite", f"step {self.coming_step}: {finding['evidence']}")
         self.steps += 1
+        if self._forking:
+            with self._warner.shielding("record which checkpoint this run goes on from"):
+                self._record_forks()
         self.metrics, self.gradients = {} if self.loss is None else {"loss": self.loss}, gradients
         self._count_time()
         self._tell("on_step")
@@ -283,18 +294,43 @@ class Training:
     def state(self) -> dict[str, Any]:
         return {name: state_of(holder) for name, holder in self._holders.items()} | self.position()
 
-    def _resume(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        state = checkpoint.state()
+    def _find_start(
+        self, folder: Path, places: list[Path], savers: list[CheckpointListener], resume: Any, at: TrainerStart
+    ) -> dict[str, Any]:
+        """Loads the checkpoint to resume from, if there is one, and returns what the lineage says of it."""
+        branches = {place: Branches(place, folder) for place in places}
+        loaded = load_for(resume, list(branches.values()), self._warner)
+        self.steps, self.epoch, self.resumed = at.step, at.epoch, loaded is not None or at.step > 0
+        starting_over = [] if self.resumed or resume else list(zip(savers, places, strict=False))
+        doomed = [(place, saver.start_over(branches[place])) for saver, place in starting_over]
+        origin = dict(at.origin or {}) if loaded is None else self._resume(loaded)
+        checkpoint = None if loaded is None else loaded.checkpoint
+        starts = starts_from(checkpoint, self.steps, origin.get("time", math.inf), list(branches.values()))
+        self._starts = dict(zip(branches, starts, strict=True))
+        for place, earlier in doomed:
+            self._starts[place].doomed += earlier
+        self._forking = [start for start in starts if start.fork is not None and current_rank() == 0]
+        return origin
+
+    def _resume(self, loaded: Loaded) -> dict[str, Any]:
+        checkpoint, state, of_ranks = loaded
         restore(self._holders, state, checkpoint.path)
         if rank := current_rank():
-            own = checkpoints.rank_file(checkpoint.path.parent, checkpoint.step, rank)
-            if own.exists():
-                state = checkpoints.read_state(own)
-            else:
+            own = checkpoints.rank_file(checkpoint.path.parent, checkpoint._ranks, rank)
+            if own.name not in of_ranks:
                 self._warner.warn("rank", f"{own} is missing, so rank {rank} resumes with rank 0's random state")
+            state = of_ranks.get(own.name, state)
         self._position.restore(state)
         self.steps, self.epoch, self.metrics = checkpoint.step, checkpoint.epoch, dict(checkpoint.metrics)
-        return {"run": checkpoint.run, "checkpoint": str(checkpoint.path.absolute()), "step": checkpoint.step}
+        path = str(checkpoint.path.absolute())
+        return {"run": checkpoint.run, "checkpoint": path, "step": checkpoint.step, "time": checkpoint.time}
+
+    def _record_forks(self) -> None:
+        """One that cannot be written stays due, and no checkpoint is saved before it."""
+        while self._forking:
+            if (start := self._forking[-1]).fork is not None:
+                start.branches.record(start.fork)
+            self._forking.pop()
 
     def _attach(self, loss_function: Any, parts: bool) -> None:
         if not hasattr(self.model, "named_parameters"):

@@ -4,95 +4,116 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-MASK = "***"
+from layerglass.training.secret_names import Secrecy, in_list, is_secret, secrecy_of
+from layerglass.training.secret_texts import MASK, has_scheme, masked_text
+
+__all__ = ["MASK", "masked_command", "masked_text", "plain"]
+
+_Path = tuple[str, ...]
 _DEEPEST = 16
 _LONGEST_ARRAY = 256
-_WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_SECRET_WORDS = re.compile(
-    r"pass(word|wd|phrase)s?\b|secrets?\b|credentials?\b|\b(pwd|authorization|cookie|webhook|dsn)\b|\b(auth|bearer)$"
-    r"|(api|access|private|account|license|signing|encryption|ssh|wandb|openai|subscription|auth) ?keys?\b"
-    r"|\b(db|database|smtp|proxy|user|redis|admin) pass$"
-)
-# In this field most things called a token are pieces of text.
-_TEXT_TOKENS = re.compile(
-    r"\b(bos|eos|pad|unk|sep|cls|mask|start|end|stop|special|image|class|blank|delimiter|per|next|first|last) token$"
-)
-_KNOWN_SHAPES = re.compile(
-    r"\b(hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|glpat-[\w-]{20,}|xox[abprs]-[\w-]{10,}"
-    r"|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{35}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+)|(?<=Bearer )[\w.~+/=-]+"
-    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[\s\S]*"
-)
-_URL_USER = re.compile(r"(://(?:[^/\s:@]*:)?)[^/\s]+(?=@)")
-_NAMED = re.compile(r"""(?<![\w.-])([\w.-]+)["']?(?:\s*[=:]\s*|(?<=[\w])\s+)""")
-_SETTING = re.compile(r""""[^"]*"|'[^']*'|[^\s&;,}"')]+""")
+_NAME = re.compile(r"[\w.+/@-]+:?")
+_LABEL = re.compile(r"(.*?)(?:name|key|header)", re.IGNORECASE)
+_USER_OPTIONS = ("-u", "--user", "--proxy-user")
 
 
-def is_secret(name: str) -> bool:
-    words = " ".join(_WORDS.findall(name)).lower()
-    return bool(_SECRET_WORDS.search(words)) or (words.endswith("token") and not _TEXT_TOKENS.search(words))
-
-
-def masked_text(text: str) -> str:
-    """Keys of a known shape, passwords in URLs, and whatever follows "password=", "--token " and the like."""
-    text = _URL_USER.sub(rf"\1{MASK}", _KNOWN_SHAPES.sub(MASK, text))
-    pieces, at = [], 0
-    for named in _NAMED.finditer(text):
-        name = named[1]
-        assigns = name.startswith("-") or any(sign in named[0] for sign in "=:")
-        signs_url = name.lower().endswith(("sig", "signature", "key")) and text[: named.start()].endswith(("?", "&"))
-        setting = _SETTING.match(text, named.end())
-        if named.start() >= at and assigns and setting and (signs_url or is_secret(name)):
-            pieces += [text[at : named.end()], MASK]
-            at = setting.end()
-    return "".join(pieces) + text[at:]
+def plain(thing: Any) -> Any:
+    """Mappings, dataclasses, namespaces, arrays and paths as JSON values. Anything else is named."""
+    return _plain(thing, (), 0)
 
 
 def masked_command(arguments: Sequence[str]) -> list[str]:
-    masked = []
-    for before, argument in zip(["", *arguments], arguments, strict=False):
-        name, assigns, _ = argument.partition("=")
-        if before.startswith("-") and "=" not in before and is_secret(before) and not argument.startswith("--"):
-            masked.append(MASK)
-        elif assigns and re.fullmatch(r"[\w.+-]+", name) and is_secret(name):
-            masked.append(f"{name}={MASK}")
-        else:
-            masked.append(masked_text(argument))
-    return masked
+    return _items(list(arguments), (), 0)
 
 
-def plain(thing: Any, depth: int = 0) -> Any:
-    """Mappings, dataclasses, namespaces, arrays and paths as JSON values. Anything else is named."""
+def _plain(thing: Any, path: _Path, depth: int) -> Any:
     if isinstance(thing, enum.Enum):
-        return plain(thing.value, depth + 1)
+        return _plain(thing.value, path, depth + 1)
+    is_count = isinstance(thing, int | float) and "".join(path).lower().endswith(("token", "tokens"))
+    if path and not is_count and is_secret(thing, secrecy_of(*path)):
+        return MASK
     for kind in (bool, int, float):
         if isinstance(thing, kind):
             return kind(thing)
     if thing is None:
         return None
     if isinstance(thing, str | os.PathLike):
-        return masked_text(os.fsdecode(thing))
+        return _text(os.fsdecode(thing), path, depth)
     if depth > _DEEPEST:
         return "..."
     if (fields := _fields(thing)) is not None:
-        return {str(name): MASK if _hides(str(name), item) else plain(item, depth + 1) for name, item in fields.items()}
+        return _mapping({str(name): item for name, item in fields.items()}, path, depth + 1)
     if isinstance(thing, set | frozenset):
-        thing = sorted(thing, key=str)
+        return [_plain(item, path, depth + 1) for item in sorted(thing, key=str)]
     if isinstance(thing, Sequence) and not isinstance(thing, bytes | bytearray | range):
-        items = list(thing)
-        is_words = all(isinstance(item, str) for item in items)
-        return masked_command(items) if is_words else [plain(item, depth + 1) for item in items]
+        return _items(list(thing), path, depth + 1)
     if hasattr(thing, "tolist") and hasattr(thing, "shape") and not isinstance(thing, type):
         is_small = all(size <= _LONGEST_ARRAY for size in thing.shape) and len(thing.shape) < 2
-        return plain(thing.tolist(), depth + 1) if is_small else f"array {list(thing.shape)}"
+        return _plain(thing.tolist(), path, depth + 1) if is_small else f"array {list(thing.shape)}"
     if hasattr(thing, "__qualname__"):
         return str(thing.__qualname__)
     # An address would make every run differ from every other.
     return masked_text(re.sub(r" at 0x[0-9a-fA-F]+", "", str(thing)))
+
+
+def _text(text: str, path: _Path, depth: int) -> str:
+    if any("header" in name.lower() for name in path[-2:]) and has_scheme(text):
+        return MASK
+    if text.startswith(("{", "[")) and depth <= _DEEPEST:
+        try:
+            parsed = json.loads(text)
+        except (ValueError, RecursionError):
+            return masked_text(text)
+        masked = json.dumps(_plain(parsed, path, depth + 1), ensure_ascii=False)
+        return masked if masked.count(MASK) > text.count(MASK) else text
+    return masked_text(text)
+
+
+def _mapping(fields: dict[str, Any], path: _Path, depth: int) -> dict[str, Any]:
+    """In {"name": "API_KEY", "value": ...} and its like, one field names the other."""
+    lowered = {name.lower(): name for name in fields}
+    paths = {name: (*path, name) for name in fields}
+    for name, item in fields.items():
+        label = _LABEL.fullmatch(name) if isinstance(item, str) else None
+        value = lowered.get(f"{label[1].lower()}value", lowered.get("value")) if label else None
+        if value is not None and secrecy_of(*path, item) > secrecy_of(*paths[value]):
+            paths[value] = (*path, item)
+        if value is not None and secrecy_of(name) < Secrecy.USUAL:
+            paths[name] = ()
+    return {masked_text(name): _plain(item, paths[name], depth) for name, item in fields.items()}
+
+
+def _items(items: list[Any], path: _Path, depth: int) -> list[Any]:
+    """An item may name the next one, as in a command, a pair, or a list of overrides."""
+    masked: list[Any] = []
+    before, secrecy = "", Secrecy.NONE
+    for item in items:
+        word = item.decode(errors="replace") if isinstance(item, bytes) else item if isinstance(item, str) else ""
+        is_option = word.startswith("--")
+        if not is_option and is_secret(item, secrecy):
+            masked.append(MASK)
+            if not (before.startswith("--") and before.endswith(("keys", "tokens"))):  # Those take several values.
+                before, secrecy = "", Secrecy.NONE
+            continue
+        name, assigns, value = word.partition("=")
+        if before in _USER_OPTIONS and word:
+            masked.append(masked_text(f"{before} {word}").removeprefix(f"{before} "))
+        elif assigns and value and _NAME.fullmatch(name) and isinstance(item, str):
+            shown = _plain(value, (*path, name), depth)
+            masked.append(_plain(f"{name}={shown}", path, depth) if shown == value else f"{masked_text(name)}={shown}")
+        else:
+            masked.append(_plain(item, path, depth))
+        before = word if _NAME.fullmatch(word) else ""
+        secrecy = secrecy_of(*path, before) if any(map(str.isalpha, before)) else Secrecy.NONE
+        if not before.startswith("-"):
+            secrecy = in_list(secrecy)
+    return masked
 
 
 def _fields(thing: Any) -> Mapping[Any, Any] | None:
@@ -108,8 +129,3 @@ def _fields(thing: Any) -> Mapping[Any, Any] | None:
         if callable(getattr(thing, name, None)) and isinstance(found := getattr(thing, name)(), Mapping):
             return found
     return None
-
-
-def _hides(name: str, item: Any) -> bool:
-    is_count = isinstance(item, int | float) and name.lower().endswith("token")
-    return item is not None and not isinstance(item, bool) and not is_count and is_secret(name)

@@ -48,9 +48,9 @@ def ratios(sizes: Mapping[str, float], moves: Mapping[str, float]) -> dict[str, 
     }
 
 
-def gradient_norms(norms: Mapping[str, float]) -> dict[str, float]:
+def gradient_norms(norms: Mapping[str, float], total: str = "gradient_norm") -> dict[str, float]:
     each = {f"gradient_norm/{name}": norm for name, norm in norms.items()}
-    return {"gradient_norm": math.hypot(*norms.values()), **each} if norms else {}
+    return {total: math.hypot(*norms.values()), **each} if norms else {}
 
 
 def flattened(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:

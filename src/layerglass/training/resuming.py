@@ -1,37 +1,105 @@
-"""Finds the checkpoint to resume from, and takes a loader back to the place where it was saved."""
+"""Finds a sound checkpoint to resume from, and takes a loader back to the place where it was saved."""
 
 from __future__ import annotations
 
+import heapq
 import itertools
+import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from layerglass.buckets.path import BucketPath
 from layerglass.errors import LayerglassError
-from layerglass.training.checkpoints import Checkpoint, list_checkpoints, open_checkpoint
+from layerglass.training.branches import Branches, Link
+from layerglass.training.checkpoints import CHECKPOINTS, Checkpoint, DamagedError, open_checkpoint, read_state
+from layerglass.training.failures import Warner
 from layerglass.training.randomness import random_state, set_loader_state, set_random_state
 from layerglass.training.storage import locate, one_listing
 
 
-def checkpoint_for(resume: Any, folders: Sequence[Path]) -> Checkpoint | None:
-    """`True` means the run's own last checkpoint, if it has any."""
+class Loaded(NamedTuple):
+    checkpoint: Checkpoint
+    state: dict[str, Any]
+    of_ranks: dict[str, dict[str, Any]]
+    """What the other ranks saved, by the name of the file."""
+
+
+class TrainerStart(NamedTuple):
+    step: int
+    epoch: int
+    origin: dict[str, Any] | None = None
+    """What the lineage says of the trainer's own checkpoint, if it has resumed from one."""
+
+
+def load_for(resume: Any, own: Sequence[Branches], warner: Warner) -> Loaded | None:
+    """`True` means the last sound checkpoint of the branch that was trained last, if that branch has saved any."""
     if isinstance(resume, Checkpoint):
-        return resume
+        return _load(resume)
     if resume is True:
-        own = [checkpoint for folder in folders for checkpoint in list_checkpoints(folder)[-1:]]
-        return max(own, key=lambda checkpoint: checkpoint.time, default=None)
+        loaded = load_last(own, warner)
+        if loaded is None and (others := [branches.folder for branches in own if branches.files]):
+            warner.warn(
+                "unsaved",
+                f"the attempt that was trained last saved no checkpoint, so it starts again; those in {others[0]} "
+                "are of an earlier attempt, and `resume` takes the path of one",
+            )
+        return loaded
     if not resume:
         return None
     if not isinstance(resume, str | os.PathLike | BucketPath):
         raise LayerglassError(f"resume is {resume!r}; give True, a checkpoint, or the path of one or of a run")
     path = locate(resume)
     with one_listing(path):
-        found = list_checkpoints(path) if path.is_dir() else [open_checkpoint(path)]
-    if not found:
-        raise LayerglassError(f"{path}: no checkpoint to resume from; check the path")
-    return found[-1]
+        if not path.is_dir():
+            return _load(open_checkpoint(path))
+        folders = [Branches(path), Branches(path / CHECKPOINTS)]
+        if (loaded := load_last(folders, warner)) is not None:
+            return loaded
+    if any(branches.files for branches in folders):
+        raise LayerglassError(f"{path}: the attempt that was trained last saved no checkpoint; give the path of one")
+    raise LayerglassError(f"{path}: no checkpoint to resume from; check the path")
+
+
+def load_last(folders: Sequence[Branches], warner: Warner) -> Loaded | None:
+    problems: list[str] = []
+
+    def readable(branch: list[Link]) -> Iterator[Checkpoint]:
+        step = math.inf
+        for link in branch:
+            try:
+                link = link if isinstance(link, Checkpoint | DamagedError) else open_checkpoint(link)
+            except DamagedError as error:
+                link = error
+            if isinstance(link, DamagedError):
+                problems.append(link.problem)
+            elif link.step <= step:  # A later step is no ancestor, even where no fork is on record.
+                step = link.step
+                yield link
+
+    branches = (readable(folder.current()) for folder in folders)
+    for checkpoint in heapq.merge(*branches, key=lambda checkpoint: -checkpoint.time):
+        try:
+            loaded = _load(checkpoint)
+        except DamagedError as error:
+            problems.append(error.problem)
+            continue
+        for problem in problems:
+            warner.warn(problem, f"{problem}; {checkpoint.path.name} of step {checkpoint.step} is used instead")
+        return loaded
+    if problems:
+        raise LayerglassError(
+            f"{problems[0]}, and no earlier checkpoint of this branch is sound; "
+            "restore it, give the path of another, or move it away to start again"
+        )
+    return None
+
+
+def _load(checkpoint: Checkpoint) -> Loaded:
+    """Every rank checks the files of all, so that they fall back to the same checkpoint without a word between them."""
+    paths = checkpoint.path.parent.glob("checkpoint-step-*.safetensors")
+    of_ranks = {path.name: read_state(path) for path in paths if path.name.startswith(f"{checkpoint._ranks}.rank")}
+    return Loaded(checkpoint, checkpoint.state(), of_ranks)
 
 
 class DataPosition:

@@ -136,8 +136,10 @@ def _left_as_it_was(module: nn.Module) -> Iterator[None]:
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers() if not nn.parameter.is_lazy(buffer)]
     gradients = [(weight, weight.grad) for weight in module.parameters()]
     module.zero_grad()
+    fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
         with preserved(module):
+            torch.backends.mha.set_fastpath_enabled(fast_path)  # What is timed must be what really runs.
             yield
     finally:
         for buffer, before in buffers:

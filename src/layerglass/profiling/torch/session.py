@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.profiler import ProfilerActivity, record_function
 
 from layerglass.errors import LayerglassError
@@ -41,8 +42,13 @@ class Session:
         self._profiler = torch.profiler.profile(activities=activities, profile_memory=True, acc_events=False)
         self._profiler.start()
         leave = Hook(self._leave, "time a module")
+        fusing = [
+            each for each in modules.values() if isinstance(each, nn.TransformerEncoderLayer) and not each.training
+        ]
+        inside = {id(inner) for layer in fusing for inner in layer.modules()}
+        self._time_unhooked({id(module): MODULE + path for path, module in modules.items() if id(module) in inside})
         for path, module in modules.items():
-            if not isinstance(module, torch.jit.ScriptModule):
+            if not isinstance(module, torch.jit.ScriptModule) and id(module) not in inside:
                 enter = Hook(functools.partial(self._enter, MODULE + path), "time a module")
                 self._hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
                 self._hooks.enter_context(module.register_forward_hook(leave, always_call=True))
@@ -67,6 +73,21 @@ class Session:
         with tempfile.TemporaryDirectory(prefix="layerglass-") as folder:
             self._profiler.export_chrome_trace(str(path := Path(folder, "trace.json")))
             return path.read_bytes()
+
+    def _time_unhooked(self, names: Mapping[int, str]) -> None:
+        """An encoder layer leaves its fused path if a hook is on it or inside it. Global hooks do not count."""
+
+        def enter(module: nn.Module, *_: Any) -> None:
+            if id(module) in names:
+                self._enter(names[id(module)])
+
+        def leave(module: nn.Module, *_: Any) -> None:
+            if id(module) in names:
+                self._leave()
+
+        if names:
+            self._hooks.enter_context(register_module_forward_pre_hook(Hook(enter, "time a module")))
+            self._hooks.enter_context(register_module_forward_hook(Hook(leave, "time a module"), always_call=True))
 
     def _enter(self, name: str, *_: Any) -> None:
         if self._trained is not None and not self._trained.training and not torch.is_grad_enabled():

@@ -13,7 +13,9 @@ from layerglass.profiling.torch.layers import as_called, layers_of, record_layer
 from layerglass.profiling.torch.passes import NO_KERNELS
 from layerglass.profiling.torch.session import Session, device_of
 from layerglass.profiling.torch.trace import Reading
-from layerglass.training.pytorch.hooks import Alone, is_sharded
+from layerglass.training.masking import masked_text
+from layerglass.training.pytorch.hooks import Alone
+from layerglass.training.pytorch.shards import is_sharded
 
 if TYPE_CHECKING:
     from layerglass.training.loop import Training
@@ -67,7 +69,7 @@ class Window:
             with Alone():
                 self._graph = record_layers(call.module, inputs, self._layers, call.path)
         except Exception as error:  # The times are worth having without it.
-            self._notes.append(f"There is no graph: {one_line(error)}.")
+            self._notes.append(f"There is no graph: {one_line(Exception(masked_text(str(error))))}.")
 
 
 def _count_wait(step: Step, waited: float) -> None:

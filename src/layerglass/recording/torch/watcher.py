@@ -27,6 +27,7 @@ from layerglass.formats.capture.lines import BUFFER, WEIGHT, Returned
 from layerglass.inputs.nesting import leaves
 from layerglass.recording.torch.gradients import Backward, Edge, edge_of
 from layerglass.recording.torch.operators import Flow, Operators
+from layerglass.recording.torch.own_code import OwnCode
 from layerglass.recording.torch.values import Values
 from layerglass.recording.writer import StepWriter
 from layerglass.runners.torch.fast_math import inner_dtype
@@ -60,7 +61,7 @@ class Watcher:
         self._watched = {above for path in self._chosen for above in _lineage(path)}
 
     def start(self, writer: StepWriter) -> None:
-        model, self._writer = self._model, writer
+        model, self._writer, self._own_code = self._model, writer, OwnCode()
         names = {id(tensor): (name, BUFFER) for name, tensor in model.named_buffers()}
         parameters = list(model.named_parameters())
         names.update({id(tensor): (name, WEIGHT) for name, tensor in parameters})
@@ -77,7 +78,7 @@ class Watcher:
         self._hooks = hooks = contextlib.ExitStack()
         if "torch._dynamo" in sys.modules:  # Code that is already compiled would not call the hooks.
             hooks.enter_context(torch.compiler.set_stance("force_eager"))
-        enter, leave, gradient = self._quietly(self._enter), self._quietly(self._leave), self._quietly(self._gradient)
+        enter, leave, gradient = map(self._for_users_calls, (self._enter, self._leave, self._gradient))
         for path, module in model.named_modules():
             if path in self._watched and not isinstance(module, torch.jit.ScriptModule):
                 self._handles += (
@@ -113,6 +114,10 @@ class Watcher:
                 return function(*args)
 
         return torch.compiler.disable(quiet) if "torch._dynamo" in sys.modules else quiet
+
+    def _for_users_calls(self, hook: Callable[..., None]) -> Callable[..., Any]:
+        """`watch` runs the model too, for its graph or to trace a NaN."""
+        return self._quietly(lambda *args: None if self._own_code.is_running() else hook(*args))
 
     def _pause(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         self._paused = not any(map(callable, (*args[1:], *kwargs.values())))  # A closure runs the model.
@@ -185,7 +190,7 @@ class Watcher:
         return {"parent": owner.id, "chosen": owner.chosen, **way, "stack": self._stacks.get(number)}
 
     def _where(self) -> dict[str, Any] | None:
-        if self._paused or self._writer.failed:
+        if self._paused or self._writer.failed or self._own_code.is_running():
             return None
         place = self._place()
         if not place.pop("chosen"):

@@ -11,21 +11,27 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from layerglass.errors import LayerglassError
+from layerglass.training.branches import BRANCHES, Branches
 from layerglass.training.checkpoints import (
     CHECKPOINTS,
     Checkpoint,
+    file_name,
     list_checkpoints,
     rank_file,
     remove_partial,
     write_state,
 )
 from layerglass.training.failures import Warner
+from layerglass.training.holders import restore
 from layerglass.training.listeners.base import Listener, check_counts
+from layerglass.training.resuming import load_last
 
 if TYPE_CHECKING:
     from layerglass.training.loop import Training
 
-_RANK_FILE = re.compile(r"checkpoint-step-(\d+)\.rank\d+\.safetensors")
+_RANK_FILE = re.compile(
+    r"(?P<stem>checkpoint-step-(?P<step>\d+)(-epoch-\d+-after-(?P<after>\d+))?)\.rank\d+\.safetensors"
+)
 
 
 class CheckpointListener(Listener):
@@ -33,6 +39,7 @@ class CheckpointListener(Listener):
 
     With no `keep_...`, all checkpoints stay. Otherwise those stay that any of them names, and always the last.
     With `keep_best`, a step at which `metric` is the best so far is saved too.
+    Only the branch that is being trained counts: the checkpoints of one that was abandoned are never deleted.
     """
 
     def __init__(
@@ -65,28 +72,38 @@ class CheckpointListener(Listener):
         self._metric, self._sign = metric, 1 if mode == "min" else -1
         self._delete_existing = delete_existing
         self._saved: list[Checkpoint] = []
+        """Those of the branch that is being trained."""
+        self._after = 0
+        """The highest number that was in use at the start. Every rank sees the same."""
+        self._run_folder: Path | None = None
         self._best = math.inf
         self._due = False
         self._clock = 0.0
         self._warner = Warner()
 
     def checkpoints(self) -> list[Checkpoint]:
-        """Those on disk, oldest first."""
+        """Those on disk, of every branch, oldest first."""
         return [] if self.folder is None else list_checkpoints(self.folder)
 
     def last(self) -> Checkpoint | None:
-        return next(reversed(self.checkpoints()), None)
+        """Of the branch that was trained last."""
+        return next(reversed(self._current()), None)
 
     def best(self) -> Checkpoint | None:
-        """By the listener's metric."""
+        """By the listener's metric, of the branch that was trained last."""
         if not self._metric:
             raise LayerglassError("CheckpointListener: no metric says which is best; give one, as in metric='val/loss'")
-        return next(iter(self._ranked(self.checkpoints())), None)
+        return next(iter(self._ranked(self._current())), None)
 
     def load(self, which: int | Literal["last", "best"], model: Any, **others: Any) -> Checkpoint:
         """Load a checkpoint, named by its number or as the last or best, as `Checkpoint.load` does."""
+        if which == "last" and self.folder is not None:
+            loaded = load_last([Branches(self.folder, self._run_folder)], self._warner)
+            if loaded is not None:
+                restore({"model": model, **others}, loaded.state, loaded.checkpoint.path)
+                return loaded.checkpoint
         numbered = {checkpoint.number: checkpoint for checkpoint in self.checkpoints()}
-        found = self.last() if which == "last" else self.best() if which == "best" else numbered.get(which)
+        found = None if which == "last" else self.best() if which == "best" else numbered.get(which)
         if found is None:
             raise LayerglassError(f"{self.folder}: no checkpoint is {which!r}; it has the numbers {list(numbered)}")
         found.load(model, **others)
@@ -94,26 +111,32 @@ class CheckpointListener(Listener):
 
     def settle_folder(self, run_folder: Path) -> Path:
         """It is inside the run's unless one was given."""
-        self.folder = self._given_folder or run_folder / CHECKPOINTS
+        self.folder, self._run_folder = self._given_folder or run_folder / CHECKPOINTS, run_folder
         return self.folder
 
-    def refuse_earlier(self, resumed: bool) -> None:
-        """`keep_last` would delete the checkpoints of an earlier run that were mixed with ours."""
-        if not resumed and not self._delete_existing and self.checkpoints():
+    def start_over(self, branches: Branches) -> list[Checkpoint]:
+        """For a run that does not resume: the earlier checkpoints to delete. Unless that was asked for, it refuses."""
+        earlier = branches.checkpoints()
+        if earlier and not self._delete_existing:
             raise LayerglassError(
                 f"{self.folder}: it holds checkpoints of an earlier run; "
                 "pass resume=True to go on from them, or delete_existing=True"
             )
+        if self._delete_existing:
+            branches.files = {number: saved for number, saved in branches.files.items() if saved not in earlier}
+            branches.forks = []
+        return earlier
 
     def on_start(self, training: Training) -> None:
         folder = self.settle_folder(training.run.folder)
-        self._saved, self._clock, self._due = list_checkpoints(folder), time.monotonic(), False
-        if self._delete_existing and not training.resumed:
-            if training.run.rank == 0:
-                self._delete(self._saved, math.inf)
-            self._saved = []
+        start = training._starts[folder]
+        self._saved, self._after = list(start.ancestors), start.branches.highest
+        self._clock, self._due = time.monotonic(), False
         self._best = min((self._score(saved.metrics) for saved in self._ranked(self._saved)), default=math.inf)
         if training.run.rank == 0:
+            if start.doomed:
+                self._delete(start.doomed, 0)
+                (folder / BRANCHES).unlink(missing_ok=True)
             remove_partial(folder)
 
     def on_step(self, training: Training) -> None:
@@ -143,17 +166,25 @@ class CheckpointListener(Listener):
         if self._keep_best and self._saved and not self._ranked(self._saved):
             self._warner.warn("metric", f"no checkpoint has the metric {self._metric!r}, so all are kept")
 
+    def _current(self) -> list[Checkpoint]:
+        branch = [] if self.folder is None else Branches(self.folder, self._run_folder).current()
+        return [saved for saved in reversed(branch) if isinstance(saved, Checkpoint)]
+
     def _save(self, training: Training, folder: Path) -> None:
+        # Another branch may reach the same step, and one step may be saved before and after its epoch ends.
+        ranks = f"checkpoint-step-{training.steps}-epoch-{training.epoch}-after-{self._after}"
         if training.run.rank:
-            write_state(rank_file(folder, training.steps, training.run.rank), training.position(), {})
+            write_state(rank_file(folder, ranks, training.run.rank), training.position(), {})
             return
         training.run.flush()  # The curves must reach as far as any checkpoint does.
-        number = max((checkpoint.number for checkpoint in self._saved), default=0) + 1
-        while (path := folder / f"checkpoint-{number:06d}.safetensors").exists():  # Not ours, or not readable.
+        training._record_forks()
+        number = max([self._after, *(checkpoint.number for checkpoint in self._saved)]) + 1
+        while (path := folder / file_name(number)).exists():  # Not ours, or another listener's.
             number += 1
         run, metrics = str(training.run.folder), dict(training.metrics)
-        saved = Checkpoint(path, number, training.steps, training.epoch, time.time(), metrics, run)
-        write_state(path, training.state(), {key: fact for key, fact in saved.to_dict().items() if key != "path"})
+        saved = Checkpoint(path, number, training.steps, training.epoch, time.time(), metrics, run, ranks)
+        facts = {key: fact for key, fact in saved.to_dict().items() if key != "path"}
+        write_state(path, training.state(), {**facts, "ranks": ranks})
         self._saved.append(saved)
         kept = self._kept()
         self._delete([checkpoint for checkpoint in self._saved if checkpoint not in kept], training.steps)
@@ -165,18 +196,22 @@ class CheckpointListener(Listener):
         periodic = [saved for saved in self._saved if self._keep_every and saved.number % self._keep_every == 0]
         return self._saved[-(self._keep_last or 1) :] + periodic + ranked[: self._keep_best or 0]
 
-    def _delete(self, doomed: list[Checkpoint], before_step: float) -> None:
+    def _delete(self, doomed: list[Checkpoint], before_step: int) -> None:
+        """With them go their ranks' files, and those that a rank saved at a step at which rank 0 did not."""
         self._saved = [checkpoint for checkpoint in self._saved if checkpoint not in doomed]
-        steps = {checkpoint.step for checkpoint in self._saved}
         for checkpoint in doomed:
             Path(str(checkpoint.path)).unlink(missing_ok=True)
-        for path in self.folder.glob("checkpoint-step-*") if self.folder else ():
-            if (
-                (named := _RANK_FILE.fullmatch(path.name))
-                and int(named[1]) < before_step
-                and int(named[1]) not in steps
-            ):
-                path.unlink(missing_ok=True)
+        stems = {checkpoint._ranks for checkpoint in doomed}
+        unused = {
+            path: named["stem"]
+            for path in (self.folder.glob("checkpoint-step-*") if self.folder else ())
+            if (named := _RANK_FILE.fullmatch(path.name))
+            and (named["stem"] in stems or (named["after"] == str(self._after) and int(named["step"]) < before_step))
+        }
+        for stem in set(unused.values()) - {checkpoint._ranks for checkpoint in self._saved}:
+            if all(checkpoint._ranks != stem for checkpoint in self.checkpoints()):
+                for path in (path for path in unused if unused[path] == stem):
+                    path.unlink(missing_ok=True)
 
     def _ranked(self, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
         """Best first. Of two that were saved at one step, the later stands for both."""

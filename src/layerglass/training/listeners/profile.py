@@ -55,13 +55,10 @@ class ProfileListener(Listener):
         self._finish(training)
 
     def _finish(self, training: Training) -> None:
-        from layerglass.training.profiles import PROFILE, TRACE, file_of
+        from layerglass.training import profiles
 
         window, self._window = self._window, None
         with training.untimed():
             if window is not None and (profile := window.close()) is not None:
                 self.profile = profile
-                path, trace = (file_of(training.run.folder, training.steps, self._rank, k) for k in (PROFILE, TRACE))
-                path.parent.mkdir(parents=True, exist_ok=True)
-                profile.save_trace(trace)
-                profile.save(path)
+                profiles.save(training.run, profile, training.steps)

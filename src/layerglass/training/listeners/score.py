@@ -45,11 +45,11 @@ class ScoreListener(Listener):
         self._print(training, f"epoch {training.epoch} done: {', '.join(parts)}")
 
     def on_end(self, training: Training) -> None:
-        from layerglass.training.log import RunLog
+        from layerglass.training.log import own_attempt
 
         training.run.flush()
         if training.run.rank == 0 and training.run.folder.is_dir():
-            for finding in RunLog(training.run.folder).findings():
+            for finding in own_attempt(training.run).findings():
                 self._print(training, str(finding))
 
     def _print(self, training: Training, line: str) -> None:

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from layerglass.training.measuring import sample_of
 from layerglass.training.pytorch.hooks import Hook, local
+from layerglass.training.pytorch.shards import is_part, labelled
 
 _FUNCTIONS = ("relu", "relu6", "tanh", "sigmoid")
 _REMEMBERED = 4
@@ -78,7 +79,8 @@ class Activations(TorchFunctionMode):
         output = output[0] if isinstance(output, tuple) and output else output
         is_layer = not module._modules and "Dropout" not in type(module).__name__
         if was_on and self._wants_samples and is_layer and torch.is_tensor(output) and output.is_floating_point():
-            self.samples.setdefault(f"activations/{path or 'output'}", sample_of(local(output)))
+            tag = f"activations/{path or 'output'}"
+            self.samples.setdefault(labelled(tag) if is_part(output) else tag, sample_of(local(output)))
 
     def _measure(self, function: str, result: Any) -> None:
         if not isinstance(result, torch.Tensor) or result.ndim < 2 or not result.numel():
@@ -89,7 +91,7 @@ class Activations(TorchFunctionMode):
         name = path if path and not module._modules and not module._parameters else f"{path}.{function}".lstrip(".")
         self._calls[name] = self._calls.get(name, 0) + 1
         name += f"_{self._calls[name] - 1}" * (self._calls[name] > 1)
-        values = local(result)
+        name, values = labelled(name) if is_part(result) else name, local(result)
         if function in ("tanh", "sigmoid"):
             centred = values if function == "tanh" else 2 * values - 1
             tag = f"saturated/{name}"

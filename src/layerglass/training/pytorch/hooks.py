@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,27 @@ class Hook:
         return Hook, ()
 
 
+class WithGradients(Hook):
+    """Before an optimizer's step, once the gradients are there. Lightning and LBFGS compute them in a closure."""
+
+    def __call__(self, optimizer: Any, args: Any, kwargs: Any) -> Any:  # type: ignore[override]
+        act = functools.partial(super().__call__, optimizer)
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not callable(closure) or torch.compiler.is_compiling():
+            return act()
+        due = [act]
+
+        def observed(*given: Any, **named: Any) -> Any:
+            loss = closure(*given, **named)
+            if due:
+                due.pop()()
+            return loss
+
+        return (
+            (args, {**kwargs, "closure": observed}) if "closure" in kwargs else ((args[0], observed, *args[2:]), kwargs)
+        )
+
+
 class Alone(TorchDispatchMode):
     """For a pass that only this rank runs. A collective in it would hang, or pair with another rank's real one."""
 
@@ -33,11 +55,6 @@ class Alone(TorchDispatchMode):
         if "c10d" in func.namespace:
             raise RuntimeError("the model talks to other ranks")
         return func(*args, **(kwargs or {}))
-
-
-def is_sharded(model: torch.nn.Module) -> bool:
-    is_wrapped = any(getattr(module, "_is_fsdp_managed_module", False) for module in model.modules())
-    return is_wrapped or any(hasattr(p, "to_local") or hasattr(p, "ds_id") for p in model.parameters())
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:

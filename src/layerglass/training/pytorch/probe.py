@@ -11,7 +11,8 @@ import torch
 from layerglass.training import measuring, tags
 from layerglass.training.measuring import OF_STEP, OF_UPDATES, Collected, sample_of
 from layerglass.training.pytorch.activations import Activations, Silences
-from layerglass.training.pytorch.hooks import Hook, is_overflowing, local
+from layerglass.training.pytorch.hooks import Hook, WithGradients, is_overflowing, local
+from layerglass.training.pytorch.shards import labelled, labelled_parameters
 
 if TYPE_CHECKING:
     from layerglass.training.loop import Training
@@ -33,8 +34,9 @@ class Probe:
         self._sizes: dict[str, float] = {}
         """The norm of each weight when it was last looked at."""
         self._idle = 0
-        hook = Hook(self._before_step, "measure gradients")
-        self._hooks = [optimizer.register_step_pre_hook(hook) for optimizer in self._optimizers]
+        self._has_shards = False
+        hooks = Hook(self._before_step, "measure updates"), WithGradients(self._measure_gradients, "measure gradients")
+        self._hooks = [optimizer.register_step_pre_hook(hook) for optimizer in self._optimizers for hook in hooks]
 
     def arm(self, training: Training, due: set[str]) -> None:
         self._due = due
@@ -66,7 +68,8 @@ class Probe:
                     samples[f"updates/{name}"] = sample_of(update)
         if "update_ratios" in self._due:
             scalars |= self._ratios(_numbers(sizes), _numbers(moves))
-        return scalars | measuring.gradient_norms(norms), samples, set()
+        total = labelled("gradient_norm") if self._has_shards else "gradient_norm"
+        return scalars | measuring.gradient_norms(norms, total), samples, set()
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -97,20 +100,23 @@ class Probe:
 
     def _trained(self) -> dict[str, torch.Tensor]:
         """Frozen parameters are left out, but not those that the optimizer was never given."""
-        named = self._model.named_parameters()
-        return {name: p for name, p in named if p.requires_grad and not torch.nn.parameter.is_lazy(p) and p.numel()}
+        named = {name: found for name, found in labelled_parameters(self._model).items() if found[0].requires_grad}
+        self._has_shards |= any(is_shard for _, is_shard in named.values())
+        return {name: p for name, (p, _) in named.items() if not torch.nn.parameter.is_lazy(p) and _is_held(p)}
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not self._due & OF_STEP or is_overflowing(optimizer):
             return
-        trained = self._trained()
         if not self._stepped and self._due & OF_UPDATES:
+            trained = self._trained()
             place = _room_for(list(trained.values()))
             self._before = {name: local(p).to(place or p.device, copy=True) for name, p in trained.items()}
         self._stepped = True
-        self._measure_gradients(optimizer, trained)
 
-    def _measure_gradients(self, optimizer: Any, trained: Mapping[str, torch.Tensor]) -> None:
+    def _measure_gradients(self, optimizer: Any) -> None:
+        if not self._due & OF_STEP or is_overflowing(optimizer):
+            return
+        trained = self._trained()
         own = {id(p) for group in optimizer.param_groups for p in group["params"]}
         gradients = {name: local(p.grad) for name, p in trained.items() if id(p) in own and p.grad is not None}
         scale = getattr(optimizer, "grad_scale", None)  # A fused optimizer unscales them itself.
@@ -123,6 +129,11 @@ class Probe:
                 self._norms[name] = norm / scale
         if "gradients" in self._due:
             self._samples |= {f"gradients/{name}": sample_of(x).float() / scale for name, x in gradients.items()}
+
+
+def _is_held(parameter: torch.Tensor) -> bool:
+    """A rank's shard of a small parameter may be empty."""
+    return bool((local(parameter) if hasattr(parameter, "to_local") else parameter).numel())
 
 
 def _norm(tensor: torch.Tensor, order: int) -> torch.Tensor:

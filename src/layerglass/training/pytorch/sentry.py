@@ -6,6 +6,7 @@ import collections
 import contextlib
 import functools
 import inspect
+import itertools
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,9 +21,11 @@ from layerglass.files import write_atomically
 from layerglass.inputs.nesting import leaves, rebuilt
 from layerglass.runners.torch.state import preserved
 from layerglass.training.holders import unwrapped
+from layerglass.training.masking import masked_text
 from layerglass.training.payloads import as_array
-from layerglass.training.pytorch.hooks import Alone, Hook, is_overflowing, is_sharded, local
+from layerglass.training.pytorch.hooks import Alone, Hook, WithGradients, is_overflowing, local
 from layerglass.training.pytorch.nonfinite import Origin, risky_operators, tensors_in, tracing
+from layerglass.training.pytorch.shards import is_sharded
 
 if TYPE_CHECKING:
     from layerglass.training.loop import Training
@@ -71,7 +74,9 @@ class Sentry:
                 if path != _LOSS:
                     self._hooks.enter_context(module.register_forward_hook(Hook(self._note_ends, "keep the batch")))
         for optimizer in training.optimizers:
-            self._hooks.enter_context(optimizer.register_step_pre_hook(Hook(self._before_step, "look for a NaN")))
+            self._hooks.enter_context(
+                optimizer.register_step_pre_hook(WithGradients(self._before_step, "look for a NaN"))
+            )
 
     def last_call(self) -> Call | None:
         """The model's own, or that of its largest part if the step called only parts."""
@@ -133,7 +138,7 @@ class Sentry:
         if not self._busy and torch.is_grad_enabled():
             self._ends = {tensor.grad_fn for tensor in tensors_in(output)}
 
-    def _before_step(self, optimizer: Any, *_: Any) -> None:
+    def _before_step(self, optimizer: Any) -> None:
         if self._done or is_overflowing(optimizer):
             return
         # A NaN flows back to the first layer, unless a ReLU stops it; one from the loss is in the last layer too.
@@ -154,7 +159,8 @@ class Sentry:
                 try:
                     origin = _replay(each, backward)
                 except Exception as error:  # The batch is still worth keeping.
-                    origin = Origin(None, None, f"the step cannot be run again ({one_line(error, 80)})")
+                    cause = one_line(Exception(masked_text(str(error))), 80)
+                    origin = Origin(None, None, f"the step cannot be run again ({cause})")
                 if origin is not None:
                     call = call if each.path == _LOSS else each
                     break
@@ -176,7 +182,9 @@ class Sentry:
     def _keep(self, call: Call) -> str:
         """The batch under the names that `forward` gives it, beside the weights that it met."""
         run = self._training.run
-        name = f"nonfinite/step-{self._training.coming_step}" + f"-rank{run.rank}" * bool(run.rank)
+        first = f"nonfinite/step-{self._training.coming_step}" + f"-rank{run.rank}" * bool(run.rank)
+        names = itertools.chain([first], (f"{first}.{number}" for number in itertools.count(2)))
+        name = next(name for name in names if not (run.folder / name).exists())  # An earlier attempt keeps its own.
         (run.folder / name).mkdir(parents=True, exist_ok=True)
         for file, tensors in (("batch", call.named()), ("weights", call.module.state_dict())):
             arrays = {key: as_array(tensor).copy(order="C") for key, tensor in leaves("", tensors)}
@@ -198,7 +206,8 @@ def _replay(call: Call, backward: bool) -> Origin | None:
         ends = [tensor for tensor in tensors_in(result) if tensor.requires_grad]
         if backward and ends and weights:
             seeds = [torch.ones_like(end) for end in ends]
-            result = _call_model(torch.autograd.grad, (ends, weights, seeds), {"allow_unused": True})
+            with torch.autograd.set_multithreading_enabled(False):  # A capture knows our operators by the call stack.
+                result = _call_model(torch.autograd.grad, (ends, weights, seeds), {"allow_unused": True})
         return tracer.origin_of(result)
 
 

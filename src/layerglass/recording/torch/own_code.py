@@ -1,0 +1,47 @@
+"""Tells the operators that `watch`, `Run` and `profile` run for themselves from those of the user's program."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType, FrameType
+
+_PACKAGE = Path(__file__).parents[2]
+_OBSERVERS = tuple(f"{_PACKAGE / name}{os.sep}" for name in ("training", "integrations", "profiling"))
+_PASS_THROUGH = (
+    "Training.batches",
+    "DataPosition.start",
+    "Activations.__torch_function__",
+    "WithGradients.__call__.<locals>.observed",
+)
+"""These only call the user's loader, operator or closure, which would run without them too."""
+
+
+class OwnCode:
+    """It reads the call stack, so that logging pays nothing when no capture is open."""
+
+    def __init__(self) -> None:
+        self._around = list(_observer_frames())  # A listener may open a capture of its own.
+
+    def is_running(self) -> bool:
+        return any(frame not in self._around for frame in _observer_frames())
+
+
+def _observer_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if _is_observer(frame.f_code.co_filename) and not _passes_through(frame.f_code):
+            yield frame
+        frame = frame.f_back
+
+
+@functools.cache
+def _is_observer(file: str) -> bool:
+    return file.startswith(_OBSERVERS)
+
+
+def _passes_through(code: CodeType) -> bool:
+    return code.co_qualname in _PASS_THROUGH
