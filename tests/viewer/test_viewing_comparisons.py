@@ -61,7 +61,7 @@ def test_the_chart_and_the_graph_follow_each_other(show, report, page):
 
 
 def test_a_culprit_shows_its_tensors_its_cause_and_the_proof(show, report, tmp_path):
-    report.save(path := tmp_path / "report.json")
+    report.save(path := tmp_path / "report.json", with_values=True)
     stored = json.loads(path.read_text())
     stored["culprits"][0] |= {"pattern": "Only negative elements differ.", "proof": {"output_error": 0.03}}
     stored["culprits"][0]["cause"] = {"kind": "attribute", "text": "The slope is 0.5.", "details": {}}

@@ -55,15 +55,23 @@ _EXAMPLES = examples(
 @click.option("--scheduler", metavar="ADDRESS", help="Compare steps and ranks on this Dask cluster.")
 @click.option("--jobs", type=int, help="The number of local processes for steps and ranks.")
 @click.option("-o", "--output", type=PATH, help="Save the report here, as JSON, .html, .txt, .svg, .vis or .vis.db.")
+@click.option(
+    "--with-values",
+    is_flag=True,
+    help="Add histograms, heat maps, elements and all attributes to the report. They give away inputs and weights.",
+)
 @click.option("--view", is_flag=True, help="Open the comparison in a browser.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
-def command(golden: str, suspect: str | None, output: Path | None, as_json: bool, view: bool, **settings: Any) -> None:
+def command(
+    golden: str, suspect: str | None, output: Path | None, with_values: bool, as_json: bool, view: bool, **settings: Any
+) -> None:
     """Name the layer at which SUSPECT departs from GOLDEN.
 
     A model is an ONNX file, file.py:name or hf:NAME. With one argument, show a saved report again.
     The suspect, or both, may be a capture or an msprobe dump. A .vis or .vis.db file is given alone.
     Exit status: 0 for match and noise, 1 for diverged, 2 for inconclusive and errors.
     """
+    from layerglass.report.redaction import without_values
     from layerglass.report.result import Report
 
     if suspect is None and not is_recording(golden):
@@ -76,12 +84,12 @@ def command(golden: str, suspect: str | None, output: Path | None, as_json: bool
         report = _compare(golden, suspect, settings, for_viewer=view or output is not None)
     try:
         if output:
-            report.save(output)
+            report.save(output, with_values=with_values)
     finally:  # A report that cannot be saved is still shown.
         if as_json:
-            click.echo(to_json(report.to_dict()))
+            click.echo(to_json(report.to_dict(with_values=with_values)))
         else:
-            show(report)
+            show(report if with_values else without_values(report))
     if view:
         from layerglass.cli.view import show_until_stopped
 

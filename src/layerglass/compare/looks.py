@@ -15,6 +15,8 @@ from layerglass.files import strict
 
 _BINS = 48
 _ROWS, _COLUMNS = 48, 96
+_MOST_BLOCKS = 8
+_SMALLEST_BLOCK = 64
 _WORST = 8
 _FIRST = 12
 
@@ -64,6 +66,21 @@ def _histograms(arrays: list[Array]) -> dict[str, Any]:
     return {"low": low, "high": high, "histograms": [np.bincount(each, minlength=_BINS).tolist() for each in bins]}
 
 
+def _blocks(own: Array, golden: Array) -> dict[str, Any]:
+    """The relative error in a few large blocks, each to the nearest power of ten. No tensor can be read from that."""
+    grids = [array.reshape(-1, own.shape[-1] if own.ndim else 1) for array in (golden, own)]
+    rows, columns = grids[0].shape
+    counts = [min(rows, _MOST_BLOCKS), min(columns, _MOST_BLOCKS)]
+    while counts != [1, 1] and (rows // counts[0]) * (columns // counts[1]) < _SMALLEST_BLOCK:
+        counts[counts[1] > counts[0]] -= 1
+    if counts == [1, 1]:
+        return {}
+    blocks = [[np.array_split(band, counts[1], 1) for band in np.array_split(grid, counts[0])] for grid in grids]
+    errors = np.array([list(map(relative_error, *bands)) for bands in zip(*blocks, strict=True)])
+    cells = [[float(f"{n:.0e}") for n in row] for row in (10 ** np.rint(np.log10(errors))).tolist()]
+    return {"blocks": {"cells": cells, "rows": rows, "columns": columns}}
+
+
 def _differences(own: Array, golden: Array) -> dict[str, Any]:
     agree = (own == golden) | (np.isnan(own) & np.isnan(golden))
     apart = np.where(agree, 0, np.nan_to_num(np.abs(own - golden), nan=np.inf, posinf=np.inf))
@@ -77,6 +94,7 @@ def _differences(own: Array, golden: Array) -> dict[str, Any]:
         grid = np.maximum.reduceat(grid, range(0, grid.shape[axis], math.ceil(grid.shape[axis] / most)), axis)
     return {
         "error": relative_error(golden, own),
+        **_blocks(own, golden),
         "heat": {
             "cells": [[float(f"{n:.3g}") for n in row] for row in grid.tolist()],
             "rows": rows,

@@ -15,6 +15,7 @@ from layerglass.graph import ABSENT, Graph, Shape
 from layerglass.postmortem.examination import CULPRIT, VOUCHED, Examination
 from layerglass.postmortem.outcome import Task
 from layerglass.postmortem.overflow import overflow_level
+from layerglass.redaction import redacted_text
 from layerglass.report.result import Report
 
 
@@ -44,7 +45,10 @@ def _of_task(task: Task, report: Report) -> Marked:
     calls = [*found.calls, *(golden.walk() if golden else ())]
     overflows = {call: level for call in calls if (level := overflow_level(call))}
     advice = {f.call: f.explanation for f in found.walk.findings if f.call.name in upheld}
-    return Marked(task.place, found.suspect.root, golden, found.partners, indexes, overflows, advice)
+    if not report.holds_values:
+        advice = {call: redacted_text(sentence) for call, sentence in advice.items()}
+    root = found.suspect.root
+    return Marked(task.place, root, golden, found.partners, indexes, overflows, advice, report.holds_values)
 
 
 def _of_graph(report: Report, place: Place) -> Marked:

@@ -18,6 +18,7 @@ from layerglass.graph import Graph
 from layerglass.graph.stored import from_stored, to_stored
 from layerglass.limits import read_within
 from layerglass.report.exhibit import Exhibit
+from layerglass.report.redaction import without_values
 
 FORMAT = "layerglass-report"
 VERSION = 1
@@ -116,46 +117,56 @@ class Report(DisplayedWithGraph):
     """The inputs that were tried, if there were several. See docs/sweep.md."""
     advice: dict[str, Any] | None = None
     """The layers to keep in higher precision, if that was asked for. See docs/precision.md."""
+    holds_values: bool = field(default=True, compare=False)
+    """False once values of the inputs, weights and activations have been left out."""
     tasks: Sequence[Any] = field(default=(), repr=False, compare=False)
     """How to read the recordings again, for writing a `.vis` file."""
     exhibit: Exhibit | None = field(default=None, repr=False, compare=False)
     """What the viewer needs to show the golden too."""
 
-    def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
-        fields = dataclasses.asdict(dataclasses.replace(self, graph=Graph(), tasks=(), exhibit=None))
+    def to_dict(self, *, with_values: bool = False) -> dict[str, Any]:
+        """What `--json` prints. `with_values` adds values of your data, as in `save`."""
+        report = self if with_values else without_values(self)
+        fields = dataclasses.asdict(dataclasses.replace(report, graph=Graph(), tasks=(), exhibit=None))
         del fields["graph"], fields["tasks"], fields["exhibit"]
         return strict({"format": FORMAT, "version": VERSION, **fields})
 
     def __str__(self) -> str:
-        from layerglass.report.wording import report_lines
+        from layerglass.report.wording import report_text
 
-        return "\n".join("".join(text for text, _ in line) for line in report_lines(self))
+        return report_text(without_values(self))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """As JSON, unless the name ends in .html, .txt, a picture's suffix, or .vis or .vis.db for tb-graph-ascend."""
+    def save(self, path: str | os.PathLike[str], *, with_values: bool = False) -> None:
+        """As JSON, unless the name ends in .html, .txt, a picture's suffix, or .vis or .vis.db for tb-graph-ascend.
+
+        `with_values` adds histograms, heat maps and elements of tensors, and attributes that hold data. Your inputs
+        and weights can be recovered from those.
+        """
+        report = self if with_values else without_values(self)
         target = Path(path)
         name = target.name.lower()
         if name.endswith(".txt"):
-            write_atomically(target, f"{self}\n".encode())
+            from layerglass.report.wording import report_text
+
+            write_atomically(target, f"{report_text(report)}\n".encode())
         elif name.endswith((".html", ".htm")):
             from layerglass.server.standalone import standalone_page
 
-            write_atomically(target, standalone_page(self).encode())
+            write_atomically(target, standalone_page(report, with_values).encode())
         elif name.endswith(_PICTURE_SUFFIXES):
             from layerglass.drawing import render
 
-            render(self, target)
+            render(report, target)
         elif name.endswith(GRAPH_SUFFIXES):
             from layerglass.postmortem.export import export
 
-            export(self, target, self._stored())
+            export(report, target, report._stored())
         else:
-            write_atomically(target, self._stored().encode())
+            write_atomically(target, report._stored().encode())
 
     def _stored(self) -> str:
         exhibit = self.exhibit.to_stored() if self.exhibit else None
-        return to_json({**self.to_dict(), "graph": to_stored(self.graph), "exhibit": exhibit})
+        return to_json({**self.to_dict(with_values=True), "graph": to_stored(self.graph), "exhibit": exhibit})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Report:

@@ -45,6 +45,10 @@ def some(names: Sequence[str], shown: int = 1) -> str:
     return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if names[shown:] else "")
 
 
+def report_text(report: Report) -> str:
+    return "\n".join("".join(text for text, _ in line) for line in report_lines(report))
+
+
 def report_lines(report: Report, width: int = WIDTH) -> list[Line]:
     return [[(printable(text), style) for text, style in line] for line in _lines(report, width)]
 

@@ -7,12 +7,18 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import dataclasses
 import gzip
 import hashlib
 from pathlib import Path
 from typing import Any
 
 from layerglass.errors import LayerglassError
+from layerglass.formats.builtin import is_instance
+from layerglass.graph.stored import bare
+from layerglass.redaction import redacted_settings, redacted_statistics
+from layerglass.report.redaction import redacted_look, without_values
+from layerglass.report.result import Report
 from layerglass.server.catalog import Catalog
 from layerglass.server.graphs.document import Choice, Sheet
 from layerglass.server.graphs.library import Library
@@ -28,9 +34,13 @@ _MOST_DETAILS = 5_000
 _MOST_CULPRITS = 20
 
 
-def standalone_page(model: Any) -> str:
+def standalone_page(model: Any, with_values: bool = False) -> str:
     """`model` is whatever `view` takes. Of a folder, the first file is shown; of a recording, one step and rank."""
     check_built()
+    if isinstance(model, Report) or is_instance(model, "layerglass.profiling.result", "Profile"):
+        model = model if with_values else dataclasses.replace(model, graph=bare(model.graph))
+    if redacts := isinstance(model, Report) and not with_values:
+        model = without_values(model)
     catalog = Catalog(workspace_of((model,)))
     catalog.trusted = True
     listing = catalog.described()
@@ -40,7 +50,7 @@ def standalone_page(model: Any) -> str:
     with Library(catalog).using(listing["files"][0]["key"]) as document:
         while work := document.pending_work(Choice()):
             work()
-        answers = _answers(document.opening(Choice()))
+        answers = _answers(document.opening(Choice()), redacts)
     data = base64.b64encode(gzip.compress(encoded({"files/list": listing, **answers}), 6, mtime=0)).decode()
     script, style = (Path(STATIC, name).read_text(encoding="utf-8") for name in ("app.js", "app.css"))
     policy = f"default-src 'none'; script-src {_digest(script)}; style-src {_digest(style)}; img-src data: blob:"
@@ -53,7 +63,7 @@ def _digest(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
-def _answers(sheet: Sheet) -> dict[str, Any]:
+def _answers(sheet: Sheet, redacts: bool) -> dict[str, Any]:
     described = {key: value for key, value in sheet.described().items() if key not in ("editing", "folded")}
     answers: dict[str, Any] = {"graphs/sheet": {**described, "places": []}}
     statuses = sheet.trees[0].overlays.get("status", {})
@@ -74,7 +84,17 @@ def _answers(sheet: Sheet) -> dict[str, Any]:
             if entry in urgent and not details["look"]:
                 with contextlib.suppress(LayerglassError):  # Most recordings keep no tensors.
                     details["look"] = sheet.look(side, entry, "outputs", 0)
+            if redacts:
+                _redact(details)
     return answers
+
+
+def _redact(details: dict[str, Any]) -> None:
+    """What comes from a recording's files, and not from the report."""
+    details["attributes"] = [redacted_settings(side) for side in details["attributes"]]
+    details["look"] = details["look"] and redacted_look(details["look"])
+    for row in (row for rows in details["tensors"].values() for row in rows):
+        row["fields"] = [redacted_statistics(side) for side in row["fields"]]
 
 
 def _openings(tree: Tree, urgent: list[int]) -> list[tuple[int, ...]]:

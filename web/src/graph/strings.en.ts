@@ -159,6 +159,9 @@ export const en = {
   showValues: "Show values",
   resultAgainstGolden: "Its result against the golden's",
   histogram: "Histogram",
+  valuesLeftOut:
+    "Values of inputs, weights and activations were left out of this report. To see them, compare again with --view or --with-values.",
+  blockAxes: (rows: string, columns: string) => `Relative error, ${rows} rows × ${columns}`,
   heatMap: "Heat map of the difference",
   heatAxes: (rows: string, columns: string) => `|difference|, ${rows} rows × ${columns}`,
   worstElements: "Worst elements",

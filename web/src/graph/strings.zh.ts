@@ -157,6 +157,8 @@ export const zh: typeof en = {
   showValues: "查看数值",
   resultAgainstGolden: "与标杆侧结果的对比",
   histogram: "直方图",
+  valuesLeftOut: "此报告不含输入、权重和激活的数值。如需查看，请加上 --view 或 --with-values 重新比较。",
+  blockAxes: (rows, columns) => `相对误差，${rows} 行 × ${columns}`,
   heatMap: "差值热力图",
   heatAxes: (rows, columns) => `|差值|，${rows} 行 × ${columns}`,
   worstElements: "偏差最大的元素",

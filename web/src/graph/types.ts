@@ -47,6 +47,7 @@ export interface Culprit extends Step {
 }
 
 export interface Report {
+  holds_values: boolean;
   verdict: "match" | "noise" | "diverged" | "inconclusive";
   headline: string;
   output_error: Figure | null;
@@ -147,6 +148,12 @@ export interface TensorRow {
   kept: boolean;
 }
 
+export interface Grid {
+  cells: Figure[][];
+  rows: number;
+  columns: number;
+}
+
 export interface Look {
   statistics: Record<string, Figure>[];
   low?: number;
@@ -154,7 +161,11 @@ export interface Look {
   histograms?: number[][];
   first?: Figure[];
   error?: Figure;
-  heat?: { cells: Figure[][]; rows: number; columns: number };
+  heat?: Grid;
+  /** Relative errors, each a power of ten. */
+  blocks?: Grid;
+  /** All that could give the values away was left out. */
+  redacted?: boolean;
   worst?: { index: number[]; suspect: Figure; golden: Figure }[];
 }
 

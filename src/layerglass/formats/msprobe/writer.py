@@ -15,6 +15,7 @@ from layerglass.files import write_atomically
 from layerglass.formats.calls import MODULE, OPERATOR, Call, Place, Slot
 from layerglass.formats.msprobe.names import ROOT
 from layerglass.formats.msprobe.vis import REPORT_KEY
+from layerglass.redaction import FEWEST_FOR_STATISTICS, LEFT_OUT, is_setting, redacted_statistics
 
 CULPRIT, INHERITS, CONTAINS, AGREES = 1.0, 0.3, 0.7, 0.0
 """What we give as a node's `precision_index`, which the viewer turns into its colour."""
@@ -57,6 +58,8 @@ class Marked:
     indexes: Mapping[Call, float]
     overflows: Mapping[Call, str] = field(default_factory=dict)
     advice: Mapping[Call, str] = field(default_factory=dict)
+    with_values: bool = False
+    """Write the statistics of tiny tensors too, and arguments that may be data."""
 
 
 def write_json(path: Path, marked: Marked, report: str) -> None:
@@ -155,10 +158,11 @@ def _node(
 ) -> dict[str, Any]:
     name = paths[call][-1]
     other = partner if suspect else None
-    inputs = _slots(f"{name}.input", call.inputs, other.inputs if other else ())
+    inputs = _slots(f"{name}.input", call.inputs, other.inputs if other else (), marked.with_values)
     for key, value in (call.settings or {}).items():
-        inputs[f"{name}.input.{key}"] = {"type": type(value).__name__, "value": str(value)}
-    inputs.update(_slots(f"{name}.parameters", call.parameters, other.parameters if other else ()))
+        shown = str(value) if marked.with_values or is_setting(key, value) else LEFT_OUT
+        inputs[f"{name}.input.{key}"] = {"type": type(value).__name__, "value": shown}
+    inputs.update(_slots(f"{name}.parameters", call.parameters, other.parameters if other else (), marked.with_values))
     data = {"precision_index": marked.indexes.get(call), "overflow_level": marked.overflows.get(call)}
     return {
         "id": name,
@@ -166,7 +170,7 @@ def _node(
         "upnode": paths[call][-2] if paths[call][1:] else "None",
         "subnodes": [paths[child][-1] for child in call.children],
         "input_data": inputs,
-        "output_data": _slots(f"{name}.output", call.outputs, other.outputs if other else ()),
+        "output_data": _slots(f"{name}.output", call.outputs, other.outputs if other else (), marked.with_values),
         "matched_node_link": paths[partner] if partner else [],
         "stack_info": [*([marked.advice[call]] if call in marked.advice else []), *map(str, call.stack)],
         "suggestions": {},
@@ -174,7 +178,7 @@ def _node(
     }
 
 
-def _slots(prefix: str, slots: Iterable[Slot], golden: Iterable[Slot]) -> dict[str, dict[str, str]]:
+def _slots(prefix: str, slots: Iterable[Slot], golden: Iterable[Slot], with_values: bool) -> dict[str, dict[str, str]]:
     """msprobe writes every field as a string."""
     written = {}
     others = iter(golden)
@@ -190,6 +194,9 @@ def _slots(prefix: str, slots: Iterable[Slot], golden: Iterable[Slot]) -> dict[s
                 fields[column] = _text(theirs - own) if known else "N/A"
                 relative = abs((theirs - own) / own) if known and own else math.nan
                 fields[f"{name}RelativeErr"] = f"{100 * relative:.6g}%" if math.isfinite(relative) else "N/A"
+        if not with_values and slot.size < FEWEST_FOR_STATISTICS:
+            fields.pop("md5", None)  # Two that read the same would count as equal.
+            fields = redacted_statistics(fields)
         written[f"{prefix}.{slot.key}"] = fields
     return written
 

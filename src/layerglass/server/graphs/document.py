@@ -5,11 +5,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from layerglass.errors import LayerglassError
 
 if TYPE_CHECKING:
+    from layerglass.report.result import Report
     from layerglass.server.graphs.tree import Tensor, Tree
 
 
@@ -72,6 +74,13 @@ class Sheet:
         }
 
 
+def report_shown(report: Report) -> dict[str, Any]:
+    """With whatever values it still holds."""
+    from layerglass.report.wording import report_text
+
+    return {"report": report.to_dict(with_values=True), "text": report_text(report)}
+
+
 def _row(pair: list[Tensor | None]) -> dict[str, Any]:
     present = [tensor for tensor in pair if tensor]
     errors = dict(present[0].errors)
@@ -96,6 +105,10 @@ class Document(ABC):
     @property
     def has_unsaved_edits(self) -> bool:
         return False
+
+    def keep_unsaved(self) -> list[Path]:
+        """Writes the edits that were not saved to files of their own, and returns those."""
+        return []
 
     @abstractmethod
     def sheet(self, choice: Choice) -> Sheet: ...

@@ -109,7 +109,9 @@ def _overlays(found: Examination, report: Report, place: Place) -> dict[str, dic
     upheld |= {name for culprit in report.culprits if culprit.node in upheld for name in culprit.repeats}
     blamed = [finding for finding in walk.findings if finding.call.name in upheld]
     status = {call.name: min(STATUSES[word], NOT_COMPARED) for call, word in found.status.items()}
-    marks: dict[str, dict[str, float]] = {"status": {**status, **{f.call.name: CULPRIT for f in blamed}}}
+    # A file that `diff -o` wrote may lack the statistics by which its own report found a culprit.
+    named = {f.call.name for f in blamed} | {call.name for call in found.unprovable}
+    marks: dict[str, dict[str, float]] = {"status": {**status, **dict.fromkeys(named, CULPRIT)}}
     if found.golden:
         clear = [call for call in walk.errors if not call.children and status[call.name] < NOT_COMPARED]
         marks["error"] = {c.name: walk.added.get(c, 0.0) for c in clear} | {f.call.name: f.error for f in blamed}

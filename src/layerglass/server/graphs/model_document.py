@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from layerglass.errors import LayerglassError
 from layerglass.graph import Graph
 from layerglass.graph.scopes import find_scopes
-from layerglass.server.graphs.document import Choice, Document, Sheet
+from layerglass.server.graphs.document import Choice, Document, Sheet, report_shown
 from layerglass.server.graphs.models import ModelTree
 from layerglass.server.graphs.tree import ROOT, Tree
 
@@ -34,7 +34,7 @@ class ModelDocument(Document):
         about: dict[str, Any] = {"facts": list(facts.items()), "folded": tree.folded, "operators": len(graph.nodes)}
         if not report:
             return Sheet([tree], {**about, "ends": tree.ends_described()})
-        sheet = Sheet([tree], {**about, "facts": [], "report": report.to_dict(), "text": str(report)})
+        sheet = Sheet([tree], {**about, "facts": [], **report_shown(report)})
         if "accumulated" not in tree.overlays and "error" in tree.overlays:
             tree.overlays["estimated"] = _estimated(tree)
         if exhibit := report.exhibit:

@@ -12,7 +12,7 @@ from layerglass.errors import LayerglassError
 from layerglass.formats.calls import Place, Recording
 from layerglass.graph import Graph
 from layerglass.server.graphs.calls import RecordedTree, SequenceTree
-from layerglass.server.graphs.document import Choice, Document, Sheet
+from layerglass.server.graphs.document import Choice, Document, Sheet, report_shown
 from layerglass.server.graphs.judging import Case, Judgement, chosen_place
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ class PlacedDocument(Document):
             return
         if len(sheet.trees) == 1 and not judgement.report.culprits:  # With no golden, only NaN and Inf can be found.
             return
-        sheet.about |= {"report": judgement.report.to_dict(), "text": str(judgement.report)}
+        sheet.about |= report_shown(judgement.report)
         tree = sheet.trees[0]
         entries = {name: entry for entry, name in enumerate(tree.names)}
         for name, overlay in judgement.overlays.items():

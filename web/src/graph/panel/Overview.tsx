@@ -103,6 +103,7 @@ function Findings({ view, report }: { view: View; report: Report }) {
       )}
       <Sentences title={t().notCompared} lines={report.not_compared} />
       <Sentences title={t().notes} lines={report.notes} />
+      {!report.holds_values && <p class="muted">{t().valuesLeftOut}</p>}
       <Section title={t().asText} closed={!report.advice && !report.optimizer && !report.sweep}>
         <pre class="stack">{view.sheet.text}</pre>
       </Section>

@@ -2,13 +2,14 @@ import { useLayoutEffect, useRef } from "preact/hooks";
 import { count, percent, short, toNumber } from "../numbers";
 import { palette } from "../palette";
 import { t } from "../strings";
-import type { Figure, Look } from "../types";
+import type { Figure, Grid, Look } from "../types";
 
 const [WIDTH, HEIGHT] = [300, 56];
+const DECADES = 4;
 const COLOURS = ["var(--series-2)", "var(--series-1)"];
 
 export function TensorLook({ look }: { look: Look }) {
-  const { statistics, histograms, heat, worst, first } = look;
+  const { statistics, histograms, heat, worst, first, blocks, redacted } = look;
   const paired = statistics.length > 1;
   const words = t().statistics;
   const names = (Object.keys(words) as (keyof typeof words)[]).filter((name) =>
@@ -41,6 +42,7 @@ export function TensorLook({ look }: { look: Look }) {
         </figure>
       )}
       {heat && <HeatMap heat={heat} />}
+      {redacted && blocks && <HeatMap heat={blocks} relative />}
       {!!worst?.length && (
         <table class="numbers worst">
           <thead>
@@ -76,6 +78,7 @@ export function TensorLook({ look }: { look: Look }) {
       {!!first?.length && (
         <p class="mono muted">{`[${first.map((value) => short(value)).join(", ")}${Number(statistics[0].elements) > first.length ? ", …" : ""}]`}</p>
       )}
+      {redacted && <p class="muted">{t().valuesLeftOut}</p>}
     </div>
   );
 }
@@ -101,17 +104,19 @@ function Histograms({ counts }: { counts: number[][] }) {
   );
 }
 
-function HeatMap({ heat }: { heat: NonNullable<Look["heat"]> }) {
+function HeatMap({ heat, relative }: { heat: Grid; relative?: boolean }) {
   const canvas = useRef<HTMLCanvasElement>(null);
   const cells = heat.cells.map((row) => row.map(toNumber));
   const largest = Math.max(...cells.flat().filter(Number.isFinite), 0);
   const { warm } = palette();
+  const shade = (cell: number) =>
+    relative ? Math.max(1 + Math.log10(cell / (largest || 1)) / DECADES, 0) : cell / (largest || 1);
   useLayoutEffect(() => {
     const context = canvas.current?.getContext("2d");
     if (!context) return;
     cells.forEach((row, y) => {
       row.forEach((cell, x) => {
-        const at = Math.min((cell / (largest || 1)) * (warm.length - 1), warm.length - 1.001);
+        const at = Math.min(shade(cell) * (warm.length - 1), warm.length - 1.001);
         const blend = `color-mix(in srgb, ${warm[Math.floor(at)]}, ${warm[Math.ceil(at)]} ${100 * (at % 1)}%)`;
         context.fillStyle = Number.isFinite(cell) ? blend : "#7a1f5c";
         context.fillRect(x, y, 1, 1);
@@ -129,9 +134,10 @@ function HeatMap({ heat }: { heat: NonNullable<Look["heat"]> }) {
         aria-label={t().heatMap}
       />
       <figcaption>
-        <span>{t().heatAxes(count(heat.rows), count(heat.columns))}</span>
+        <span>{(relative ? t().blockAxes : t().heatAxes)(count(heat.rows), count(heat.columns))}</span>
         <span>
-          0 <i class="ramp" style={{ background: `linear-gradient(90deg, ${warm.join()})` }} /> {short(largest, 3)}
+          0 <i class="ramp" style={{ background: `linear-gradient(90deg, ${warm.join()})` }} />{" "}
+          {relative ? `~${percent(largest)}` : short(largest, 3)}
         </span>
       </figcaption>
     </figure>

@@ -1,0 +1,94 @@
+"""A report without the values of the user's inputs, weights and activations. People attach reports to bug reports."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from layerglass.redaction import LEFT_OUT, redacted_message, redacted_settings, redacted_text, rough
+
+if TYPE_CHECKING:
+    from layerglass.graph import Graph
+    from layerglass.report.exhibit import Exhibit
+    from layerglass.report.result import Cause, Culprit, Report
+
+_MOST_NUMBERS = 8
+_SETTINGS_CLAUSE = re.compile(r" has (?:the default \w+|\w+=).* where the (golden|written graph) has .*\.", re.DOTALL)
+_CRASH = "The suspect stops here"
+
+
+def without_values(report: Report) -> Report:
+    if not report.holds_values:
+        return report
+    sweep = report.sweep and {
+        **report.sweep,
+        "trials": [{**t, "reason": t["reason"] and redacted_message(t["reason"])} for t in report.sweep["trials"]],
+    }
+    return replace(
+        report,
+        holds_values=False,
+        culprits=[_culprit(culprit) for culprit in report.culprits],
+        notes=[redacted_message(note) for note in report.notes],
+        sweep=sweep,
+        graph=_graph(report.graph),
+        exhibit=report.exhibit and _exhibit(report.exhibit),
+    )
+
+
+def redacted_look(look: dict[str, Any]) -> dict[str, Any]:
+    """Of what `compare.looks.inspect` gives, the counts and the errors."""
+    counts = [{key: side[key] for key in ("elements", "nonFinite")} for side in look["statistics"]]
+    return {"statistics": counts, **{key: look[key] for key in ("error", "blocks") if key in look}, "redacted": True}
+
+
+def _exhibit(exhibit: Exhibit) -> Exhibit:
+    looks = {step: redacted_look(look) for step, look in exhibit.looks.items()}
+    return replace(exhibit, golden=_graph(exhibit.golden), looks=looks)
+
+
+def _graph(graph: Graph) -> Graph:
+    if "attributes" not in graph.overlays:
+        return graph
+    attributes = {step: redacted_settings(settings) for step, settings in graph.overlays["attributes"].items()}
+    return replace(graph, overlays={**graph.overlays, "attributes": attributes})
+
+
+def _culprit(culprit: Culprit) -> Culprit:
+    cause = culprit.cause and _cause(culprit.cause)
+    explanation = culprit.explanation
+    if cause and culprit.cause:
+        explanation = explanation.replace(culprit.cause.text, cause.text)
+    elif _CRASH in explanation:
+        explanation = redacted_message(explanation)
+    return replace(culprit, cause=cause, explanation=redacted_text(explanation))
+
+
+def _cause(cause: Cause) -> Cause:
+    text, details = redacted_text(cause.text), dict(cause.details)
+    hidden: dict[str, None] = {}
+    for key, detail in cause.details.items():
+        if key in ("golden", "suspect") and isinstance(detail, dict):
+            details[key] = redacted_settings(detail)
+            hidden |= dict.fromkeys(name for name, setting in details[key].items() if setting == LEFT_OUT)
+        elif key in ("range", "seen") and isinstance(detail, list):
+            # A bound that the sentence still gives is the suspect's setting. The others are elements of a tensor.
+            details[key] = [end if key == "range" and _is_bound(end, text) else rough(end) for end in detail]
+        elif key != "blocks" and _count(detail) > _MOST_NUMBERS:
+            details[key] = LEFT_OUT
+    if hidden:
+        names = " and ".join(details["suspect"])
+        text = _SETTINGS_CLAUSE.sub(lambda found: f" has other values for {names} than the {found[1]}.", text)
+    return replace(cause, text=text, details=details)
+
+
+def _is_bound(end: Any, text: str) -> bool:
+    given = re.findall(r"(?:below|above|covers|from|to) (-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)", text)
+    return isinstance(end, float) and any(abs(float(bound) - end) <= 0.005 * abs(end) for bound in given)
+
+
+def _count(detail: Any) -> int:
+    """How many numbers and texts are in it."""
+    if isinstance(detail, dict):
+        detail = list(detail.values())
+    return sum(map(_count, detail)) if isinstance(detail, list) else 1
