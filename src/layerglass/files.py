@@ -80,7 +80,7 @@ def _replace(path: Path, content: bytes, mode: int | None) -> bool:
 def remove_partial_files(folder: Path) -> None:
     """Remove what writers left that were killed. A live writer holds a lock on its file."""
     with contextlib.suppress(OSError):
-        for name in filter(_PARTIAL.fullmatch, os.listdir(folder)):
+        for name in filter(_PARTIAL.fullmatch, os.listdir(folder)):  # noqa: PTH208 (paths are slow to make)
             with contextlib.suppress(OSError):
                 if _is_abandoned(folder / name):
                     (folder / name).unlink()
@@ -89,7 +89,7 @@ def remove_partial_files(folder: Path) -> None:
 def _is_abandoned(partial: Path) -> bool:
     if sys.platform != "win32":
         try:
-            with open(os.open(partial, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            with os.fdopen(os.open(partial, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             return False

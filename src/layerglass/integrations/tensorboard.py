@@ -1,9 +1,11 @@
-"""The viewer as a tab of TensorBoard, whose own rules of access apply there."""
+"""The viewer as a tab of TensorBoard. There is no token: whoever can reach TensorBoard can use it."""
 
 from __future__ import annotations
 
+import atexit
 import functools
 import os
+import socket
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,12 +15,20 @@ _PAGE = "/page"
 _ENTRY = b'export function render() { location.replace(new URL("page/index", import.meta.url)); }'
 
 
+def _is_local(host: str) -> bool:
+    from layerglass.server.access import is_loopback
+
+    return is_loopback(host) or all(is_loopback(str(found[4][0])) for found in socket.getaddrinfo(host, None))
+
+
 class Plugin(TBPlugin):  # type: ignore[misc]
     plugin_name = "layerglass"
 
     def __init__(self, context: TBContext) -> None:
         named = (entry.split(":", 1)[-1] for entry in (getattr(context.flags, "logdir_spec", "") or "").split(","))
         self._folders = [os.path.expanduser(path) for path in (context.logdir, *named) if path]  # noqa: PTH111
+        self._host = getattr(context.flags, "host", None) or "localhost"
+        self._binds_all = getattr(context.flags, "bind_all", False)
 
     @functools.cached_property
     def _app(self) -> Any:
@@ -27,7 +37,12 @@ class Plugin(TBPlugin):  # type: ignore[misc]
         from layerglass.server.app import create_app
         from layerglass.server.workspace import Workspace
 
-        return create_app(Workspace(filter(os.path.exists, self._folders)), Access(token=None, proxied=True))
+        is_local = not self._binds_all and _is_local(self._host)
+        checks_host = is_local and os.environ.get("LAYERGLASS_BEHIND_PROXY") != "1"
+        access = Access(None, self._host, proxied=True, checks_host=checks_host)
+        app = create_app(Workspace(filter(os.path.exists, self._folders)), access)
+        atexit.register(app.extensions["library"].close)
+        return app
 
     def is_active(self) -> bool:
         from layerglass.server.runs import holds_runs

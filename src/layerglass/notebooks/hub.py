@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, cast, get_args
@@ -18,7 +19,9 @@ from layerglass.server.replies import body_of, reply
 
 def serve(folder: Path, access: Access, port: int = 0) -> int:
     """On this machine alone, until the process ends. Returns the port."""
-    return Listener(_with_viewers(Viewers(folder, access), access), access, port).port
+    viewers = Viewers(folder, access)
+    atexit.register(lambda: viewers.close(list(viewers.running)))
+    return Listener(_with_viewers(viewers, access), access, port).port
 
 
 def _with_viewers(viewers: Viewers, access: Access) -> Any:

@@ -72,6 +72,8 @@ class Viewers:
 
     def close(self, ids: list[Any]) -> None:
         with self._lock:
+            for key in [key for key in self.running if key in ids]:
+                self.running[key].app.extensions["library"].close()
             self.running = {key: viewer for key, viewer in self.running.items() if key not in ids}
         gc.collect()  # An app is full of cycles, and holds every curve that it has read.
 

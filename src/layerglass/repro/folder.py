@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import runpy
+import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -27,6 +28,7 @@ from layerglass.repro.script import script
 from layerglass.runners.execution import StepError
 
 _LEAST_TOLERANCE = 1e-6
+_PARTIAL = ".partial-"
 
 
 class ReproFolder:
@@ -35,8 +37,10 @@ class ReproFolder:
         self._path = path
         self._count = 0
         self._notes: list[str] = []
-        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        if path.exists() and (not path.is_dir() or set(path.iterdir()) - set(path.glob(f"{_PARTIAL}*"))):
             raise LayerglassError(f"{path}: it already holds something; give --repro a new or empty folder")
+        for left in path.glob(f"{_PARTIAL}*"):  # By a run that was killed.
+            shutil.rmtree(left, ignore_errors=True)
 
     def fill(self, diagnose: Callable[[Options], Report], options: Options, earlier: Report | None) -> Report:
         """`earlier` is a report on the same inputs, from a search that has let go of its replays."""
@@ -66,7 +70,7 @@ class ReproFolder:
         for extent in dict.fromkeys(filter(None, extents)):
             try:
                 self._path.mkdir(parents=True, exist_ok=True)
-                with tempfile.TemporaryDirectory(prefix=".partial-", dir=self._path) as scratch:
+                with tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=self._path) as scratch:
                     (partial := Path(scratch, "culprit")).mkdir()
                     _write(partial, replay.without(extent.released), extent.join, culprit)
                     _try(partial / "check.py")

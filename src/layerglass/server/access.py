@@ -15,15 +15,19 @@ LOOPBACK = "127.0.0.1"
 @dataclass(frozen=True)
 class Access:
     token: str | None
-    """None inside TensorBoard, whose own rules apply."""
+    """None inside TensorBoard, which has none."""
     host: str = LOOPBACK
     """The address that the server listens on."""
     proxied: bool = False
     """A server in front passes on the browser's Host, and has checked it."""
+    checks_host: bool = False
+    """Check the Host all the same. TensorBoard does not."""
 
     def refusal(self, environ: WSGIEnvironment) -> str | None:
         """Why the request gets no answer, if that is so."""
-        if not self.proxied and not self._is_our_name(environ.get("HTTP_HOST", "")):
+        if (self.checks_host or not self.proxied) and not self._is_our_name(environ.get("HTTP_HOST", "")):
+            if self.token is None:
+                return "this host name is not the server's; behind a proxy, set LAYERGLASS_BEHIND_PROXY=1"
             return "this host name is not the server's; use the link that layerglass printed"
         if not self.has_token(environ.get("HTTP_X_LAYERGLASS_TOKEN"), environ["QUERY_STRING"]):
             return "the token is missing or wrong; use the link that layerglass printed"

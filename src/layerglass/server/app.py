@@ -34,7 +34,7 @@ def create_api(library: Library) -> flask.Flask:
 
     @app.post("/api/preferences")
     def remember() -> flask.Response:
-        preferences.write(**body_of(key=str, value=object))
+        preferences.write(**body_of(key=str, value=object), was=flask.request.get_json().get("was"))
         return reply({})
 
     @app.get("/api/session")
@@ -65,5 +65,7 @@ def _failure(error: Exception) -> flask.Response:
         return reply({"error": f"there is not enough memory for that ({words}); close other files and programs"}, 503)
     if isinstance(error, LayerglassError):
         return reply({"error": str(error)}, 403 if isinstance(error, Outside) else 400)
+    if isinstance(error, OSError) and error.filename:  # It was deleted, moved or locked while it was open.
+        return reply({"error": f"{error.filename}: {error.strerror}; choose another file"}, 400)
     flask.current_app.logger.exception("a request failed")
     return reply({"error": f"layerglass failed ({type(error).__name__}: {one_line(error)}); please report it"}, 500)

@@ -38,6 +38,8 @@ class Catalog:
         self.trusted: bool | None = None
         """The user's answer on the files that fail the safety check."""
         self._files: dict[str, _File] = {}
+        self._gone: dict[str, _File] = {}
+        """Those that were listed once. A window may still show one."""
         self._complete = True
 
     def described(self) -> dict[str, Any]:
@@ -55,6 +57,9 @@ class Catalog:
     def path_of(self, key: str) -> Path:
         if key not in self._files:
             self._scan()
+        known = self._files.get(key) or self._gone.get(key)
+        if known and (cause := _absence(known.path)):
+            raise LayerglassError(f"{key}: {cause}; it was deleted or moved, so put it back or choose another file")
         if key not in self._files:
             raise Outside(f"{key}: it is not among the files that the viewer was given; choose one from the list")
         file = self._checked(self.workspace.confined(self._files[key].path))  # It may have become a link since.
@@ -87,6 +92,7 @@ class Catalog:
         for batch in self.workspace.uploaded():
             for path in list(filter(_is_model, batch)) or batch[:1]:  # Opening it will say what is wrong with it.
                 files[f"upload:{path.parent.name}/{path.name}"] = self._checked(path)
+        self._gone |= {key: file for key, file in self._files.items() if key not in files}
         self._files = files
 
     def _found_in(self, root: Path) -> Iterator[Path]:
@@ -112,6 +118,15 @@ class Catalog:
         if path.name.startswith(".") or (in_whole_folder and path.suffix in (".safetensors", ".pb", ".pbtxt")):
             return False
         return _is_model(path) if self.workspace.holds(path) else path.name.lower().endswith(known_suffixes())
+
+
+def _absence(path: Path) -> str | None:
+    """The system's words, if nothing is there. A link is not followed, since it may lead outside."""
+    try:
+        path.lstat()
+    except OSError as error:
+        return error.strerror if isinstance(error, FileNotFoundError | NotADirectoryError) else None
+    return None
 
 
 def _is_model(path: Path) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import shutil
 
 import flask
@@ -36,6 +37,9 @@ def upload() -> flask.Response:
         with target.open("xb") as file:
             shutil.copyfileobj(flask.request.stream, file, 2**20)
     except OSError as error:
+        if not isinstance(error, FileExistsError):  # Half a file would be listed.
+            with contextlib.suppress(OSError):
+                target.unlink()
         raise LayerglassError(f"{target.name}: cannot keep a copy ({error.strerror}); give its path instead") from error
     return plain_reply({})
 

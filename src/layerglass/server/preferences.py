@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import json
-import threading
 from pathlib import Path
 from typing import Any
 
 from layerglass.errors import LayerglassError
-from layerglass.files import write_atomically
+from layerglass.files import locked, write_atomically
 
 VERSION = 1
 _LARGEST = 100_000
-_lock = threading.Lock()
 
 
 def _path() -> Path:
@@ -34,15 +32,29 @@ def read() -> dict[str, Any]:
     return stored["settings"] if stored.get("version") == VERSION else {}
 
 
-def write(key: str, value: Any) -> None:
-    with _lock:
-        if _stored().get("version", VERSION) != VERSION:
-            raise LayerglassError(f"{_path()}: a newer layerglass wrote it; upgrade to change these settings")
-        content = json.dumps({"version": VERSION, "settings": {**read(), key: value}}, indent=1).encode()
-        if len(content) > _LARGEST:
-            raise LayerglassError("these settings are too large to keep")
-        try:
-            _path().parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise LayerglassError(f"{_path().parent}: {error.strerror}; settings last for this visit only") from error
-        write_atomically(_path(), content)
+def write(key: str, value: Any, was: Any = None) -> None:
+    """`was` is the value that the page began from. Of a mapping, only the entries that it changed are written."""
+    path = _path().resolve()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with locked(path):
+            stored = _stored()
+            if stored.get("version", VERSION) != VERSION:
+                raise LayerglassError(f"{path}: a newer layerglass wrote it; upgrade to change these settings")
+            settings = stored.get("settings", {})
+            settings[key] = _merged(settings.get(key), was, value)
+            content = json.dumps({"version": VERSION, "settings": settings}, indent=1).encode()
+            if len(content) > _LARGEST:
+                raise LayerglassError("these settings are too large to keep")
+            if not stored and path.exists():  # Perhaps a slip in an edit by hand.
+                path.replace(path.with_name(f"{path.name}.damaged"))
+            write_atomically(path, content)
+    except OSError as error:
+        raise LayerglassError(f"{path.parent}: {error.strerror}; settings last for this visit only") from error
+
+
+def _merged(stored: Any, was: Any, value: Any) -> Any:
+    if not all(isinstance(each, dict) for each in (stored, was, value)):
+        return value
+    kept = {name: entry for name, entry in stored.items() if name in value or name not in was}
+    return kept | {name: entry for name, entry in value.items() if entry != was.get(name)}

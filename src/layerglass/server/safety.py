@@ -20,6 +20,8 @@ def problems_of(file: Path) -> list[dict[str, str]]:
 def _codes(path: Path, is_file: bool) -> list[str]:
     try:
         state = path.stat()
+    except (FileNotFoundError, NotADirectoryError):  # Opening it says that it is gone.
+        return []
     except OSError:
         return ["unreadable"]
     user = os.geteuid() if hasattr(os, "geteuid") else 0  # Neither root nor Windows has a use for owners and modes.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import os
 import secrets
 import socket
@@ -40,10 +42,12 @@ class Viewer:
         proxied: bool = False,
     ) -> None:
         self.token = token or secrets.token_urlsafe(24)
-        self._workspace, self._library = workspace, Library(Catalog(workspace))
+        self._library = Library(Catalog(workspace))
+        self._cleanup = contextlib.ExitStack()
         access = Access(self.token, host, proxied)
         self._listener = Listener(Door(access, "app", _api_to_come(self._library)), access, port)
         self.port = self._listener.port
+        atexit.register(self._library.close)
         name = socket.gethostname() if host in (ALL_INTERFACES, "::") else f"[{host}]" if ":" in host else host
         self.url = f"http://{name}:{self.port}/?{urlencode({'token': self.token})}"
         if not is_loopback(host):
@@ -58,9 +62,9 @@ class Viewer:
     def open_browser(self) -> None:
         # With no display, Python would pick a text browser, which takes over the terminal.
         if sys.platform != "linux" or {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"} & os.environ.keys():
-            import webbrowser
+            from layerglass.server.browser import open_privately
 
-            threading.Thread(target=webbrowser.open, args=[self.url], daemon=True).start()
+            self._cleanup.callback(open_privately(self.url))
 
     def _has_read(self, seconds: float) -> bool:
         """Whether the one file that was named is read by then. It raises if the file is unreadable."""
@@ -76,11 +80,11 @@ class Viewer:
             self._listener.thread.join(1)  # Windows cannot interrupt a wait without a limit.
 
     def stop(self) -> None:
+        self._cleanup.close()
         if self._listener.thread.is_alive():
             self._listener.stop()
-            self._workspace.close()
-            for key in self._library.unsaved():
-                print(f"layerglass: warning: {key}: the latest matches were not saved", file=sys.stderr)
+            self._library.close()
+            atexit.unregister(self._library.close)
 
     def __enter__(self) -> Self:
         return self

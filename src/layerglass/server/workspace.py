@@ -68,13 +68,15 @@ class Workspace:
         name = re.sub(r"[\x00-\x1f:]", "_", name.replace("\\", "/").rpartition("/")[2])  # No folder, no FILE.py:NAME.
         if not re.fullmatch(r"[0-9a-z]{1,32}", batch) or not name.strip(". "):
             raise LayerglassError("an upload needs a batch and a file name")
+        if self._uploads and not Path(self._uploads.name).is_dir():  # The system clears old temporary files.
+            self._uploads = None
         self._uploads = self._uploads or tempfile.TemporaryDirectory(prefix="layerglass-", ignore_cleanup_errors=True)
         Path(self._uploads.name, batch).mkdir(exist_ok=True)
         return Path(self._uploads.name, batch, name)
 
     def uploaded(self) -> list[list[Path]]:
         """The files of each batch."""
-        batches = Path(self._uploads.name).iterdir() if self._uploads else ()
+        batches = Path(self._uploads.name).glob("*") if self._uploads else ()
         return [sorted(batch.iterdir()) for batch in sorted(batches)]
 
     def close(self) -> None:

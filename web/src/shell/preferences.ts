@@ -13,8 +13,8 @@ export function preference<T>(key: string, initial: T): Signal<T> {
   let sending: Promise<unknown> = Promise.resolve();
   value.subscribe((now) => {
     if (now === last) return;
+    const body = JSON.stringify({ key, value: now, was: last });
     last = now;
-    const body = JSON.stringify({ key, value: now });
     const request = { method: "POST", body, headers: { "Content-Type": "application/json" }, keepalive: true };
     // One at a time, so that the last change wins. If it cannot be kept, it still holds for this visit.
     sending = sending.then(() => fetch(apiUrl("preferences"), request)).catch(() => {});

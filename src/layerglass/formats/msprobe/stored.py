@@ -7,6 +7,7 @@ import json
 import re
 import sqlite3
 import stat
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -170,18 +171,22 @@ def _from_database(path: Path, place: Place) -> StoredGraph:
     return StoredGraph([sides[s] for s in _SIDES if s in sides], task or "summary", decoded(colours), decoded(tips))
 
 
-def write_changes(path: Path, graphs: dict[Place, StoredGraph]) -> None:
-    """Put the changed nodes into the file, all or none, and leave everything else in it as it is."""
+def write_changes(path: Path, graphs: dict[Place, StoredGraph], check: Callable[[], None] = lambda: None) -> None:
+    """Put the changed nodes into the file, all or none, and leave everything else in it as it is.
+
+    `check` runs at the last moment before the write, and may raise.
+    """
     if is_database(path):
+        check()
         _update_database(path, graphs)
     else:
         [graph] = graphs.values()
-        _update_json(path, graph)
+        _update_json(path, graph, check)
     for graph in graphs.values():
         graph.changed.clear()
 
 
-def _update_json(path: Path, graph: StoredGraph) -> None:
+def _update_json(path: Path, graph: StoredGraph, check: Callable[[], None]) -> None:
     document = json.loads(path.read_bytes())
     for side, name in graph.changed:
         node, written = graph.sides[side].node[name], document[_SIDES[side]]["node"][name]
@@ -192,7 +197,9 @@ def _update_json(path: Path, graph: StoredGraph) -> None:
             written.update({key: value for key, value in edited.items() if value is not None})
     for key, stored in zip(("npu_match_nodes", "bench_match_nodes"), graph.sides, strict=True):
         document[key] = {name: node.partner for name, node in stored.node.items() if node.partner}
-    write_atomically(path.resolve(), json.dumps(document).encode(), stat.S_IMODE(path.stat().st_mode))
+    content = json.dumps(document).encode()
+    check()
+    write_atomically(path.resolve(), content, stat.S_IMODE(path.stat().st_mode))
 
 
 def _update_database(path: Path, graphs: dict[Place, StoredGraph]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -70,8 +71,17 @@ class Library:
             if not other.has_unsaved_edits:
                 self._open.pop(stale, None)
 
-    def unsaved(self) -> list[str]:
-        return [key for key, (_, document) in self._open.items() if document.has_unsaved_edits]
+    def close(self) -> None:
+        """Matches that were not saved go into a config beside their file, from which they can be applied."""
+        opened, self._open = self._open, {}
+        for key, (_, document) in opened.items():
+            if document.has_unsaved_edits:
+                try:
+                    kept = "".join(f"; they are kept in {path}" for path in document.keep_unsaved())
+                except (LayerglassError, OSError) as error:
+                    kept = f", and cannot be kept ({error})"
+                print(f"layerglass: warning: {key}: the latest matches were not saved{kept}", file=sys.stderr)
+        self._workspace.close()
 
     def _read(self, source: Path | Registered) -> Document:
         if isinstance(source, Registered):

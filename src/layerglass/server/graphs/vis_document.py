@@ -5,7 +5,6 @@ All windows share one list of edits. If another program changes the file, the ed
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from layerglass.errors import LayerglassError
-from layerglass.files import write_atomically
+from layerglass.files import locked, remove_partial_files, write_atomically
 from layerglass.formats.calls import Place
 from layerglass.formats.msprobe import matching, scoring
 from layerglass.formats.msprobe.matching import CONFIG_SUFFIX, Edit
@@ -25,6 +24,8 @@ from layerglass.server.graphs.recordings import PlacedDocument, Verdicts, pair_r
 from layerglass.server.graphs.tensor_folders import find_tensors
 from layerglass.server.graphs.vis_tree import VisTree
 from layerglass.server.workspace import Workspace
+
+_UNSAVED = ".unsaved"
 
 
 class VisDocument(PlacedDocument):
@@ -40,14 +41,16 @@ class VisDocument(PlacedDocument):
         self._edits: list[tuple[Place, Edit]] = []
         self._stamp = stamp_of(path)
         self._lost = 0
+        self._offered: dict[Path, tuple[int, ...]] = {}
+        """The configs that the user was asked whether to replace, as they were then."""
         self.revision = 0
 
     @property
     def has_unsaved_edits(self) -> bool:
         return bool(self._edits)
 
-    def refresh(self) -> None:
-        if (stamp := stamp_of(self.path)) != self._stamp:
+    def refresh(self, always: bool = False) -> None:
+        if (stamp := stamp_of(self.path)) != self._stamp or always:
             self._stamp, self.places = stamp, sorted(graph_parts(self.path, ()))
             self._graphs.clear()
             self._changed()
@@ -108,7 +111,7 @@ class VisDocument(PlacedDocument):
         latest = {edit.suspect: edit for _, edit in self._edits}  # The file itself has those that were saved.
         by_hand = Overrides({edit.suspect: edit.golden for edit in latest.values() if edit.joins})
         tasks = [Task(place, part, None, by_hand) for place, part in graph_parts(self.path, roots[::-1]).items()]
-        others = {place: graph_parts(file, ())[place] for place, (file, _) in self._series.items()}
+        others = {place: graph_parts(file, ())[place] for place, (file, _) in self._series.items() if file.exists()}
         return Case(self.path.name, sorted(tasks, key=lambda task: task.place), choice, self.verdicts.report, others)
 
     def note_partners(self, sheet: Sheet, partners: Mapping[str, str]) -> None:
@@ -157,18 +160,14 @@ class VisDocument(PlacedDocument):
         return {"done": done, "skipped": skipped}
 
     def save(self) -> dict[str, int]:
-        import filelock
-        import platformdirs
-
         if not os.access(self.path, os.W_OK):
             raise LayerglassError(f"{self.path}: it is read-only; make it writable, or export the matches")
-        # Other viewers on this machine take the same lock, and each reads the file again while it holds it.
-        name = hashlib.sha256(os.fsencode(self.path.resolve())).hexdigest()[:32]
-        with filelock.FileLock(platformdirs.user_cache_path("layerglass") / "locks" / name):
-            self.refresh()
+        with locked(real := self.path.resolve()):
+            remove_partial_files(real.parent)
+            self.refresh(always=True)  # On a shared folder, a stamp can be coarse or cached.
             graphs = {place: self._graph(place) for place in {place for place, _ in self._edits}}
             if self._edits:
-                write_changes(self.path, graphs)
+                write_changes(self.path, graphs, self._refuse_if_changed)
             self._stamp = stamp_of(self.path)
         counts = {"done": len(self._edits), "skipped": self._lost}
         self._edits, self._lost = [], 0
@@ -177,16 +176,35 @@ class VisDocument(PlacedDocument):
             sheet.about["revision"] = self.revision
         return counts
 
+    def keep_unsaved(self) -> list[Path]:
+        if self._workspace.is_upload(self.path):
+            return []
+        matches: dict[Path, dict[str, str]] = {}
+        for (place, suspect), edit in {(place, edit.suspect): edit for place, edit in self._edits}.items():
+            if edit.joins:
+                matches.setdefault(self._config_path(place, _UNSAVED), {})[suspect] = edit.golden
+        for target, pairs in matches.items():
+            with locked(target):
+                is_there = target.is_file() and not target.is_symlink()
+                earlier = matching.parse_config(target.read_bytes(), target.name) if is_there else {}
+                write_atomically(target, json.dumps(earlier | pairs, indent=4).encode(), 0o640)
+        return list(matches)
+
+    def _refuse_if_changed(self) -> None:
+        """Other programs, such as tb-graph-ascend, do not take our lock."""
+        if stamp_of(self.path) != self._stamp:
+            raise LayerglassError(f"{self.path}: another program changed it just now; your edits are kept, save again")
+
     def _configs(self) -> list[Path]:
         if not self._workspace.holds(self.path.parent):  # A file that was named alone brings only its own.
-            found = [self._config_path(place) for place in self.places]
+            found = [self._config_path(place, tag) for place in self.places for tag in ("", _UNSAVED)]
         else:
             found = sorted(file for file in self.path.parent.iterdir() if file.name.lower().endswith(CONFIG_SUFFIX))
         return [file for file in found if file.is_file() and (not file.is_symlink() or self._workspace.holds(file))]
 
-    def _config_path(self, place: Place) -> Path:
+    def _config_path(self, place: Place, tag: str = "") -> Path:
         stem = self.path.name[: self.path.name.lower().rindex(".vis")]
-        return self.path.with_name(stem + f"_{place.step}_{place.rank}" * is_database(self.path) + CONFIG_SUFFIX)
+        return self.path.with_name(stem + f"_{place.step}_{place.rank}" * is_database(self.path) + tag + CONFIG_SUFFIX)
 
     def read_config(self, name: str) -> dict[str, str]:
         file = next((file for file in self._configs() if file.name == name), None)
@@ -195,15 +213,19 @@ class VisDocument(PlacedDocument):
         return matching.parse_config(file.read_bytes(), name)
 
     def export_config(self, choice: Choice, overwrite: bool) -> dict[str, Any]:
-        """A config with other pairs in it is replaced only if that is asked for."""
+        """A config is replaced only if that is asked for, and if it has not changed since the question."""
         place, graph = self.editable(choice)
         pairs, target = matching.manual_pairs(graph), self._config_path(place)
         if not pairs:
             raise LayerglassError("no nodes are matched by hand, so there is nothing to export")
         content = json.dumps(pairs, indent=4)
-        written = overwrite or not os.path.lexists(target)
-        if written:
-            write_atomically(target, content.encode(), 0o640)
+        with locked(target):
+            stamp = _stamp(target.lstat()) if os.path.lexists(target) else None
+            written = stamp is None or (overwrite and self._offered.pop(target, stamp) == stamp)
+            if written:
+                write_atomically(target, content.encode(), 0o640)
+            elif stamp:
+                self._offered[target] = stamp
         return {"name": target.name, "written": written, "content": content}
 
 
@@ -211,4 +233,8 @@ def stamp_of(path: Path) -> list[tuple[int, ...]]:
     """Changes whenever the file does."""
     files = [path, *[path.with_name(f"{path.name}-wal")] * is_database(path)]
     states = [file.stat() for file in files if file.exists()]
-    return [(state.st_mtime_ns, state.st_size, state.st_ino) for state in states if state.st_size]
+    return [_stamp(state) for state in states if state.st_size]
+
+
+def _stamp(state: os.stat_result) -> tuple[int, ...]:
+    return state.st_mtime_ns, state.st_size, state.st_ino
