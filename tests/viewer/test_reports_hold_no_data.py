@@ -1,6 +1,7 @@
 """Nothing of the user's inputs, weights or activations can be read from a report, unless that was asked for."""
 
 import base64
+import dataclasses
 import gzip
 import html
 import json
@@ -154,6 +155,19 @@ def test_the_picture_shows_where_the_error_is():
     suspect = (golden := np.ones((64, 64), "f")).copy()
     suspect[56:, :8] = 2
     assert np.argwhere(inspect(suspect, golden)["blocks"]["cells"]).tolist() == [[7, 0]]
+
+
+def test_the_places_that_an_input_picks_are_not_listed(tmp_path):
+    def side(name, reduction):
+        node = helper.make_node("ScatterElements", ["table", "ids", "rows"], ["y"], reduction=reduction)
+        nodes = [helper.make_node("Cast", ["x"], ["ids"], to=7), helper.make_node("Sin", ["x"], ["rows"]), node]
+        return model(tmp_path / name, nodes, x, table=np.full((500, 4), 0.5, "f"))
+
+    x = np.repeat(np.float32([[137], [402]]), 4, 1)
+    report = layerglass.diff(side("golden.onnx", "add"), side("suspect.onnx", "mul"), {"x": x})
+    pattern = "The error is confined to 2 of 500 channels or positions (137, 402), along axis 0 of [500, 4]."
+    report.culprits[0] = dataclasses.replace(report.culprits[0], cause=None, pattern=pattern)
+    assert report.to_dict()["culprits"][0]["pattern"] == pattern.replace(" (137, 402)", "")
 
 
 def test_only_settings_count_as_settings():

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 
 _MOST_NUMBERS = 8
 _SETTINGS_CLAUSE = re.compile(r" has (?:the default \w+|\w+=).* where the (golden|written graph) has .*\.", re.DOTALL)
+_BY_INDEX = re.compile(r"embedding.*backward|scatter|index_(put|add)|one_?hot", re.IGNORECASE)
+"""These write where an input says, so the places of their errors are the user's tokens or labels."""
+_POSITIONS = re.compile(r"(?<=positions) \(.*?\)")
 _CRASH = "The suspect stops here"
 
 
@@ -61,7 +64,10 @@ def _culprit(culprit: Culprit) -> Culprit:
         explanation = explanation.replace(culprit.cause.text, cause.text)
     elif _CRASH in explanation:
         explanation = redacted_message(explanation)
-    return replace(culprit, cause=cause, explanation=redacted_text(explanation))
+    pattern = culprit.pattern
+    if pattern and _BY_INDEX.search(culprit.operator):
+        pattern = _POSITIONS.sub("", pattern)
+    return replace(culprit, cause=cause, explanation=redacted_text(explanation), pattern=pattern)
 
 
 def _cause(cause: Cause) -> Cause:
