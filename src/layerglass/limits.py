@@ -18,6 +18,8 @@ LARGEST_UNPACKED = 2**30
 """The graph in a `.pt2` archive."""
 LARGEST_PICKLE = 2**20
 """The description of the one tensor in a dump's `.pt` file."""
+MOST_EXPANDED_NODES = 50_000_000
+"""Of a model with every call of a function replaced by its body."""
 MOST_AXES = 64
 """NumPy's own limit."""
 MOST_ELEMENTS = 2**63 - 1

@@ -139,3 +139,22 @@ def chains(length):
 def test_a_chain_longer_than_the_recursion_limit_is_no_nesting(summarized):
     for name, content in chains(3000).items():
         assert summarized(name, content).ops == {"Relu": 3000}
+
+
+CUT = {name: TEXTS[name] for name in ("m.prototxt", "m.pbtxt", "m.relay", "m.textproto")} | {
+    "expression.relay": '#[version = "0.0.5"]\nfree_var %x;\nfree_var %y;\n%0 = fn (%z) { abs(%z) };\n%0(add(%x, %y))',
+    "calls.relay": '#[version = "0.0.5"]\ndef @main(%x) { @later(%x) }\ndef @later(%x) { abs(%x) }',
+}
+
+
+@pytest.mark.parametrize("name", CUT)
+def test_text_that_is_cut_anywhere_is_refused_unless_it_ends_with_a_whole_node_or_definition(saved, name):
+    text = CUT[name].rstrip()
+    for end in range(1, len(text)):
+        try:
+            graph = layerglass.open_graph(saved(name, text[:end]))
+        except LayerglassError:
+            continue
+        assert graph.nodes
+        assert text[:end].rstrip().endswith("}")
+        assert not name.endswith(".relay") or "may be cut off" in graph.metadata["missing"]

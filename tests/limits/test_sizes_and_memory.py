@@ -9,10 +9,12 @@ import onnx
 import pyarrow as pa
 import pytest
 import torch
+from click.testing import CliRunner
 from onnx.helper import make_graph, make_model, make_node, make_opsetid, make_tensor_value_info
 
 import layerglass
 from layerglass import LayerglassError, limits
+from layerglass.cli import main
 from layerglass.formats.msprobe.tensors import read_tensor
 from layerglass.postmortem.mapping import read_overrides
 from layerglass.runners.onnx import model as onnx_runner
@@ -183,3 +185,30 @@ def test_names_survive_a_pipe_with_a_code_page(tmp_path):
     assert b"Relu" in subprocess.check_output([*command, "render", model], env=environment)
     printed = subprocess.check_output([*command, "summary", model, "--json"], env=environment)
     assert json.loads(printed)["outputs"][0]["name"] == "输出"
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "summary M",
+        "diff M M",
+        "diff M M --sweep",
+        "diff M M --advise",
+        "capture M -o OUT",
+        "profile M",
+        "analyze M -o OUT --target cpu",
+    ],
+)
+def test_no_command_expands_functions_past_the_limit(tmp_path, monkeypatch, words):
+    monkeypatch.setattr("layerglass.formats.assembly.MOST_EXPANDED_NODES", 100)
+    opsets = [make_opsetid("", 17), make_opsetid("f", 1)]
+    bodies = [[make_node(f"F{n + 1}", [a], [b], domain="f") for a, b in ("xm", "my")] for n in range(8)]
+    bodies.append([make_node("Relu", ["x"], ["y"])])
+    functions = [onnx.helper.make_function("f", f"F{n}", ["x"], ["y"], body, opsets) for n, body in enumerate(bodies)]
+    ends = ([make_tensor_value_info(name, 1, [2])] for name in "xy")
+    graph = make_graph([make_node("F0", ["x"], ["y"], domain="f")], "m", *ends)
+    onnx.save(make_model(graph, opset_imports=opsets, ir_version=9, functions=functions), tmp_path / "M")
+    monkeypatch.chdir(tmp_path)
+    result = CliRunner().invoke(main, words.split(), catch_exceptions=False)
+    assert result.exit_code == 2
+    assert "expand to over 100 nodes" in result.stderr

@@ -121,6 +121,8 @@ def test_a_users_table_reads_the_same_however_it_was_saved(run, text):
         ("op,dtypes\nRelu,flaot32\n", "line 2: 'flaot32' is no dtype"),
         ("op,dtypes\nRelu,float32,float16\n", "line 2: more cells than columns"),
         ("op,opsets\nRelu,11-Sep\n", "line 2: '11-Sep' is no opset"),
+        ("op\nConv.\n", "line 2: 'Conv.' is no operator's name"),
+        ("op,dtypes,subject,test,operand\nConv,int8\nCONV,,attr.group,max,1\n", "a rule is for CONV, but Conv is"),
         ("op,supported\nRelu,maybe\n", "line 2: supported is 'maybe'"),
         ("op,subject,test,operand\nRelu,attr.x,range,1\n", "line 2: the test range takes 2"),
         ("# layerglass-operators 2\nop\nRelu\n", "upgrade layerglass"),
@@ -129,3 +131,18 @@ def test_a_users_table_reads_the_same_however_it_was_saved(run, text):
 def test_a_mistake_in_a_users_table_is_named(run, text, words):
     Path("chip.csv").write_text(text)
     assert words in run(single("Relu(x)"), "--target", "chip.csv").error
+
+
+@pytest.mark.parametrize(("encoding", "note"), [("gbk", "已支持"), ("cp1252", "vérifié"), ("shift_jis", "表示")])
+def test_text_in_excels_code_page_matters_only_in_a_column_that_is_read(run, encoding, note):
+    Path("chip.csv").write_bytes(f"{note},op,dtypes\r\n{note},Relu,float16\r\n".encode(encoding))
+    assert "listed for float16" in run(single("Relu(x)"), "--target", "chip.csv").column("details")[0]
+    Path("chip.csv").write_bytes(f"op,domain\r\nRelu,{note}\r\n".encode(encoding))
+    assert (
+        "line 2: the column domain holds text that is not UTF-8" in run(single("Relu(x)"), "--target", "chip.csv").error
+    )
+
+
+def test_a_table_in_utf_16_is_told_how_to_be_saved(run):
+    Path("chip.csv").write_bytes("op\r\nRelu\r\n".encode("utf-16"))
+    assert "save it as CSV UTF-8" in run(single("Relu(x)"), "--target", "chip.csv").error

@@ -8,11 +8,10 @@ from pathlib import Path
 
 from layerglass.errors import LayerglassError
 from layerglass.graph import ABSENT, Graph, Node, Value
+from layerglass.limits import MOST_EXPANDED_NODES
 
 DEEPEST = 64
 """Graphs nest at most this deep, so that whoever walks them can recurse."""
-
-_MOST_EXPANDED_NODES = 50_000_000
 
 
 def sort_nodes(graph: Graph, path: Path) -> None:
@@ -89,8 +88,13 @@ def link_calls(model: Graph, callees: Callable[[Node], Iterable[tuple[str, str]]
                     size, height = size + inner_size, max(height, inner_height + 1)
             extents[id(graph)] = size, height
         size, height = extents.get(id(graph), (0, 0))
-        if depth + height > DEEPEST or size > _MOST_EXPANDED_NODES:
-            raise LayerglassError(f"{path}: its functions are nested too deeply to show; inline them and export again")
+        if depth + height > DEEPEST:
+            raise LayerglassError(f"{path}: its functions are nested too deeply; inline them and export again")
+        if size > MOST_EXPANDED_NODES:
+            raise LayerglassError(
+                f"{path}: its functions are nested too deeply, and expand to over {MOST_EXPANDED_NODES:,} nodes; "
+                "export a smaller model"
+            )
         return size, height
 
     for graph in (model, *model.functions.values()):

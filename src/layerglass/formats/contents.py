@@ -52,10 +52,10 @@ def is_text(model: Any) -> bool:
     return bool(start) and not _CONTROL_BYTES.search(start)
 
 
-def read_text(path: Path, limit: int = LARGEST_DOCUMENT) -> str:
+def read_text(path: Path, limit: int = LARGEST_DOCUMENT, errors: str = "strict") -> str:
     gatekeeper.get()(path)
     try:
-        return io.TextIOWrapper(io.BytesIO(read_within(path, limit)), "utf-8-sig").read()
+        return io.TextIOWrapper(io.BytesIO(read_within(path, limit)), "utf-8-sig", errors).read()
     except OSError as error:
         raise LayerglassError(f"{path}: {error.strerror}; check the path") from error
     except UnicodeDecodeError as error:

@@ -29,8 +29,7 @@ def read(model: Any) -> Graph:
 def describe(file: OnnxFile, infer: Callable[[bytes, bool], bytes] | None = None, tolerant: bool = False) -> Graph:
     """Leaves the inferred types in `file.proto` too."""
     metadata = _metadata(file.proto)
-    if file.proto.functions:  # Inference expands every call, so absurd nesting has to be refused before it starts.
-        _with_functions(file, tolerant)
+    check_functions(file, tolerant)
     untyped: list[Graph] = []
     # The nodes are read while another process infers their types.
     infer = infer or functools.partial(
@@ -54,6 +53,12 @@ def describe(file: OnnxFile, infer: Callable[[bytes, bool], bytes] | None = None
         find_scopes(part)
     graph.metadata = metadata
     return graph
+
+
+def check_functions(file: OnnxFile, tolerant: bool = False) -> None:
+    """Inference, inlining and ONNX Runtime expand every call, so absurd nesting is refused before they start."""
+    if file.proto.functions:
+        _with_functions(file, tolerant)
 
 
 def _with_functions(file: OnnxFile, tolerant: bool) -> Graph:

@@ -13,6 +13,7 @@ from layerglass.formats.relay.scanner import NAME, Scanner
 _SUFFIX = r"(?:[^\s:,(){}\[\];=/]++|/(?![*/])|::|:(?=\d))++"
 _LOCAL = re.compile(f"%{_SUFFIX}")
 _GLOBAL = re.compile(f"@{_SUFFIX}")
+_NAMED_VARIABLE = re.compile(r"%(?!\d+$)")
 _BINDING = re.compile(rf"(%{_SUFFIX})\s*+=(?!=)")
 _HEADER = re.compile(r'#\[version\s*=\s*"[^"\n]*"\s*\]|v\d+\.\d+\.\d+')
 _DEFINITION = re.compile(r"(def|(?:extern\s+)?type)\s")
@@ -48,6 +49,7 @@ class _Parser:
                     raise scanner.error(f"@{name} is defined twice")
                 if scanner.take("="):  # An external function, which has no body to show.
                     scanner.need(_META, "meta[...]")
+                    module.external.add(name)
                 else:
                     module.functions[name] = self._function()
             else:
@@ -59,6 +61,9 @@ class _Parser:
     def _lone_expression(self) -> syntax.Function:
         """What printing a function or an expression gives, as opposed to a module."""
         block = self._block()
+        # It has no closing brace, but the printer ends none with an operator's name, a keyword or a temporary.
+        if isinstance(block.result, syntax.Name) and not _NAMED_VARIABLE.match(block.result.text):
+            raise self._scanner.error(f"it ends with the bare name {block.result.text[:16]!r}")
         if isinstance(block.result, syntax.Function) and not block.bindings:
             return block.result
         return syntax.Function([], block)

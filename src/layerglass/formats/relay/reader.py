@@ -44,6 +44,12 @@ def _read(text: str, source: Path | str) -> Graph:
     link_calls(graph, _callees, source)
     for part in all_graphs(graph):
         find_scopes(part)
+    # A module that is cut between two definitions is still valid, so these are the only signs of it.
+    called = {name for part in all_graphs(graph) for node in part.nodes for _, name in _callees(node)}
+    if missing := sorted(called - module.functions.keys() - module.external):
+        graph.metadata["missing"] = f"@{missing[0]} is called but not in the text, which may be cut off"
+    elif main != "main":
+        graph.metadata["missing"] = f"there is no @main, so @{main} is shown; the text may be cut off"
     return graph
 
 

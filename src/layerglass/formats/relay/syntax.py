@@ -84,3 +84,5 @@ class Module:
     functions: dict[str, Function] = field(default_factory=dict)
     constructors: set[str] = field(default_factory=set)
     metadata_at: int | None = None
+    external: set[str] = field(default_factory=set)
+    """The functions that are declared without a body."""

@@ -13,6 +13,7 @@ import onnxruntime as ort
 from layerglass.arrays import Array
 from layerglass.errors import LayerglassError, one_line
 from layerglass.formats.onnx.file import OnnxFile
+from layerglass.formats.onnx.model import check_functions
 from layerglass.formats.onnx.reader import read_graph
 from layerglass.limits import lack_of_memory
 from layerglass.runners.execution import Execution, StepError
@@ -129,6 +130,7 @@ def _as_step_error() -> Iterator[None]:
 def _inline_functions(file: OnnxFile) -> None:
     from onnx import inliner
 
+    check_functions(file)
     try:
         file.proto = inliner.inline_local_functions(file.proto)
     except Exception as error:

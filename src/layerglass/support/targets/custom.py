@@ -23,6 +23,8 @@ _TRUTH = dict.fromkeys(("", "1", "1.0", "true", "yes", "y"), True) | dict.fromke
     ("0", "0.0", "false", "no", "n"), False
 )
 _DTYPES = {*ELEMENT_TYPES, "float8", "float4"}
+_OPERATOR = re.compile(r"\w([ -~]*[\w)\]>])?", re.ASCII)
+_UNDECODED = "\N{REPLACEMENT CHARACTER}"
 _VERSION_LINE = re.compile(r'"?#\s*layerglass-operators\s+(\d{1,9})', re.IGNORECASE)
 
 
@@ -31,8 +33,12 @@ def read_table(path: Path) -> ListTarget:
     rules: list[Rule] = []
     for line, row in _rows(path):
         try:
+            if unread := [column for column in _COLUMNS if _UNDECODED in row[column]]:
+                raise ValueError(f"the column {unread[0]} holds text that is not UTF-8; save the table as CSV UTF-8")
             if not row["op"]:
                 raise ValueError("the op is empty")
+            if not _OPERATOR.fullmatch(row["op"]):
+                raise ValueError(f"{row['op']!r} is no operator's name, such as Conv")
             if row["subject"] or row["test"]:
                 rules.append(Rule(row["op"], row["subject"], row["test"].lower(), tuple(row["operand"].split())))
                 if not any(row[column] for column in ("opsets", "dtypes", "supported")):
@@ -40,6 +46,12 @@ def read_table(path: Path) -> ListTarget:
             entries.append(_entry(row))
         except ValueError as error:
             raise LayerglassError(f"{path}, line {line}: {one_line(error)}") from error
+    spellings = {entry.op.lower(): entry.op for entry in entries}
+    for op in sorted({rule.op for rule in rules} - {entry.op for entry in entries}):
+        if op.lower() in spellings:  # As an operator of its own, it would lift the other row's limits.
+            raise LayerglassError(
+                f"{path}: a rule is for {op}, but {spellings[op.lower()]} is listed; spell them alike"
+            )
     entries += [Entry(op) for op in {rule.op for rule in rules} - {entry.op for entry in entries}]
     if not entries:
         raise LayerglassError(f"{path}: it lists no operator; add a row for each one that the target has")
@@ -62,7 +74,10 @@ def _entry(row: dict[str, str]) -> Entry:
 
 def _rows(path: Path) -> list[tuple[int, dict[str, str]]]:
     """The header is the first row with the column `op`, and it tells the separator."""
-    text = read_text(path, LARGEST_TABLE)
+    # Excel saves CSV in the system's code page. That matters only in the columns that are read.
+    text = read_text(path, LARGEST_TABLE, errors="replace")
+    if "\0" in text:
+        raise LayerglassError(f"{path}: not UTF-8 text; save it as CSV UTF-8")
     if stated := _VERSION_LINE.match(text):
         refuse_newer(f"{path}: the table", int(stated[1]), VERSION)
     found = []
