@@ -184,3 +184,30 @@ def test_two_onnx_files_load_nothing_for_recordings(tmp_path):
     code = "import sys, layerglass; layerglass.diff(sys.argv[1], sys.argv[1]); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code, path], capture_output=True, text=True, check=True).stdout
     assert {"msgspec", "torch", "layerglass.recording", "layerglass.postmortem"}.isdisjoint(loaded.split())
+
+
+@pytest.mark.parametrize("exponent", [2, 4])
+def test_the_capture_of_an_onnx_model_keeps_a_fault_of_the_optimizer(tmp_path, cli, exponent):
+    text = """norm (float[6, 16] x) => (float[6, 16] y) {
+        mean = ReduceMean <axes = [-1]> (x)  centred = Sub(x, mean)  power = Pow(centred, exponent)
+        moment = ReduceMean <axes = [-1]> (power)  shifted = Add(moment, epsilon)  root = Sqrt(shifted)
+        scaled = Div(centred, root)  gained = Mul(scaled, gain)  y = Add(gained, bias) }"""
+    weights = {"gain": zoo.normal(16, seed=1), "bias": zoo.normal(16, seed=2), "epsilon": np.float32(1e-5)}
+    path = zoo.write_onnx(tmp_path / "m.onnx", text, exponent=np.float32(exponent), **weights)
+    live = layerglass.diff(path, path).verdict
+    if exponent == 4 and live == "match":
+        pytest.skip("this ONNX Runtime checks the exponent before it fuses a layer norm")
+    assert ("names the pass" in cli("capture", path, "-o", tmp_path / "run").stderr) == (exponent == 4)
+    report = layerglass.diff(path, tmp_path / "run")
+    assert report.verdict == live
+    assert [culprit.operator for culprit in report.culprits] == ["OptimizedSession"] * (exponent == 4)
+
+
+def test_a_module_that_ran_outside_the_model_is_not_passed(tmp_path):
+    model, inputs = zoo.build("mlp")
+    with layerglass.capture(model, tmp_path):
+        model(**inputs)
+        model[0](inputs["input"])
+    report = layerglass.diff(model, tmp_path)
+    assert report.verdict == "inconclusive"
+    assert "ran outside the model's own call" in report.headline

@@ -33,14 +33,16 @@ def command(model: str, output: Path, level: str, statistics: bool, backward: bo
     MODEL is an ONNX file, FILE.py:NAME or hf:NAME.
     """
     from layerglass.inputs.files import read_inputs
+    from layerglass.postmortem.deployed import add_optimizer_fault
     from layerglass.recording.running import capture_run
     from layerglass.runners.model import Placement, open_model
 
     with progress_bar():
         inputs = read_inputs(given["files"])
         opened = open_model(model, Placement(*map(given.get, ("device", "provider", "dtype", "weights"))), "model")
+        inputs = with_media(inputs, given, opened.folder)
         notes = capture_run(
-            opened, with_media(inputs, given, opened.folder), output, level, not statistics, backward, given["modules"]
+            opened, inputs, output, level, not statistics, backward, given["modules"], add_optimizer_fault
         )
     for note in notes:
         click.echo(f"Note: {note}", err=True)

@@ -51,6 +51,11 @@ class Slot(Struct, gc=False, eq=False):
         return not self.broken and (self.min is None or self.min > -math.inf)
 
 
+def fingerprint(slot: Slot) -> str | None:
+    """The same for every use of one tensor. The norm is rounded, since a view may be summed in another order."""
+    return slot.checksum if slot.max is None else f"{slot.max} {slot.min} {slot.norm or 0:.3g}"
+
+
 class Call(Struct, eq=False):
     """A backward call takes the gradients of its twin's outputs, and gives those of its inputs."""
 
@@ -74,6 +79,8 @@ class Call(Struct, eq=False):
     """It exchanges data with other ranks."""
     detail: Any = None
     """The call's line in a capture."""
+    twin: Call | None = None
+    """For a backward call, the forward call, where the recording tells it."""
 
     def __repr__(self) -> str:
         return f"Call({self.name!r})"
@@ -113,6 +120,8 @@ class CallTree:
     """The names of calls that a user paired by hand, each with that of its golden partner."""
     tensors: Callable[[int], Slot] | None = None
     """In a capture, the tensor with a given `Slot.value`."""
+    reordered: bool = False
+    """The file had lost the order of the calls, so the one here is inferred."""
 
 
 class Place(NamedTuple):

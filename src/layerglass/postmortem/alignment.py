@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from layerglass.formats.calls import MODULE, OPERATOR, Call, CallTree
+from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Call, CallTree
 from layerglass.postmortem.mapping import TOP_LEVEL, Overrides
-from layerglass.postmortem.sequences import Pair, in_order, lined_up
+from layerglass.postmortem.sequences import Pair, in_order, lined_up, out_of_order
 
 _MOST_WRAPPERS = 3
 
@@ -23,6 +23,7 @@ class Alignment:
         self._paths: dict[str | None, str | None] = {}
         self._layers = overrides.layers
         self._forced: list[Pair] = []
+        self._reordered = golden.reordered or suspect.reordered
         if names := {**suspect.links, **overrides.names}:
             self._force(golden.root, suspect.root, names)
             self.unused -= overrides.optional | suspect.links.keys()
@@ -71,15 +72,28 @@ class Alignment:
             self._paths.setdefault(theirs.module, own.module)
         if not own.children or not theirs.children:
             return
-        if not self._forced and not self._layers and _same_build(own.children, theirs.children):
+        by_twins = self._reordered and any(call.twin for call in theirs.children)
+        if not self._forced and not self._layers and not by_twins and _same_build(own.children, theirs.children):
             for pair in zip(own.children, theirs.children, strict=True):
                 self._pair(*pair)
             return
         # The forward pass goes first, since it shows the renames that the backward pass has too.
         for backward in (False, True):
             golden, suspect = ([call for call in side.children if call.backward == backward] for side in (own, theirs))
+            if backward:
+                self._pair_twins(golden, suspect)
             self._pair_siblings(own, theirs, golden, suspect)
             self._look_inside(own, theirs, golden, suspect)
+            left = [call for call in golden if call not in self.taken]
+            for pair in out_of_order(left, [call for call in suspect if call not in self.partners], self._reordered):
+                self._pair(*pair)
+
+    def _pair_twins(self, golden: list[Call], suspect: list[Call]) -> None:
+        """Backward calls belong together if their forward calls do, whatever their order."""
+        by_twin = {call.twin: call for call in golden if call.twin and call not in self.taken}
+        for call in suspect:
+            if call.twin and call not in self.partners and (own := by_twin.get(self.partners.get(call.twin, call))):
+                self._pair(own, call)
 
     def _look_inside(self, own: Call, theirs: Call, golden: list[Call], suspect: list[Call]) -> None:
         """One side may wrap its modules in one more, as DistributedDataParallel and Sequential do."""
@@ -97,6 +111,7 @@ class Alignment:
         def expected(call: Call) -> str | None:
             return self._mapped(own, theirs, call) or self._paths.get(call.module) or _moved(call, theirs, own)
 
+        golden, suspect = _pairable(golden, self.taken), _pairable(suspect, self.partners)
         free = [call for call in golden if call not in self.taken and call.kind != OPERATOR]
         by_name = dict(_numbered(free, (call.module for call in free)))
         wanted = [call for call in suspect if call not in self.partners and call.kind != OPERATOR]
@@ -141,6 +156,8 @@ def _same_build(golden: list[Call], suspect: list[Call]) -> bool:
     for own, theirs in zip(golden, suspect, strict=True):
         if own.op != theirs.op or own.module != theirs.module or own.backward != theirs.backward:
             return False
+        if own.kind == GRADIENTS and [s.key for s in own.outputs] != [s.key for s in theirs.outputs]:
+            return False  # Under autocast, those of a weight and a bias come in another order.
     return True
 
 
@@ -163,5 +180,20 @@ def _numbered(calls: Sequence[Call], paths: Iterable[str | None]) -> Iterator[tu
         yield (*key, seen[key]), call
 
 
+def _has_no_counterpart(call: Call, matched: Any) -> bool:
+    """The backward pass of a module that the other side lacks. It may look like another's, but is none."""
+    if call.kind != MODULE or call.twin is None or call.twin in matched or call in matched:
+        return False
+    return not any(inner in matched for inner in call.twin.walk())
+
+
+def _pairable(calls: list[Call], matched: Any) -> list[Call]:
+    return [call for call in calls if not _has_no_counterpart(call, matched)]
+
+
 def _opened(calls: list[Call], matched: Any) -> list[Call]:
-    return [inner for call in calls for inner in (call.children if call.children and call not in matched else [call])]
+    def parts(call: Call) -> list[Call]:
+        opens = call.children and call not in matched and not _has_no_counterpart(call, matched)
+        return call.children if opens else [call]
+
+    return [inner for call in calls for inner in parts(call)]

@@ -19,7 +19,7 @@ from layerglass.postmortem.mapping import read_overrides
 from layerglass.postmortem.outcome import Outcome, Task
 from layerglass.postmortem.pool import examine_all
 from layerglass.postmortem.ranks import overflow_routes, rule
-from layerglass.postmortem.summing import leading, report_of
+from layerglass.postmortem.summing import leading, report_of, unless_skipped
 from layerglass.report.result import Report, parse_report
 from layerglass.report.wording import counted
 from layerglass.runners.model import Placement, open_model
@@ -89,13 +89,17 @@ def diff_recordings(
     return compare_recordings(own, open_recording(suspect, request.tensors), request)
 
 
-def compare_recordings(golden: Recording | None, suspect: Recording, request: Request) -> Report:
+def compare_recordings(
+    golden: Recording | None, suspect: Recording, request: Request, forward_only: bool = False
+) -> Report:
     overrides = read_overrides(request.maps)
     twins = _twins(golden, suspect, request)
 
     def task_at(place: Place, in_full: bool = False) -> Task:
         own = golden.parts[twins[place]] if golden else None
-        return Task(place, suspect.parts[place], own, overrides, request.ignore, request.tolerance, in_full)
+        return Task(
+            place, suspect.parts[place], own, overrides, request.ignore, request.tolerance, in_full, forward_only
+        )
 
     def examined(places: Sequence[Place]) -> list[Outcome]:
         tasks = [task_at(place, len(chosen) == 1 and place in chosen) for place in places]
@@ -103,8 +107,9 @@ def compare_recordings(golden: Recording | None, suspect: Recording, request: Re
 
     chosen = [place for place in request.chosen(suspect) if place in twins]
     outcomes = examined(chosen)
-    if outcomes[0].written_report and request == Request(progress=request.progress):
-        return parse_report(outcomes[0].written_report, suspect.label)
+    written = [outcome.written_report or "" for outcome in outcomes]
+    if all(written) and request == Request(progress=request.progress):
+        return parse_report(written[0], suspect.label)
     _check_names(outcomes)
     # Where an error comes from another rank or an earlier step, those are asked although they were not chosen.
     wanted = set(chosen)
@@ -117,6 +122,7 @@ def compare_recordings(golden: Recording | None, suspect: Recording, request: Re
         shown = examine(task_at(shown.place, in_full=True))
     labels = golden.label if golden else "" if shown.one_sided else suspect.label, suspect.label
     report = report_of(rulings, shown, routes, labels, _lacking(golden, suspect, twins, request))
+    report = unless_skipped(report, [place for place in request.chosen(suspect) if place not in twins])
     return dataclasses.replace(report, tasks=[task_at(place) for place in chosen])
 
 
@@ -148,7 +154,7 @@ def _check_names(outcomes: Sequence[Outcome]) -> None:
     if names := set.intersection(*(outcome.unused_names for outcome in outcomes)):
         raise LayerglassError(f"--map: the suspect has no {min(names)!r}, or the golden no such partner; check both")
     if patterns := set.intersection(*(outcome.unused_patterns for outcome in outcomes)):
-        raise LayerglassError(f"--ignore {min(patterns)}: no call or module of the suspect has such a name")
+        raise LayerglassError(f"--ignore {min(patterns)}: no call or module has such a name")
 
 
 def _lacking(golden: Recording | None, suspect: Recording, twins: dict[Place, Place], request: Request) -> list[str]:

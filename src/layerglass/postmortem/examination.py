@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 
@@ -16,9 +17,10 @@ from layerglass.postmortem.findings import Cause, Finding, of_overflow
 from layerglass.postmortem.measure import FLOAT32_FLOOR, Gauge, OverflowGauge, paired
 from layerglass.postmortem.outcome import MOST_LISTED, Exchange, Outcome, Task, merged
 from layerglass.postmortem.overflow import LEVELS, overflow_level, overflow_origin, sent
+from layerglass.postmortem.unchecked import Side, first_unchecked
 from layerglass.postmortem.walk import Walk
 from layerglass.recording.graph import graph_of
-from layerglass.report.result import Output, Step, Verdict
+from layerglass.report.result import Output, Step, Verdict, parse_report
 from layerglass.report.wording import counted, percent
 from layerglass.sources import no_garbage_collection
 
@@ -28,6 +30,7 @@ _UNEXPLAINED = 1e-2
 _NARROW_UNEXPLAINED = 0.25
 _ENOUGH = 0.5
 _RELATED = 0.25
+_parsed = functools.lru_cache(1)(parse_report)  # All steps and ranks of a file share one.
 
 
 def examine(task: Task) -> Outcome:
@@ -66,10 +69,12 @@ class Examination:
         self._waived = [found for found in self.walk.findings if _is_covered(found.call, self._ignored)]
         self._findings = [found for found in self.walk.findings if not _is_covered(found.call, self._ignored)]
         self.status = self._statuses()
+        self.unprovable = self._unprovable()
 
     def outcome(self) -> Outcome:
         walk, task = self.walk, self._task
-        result = Outcome(task.place, one_sided=self.golden is None, written_report=self._written)
+        written = None if self.suspect.links else self._written  # Matches made by hand outdate it.
+        result = Outcome(task.place, one_sided=self.golden is None, written_report=written)
         result.findings = merged((f.cause, f.culprit(self._golden_of(f.call))) for f in self._findings)
         innermost = [self.status[call] for call in self.calls if not call.children]
         result.coverage = (innermost.count(VOUCHED) + innermost.count(CULPRIT)) / (len(innermost) or 1)
@@ -79,12 +84,26 @@ class Examination:
         result.weights_apart = off >= 3 and 2 * off > len(walk.weights)
         result.verdict, result.reason = self._verdict(result.coverage, innermost)
         result.unused_names = self._alignment.unused if self._alignment else set()
-        result.unused_patterns = {p for p in task.ignore if not any(_is_covered(c, Ignored([p])) for c in self.calls)}
+        named = [*self.calls, *self.golden.root.walk()] if task.ignore and self.golden else self.calls
+        result.unused_patterns = {p for p in task.ignore if not any(_is_covered(c, Ignored([p])) for c in named)}
         if walk.overflows or walk.extra or len(self.partners) <= len(self.calls):
             self._follow_overflow(result)
         if task.in_full:
             self._fill_in(result)
         return result
+
+    def _unprovable(self) -> list[Call]:
+        """The culprits of the file's own report whose statistics were left out of it."""
+        if not self._written or (report := _parsed(self._written, "the report in the graph")).holds_values:
+            return []
+        rows = (report.recorded or {}).get("places", ())
+        blamed = {name for row in rows if (row["step"], row["rank"]) == self._task.place for name in row["culprits"]}
+        return [
+            call
+            for call in self.calls
+            if call.name in blamed and not _is_covered(call, self._ignored)
+            if any(slot.max is None for slot in (*call.inputs, *call.parameters, *call.outputs))
+        ]
 
     def _golden_of(self, call: Call) -> Call | None:
         return self.partners.get(call) if self.golden else None
@@ -119,6 +138,11 @@ class Examination:
 
     def _verdict(self, coverage: float, innermost: list[str]) -> tuple[Verdict, str]:
         walk = self.walk
+        if self.unprovable:
+            return "inconclusive", (
+                f"{self.unprovable[0].name} was at fault, and this file leaves out its statistics. "
+                "Compare the recordings, or write the file with --with-values."
+            )
         if self.golden is None:
             return "inconclusive", "No call makes NaN or Inf. With no golden, nothing else can be checked."
         if not self.suspect.finished or not self.golden.finished:
@@ -129,17 +153,16 @@ class Examination:
                 "Give the golden model in place of its recording."
             )
         narrow = roundoff(walk.precision) > FLOAT32_ROUNDOFF
-        if self._waived:
+        unchecked = self._unchecked()
+        if self._waived and not unchecked:
             return "noise" if narrow else "match", "No fault, apart from what you ignore."
         excused = innermost.count(IGNORED) + sum(not call.children for call in walk.swamped)
         if self._unrelated or not walk.errors or coverage < _ENOUGH * (1 - excused / (len(innermost) or 1)):
             return "inconclusive", "Too few calls could be compared. Check that both are runs of one model."
-        if last := [call for call in walk.extra if not call.backward and not call.collective]:
-            return "inconclusive", f"{last[0].name} has no partner, and nothing after it could be compared."
-        if lacking := self._golden_tail():
-            return "inconclusive", f"The golden goes on with {lacking.name}, where the suspect has ended."
         if walk.reshaped:
             return "inconclusive", f"The result of {walk.reshaped[0].name} has another size than the golden's."
+        if unchecked:
+            return "inconclusive", unchecked
         if not walk.level:
             return "match", "Every call compared agrees."
         largest = f"The largest difference is {percent(walk.level)}"
@@ -156,10 +179,31 @@ class Examination:
             return "noise", f"{largest}, and it builds up as rounding to {walk.precision} does."
         return "inconclusive", f"{largest}, but it grows so gradually that no call stands out."
 
-    def _golden_tail(self) -> Call | None:
+    def _unchecked(self) -> str | None:
+        """Says where a fault could hide, if it could."""
         assert self.golden is not None
-        modules = [call for call in self.golden.root.children if call.kind == MODULE and not call.backward]
-        return next((call for call in modules[-1:] if self._taken.isdisjoint((call, *call.walk()))), None)
+        walk = self.walk
+        if walk.beyond_rounding:
+            return (
+                f"{walk.beyond_rounding.name} differs, but a gradient before it cancels out, so the reason cannot be "
+                "told. Record a loss whose gradient does not cancel."
+            )
+        theirs = {*walk.errors, *walk.swamped}
+        own = {self.partners[call] for call in theirs if call in self.partners}
+        if self._ignored.patterns:
+            theirs.update(call for call in self.calls if _is_covered(call, self._ignored))
+            own.update(self.partners[call] for call in theirs if call in self.partners)
+            own.update(call for call in self.golden.root.walk() if _is_covered(call, self._ignored))
+        suspect = Side(self.suspect.root, self.partners, theirs, needs_backward=not self._task.forward_only)
+        found = first_unchecked(Side(self.golden.root, self._taken, own), suspect, self.partners, walk.agree)
+        if found is None:
+            return None
+        role, call = found
+        lack = "could not be compared" if call in self.partners or call in self._taken else "has no partner"
+        return (
+            f"The {role}'s {call.name} {lack}, and no later comparison covers its result. "
+            "Pair it with --map, or leave it out with --ignore."
+        )
 
     def _follow_overflow(self, result: Outcome) -> None:
         exchanges = [
@@ -204,6 +248,9 @@ class Examination:
         if self._alignment and self.golden:
             self._describe_alignment(result, self._alignment, self.golden.root)
             self._describe_evidence(result)
+        for role, tree in (("golden", self.golden), ("suspect", self.suspect)):
+            if tree and tree.reordered:
+                result.notes.append(f"The {role}'s records are not in the order of the calls, so that was inferred.")
         if not self.suspect.finished:
             result.not_compared.append("the rest of the step, which was not recorded")
 

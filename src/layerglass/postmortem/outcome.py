@@ -26,6 +26,8 @@ class Task:
     tolerance: float | None = None
     in_full: bool = False
     """Make the graph and the long lists too. Only one step of one rank is shown in full."""
+    forward_only: bool = False
+    """The golden was run for this comparison, and its backward pass was not asked for."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,14 +10,14 @@ from typing import Any
 
 from layerglass.diagnosis.run import Options, diagnose
 from layerglass.errors import LayerglassError
-from layerglass.formats.calls import OPERATOR, Call, CallTree, Place, Recording
+from layerglass.formats.calls import MODULE, OPERATOR, Call, CallTree, Place, Recording
 from layerglass.formats.recordings import open_recording
 from layerglass.postmortem.api import Request, compare_recordings
 from layerglass.postmortem.findings import Cause
 from layerglass.postmortem.mapping import read_overrides
 from layerglass.postmortem.outcome import Outcome
 from layerglass.postmortem.ranks import Ruling
-from layerglass.postmortem.summing import leading, report_of
+from layerglass.postmortem.summing import leading, report_of, unless_skipped
 from layerglass.recording.running import capture_run
 from layerglass.recording.suspect import CapturedModel, model_calls
 from layerglass.report.result import Report
@@ -53,6 +53,11 @@ def diff_with_model(golden: Model, path: Any, inputs: Any, backward: bool, reque
                 reason = (
                     "It holds no call of the whole model, so the golden cannot be replayed. Capture the golden too."
                 )
+            own.append(Ruling(Outcome(place), "inconclusive", reason))
+        elif apart := [c for c in tree.root.children if c.kind == MODULE and c.module and not c.backward and c.outputs]:
+            reason = (
+                f"{apart[0].name} ran outside the model's own call, so it was not replayed. Capture the golden too."
+            )
             own.append(Ruling(Outcome(place), "inconclusive", reason))
         rulings.append(dataclasses.replace(leading(own), culprits=[entry for part in own for entry in part.culprits]))
         shown = leading(rulings)
@@ -179,6 +184,7 @@ def _with_statistics(
     with tempfile.TemporaryDirectory(prefix="layerglass-") as folder:
         notes = capture_run(golden, inputs, folder, level, False, backward)
         own = Recording(golden.label, open_recording(folder).parts)
-        report = compare_recordings(own, Recording(suspect.label, {place: suspect.parts[place]}), request)
-    others = ["the other steps and ranks"] * (len(request.chosen(suspect)) > 1)
+        report = compare_recordings(own, Recording(suspect.label, {place: suspect.parts[place]}), request, not backward)
+    skipped = request.chosen(suspect)[1:]
+    report, others = unless_skipped(report, skipped), ["the other steps and ranks"] * bool(skipped)
     return dataclasses.replace(report, notes=notes + report.notes, not_compared=report.not_compared + others, tasks=())

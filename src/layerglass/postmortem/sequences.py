@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import bisect
 import functools
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 
-from layerglass.formats.calls import GRADIENTS, MODULE, Call, Slot
-from layerglass.postmortem.measure import statistics_error
+from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Call, Slot
+from layerglass.postmortem.measure import paired, statistics_error
 
 Pair = tuple[Call, Call]
 """The golden's call, and the suspect's."""
 
 _BAND = 24
 _CLOSE = 0.02
+_SAME_INPUT = _CLOSE / 8
+"""The error at which `_closeness` falls to 0.9."""
 
 
 def lined_up(golden: Sequence[Call], suspect: Sequence[Call], same_name: Callable[[Call, Call], bool]) -> list[Pair]:
@@ -23,6 +26,41 @@ def lined_up(golden: Sequence[Call], suspect: Sequence[Call], same_name: Callabl
         return []
     orders = filter(None, (golden, _sorted_like(golden, suspect)))
     return max((_best_pairs(order, suspect, same_name) for order in orders), key=lambda found: found[0])[1]
+
+
+def out_of_order(golden: Sequence[Call], suspect: Sequence[Call], by_name: bool) -> list[Pair]:
+    """Independent operators can run in any order. Of those left over, the same one on the same inputs is a pair.
+
+    With `by_name`, so is one of the same name and sizes.
+    """
+
+    def form(call: Call) -> tuple[object, ...]:
+        return _plain(call.op), *sorted(slot.size for slot in call.inputs), "->", *(s.size for s in call.outputs[:1])
+
+    def distance(own: Call, theirs: Call) -> float:
+        errors = (statistics_error(*pair) for pair in paired(own.inputs, theirs.inputs))
+        return max((math.inf if error is None else error for error in errors), default=0.0)
+
+    free: dict[tuple[object, ...], list[Call]] = {}
+    for call in golden:
+        if call.kind == OPERATOR:
+            free.setdefault(form(call), []).append(call)
+    pairs = []
+    for call in suspect:
+        # With no input to go by, only the settings tell two operators apart.
+        fitting = free.get(form(call), []) if call.kind == OPERATOR else []
+        scored = [(distance(own, call), own) for own in fitting[:_BAND] if call.inputs or own.settings == call.settings]
+        error, own = min(scored, key=lambda entry: (entry[0], entry[1].settings != call.settings), default=(1, call))
+        if error <= _SAME_INPUT:
+            fitting.remove(own)
+            pairs.append((own, call))
+    if by_name:
+        named = {(own.name, key): own for key, calls in free.items() for own in calls}
+        done = {call for _, call in pairs}
+        pairs += [
+            (named[key], call) for call in suspect if call not in done and (key := (call.name, form(call))) in named
+        ]
+    return pairs
 
 
 def _sorted_like(golden: Sequence[Call], suspect: Sequence[Call]) -> list[Call] | None:
@@ -90,7 +128,7 @@ def _likeness(own: Call, theirs: Call, same_name: Callable[[Call, Call], bool]) 
     if own.kind != theirs.kind or own.backward != theirs.backward:
         return 0.0
     same_op = _plain(own.op) == _plain(theirs.op)
-    same_size = bool(own.outputs and theirs.outputs) and own.outputs[0].size == theirs.outputs[0].size
+    same_size = bool(own.outputs and theirs.outputs) and _first(own.outputs, theirs.outputs) is not None
     if own.kind == GRADIENTS:
         return 2.0 * same_name(own, theirs) + 1.0 * (same_size and same_op)
     if own.kind != MODULE and own.outputs and theirs.outputs and not same_size:
@@ -109,10 +147,18 @@ def _likeness(own: Call, theirs: Call, same_name: Callable[[Call, Call], bool]) 
 
 def _closeness(golden: Sequence[Slot], suspect: Sequence[Slot]) -> float:
     """From 0 to 1, for the first tensor of each."""
-    if not golden or not suspect or golden[0].size != suspect[0].size:
+    if not golden or not suspect or (first := _first(golden, suspect)) is None:
         return 0.0
-    error = statistics_error(golden[0], suspect[0])
+    error = statistics_error(golden[0], first)
     return 0.0 if error is None else 0.1 + 0.9 / (1 + error / _CLOSE)
+
+
+def _first(golden: Sequence[Slot], suspect: Sequence[Slot]) -> Slot | None:
+    """What stands for the golden's first tensor, if its size fits. Named tensors may be listed in another order."""
+    first, key = suspect[0], golden[0].key
+    if first.key != key:
+        first = next((slot for slot in suspect if slot.key == key), first)
+    return first if first.size == golden[0].size else None
 
 
 @functools.lru_cache(maxsize=4096)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from layerglass.formats.calls import Place
 from layerglass.graph import Graph
 from layerglass.postmortem.outcome import Outcome, merged
 from layerglass.postmortem.ranks import Ruling
@@ -56,6 +58,18 @@ def report_of(
             "places": [_row(ruling) for ruling in rulings],
         },
     )
+
+
+def unless_skipped(report: Report, skipped: Sequence[Place]) -> Report:
+    """The suspect does not pass while one of its chosen steps and ranks had no golden."""
+    if not skipped or report.verdict not in ("match", "noise"):
+        return report
+    more = f" and {counted(len(skipped) - 1, 'other')}" if skipped[1:] else ""
+    headline = (
+        f"What was compared shows no fault, but there is no golden for {skipped[0]}{more}. "
+        "Choose what to compare with --step and --rank."
+    )
+    return dataclasses.replace(report, verdict="inconclusive", headline=headline)
 
 
 def _row(ruling: Ruling) -> dict[str, Any]:

@@ -31,6 +31,8 @@ _JUMP = 12.0
 """How much one call may amplify an error."""
 _SMALL = 1e-3
 _SWAMPED = 0.1
+_RESIDUE_GROWTH = 1e4
+"""How much the rest of a backward pass may amplify the rounding that a cancelled gradient leaves."""
 _RANDOM = re.compile(r"drop|bernoulli|rand|normal_?$|uniform|multinomial", re.IGNORECASE)
 
 
@@ -57,6 +59,9 @@ class Walk:
         """The first call with a checksum that differs."""
         self.swamped: set[Call] = set()
         """The backward calls from the first on whose gradient cancels out, so that nothing but rounding is left."""
+        self.beyond_rounding: Call | None = None
+        """The first of those whose gradient differs and is too large to be that rounding."""
+        self._residue = 0.0
         self._operators_pair = any(call.kind == OPERATOR for call in taken)
         self._forward_level = 0.0
         self._gradient_errors: dict[Call, float] = {}
@@ -105,7 +110,7 @@ class Walk:
         if own is None:
             return self._visit_unmatched(call, parent)
         if self.swamped and call.backward and is_finite(call):
-            self.swamped.update((call, *call.walk()))
+            self._swamp(*call.walk(), call)
             return 0.0
         # An output that the module also uses gets its gradient from the calls inside, so those come first.
         late = call.backward and call.children and len(call.inputs) > 1
@@ -117,7 +122,7 @@ class Walk:
         if call.children:
             inherited = self._visit_children(own, call, inherited)
         if call.children and self.swamped and call.backward and is_finite(call):
-            self.swamped.add(call)
+            self._swamp(call)
             return 0.0
         if late:
             inherited = max(inherited, self._read(own, call, parent))
@@ -130,6 +135,21 @@ class Walk:
         elif call.kind == GRADIENTS and self.findings and call in self.errors:
             self._gradient_errors[call] = self.errors[call]
         return inherited
+
+    def _swamp(self, *calls: Call) -> None:
+        """Another branch or micro step may still have a real gradient."""
+        self.swamped.update(calls)
+        for call in calls:
+            own = self._partners.get(call)
+            for golden, suspect in paired(own.outputs, call.outputs) if own and not self.beyond_rounding else ():
+                is_real = max(typical(golden), typical(suspect)) > _RESIDUE_GROWTH * self._residue
+                if is_real and not self.agree(golden, suspect):
+                    self.beyond_rounding = call
+
+    def agree(self, golden: Slot, suspect: Slot) -> bool:
+        """Whether two tensors differ by no more than the errors so far explain."""
+        error = self._gauge.error(golden, suspect)
+        return error is not None and error <= self._allowed(golden, suspect, self.level)
 
     def _visit_children(self, own: Call, call: Call, inherited: float) -> float:
         start, level = len(self.findings), self.level
@@ -335,6 +355,7 @@ class Walk:
             self._note(self._blame(own, call, parent, suspect, measured, inherited, min(allowed, error / 2), exact))
         elif call.backward and measured > max(_SWAMPED, 20 * error, _JUMP * self.level):
             self.swamped.update([call] * (sum(size > 1 for size in golden.shape) > 1))
+            self._residue = max(typical(golden), typical(suspect))
         return error
 
     def _blame(

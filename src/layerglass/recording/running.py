@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,8 +31,9 @@ def capture_run(
     tensors: bool = True,
     backward: bool = False,
     modules: Sequence[str] = (),
+    check: Callable[[Model, Mapping[str, Any], Execution], list[str]] = lambda model, feeds, execution: [],
 ) -> list[str]:
-    """Returns notes on the inputs."""
+    """Returns notes. `check` sees an ONNX model's run before it is written, and may add to it and to the notes."""
     (feeds,), notes = fit_inputs([model], inputs)
     if model.differentiates:
         recording = capture(model.module, folder, level, tensors, modules=modules, first_step=0)  # type: ignore[attr-defined]
@@ -43,6 +44,7 @@ def capture_run(
         home = rank_folder(folder, 0)
         step = claim(home, {"rank": 0, "level": level, "tensors": tensors}, 0)
         execution = _seeded_run(model, feeds.arguments)
+        notes = notes + check(model, feeds.arguments, execution)
         writer = StepWriter(home, step, tensors)
         _write(execution, writer)
         writer.close()

@@ -122,6 +122,7 @@ class _Builder:
             twin = Call(
                 f"{call.name}/backward", MODULE, call.op, call.module, True, stack=call.stack, detail=call.detail
             )
+            twin.twin = call
             self._nest(twin, self._twin(call.detail.parent))
             self._twins[forward] = twin
         return self._twins[forward]

@@ -12,6 +12,7 @@ from layerglass.errors import LayerglassError
 from layerglass.formats.calls import DEEPEST, GRADIENTS, MODULE, OPERATOR, Call, CallTree, Part, Place, Sides, Slot
 from layerglass.formats.contents import damaged
 from layerglass.formats.msprobe.names import ROOT, call_named, dtype_named, number, setting, tensor_in
+from layerglass.formats.msprobe.order import is_shuffled, restore_order
 from layerglass.formats.recordings import levels_in
 from layerglass.limits import checked_shape, read_within
 
@@ -41,13 +42,38 @@ def read_dump(folder: Path) -> Sides:
         raise damaged(folder / "dump.json", "an msprobe dump", "it has no data")
     try:
         calls = {name: _call(name, record, folder / "dump_tensor_data") for name, record in records.items()}
-        calls = _with_silent_operators(calls, parents)
-        for names, frames in stacks.values() if "0" in stacks else (([name], f) for name, f in stacks.items()):
-            for name in calls.keys() & names:
-                calls[name].stack = [str(frame) for frame in frames or ()]
-        return Sides(CallTree(_nested(calls, parents), "msprobe"))
+        return Sides(_tree(calls, parents, stacks))
     except (TypeError, ValueError, AttributeError, IndexError, RecursionError, OverflowError) as error:
         raise damaged(folder, "an msprobe dump", error) from error
+
+
+def _tree(calls: dict[str, Call], parents: dict[str, Any], stacks: dict[str, Any]) -> CallTree:
+    for call in calls.values():
+        if call.backward and call.kind != GRADIENTS:
+            call.twin = calls.get(_twin(call.name, "backward", "forward"))
+    shuffled = is_shuffled(list(calls.values()))
+    listing_holds = not is_shuffled([calls[name] for name in parents if name in calls])
+    calls = _with_silent_operators(calls, parents)
+    for names, frames in stacks.values() if "0" in stacks else (([name], f) for name, f in stacks.items()):
+        for name in calls.keys() & names:
+            calls[name].stack = [str(frame) for frame in frames or ()]
+    root = _nested({name: call for name, call in calls.items() if call.kind != GRADIENTS}, parents)
+    if shuffled:
+        restore_order(root, _sites(stacks), {name: at for at, name in enumerate(parents) if listing_holds})
+    # msprobe 8 writes a module's gradients right after its forward record, long before they exist.
+    ended = (call for call in root.walk() if call.name in calls) if shuffled else calls.values()
+    last_backward = {call.module: call for call in ended if call.kind == MODULE and call.backward}
+    for call in calls.values():
+        if call.kind == GRADIENTS:
+            last_backward.get(call.module, root).children.append(call)
+    return CallTree(root, "msprobe", reordered=shuffled)
+
+
+def _sites(stacks: dict[str, Any]) -> dict[str, tuple[int, int]]:
+    """Since msprobe 8.1, stack.json numbers each distinct stack and lists the calls that have it."""
+    if "0" in stacks:
+        return {name: (at, int(key)) for key, (names, _) in stacks.items() for at, name in enumerate(names)}
+    return {} if is_shuffled(list(map(call_named, stacks))) else {name: (0, at) for at, name in enumerate(stacks)}
 
 
 def _document(path: Path, needed: bool = True) -> dict[str, Any]:
@@ -112,15 +138,12 @@ def _with_silent_operators(calls: dict[str, Call], parents: dict[str, Any]) -> d
 def _nested(calls: dict[str, Call], parents: dict[str, Any]) -> Call:
     """Siblings come in the order in which they ended, which is that of the records."""
     root = Call(ROOT, MODULE, ROOT, "")
-    last_backward = {call.module: call for call in calls.values() if call.kind == MODULE and call.backward}
 
     def named_parent(name: str) -> str | None:
         parent = parents.get(name)
         return parent[0] if isinstance(parent, list) else parent  # Megatron's runs add the micro step.
 
     def parent_of(call: Call) -> Call:
-        if call.kind == GRADIENTS:
-            return last_backward.get(call.module, root)
         name = named_parent(call.name)
         if name is None and call.backward:
             name = _twin(named_parent(_twin(call.name, "backward", "forward")) or "", "forward", "backward")
@@ -131,10 +154,9 @@ def _nested(calls: dict[str, Call], parents: dict[str, Any]) -> Call:
 
     above: dict[Call, Call] = {}
     recorded = set(calls)
-    # msprobe 8 writes a module's gradients right after its forward record, long before they exist.
-    for call in sorted(calls.values(), key=lambda call: call.kind == GRADIENTS):
-        if call.backward and not call.stack and (twin := calls.get(_twin(call.name, "backward", "forward"))):
-            call.stack = twin.stack
+    for call in list(calls.values()):
+        if call.twin and not call.stack:
+            call.stack = call.twin.stack
         while call not in above:
             parent = above[call] = parent_of(call)
             parent.children.append(call)
