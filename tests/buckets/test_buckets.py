@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import time
 import traceback
 
 import numpy as np
@@ -14,7 +15,7 @@ import layerglass
 from layerglass import LayerglassError
 from layerglass.buckets.service import BucketError, Service
 from layerglass.cli import main
-from layerglass.training import CheckpointListener, UIListener, list_checkpoints, read_runs
+from layerglass.training import CheckpointListener, UIListener, environment, list_checkpoints, read_runs
 from layerglass.training.storage import locate
 
 
@@ -87,6 +88,29 @@ def test_only_what_is_new_is_fetched(server, tmp_path, fetched):
     fetched.clear()
     assert len(layerglass.read_run(url).scalar("loss")[0]) == 100_010  # As another process would, from the cache.
     assert sum(fetched) < 8_000
+
+
+def test_a_live_run_whose_copy_is_old_is_not_called_killed(server, tmp_path, monkeypatch):
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(environment, "_machine", lambda: "a node of the cluster")
+        run = layerglass.Run(tmp_path)
+    with run:
+        log_noise(run, range(5))
+        log = layerglass.read_run(server.upload(tmp_path, "stale"))
+        assert log.status == "running"
+        with monkeypatch.context() as later:
+            later.setattr(time, "time", lambda now=time.time(): now + 600)  # noqa: B008
+            assert log.status == "unknown"
+    server.upload(tmp_path, "stale")
+    assert (log.refresh(), log.status) == (True, "finished")
+
+
+def test_an_earlier_attempt_in_a_bucket_is_opened_by_its_name(server, tmp_path):
+    for rate in (1, 2):
+        with layerglass.Run(tmp_path, {"lr": rate}) as run:
+            log_noise(run, range(5))
+    url = server.upload(tmp_path, "twice")
+    assert [layerglass.read_run(name).config for name in (url, f"{url}@1")] == [{"lr": 2}, {"lr": 1}]
 
 
 def test_more_runs_than_a_listing_holds_are_all_found(server, tmp_path, fetched):

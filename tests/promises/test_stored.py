@@ -76,6 +76,23 @@ def test_a_run(stored):
     assert run.graph().nodes
 
 
+def test_a_run_whose_steps_go_back(stored):
+    run = layerglass.read_run(stored / "repeats-1")
+    np.testing.assert_array_equal(run.scalar("loss"), [[0, 1, 2, 1, 2, 3, 3], [6, 5, 4, 3, 2, np.nan, 1]])
+    assert [finding.kind for finding in run.findings()] == ["nonfinite"]
+
+
+def test_a_run_that_was_resumed_and_then_started_again(stored):
+    attempts = layerglass.read_run(stored / "attempts-1").attempts()
+    assert [(run.config["lr"], run.status, run.branched_at, run.profile_steps()) for run in attempts] == [
+        (0.1, "finished", None, [4]),
+        (0.2, "finished", 3, []),
+        (0.3, "failed", None, []),
+    ]
+    assert [run.scalar("loss")[1].tolist() for run in attempts[:2]] == [[1, 1, 1, 1], [1, 1, 2]]
+    assert [[saved["step"] for saved in run.lineage.get("checkpoints", [])] for run in attempts] == [[2, 4], [2], []]
+
+
 def test_checkpoints(stored):
     checkpoints = list_checkpoints(stored / "run-1")
     assert [checkpoint.step for checkpoint in checkpoints] == [2, 4]

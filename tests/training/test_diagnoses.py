@@ -157,3 +157,34 @@ def test_updates_are_measured_again_after_a_first_step_at_a_rate_of_zero(tmp_pat
 
     steps, ratios = train(tmp_path, nn.Linear(4, 4), 3, warm_up).scalar("update_ratio/weight")
     assert (steps.tolist(), (ratios > 0).tolist()) == ([1, 2], [False, True])
+
+
+FALLING = 2 * np.exp(-np.arange(400) / 100) + 0.2 + NOISE
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        (FALLING, []),
+        (FLAT, [("plateau", 0)]),
+        (np.where(np.arange(400) == 330, 9, FALLING), [("loss_spike", 30)]),
+        (np.where(np.arange(400) >= 320, 9, FALLING), [("divergence", 20)]),
+        (np.where(np.arange(400) == 110, np.nan, FALLING), [("nonfinite", 10)]),
+    ],
+)
+def test_a_counter_that_starts_again_each_epoch_changes_no_finding(tmp_path, values, expected):
+    with Run(tmp_path) as run:
+        for at, value in enumerate(values):
+            run.log({"loss": value}, at % 50)
+    assert [(found.kind, found.step) for found in read_run(tmp_path).findings()] == expected
+
+
+def test_validation_by_epoch_is_held_against_the_training_loss_of_its_time(tmp_path):
+    with Run(tmp_path) as run:
+        for epoch, held_out in enumerate([2, 1.5, 1.2, 1, 1.2, 1.5, 1.8, 2]):
+            for value in FALLING[50 * epoch : 50 * epoch + 50]:
+                run.log({"loss": value})
+            run.log({"val/loss": held_out}, epoch)
+    (found,) = read_run(tmp_path).findings()
+    then = float(found.evidence.partition("fell from ")[2].split()[0])
+    assert (found.kind, found.step, then) == ("overfitting", 3, pytest.approx(FALLING[200], abs=0.05))

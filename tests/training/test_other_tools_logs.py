@@ -15,7 +15,7 @@ from tensorboard.summary.writer.record_writer import masked_crc32c
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import scalar
 
-from layerglass import read_run
+from layerglass import Run, read_run
 from layerglass.formats.logs import tensorboard
 from layerglass.training import logfiles, read_runs
 
@@ -56,18 +56,66 @@ def test_trials_logged_through_one_writer_stay_apart(tmp_path):
     assert [log.config for log in read_runs(tmp_path)] == [{}, {"lr": 1}, {"lr": 2}]
 
 
-@pytest.mark.parametrize(("purge", "rare_steps"), [(5, [0, 4]), (None, [0, 4, 8])])
-def test_a_restart_replaces_what_came_after_its_step(tmp_path, purge, rare_steps):
+@pytest.mark.parametrize("purge", [5, None])
+def test_a_resume_leaves_what_came_after_its_step_to_an_earlier_attempt(tmp_path, purge):
     with SummaryWriter(tmp_path) as writer:
         for step in range(10):
             writer.add_scalar("loss", 1, step)
-            writer.add_scalar("rare", 1, step // 4 * 4)
+            if step % 4 == 0:
+                writer.add_scalar("rare", 1, step)
     with SummaryWriter(tmp_path, purge_step=purge) as writer:
         for step in (5, 6):
             writer.add_scalar("loss", 2, step)
+    log, earlier = read_runs(tmp_path)
+    assert (log.scalar("loss")[1].tolist(), log.steps("rare").tolist()) == ([1] * 5 + [2] * 2, [0, 4])
+    assert (log.restarts, len(earlier.steps("loss")), earlier.steps("rare").tolist()) == ([5], 10, [0, 4, 8])
+
+
+def test_tensorboards_repeated_steps_are_all_kept(tmp_path):
+    with SummaryWriter(tmp_path) as writer:
+        for at in range(150):
+            writer.add_scalar("loss", at, at % 50)
+            writer.add_scalar("no_step", 1.0)
     log = read_run(tmp_path)
-    assert (log.scalar("loss")[1].tolist(), log.steps("rare").tolist()) == ([1] * 5 + [2] * 2, rare_steps)
-    assert log.restarts == [5]
+    assert (log.scalar("loss")[1].tolist(), len(log.steps("no_step"))) == (list(range(150)), 150)
+
+
+def test_a_rerun_under_tensorboard_has_its_own_hyperparameters(tmp_path):
+    for rate in (1, 2):
+        with SummaryWriter(tmp_path) as writer:
+            for step in range(3):
+                writer.add_scalar("loss", rate, step)
+            writer.add_hparams({"lr": rate}, {"score": rate})
+    found = [(log.name, log.config, log.scalar("score")[1].tolist()) for log in read_runs(tmp_path)]
+    assert found == [(".", {"lr": 2}, [2]), (".@1", {"lr": 1}, [1])]
+
+
+def test_writers_of_different_tags_and_an_idle_one_make_one_tensorboard_run(tmp_path):
+    for tag in (None, "train", "val", None):
+        with SummaryWriter(tmp_path) as writer:
+            for step in range(3 if tag else 0):
+                writer.add_scalar(tag, 1, step)
+    assert [log.tags() for log in read_runs(tmp_path)] == [["train", "val"]]
+
+
+@pytest.mark.parametrize(("tag", "expected"), [("other", [["loss", "other"]]), ("loss", [["loss"], ["loss"]])])
+def test_tensorboards_log_beside_ours_neither_hides_it_nor_doubles_its_points(tmp_path, tag, expected):
+    with Run(tmp_path, {"lr": 1}) as run, SummaryWriter(tmp_path) as writer:
+        for step in range(3):
+            run.log({"loss": 1.0}, step)
+            writer.add_scalar(tag, 2, step)
+    logs = read_runs(tmp_path)
+    assert [log.tags() for log in logs] == expected
+    assert (logs[0].config, logs[0].scalar("loss")[1].tolist()) == ({"lr": 1}, [1, 1, 1])
+
+
+def test_every_picture_of_a_tensorflow_image_summary_is_read(tmp_path):
+    tensor = (1, 7, 2, (2, (1, 4)), 8, "3", 8, "2", 8, "first", 8, "second")
+    value = (1, "digits", 8, tensor, 9, (1, (1, "images")))
+    (tmp_path / "events.out.tfevents.1.host").write_bytes(framed(message(1, 1.0, 2, 1, 5, (1, value))))
+    log = read_run(tmp_path)
+    found = {tag: log.entry(tag, "image").encoded for tag in log.tags("image")}
+    assert found == {"digits": b"first", "digits/1": b"second"}
 
 
 @settings(max_examples=12, deadline=None)
@@ -179,6 +227,17 @@ def test_mindspore_summaries_and_lineage(tmp_path):
     assert [(found.kind, found.layer) for found in log.findings() if found.kind == "nonfinite"] == [("nonfinite", "w")]
 
 
+def test_only_mindspores_identical_copy_counts_once(tmp_path):
+    points = [(1, 4.0), (2, 3.0), (2, 3.0), (2, 5.0), (1, 5.0), (3, np.nan), (3, np.nan)]
+    values = [(step, (1, "loss", 3, [value])) for step, value in points]
+    values += [(2, (1, "t", 8, (1, 1, 2, 11, 3, [value]))) for value in (1, 1, 2)]
+    records = (framed(message(1, float(at), 2, step, 5, (1, value))) for at, (step, value) in enumerate(values))
+    (tmp_path / "events.out.events.summary.1.0.host_MS").write_bytes(b"".join(records))
+    log = read_run(tmp_path)
+    np.testing.assert_array_equal(log.scalar("loss"), [[1, 2, 2, 1, 3], [4, 3, 5, 5, np.nan]])
+    assert [log.entry("t", "tensor", position=at).item() for at in range(len(log.steps("t", "tensor")))] == [1, 2]
+
+
 def flat(fields):
     """A FlatBuffer, from a table's fields in the schema's order. Numbers are NumPy's, which gives their widths."""
     builder = flatbuffers.Builder(0)
@@ -211,24 +270,35 @@ def frame(header, content=None):
     return struct.pack(">ii", len(header), len(content)) + header + content
 
 
-def samediff_log(steps):
+def samediff_log(steps, appended=False):
     byte, word = np.int8, np.int32
     variables = [
         (None, name, byte(role), byte(5), np.array([-1, 2])) for name, role in (("in", 3), ("w", 0), ("out", 2))
     ]
     frames = [frame((byte(0),), (["in"], None, ["out"], variables, [("mm", "matmul", ["in", "w"], ["out"])]))]
-    frames += [frame((byte(2),))]
+    frames = [] if appended else [*frames, frame((byte(2),))]
     for index, name in enumerate(["losses/mse", "logUpdateRatio/w"]):
         frames.append(frame((byte(0), byte(0), word(-1), np.int64(1000)), (word(index), name)))
-    for step in range(steps):
+    for step in steps:
         for index, value in enumerate([1 / (step + 1), -10]):
             array = np.array([0, 8192, 1, 99]), np.array([value], ">f8").view(np.int8), byte(6), byte(1)
             frames.append(frame((byte(1), byte(2), word(index), np.int64(2000), word(step), word(0)), array))
     return b"".join(frames)
 
 
+def test_samediff_keeps_repeated_steps_and_an_appended_rerun_apart(tmp_path):
+    (tmp_path / "ui.bin").write_bytes(samediff_log([0, 1, 1, 0]) + samediff_log([0, 1], appended=True))
+    assert [log.steps("losses/mse").tolist() for log in read_runs(tmp_path)] == [[0, 1], [0, 1, 1, 0]]
+
+
+def test_damage_that_cuts_a_samediff_log_short_is_reported(tmp_path):
+    whole = samediff_log(range(2))
+    (tmp_path / "ui.bin").write_bytes(whole + b"\xff" * 8 + samediff_log(range(2, 4), appended=True))
+    assert f"damaged at byte {len(whole):,}" in read_run(tmp_path).problems[0]
+
+
 def test_samediff_ui_log(tmp_path):
-    data = samediff_log(4)
+    data = samediff_log(range(4))
     (tmp_path / "ui.bin").write_bytes(data)
     (tmp_path / "weights.bin").write_bytes(bytes(range(200)))
     log = read_run(tmp_path)
@@ -243,5 +313,5 @@ def test_samediff_ui_log(tmp_path):
     for lost in range(8, 100, 7):
         (tmp_path / "ui.bin").write_bytes(data[:-lost] + bytes(lost))
         assert read_run(tmp_path).scalar("logUpdateRatio/w")[1].tolist() == [-10] * 3
-    (tmp_path / "other.bin").write_bytes(samediff_log(2))
+    (tmp_path / "other.bin").write_bytes(samediff_log(range(2)))
     assert [log.name for log in read_runs(tmp_path)] == ["other.bin", "ui.bin"]

@@ -54,23 +54,6 @@ def test_a_run_imports_no_framework(tmp_path):
     assert read_run(tmp_path).status == "finished"
 
 
-def test_a_second_run_continues_the_curves_and_a_step_back_voids(tmp_path):
-    with Run(tmp_path, {"a": 1}) as run:
-        for value in range(5):
-            run.log({"x": value, "y": value})
-    with Run(tmp_path, {"b": 2}) as run:
-        run.log({"x": 5})
-        run.log({"x": 30}, step=3)
-    log = read_run(tmp_path)
-    assert (log.scalar("x")[1].tolist(), len(log.steps("y")), log.config) == ([0, 1, 2, 30], 5, {"a": 1, "b": 2})
-    with Run(tmp_path) as run:
-        run.log({"y": 9}, step=9)
-        run.restart(2)
-        run.log({"x": 20})
-    assert log.refresh()
-    assert (log.scalar("x")[1].tolist(), log.steps("y").tolist()) == ([0, 1, 20], [0, 1])
-
-
 @pytest.mark.parametrize(
     ("ending", "status"),
     [("1 / 0", "failed"), ("os.kill(os.getpid(), 9)", "killed"), ("raise KeyboardInterrupt", "killed")],

@@ -86,3 +86,25 @@ def test_bad_input_is_one_line(sweep, monkeypatch, arguments, words):
     result = runs(*arguments)
     assert (result.exit_code, result.stdout, len(result.stderr.splitlines())) == (2, "", 1)
     assert words in result.stderr
+
+
+def test_the_table_folds_earlier_attempts_and_says_so(sweep):
+    with Run(sweep / "deep/c", {"lr": 0.5}) as run:
+        run.log({"loss": 2.5}, 2)
+    folded, whole = runs(sweep).stdout, runs(sweep, "--attempts").stdout
+    assert ("+1 earlier" in folded, "--attempts" in folded, "c@1" in folded) == (True, True, False)
+    assert ("2 of 2, from deep/c@1 at step 2" in whole, "deep/c@1: NaN or Inf" in whole) == (True, True)
+    assert "deep/c@1" in runs(sweep, "--where", "findings=nonfinite").stdout
+    assert [entry["name"] for entry in json.loads(runs(sweep, "--json").stdout)] == ["a", "b", "deep/c", "deep/c@1"]
+    assert "part at step 2" in runs(sweep / "deep/c@1", sweep / "deep/c").stdout
+    runs(sweep, "--points", sweep / "points.csv")
+    assert len(pandas.read_csv(sweep / "points.csv").query("run == 'deep/c@1'")) == 3
+
+
+def test_curves_whose_steps_repeat_are_compared_point_by_point(tmp_path):
+    for name, last in (("a", 1.0), ("b", 2.0)):
+        with Run(tmp_path / name) as run:
+            for step, loss in ((0, 5.0), (1, 4.0), (0, 3.0), (1, last)):
+                run.log({"loss": loss}, step)
+    curve = json.loads(runs(tmp_path / "a", tmp_path / "b", "--json").stdout)["curves"]["loss"]
+    assert curve == {"shared_steps": 4, "parts_at": 1, "values": [1, 2], "apart_at": 1}

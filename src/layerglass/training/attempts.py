@@ -7,10 +7,11 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from layerglass.arrays import Array
 from layerglass.formats.logs.index import Key, merge_facts
 from layerglass.training.launches import Launch, Part
 from layerglass.training.series import Leg, Series, resolve
-from layerglass.training.tags import is_held_out
+from layerglass.training.tags import is_held_out, is_loss
 
 _SURROUNDINGS = ("command", "host", "git", "packages", "seeds")
 
@@ -185,16 +186,24 @@ def _starts(launch: Launch, parents: Sequence[Attempt]) -> Iterator[tuple[Attemp
         pace = [key for key in counts if key[0] == "scalar"] or list(counts)
         pace = [key for key in pace if not is_held_out(key[1])] or pace
         most = max(counts[key] for key in pace)
-        shared = [key for key in pace if 2 * counts[key] >= most and key in launch.counts]
-        if not shared:
-            continue
-        _, step, key = max((counts[key], launch.first_step(key) or 0, key) for key in shared)
-        if ranks := parent.ranks(key):
-            steps = parent.series(key, ranks[0]).points.steps
+        shared = [key for key in pace if 2 * counts[key] >= most and key in launch.counts and parent.ranks(key)]
+        shared.sort(key=lambda key: (not is_loss(key[1]), -counts[key], launch.first_step(key)))
+        if shared:
+            # A tag that is logged with no step, or by the batch within its epoch, starts at 0 after a resume too.
+            key = next((key for key in shared if _rises(_steps_of(parent, key))), shared[0])
+            steps, step = _steps_of(parent, key), launch.first_step(key) or 0
             found = range(int(steps.min()), int(steps.max()) + 1)
             yield parent, found, step
             if _comes_near(found, step):
                 return
+
+
+def _steps_of(attempt: Attempt, key: Key) -> Array:
+    return attempt.series(key, attempt.ranks(key)[0]).points.steps
+
+
+def _rises(steps: Array) -> bool:
+    return bool(steps[-1] > steps[0] and (steps[1:] >= steps[:-1]).all())
 
 
 def _as_addition(launch: Launch, parent: Attempt) -> Attempt | None:

@@ -53,4 +53,5 @@ class RunFolder:
         self.launches = launches_of(*self._files)
         self.attempts = attempts_of(self.launches)
         self._owners = {part.id: each for each in self.attempts for leg in each.own for part in leg.launch.parts}
+        self._owners |= {each.id: each for each in self.attempts}  # A rank that did not restart is in several.
         self.version += 1

@@ -66,7 +66,8 @@ class Launch:
     @property
     def ended(self) -> float:
         """When it was last heard of. Only our own logs tell."""
-        return float(max(part.state.get("time", 0.0) for part in self.parts if part.file.reader == self.reader))
+        ours = (part for part in self.parts if part.file.reader == "native")
+        return max((float(part.state.get("time", 0)) for part in ours), default=0.0)
 
     @property
     def reader(self) -> str:
@@ -141,12 +142,18 @@ def _ranks_together(files: Sequence[LogFile]) -> list[list[LogFile]]:
             pairs = [(at, at) for at in left]
         else:
             pairs = list(itertools.product(left, range(len(groups))))
-            pairs.sort(key=lambda pair: abs(left[pair[0]].started - groups[pair[1]][0].started))
+            pairs.sort(key=lambda pair: _distance(left[pair[0]], groups[pair[1]][0]))
         for at, group in pairs:
             if at in left and groups[group][-1].rank != left[at].rank:
                 groups[group].append(left.pop(at))
         groups = sorted(groups + [[file] for file in left.values()], key=lambda group: group[0].started)
     return groups
+
+
+def _distance(first: LogFile, second: LogFile) -> tuple[float, float]:
+    """The time from the end of one to the start of the other, and then that between their starts."""
+    ended = min(file.index.state.get("time", file.started) for file in (first, second))
+    return max(first.started - ended, second.started - ended, 0), abs(first.started - second.started)
 
 
 def _between_restarts(files: Sequence[LogFile]) -> list[Launch]:

@@ -24,7 +24,7 @@ from layerglass.training.logfiles import LogFile
 from layerglass.training.masking import plain
 from layerglass.training.series import Series
 from layerglass.training.status import outcome
-from layerglass.training.storage import Location, Named, is_file, locate, one_listing, side_by_side
+from layerglass.training.storage import Named, is_file, locate, one_listing, side_by_side
 from layerglass.training.tags import is_internal
 
 if TYPE_CHECKING:
@@ -211,6 +211,8 @@ class RunLog:
                 lines.append(f"{file.path}: {file.problem}")
             elif file.index.skipped:
                 lines.append(f"{file.path}: {file.index.skipped:,} damaged bytes are skipped")
+            elif file.reader == "samediff" and file.index.state.get("damaged_at") == file.index.offset:
+                lines.append(f"{file.path}: it is damaged at byte {file.index.offset:,}; the rest cannot be read")
             elif not file.index.offset and file.size > 2**12 and file.reader != "native":
                 lines.append(f"{file.path}: no whole record; it is damaged, or not a log")
         return lines

@@ -75,7 +75,7 @@ def _maker(launches: list[Launch], path: Location, stem: str, step: int) -> Laun
         saved = path.stat().st_mtime
 
     def likelihood(launch: Launch) -> tuple[bool, ...]:
-        """Logs that do not name their folder do not name their profiles either. A copied file may have lost its time."""
+        """A log that does not name its folder names no profile either. A copied file may have lost its time."""
         is_silent = launch.reader == "native" and "folder" not in launch.leader.state
         return is_silent, step in launch.steps, launch.was_writing_at(saved)
 

@@ -67,7 +67,7 @@ class Run:
                 self._highest = step
             elif step is None:
                 step = self._highest = self._next_step()
-            else:
+            elif type(step) is not int or not _LEAST_STEP <= step <= _MOST_STEP:
                 step = self._resolved(step)
                 self._highest = max(self._highest, step)
             self._step = step
@@ -132,6 +132,7 @@ class Run:
         with self._warner.shielding("log the restart"):
             self._step = self._highest = self._resolved(step) - 1
             self._knows_start = True
+        self.flush()
 
     def flush(self) -> None:
         """Write now what would be written within a second."""

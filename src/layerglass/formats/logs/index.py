@@ -51,7 +51,7 @@ class Index:
     """The end of the last whole record. Scanning goes on from here when the file grows."""
     series: dict[Key, list[Points]] = field(default_factory=dict)
     restarts: list[tuple[int, int | None, float, dict[str, Any]]] = field(default_factory=list)
-    """Where training was taken up again: the place in the file, the step if it is told, the time, the lineage so far."""
+    """For each: its place in the file, its step if that is told, its time, and the lineage until then."""
     lineage: dict[str, Any] = field(default_factory=dict)
     state: dict[str, Any] = field(default_factory=dict)
     """What a format has to remember between scans. Like `lineage`, it holds JSON values only."""

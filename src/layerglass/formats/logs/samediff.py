@@ -87,12 +87,17 @@ def scan(block: bytes, index: Index) -> int:
     while at + _LENGTHS.size <= len(block):
         header, content = _LENGTHS.unpack_from(block, at)
         middle, end = at + 8 + header, at + 8 + header + content
-        if not 0 < header <= _LONGEST_HEADER or content < 0 or end > len(block):
+        is_framed = 0 < header <= _LONGEST_HEADER and content >= 0
+        if is_framed and end > len(block):
             break
         try:
+            if not is_framed:
+                raise ValueError("impossible lengths")
             _add(_Table(block[at + 8 : middle]), block[middle:end], index.offset + at, index)
-        except _MALFORMED:
-            break  # With no checksum and no marker, nothing after a bad frame can be trusted.
+        except _MALFORMED:  # With no checksum and no marker, nothing after a bad frame can be trusted.
+            if block[end if is_framed else at :].strip(b"\0"):  # A crash leaves only zeros.
+                index.state["damaged_at"] = index.offset + at
+            break
         at = end
     return at
 

@@ -49,8 +49,9 @@ _MESSAGES = declare(
 _Event = _MESSAGES["Event"]
 _SESSION_START = 1
 _STRING = 7
-_PLUGIN_KINDS = {"text": "text", "images": "image", "histograms": "histogram"}
+_PLUGIN_KINDS = {"text": "text", "histograms": "histogram"}
 _MOST_FILLED = 2**24
+_PICTURE = 2**24  # An entry's position also tells which of its pictures is meant.
 _TORCH_SCOPE = re.compile(r"\w+\[(.+)\]")
 
 
@@ -62,6 +63,7 @@ def load(file: BinaryIO, place: int, position: int, kind: str) -> Any:
     event = _Event.FromString(read_payload(file, place))
     if kind == "graph":
         return _graph(event.graph or event.meta_graph.graph)
+    picture, position = divmod(position, _PICTURE)
     value = event.summary.value[position]
     if value.HasField("image"):
         return Image(value.image.height, value.image.width, value.image.encoded)
@@ -70,8 +72,8 @@ def load(file: BinaryIO, place: int, position: int, kind: str) -> Any:
     array = _array(value.tensor)
     if kind == "text":
         return "\n".join(map(as_text, array.ravel()))
-    if kind == "image":  # TensorFlow 2 writes the width, the height, and then a few pictures. We show the first.
-        return Image(int(array[1]), int(array[0]), array[2])
+    if kind == "image":  # TensorFlow 2 writes the width, the height, and then a few pictures.
+        return Image(int(array[1]), int(array[0]), array[2 + picture])
     return _bucket_table(array) if kind == "histogram" else array
 
 
@@ -93,7 +95,10 @@ def _add(payload: bytes, place: int, index: Index) -> None:
             name = index.state.get(tag, "")
             if name == "scalars":
                 index.add("scalar", tag, step, time, float(_array(value.tensor).item()), place)
-            elif name in _PLUGIN_KINDS and (name != "images" or len(value.tensor.strings) > 2):
+            elif name == "images":
+                for at in range(len(value.tensor.strings) - 2):
+                    index.add("image", f"{tag}/{at}" if at else tag, step, time, at * _PICTURE + position, place)
+            elif name in _PLUGIN_KINDS:
                 index.add(_PLUGIN_KINDS[name], tag, step, time, position, place)
             elif value.tensor.dtype != _STRING:
                 index.add("tensor", tag, step, time, position, place)
