@@ -81,7 +81,7 @@ def _mapping(fields: dict[str, Any], path: _Path, depth: int) -> dict[str, Any]:
     paths = {name: (*path, name) for name in fields}
     for name, item in fields.items():
         label = _LABEL.fullmatch(name) if isinstance(item, str) else None
-        value = lowered.get(f"{label[1].lower()}value", lowered.get("value")) if label else None
+        value = lowered.get(f"{label[1].lower()}value", lowered.get("value", lowered.get("val"))) if label else None
         if value is not None and secrecy_of(*path, item) > secrecy_of(*paths[value]):
             paths[value] = (*path, item)
         if value is not None and secrecy_of(name) < Secrecy.USUAL:

@@ -35,7 +35,7 @@ _PURPOSES = _either(
 )
 _SERVICES = _either(
     "wandb comet neptune mlflow clearml hf hub huggingface kaggle openai anthropic cohere gemini mistral groq "
-    "replicate roboflow azure aws gcp google obs oss minio github gitlab slack discord telegram databricks docker "
+    "replicate roboflow azure aws gcp google huawei oss minio github gitlab slack discord telegram databricks docker "
     "registry pypi db database sql mysql postgres pg mongo mongodb redis smtp ftp proxy"
 )
 _ISSUER = re.compile(f"{_PURPOSES}|{_SERVICES}")
@@ -54,14 +54,14 @@ _OF_TEXT = _either(
 )
 _OF_DATA = _either(
     "sort sorting group partition primary foreign index cache label target text input output image data feature column "
-    "metric monitor loss prompt query answer stage state dict rng prng random"
+    "metric monitor loss prompt query answer stage state dict rng prng random obs tokenizer"
 )
 _OF_COMPUTING = _either("forward backward first second last single one two multi low high band num per")
 _BY_LAST_WORD = [
     (re.compile(rf"\b{_OF_TEXT} token$|\b{_OF_DATA} key$|\b{_OF_COMPUTING} pass$"), Secrecy.POSSIBLE),
     (re.compile(r"token$|\bpass$"), Secrecy.USUAL),
-    (re.compile(r"\b(key|pw|jwt)$"), Secrecy.LIKELY),
-    (re.compile(r"\b(keys|tokens|ak|sk|pat|login|signature)$|\b(key|token) (value|str|string)$"), Secrecy.POSSIBLE),
+    (re.compile(r"\b(key|pw|jwt|ak|sk)$"), Secrecy.LIKELY),
+    (re.compile(r"\b(keys|tokens|pat|login|signature)$|\b(key|token) (value|str|string)$"), Secrecy.POSSIBLE),
 ]
 _BARE = ("key", "keys", "token", "tokens", "pass", "pw")
 
@@ -86,7 +86,8 @@ def secrecy_of(*path: str) -> Secrecy:
         return Secrecy.CERTAIN
     if above and above[-1] in _BARE and _ISSUER.fullmatch(own):
         return Secrecy.CERTAIN
-    named = " ".join([*qualifiers[-1:], last]) if last == "key" else own
+    takes_parent = last == "key" or (last == "token" and not {"tokenizer", "special", "vocab"}.isdisjoint(qualifiers))
+    named = " ".join([*qualifiers[-1:], last]) if takes_parent else own
     found = next((secrecy for pattern, secrecy in _BY_LAST_WORD if pattern.search(named)), Secrecy.NONE)
     is_held = bool(above) and above[-1].endswith(("headers", "keys", "tokens"))
     return max(found, Secrecy.POSSIBLE) if is_held else found

@@ -78,7 +78,8 @@ class Watcher:
         self._hooks = hooks = contextlib.ExitStack()
         if "torch._dynamo" in sys.modules:  # Code that is already compiled would not call the hooks.
             hooks.enter_context(torch.compiler.set_stance("force_eager"))
-        enter, leave, gradient = map(self._for_users_calls, (self._enter, self._leave, self._gradient))
+        enter, leave = self._for_users_calls(self._enter), self._for_users_calls(self._leave)
+        gradient = self._for_users_calls(self._gradient)
         for path, module in model.named_modules():
             if path in self._watched and not isinstance(module, torch.jit.ScriptModule):
                 self._handles += (

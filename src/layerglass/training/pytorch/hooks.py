@@ -30,7 +30,7 @@ class Hook:
 class WithGradients(Hook):
     """Before an optimizer's step, once the gradients are there. Lightning and LBFGS compute them in a closure."""
 
-    def __call__(self, optimizer: Any, args: Any, kwargs: Any) -> Any:  # type: ignore[override]
+    def __call__(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         act = functools.partial(super().__call__, optimizer)
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure) or torch.compiler.is_compiling():
