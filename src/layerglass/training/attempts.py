@@ -7,7 +7,6 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from layerglass.arrays import Array
 from layerglass.formats.logs.index import Key, merge_facts
 from layerglass.training.launches import Launch, Part
 from layerglass.training.series import Leg, Series, resolve
@@ -74,12 +73,12 @@ class Attempt:
                 break
         return False
 
-    def steps(self) -> range:
-        """From the lowest to the highest, under any tag."""
+    def steps(self, key: Key | None = None) -> range:
+        """From the lowest to the highest, under that tag or any."""
         found = range(0)
         for leg in self.legs:
             found = found if leg.cut is None else range(found.start, min(found.stop, leg.cut))
-            if own := leg.launch.steps:
+            if own := leg.launch.steps if key is None else leg.launch.course(key)[0]:
                 found = range(min(found.start, own.start), max(found.stop, own.stop)) if found else own
         return found
 
@@ -186,24 +185,21 @@ def _starts(launch: Launch, parents: Sequence[Attempt]) -> Iterator[tuple[Attemp
         pace = [key for key in counts if key[0] == "scalar"] or list(counts)
         pace = [key for key in pace if not is_held_out(key[1])] or pace
         most = max(counts[key] for key in pace)
-        shared = [key for key in pace if 2 * counts[key] >= most and key in launch.counts and parent.ranks(key)]
+        shared = [key for key in pace if 2 * counts[key] >= most and key in launch.counts]
         shared.sort(key=lambda key: (not is_loss(key[1]), -counts[key], launch.first_step(key)))
         if shared:
             # A tag that is logged with no step, or by the batch within its epoch, starts at 0 after a resume too.
-            key = next((key for key in shared if _rises(_steps_of(parent, key))), shared[0])
-            steps, step = _steps_of(parent, key), launch.first_step(key) or 0
-            found = range(int(steps.min()), int(steps.max()) + 1)
+            key = next((key for key in shared if _rises(parent, key)), shared[0])
+            found, step = parent.steps(key), launch.first_step(key) or 0
+            if not found:
+                continue
             yield parent, found, step
             if _comes_near(found, step):
                 return
 
 
-def _steps_of(attempt: Attempt, key: Key) -> Array:
-    return attempt.series(key, attempt.ranks(key)[0]).points.steps
-
-
-def _rises(steps: Array) -> bool:
-    return bool(steps[-1] > steps[0] and (steps[1:] >= steps[:-1]).all())
+def _rises(attempt: Attempt, key: Key) -> bool:
+    return bool(attempt.steps(key)[1:]) and not any(leg.launch.course(key)[1] for leg in attempt.legs)
 
 
 def _as_addition(launch: Launch, parent: Attempt) -> Attempt | None:

@@ -54,6 +54,7 @@ class Launch:
     """The first is that of the lowest rank that started anew."""
     previous: Launch | None = None
     """What the same processes wrote before they restarted."""
+    _courses: dict[Key, tuple[range, bool]] = dataclasses.field(default_factory=dict)
 
     @property
     def leader(self) -> Part:
@@ -107,6 +108,15 @@ class Launch:
 
     def first_step(self, key: Key) -> int | None:
         return next((int(part.points(key).steps[0]) for part in self.parts if key in part.counts), None)
+
+    def course(self, key: Key) -> tuple[range, bool]:
+        """The range of a tag's steps, and whether they ever go back."""
+        if key not in self._courses:
+            steps = next((part.points(key).steps for part in self.parts if key in part.counts), None)
+            if steps is None:
+                return range(0), False
+            self._courses[key] = range(int(steps.min()), int(steps.max()) + 1), bool((steps[1:] < steps[:-1]).any())
+        return self._courses[key]
 
     def was_writing_at(self, time: float) -> bool:
         return self.started <= time <= self.ended + 4 * HEARTBEAT * (self.status == "running")
