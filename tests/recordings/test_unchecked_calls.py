@@ -8,6 +8,7 @@ import torch
 import zoo
 from recorded import captured, dumped, ported
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import layerglass
 
@@ -79,6 +80,11 @@ UNCHECKED = {
     "another operator on a side branch": (
         beside(("tanh", 3, 10)),
         beside(("sigmoid", 3, 40)),
+        "suspect's Torch.sigmoid",
+    ),
+    "another operator before an input from elsewhere": (
+        [*LAYERS[:3], ("tanh", 3, 10), ("exp", 50, 51), *LAYERS[3:]],
+        [*LAYERS[:3], ("sigmoid", 3, 40), ("exp", 50, 51), *LAYERS[3:]],
         "suspect's Torch.sigmoid",
     ),
     "a side branch more": (LAYERS, beside(("sigmoid", 3, 40)), "suspect's Torch.sigmoid"),
@@ -191,3 +197,21 @@ def test_a_real_gradient_after_one_that_cancels_out_is_not_passed(tmp_path):
             (model(inputs["input"] * nudge).sum() * 0.3).backward()
             (model(inputs["input"])[..., 0].sum() * weight).backward()
     assert layerglass.diff(tmp_path / "golden", tmp_path / "suspect").verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("level", ["module", "op"])
+def test_a_capture_of_chosen_modules_passes_against_a_whole_one(tmp_path, level):
+    (golden, inputs), (suspect, _) = zoo.build("vit"), zoo.build("vit")
+    chosen = captured(suspect, inputs, tmp_path / "b", level, modules=["blocks.1"])
+    assert layerglass.diff(captured(golden, inputs, tmp_path / "a", level), chosen).verdict == "match"
+
+
+def test_what_checkpointing_computes_again_passes(tmp_path):
+    def block(x):
+        return x + (x * 2).tanh()
+
+    inputs = {"input": torch.randn(4, 8, generator=torch.Generator().manual_seed(1))}
+    for name, way in (("a", block), ("b", lambda x: checkpoint(block, x, use_reentrant=True))):
+        torch.manual_seed(0)
+        captured(nn.Sequential(nn.Linear(8, 8), zoo.Apply(way), nn.Linear(8, 8)), inputs, tmp_path / name)
+    assert layerglass.diff(tmp_path / "a", tmp_path / "b").verdict == "match"

@@ -40,9 +40,9 @@ def command(model: str, output: Path, level: str, statistics: bool, backward: bo
     with progress_bar():
         inputs = read_inputs(given["files"])
         opened = open_model(model, Placement(*map(given.get, ("device", "provider", "dtype", "weights"))), "model")
-        inputs = with_media(inputs, given, opened.folder)
+        feeds = with_media(inputs, given, opened.folder)
         notes = capture_run(
-            opened, inputs, output, level, not statistics, backward, given["modules"], add_optimizer_fault
+            opened, feeds, output, level, not statistics, backward, given["modules"], add_optimizer_fault
         )
     for note in notes:
         click.echo(f"Note: {note}", err=True)

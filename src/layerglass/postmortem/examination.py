@@ -17,7 +17,7 @@ from layerglass.postmortem.findings import Cause, Finding, of_overflow
 from layerglass.postmortem.measure import FLOAT32_FLOOR, Gauge, OverflowGauge, paired
 from layerglass.postmortem.outcome import MOST_LISTED, Exchange, Outcome, Task, merged
 from layerglass.postmortem.overflow import LEVELS, overflow_level, overflow_origin, sent
-from layerglass.postmortem.unchecked import Side, first_unchecked
+from layerglass.postmortem.unchecked import Side, first_unchecked, outside_of
 from layerglass.postmortem.walk import Walk
 from layerglass.recording.graph import graph_of
 from layerglass.report.result import Output, Step, Verdict, parse_report
@@ -190,6 +190,7 @@ class Examination:
             )
         theirs = {*walk.errors, *walk.swamped}
         own = {self.partners[call] for call in theirs if call in self.partners}
+        own.update(outside_of(self.suspect, self.golden.root, self.partners))
         if self._ignored.patterns:
             theirs.update(call for call in self.calls if _is_covered(call, self._ignored))
             own.update(self.partners[call] for call in theirs if call in self.partners)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from layerglass.formats.calls import GRADIENTS, OPERATOR, Call, Slot, fingerprint
+from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Call, CallTree, Slot, fingerprint
 from layerglass.postmortem.overflow import is_uninitialized
 from layerglass.postmortem.traits import changes_nothing
 
@@ -46,6 +46,15 @@ def first_unchecked(
             if not (is_probe and excused):
                 return role, call
     return None
+
+
+def outside_of(suspect: CallTree, golden: Call, partners: Mapping[Call, Call]) -> list[Call]:
+    """The golden's calls that the suspect leaves out because it is a capture of chosen modules."""
+    if suspect.format != "capture" or any(call.outputs for call in suspect.root.children if call.module == ""):
+        return []
+    modules = (call for call in suspect.root.walk() if call.kind == MODULE and call.outputs)
+    chosen = tuple({f"{partners.get(call, call).module}." for call in modules})
+    return [call for call in golden.walk() if not f"{call.module}.".startswith(chosen)] if chosen else []
 
 
 def _find_open(side: Side, other: Side, agree: Agree, is_golden: bool) -> None:
@@ -128,53 +137,82 @@ def _dead_ends(side: Side, other: Side, agree: Agree) -> list[tuple[Call, bool]]
     """The open calls that lead to no comparison, each with whether it only works out a number along the way."""
     if not side.open:
         return []
-    calls = list(side.root.walk())
-    made = {fingerprint(slot) for call in calls if call.children or _is_new(call) for slot in call.outputs}
-    candidates = _Results([slot for call in other.open for slot in call.outputs])
-    checked: set[Hashable] = set()
-    summed: set[int] = set()
-    following: dict[bool, Call] = {}
-    ends = []
-
-    def is_checked(slot: Slot) -> bool:
-        return fingerprint(slot) in checked or any(agree(theirs, slot) for theirs in candidates.near(slot))
-
-    for call in reversed(calls):
-        if call in side.open:
-            after = following.get(call.backward)
-            if call.kind == GRADIENTS:
-                covered = all(map(is_checked, call.outputs))
-            elif call.backward:  # Autograd adds up a tensor's gradients, and that sum is not recorded.
-                covered = all(slot.size in summed or is_checked(slot) for slot in call.outputs)
-            else:  # An operator that was not recorded may lie between it and the next call.
-                covered = any(map(is_checked, call.outputs)) or (after is not None and _may_read(after, call, made))
-            if not covered:
-                is_scalar = call.kind == OPERATOR and all(slot.size == 1 for slot in call.outputs)
-                ends.append((call, is_scalar and not call.backward and after is not None))
-        elif call in side.compared:
-            checked.update(filter(None, map(fingerprint, call.outputs if call.children or call.backward else ())))
-            following[call.backward] = call
-            if call.backward:
-                summed.update(slot.size for slot in call.inputs if fingerprint(slot) not in made)
-        else:
-            continue
-        # What leads to a dead end is not listed again.
-        checked.update(filter(None, map(fingerprint, call.inputs)))
+    flow, ends = _Flow(side, other, agree), []
+    for call in reversed(list(side.root.walk())):
+        if call in side.compared:
+            flow.add_compared(call)
+        elif call in side.open:
+            if not flow.covers(call):
+                ends.append((call, flow.is_probe(call)))
+            flow.add_inputs(call)  # What leads to a dead end is not listed again.
     return ends[::-1]
+
+
+class _Flow:
+    """Which of a side's tensors reach a comparison. It is told of the calls from the last to the first."""
+
+    def __init__(self, side: Side, other: Side, agree: Agree) -> None:
+        self._agree = agree
+        new = (call for call in side.root.walk() if call.children or _is_new(call))
+        self._made = {fingerprint(slot) for call in new for slot in call.outputs}
+        self._measured = {(call.op, fingerprint(slot)) for call in side.compared for slot in call.outputs[:1]}
+        self._their_results = _Tensors([slot for call in other.open for slot in call.outputs])
+        inputs: dict[int, list[Slot]] = {}
+        for call in other.open:
+            inputs.setdefault(call.outputs[0].size, []).extend(call.inputs[:1])
+        self._their_inputs = {size: _Tensors(slots) for size, slots in inputs.items()}
+        """By the size of the result."""
+        self._checked: set[str] = set()
+        self._sizes_of_sums: set[int] = set()
+        self._next_forward: Call | None = None
+
+    def add_inputs(self, call: Call) -> None:
+        self._checked.update(filter(None, map(fingerprint, call.inputs)))
+
+    def add_compared(self, call: Call) -> None:
+        self.add_inputs(call)
+        if call.children or call.backward:  # It may give the very tensor that an earlier call made.
+            self._checked.update(filter(None, map(fingerprint, call.outputs)))
+        if call.backward:
+            self._sizes_of_sums.update(slot.size for slot in call.inputs if fingerprint(slot) not in self._made)
+        else:
+            self._next_forward = call
+
+    def covers(self, call: Call) -> bool:
+        if call.backward:  # Autograd adds up a tensor's gradients, and that sum is not recorded.
+            sums = () if call.kind == GRADIENTS or self._has_rival(call) else self._sizes_of_sums
+            return all(slot.size in sums or self._is_checked(slot) for slot in call.outputs)
+        first = fingerprint(call.outputs[0])
+        if first is not None and (call.op, first) in self._measured:  # Activation checkpointing computes it again.
+            return True
+        return any(map(self._is_checked, call.outputs)) or (self._may_be_read(call) and not self._has_rival(call))
+
+    def is_probe(self, call: Call) -> bool:
+        is_number = call.kind == OPERATOR and all(slot.size == 1 for slot in call.outputs)
+        return is_number and not call.backward and self._next_forward is not None and not self._has_rival(call)
+
+    def _is_checked(self, slot: Slot) -> bool:
+        return fingerprint(slot) in self._checked or self._their_results.hold(slot, self._agree)
+
+    def _has_rival(self, call: Call) -> bool:
+        """The other side makes a result of this size from the same input, so the two should agree."""
+        inputs = self._their_inputs.get(call.outputs[0].size)
+        return bool(inputs and call.inputs and inputs.hold(call.inputs[0], self._agree))
+
+    def _may_be_read(self, call: Call) -> bool:
+        """By the next call, through an operator that was not recorded."""
+        if self._next_forward is None:
+            return False
+        if all(fingerprint(slot) is None for slot in call.outputs):
+            return True
+        return any("float" in s.dtype and fingerprint(s) not in self._made for s in self._next_forward.inputs[:1])
 
 
 def _is_new(call: Call) -> bool:
     return not call.inputs or not call.outputs or fingerprint(call.inputs[0]) != fingerprint(call.outputs[0])
 
 
-def _may_read(reader: Call, call: Call, made: Collection[Hashable]) -> bool:
-    if all(fingerprint(slot) is None for slot in call.outputs):
-        return True
-    first = next(iter(reader.inputs), None)
-    return first is not None and "float" in first.dtype and fingerprint(first) not in made
-
-
-class _Results:
+class _Tensors:
     """Tensors by their size and maximum, so that a long list need not be searched."""
 
     def __init__(self, slots: Sequence[Slot]) -> None:
@@ -184,6 +222,7 @@ class _Results:
     def _key(slot: Slot) -> tuple[int, float]:
         return slot.size, slot.max or 0.0
 
-    def near(self, slot: Slot) -> Iterator[Slot]:
+    def hold(self, slot: Slot, agree: Agree) -> bool:
         at = bisect.bisect_left(self._slots, self._key(slot), key=self._key)
-        return (other for other in self._slots[max(at - _NEAREST, 0) : at + _NEAREST] if other.size == slot.size)
+        nearest = self._slots[max(at - _NEAREST, 0) : at + _NEAREST]
+        return any(other.size == slot.size and agree(other, slot) for other in nearest)

@@ -107,14 +107,15 @@ def _with_backward(parent: Call, times: Mapping[Call, tuple[int, int]]) -> list[
     if len(forward) == len(calls):
         return calls
     turns: dict[int, int] = {}
-    for micro_step, at in (times[call.twin] for call in calls if call.twin in times):
+    for micro_step, at in (times[call.twin] for call in calls if call.twin and call.twin in times):
         turns[micro_step] = max(at, turns.get(micro_step, at))
+    last = max(turns, default=len(times))
 
     def priority(call: Call) -> tuple[int, int, int]:
         if not call.backward:
             micro_step, at = times.get(call, (0, 0))
             return micro_step, 2 * (at > turns.get(micro_step, at)), at
-        micro_step, at = times[call.twin] if call.twin in times else (max(turns, default=len(times)), _count(call))
+        micro_step, at = times.get(call.twin or call, (last, _count(call)))
         return micro_step, 1, -at
 
     return _scheduled(parent, calls, priority, [forward])
