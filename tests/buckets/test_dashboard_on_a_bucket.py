@@ -35,3 +35,10 @@ def test_the_dashboard_follows_a_bucket_through_an_outage(server, page, serve, t
     server.upload(tmp_path, "dashboard")
     expect(page.get_by_role("cell", name="0.125")).to_be_visible(timeout=60_000)
     expect(page.get_by_role("alert")).to_have_count(0)
+    with layerglass.Run(tmp_path / "a", {"lr": 0.5}) as run:
+        run.log({"loss": 0.75}, 1)
+    server.upload(tmp_path, "dashboard")
+    page.get_by_role("button", name="1 earlier attempt").click(timeout=60_000)
+    for name, loss in (("a", "0.75"), ("a@1", "0.125")):
+        row = page.get_by_role("row").filter(has=page.get_by_role("link", name=name, exact=True))
+        expect(row.get_by_role("cell", name=loss)).to_be_visible()

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 from dashboards import Api, chart, names, settles, span, visit, write_run
@@ -21,7 +22,8 @@ is_first = steps == 40
 torch.manual_seed(0)
 model, x = torch.nn.Linear(4, 1), torch.randn(32, 4)
 optimizer = torch.optim.SGD(model.parameters(), lr=lr)
-listeners = [UIListener(), CheckpointListener(every_steps=20 if is_first else 9)] + [ProfileListener()] * is_first
+saving = CheckpointListener(f"{folder}/saved-{lr}", every_steps=20 if is_first else 9)
+listeners = [UIListener(), saving] + [ProfileListener()] * is_first
 with layerglass.watch(model, optimizer, folder, listeners, config={"lr": lr}) as training:
     for step in range(1, steps + 1):
         optimizer.zero_grad()
@@ -72,7 +74,7 @@ def test_a_script_that_is_stopped_and_run_again_leaves_two_attempts_to_compare(p
     assert span(chart(page, "loss"))[1] == 10
     expect(page.get_by_role("link", name="Profile")).to_have_class("vacant")
     tab(page, "Checkpoints")
-    expect(page.locator("tbody td:nth-child(2)")).to_have_text(["10", "9"])
+    expect(page.locator("tbody td:nth-child(2)")).to_have_text(["9"])
     page.get_by_label("Attempt", exact=True).select_option("a@1")
     expect(page.locator("tbody td:nth-child(2)")).to_have_text(["40", "20"])
     expect(page.locator(".run-title")).to_contain_text("Killed")
@@ -160,14 +162,38 @@ def test_a_folder_that_is_named_like_an_attempt_hides_none(tmp_path):
     assert {name: values(api, name) for name in rows} == {"a": [[0.2]], "a/@1": [[0.1]], "a@1": [[7]]}
 
 
+def test_the_list_keeps_no_copy_of_the_curve_for_each_attempt(tmp_path):
+    write_run(tmp_path, loss=[1.0] * 20_000)
+    for start in range(20_000, 20_020):
+        with layerglass.Run(tmp_path) as run:
+            for step in (start, start + 1):
+                run.log({"loss": 1.0}, step)
+    listed.ListedRun("a", tmp_path, lambda _: True).update()  # For what it imports.
+    run = listed.ListedRun("a", tmp_path, lambda _: True)
+    tracemalloc.start()
+    try:
+        run.update()
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert len(run.rows) == 21
+    assert held < 6 * 20_000 * 32
+
+
 def test_a_job_that_is_preempted_twenty_times_is_one_row_and_one_curve(page, serve, tmp_path):
     for start in range(1, 211, 10):
-        with layerglass.Run(tmp_path / "a", {"lr": 0.1}) as run:
-            for step in range(start, start + 13):  # The last three are lost with each preemption.
-                run.log({"loss": 1 / step}, step)
+        run = layerglass.Run(tmp_path / "a", {"lr": 0.1})
+        for step in range(start, start + 13):  # The last three are lost with each preemption.
+            run.log({"loss": 1 / step}, step)
+        run.close(KeyboardInterrupt() if start < 201 else None)
     api = Api(tmp_path)
     api.rows()
     assert values(api, "a") == [[1 / step for step in range(1, 214)]]
     visit(page, serve(tmp_path))
     expect(names(page)).to_have_text(["a20 earlier attempts"])
     assert span(chart(page, "loss")) == [1, 213]
+    expect(page.get_by_role("button", name="Failed or killed")).to_have_count(0)
+    page.get_by_role("link", name="Compare").first.click()
+    expect(page.locator(".run-chooser li")).to_have_count(1)
+    page.get_by_role("button", name="20 earlier attempts").click()
+    expect(page.locator(".run-chooser li")).to_have_count(21)

@@ -73,13 +73,17 @@ def test_the_setting_that_matters_comes_first(page, serve, tmp_path):
 def test_who_resumed_from_whom_is_known_after_the_folder_has_moved(page, serve, tmp_path):
     for name, resume in (("base", False), ("tuned", "base"), ("longer", "tuned"), ("other", "base"), ("base", True)):
         start = resume if isinstance(resume, bool) else tmp_path / "before" / resume
-        weights, listeners = {"w": np.zeros(2)}, [CheckpointListener(every_steps=1)]
+        weights, listeners = {"w": np.zeros(2)}, [layerglass.training.UIListener(), CheckpointListener(every_steps=1)]
         with layerglass.watch(weights, None, tmp_path / "before" / name, listeners, resume=start) as training:
             training.step(1.0)
     visit(page, serve((tmp_path / "before").rename(tmp_path / "after")), "view=lineage&tab=family")
     expect(page.locator(".run-family > li > div .run-name")).to_have_text(["base"])
     expect(page.locator(".run-family > li > ul > li > div .run-name")).to_have_text(["other", "tuned"])
     expect(page.locator(".run-family ul ul div")).to_contain_text(["from step 2longer"])
+    with layerglass.Run(tmp_path / "after/base", {"lr": 0.5}) as run:
+        run.log({"loss": 9.0}, 1)
+    page.get_by_label("Search runs").fill("tuned")
+    expect(page.locator(".run-family > li > div .run-name")).to_have_text(["base@1"])
 
 
 def test_a_tag_is_kept_and_searched(page, serve, sweep):

@@ -34,6 +34,13 @@ def test_a_range_has_all_its_points_once_they_fit_and_one_beyond_each_end():
     assert thin(xs, xs, 50, 2e4, 3e4).kept.tolist() == [9999]
 
 
+@pytest.mark.parametrize("limits", [(None, None), (100.5, 7000.5), (-1e300, 1e300), (10.2, 20.7)])
+def test_whole_steps_are_thinned_as_floats_are(limits):
+    steps, values = np.arange(10_000), np.random.default_rng(0).random(10_000)
+    assert thin(steps, values, 37, *limits).kept.tolist() == thin(steps * 1.0, values, 37, *limits).kept.tolist()
+    assert values.argmax() in thin(steps + (2**63 - 10_001), values, 37).kept
+
+
 def test_the_trend_is_the_mean_and_not_that_of_the_extremes():
     values = np.ones(10_000)
     values[::100] = 101

@@ -203,7 +203,9 @@ def test_what_was_not_logged_comes_with_the_line_that_logs_it(page, serve, tmp_p
 def test_every_view_of_the_sample_logs_shows_what_they_hold(page, serve, samples, tool):
     runs = layerglass.training.read_runs(samples / tool)
     visit(page, serve(samples / tool))
-    expect(names(page)).to_have_text([run.name for run in runs])
+    for fold in page.get_by_role("button", name="earlier attempt").all():
+        fold.click()
+    expect(names(page).get_by_role("link")).to_have_text([run.name for run in runs])
     page.get_by_role("link", name="Compare").first.click()
     chart(page, runs[0].tags()[-1])
     page.get_by_role("link", name="Lineage").click()

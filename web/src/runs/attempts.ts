@@ -13,6 +13,8 @@ export const attempts = computed(() => {
 
 export const attemptsOf = (row: Row) => attempts.value.get(row.latest) ?? [row];
 
+export const isContinued = (row: Row) => attemptsOf(row).some(({ parent }) => parent?.attempt === row.attempt);
+
 /** The latest attempts whose earlier ones are listed and charted too. */
 export const unfolded = signal<string[]>([]);
 

@@ -1,5 +1,6 @@
 import { computed } from "@preact/signals";
 import { cssColor, theme } from "../shell/theme";
+import { isEarlier } from "./attempts";
 import { rows } from "./catalog";
 
 const GOLDEN_ANGLE = 137.508;
@@ -26,7 +27,8 @@ export function seriesColor(index: number): string {
 // A run keeps its colour when others come and go.
 const places = new Map<string, number>();
 const placed = computed(() => {
-  for (const { name } of rows.value) if (!places.has(name)) places.set(name, places.size);
+  const latestFirst = rows.value.toSorted((a, b) => +isEarlier(a) - +isEarlier(b));
+  for (const { name } of latestFirst) if (!places.has(name)) places.set(name, places.size);
   return places;
 });
 

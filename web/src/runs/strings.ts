@@ -5,7 +5,7 @@ export const t = strings({
     views: { list: "All runs", compare: "Compare", lineage: "Lineage" },
     step: "Step",
     statuses: { running: "Running", finished: "Finished", failed: "Failed", killed: "Killed", unknown: "Unknown" },
-    unknownStatus: "Other tools do not record how a run ended.",
+    unknownStatus: "Other tools do not record how a run ended, and a copy in a bucket may lag behind its run.",
     /** The title and what to try, where they are not the server's. */
     findings: {} as Record<string, [string, string]>,
     attempt: "Attempt",
@@ -32,7 +32,7 @@ export const t = strings({
     views: { list: "全部训练", compare: "对比", lineage: "溯源" },
     step: "步",
     statuses: { running: "运行中", finished: "已完成", failed: "失败", killed: "已终止", unknown: "未知" },
-    unknownStatus: "其他工具不记录训练是如何结束的。",
+    unknownStatus: "其他工具不记录训练是如何结束的，存储桶中的副本也可能落后于训练。",
     findings: {
       nonfinite: ["NaN 或 Inf", "为产生它的算子加保护（epsilon、截断、float32），检查该批数据，或降低学习率。"],
       loss_spike: ["损失尖峰", "查看该步的数据，裁剪梯度，或降低学习率。"],

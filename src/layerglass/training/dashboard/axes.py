@@ -22,7 +22,7 @@ _EPOCH_WORDS = {"epoch", "epochs", "train", "trainer", "training", "current"}
 def ruler(run: RunLog, axis: str) -> Ruler | None:
     """None if the log does not tell."""
     if axis == "step":
-        return lambda steps, times: steps.astype(np.float64)
+        return lambda steps, times: steps
     return _clock(run) if axis == "time" else _by_epoch(run)
 
 

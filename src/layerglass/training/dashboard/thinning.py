@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from layerglass.arrays import Array
 
 _MOST_PASSES = 12
+_LARGEST_STEP = np.nextafter(2.0**63, 0)
 
 
 class Passes(NamedTuple):
@@ -42,15 +43,15 @@ def thin(xs: Array, values: Array, columns: int, low: float | None = None, high:
 
     `xs` must not fall. One point on each side of the range stays too, for the line to leave the chart.
     """
-    first = 0 if low is None else int(xs.searchsorted(low))
-    end = len(xs) if high is None else int(xs.searchsorted(high, side="right"))
+    first = 0 if low is None else int(_positions(xs, low, "left"))
+    end = len(xs) if high is None else int(_positions(xs, high, "right"))
     outer = np.arange(max(first - 1, 0), min(end + 1, len(xs))) if end - first <= 2 * columns else None
     if outer is not None:
         finite = outer[np.isfinite(values[outer])]
         return Thinned(outer, xs[finite], values[finite], np.ones(len(finite)))
     inside, seen = xs[first:end], values[first:end]
     edges = np.linspace(inside[0], inside[-1], columns, endpoint=False)
-    starts = _distinct(inside.searchsorted(edges))
+    starts = _distinct(np.append(0, np.minimum(_positions(inside, edges[1:], "left"), len(inside) - 1)))
     sizes = np.diff(starts, append=len(seen))
     lows, highs = np.minimum.reduceat(seen, starts), np.maximum.reduceat(seen, starts)
     if np.isfinite(lows).all() and np.isfinite(highs).all():  # A point that is not finite would show in one of them.
@@ -63,10 +64,18 @@ def thin(xs: Array, values: Array, columns: int, low: float | None = None, high:
         counts, seen = np.add.reduceat(is_finite, starts, dtype=np.int64), np.where(is_finite, seen, 0)
     ends = np.clip([first - 1, first, end - 1, end], 0, len(xs) - 1)
     kept = _distinct(np.sort(np.concatenate([ends, *(first + _first_in_each(mark, starts) for mark in marks)])))
-    centres, filled = (inside[starts] + inside[starts + sizes - 1]) / 2, counts > 0
+    centres, filled = inside[starts] / 2 + inside[starts + sizes - 1] / 2, counts > 0
     with np.errstate(over="ignore"):
         sums = np.add.reduceat(seen, starts)
     return Thinned(kept, centres[filled], sums[filled] / counts[filled], counts[filled])
+
+
+def _positions(xs: Array, places: Array | float, side: Literal["left", "right"]) -> Any:
+    """Given floats, `searchsorted` would first convert all the steps."""
+    if xs.dtype.kind == "i":
+        whole = np.ceil(places) if side == "left" else np.floor(places)
+        places = np.clip(whole, -_LARGEST_STEP, _LARGEST_STEP).astype(xs.dtype)
+    return xs.searchsorted(places, side=side)
 
 
 def _distinct(ordered: Array) -> Array:

@@ -5,6 +5,7 @@ import { isEarlierPass, type Line, type Mark, type Points, placeOfStep } from ".
 type Pen = CanvasRenderingContext2D;
 
 const MANY_POINTS = 2000;
+const MANY_RESTARTS = 4;
 
 /** Sizes the canvas for the screen's density, which also clears it. */
 export function penFor(canvas: HTMLCanvasElement, width: number, height: number, density = devicePixelRatio): Pen {
@@ -128,6 +129,9 @@ function drawNonFinite(pen: Pen, frame: Frame, { curve }: Line, color: string): 
 function drawMarks(pen: Pen, frame: Frame, lines: Line[], marks: Mark[]): void {
   const { danger, muted, accent } = palette.value;
   const taken: [number, number][] = [];
+  // So many would cover the curve, and are short ticks with one label.
+  const areTicks = marks.filter(({ kind }) => kind === "restart").length > MANY_RESTARTS;
+  let isTickNamed = false;
   pen.textAlign = "left";
   for (const mark of marks) {
     const place = lines
@@ -138,11 +142,20 @@ function drawMarks(pen: Pen, frame: Frame, lines: Line[], marks: Mark[]): void {
     // Runs that differ from the start need no mark to show it.
     if (mark.kind === "parting" && frame.x(place) < frame.left + 3) continue;
     const color = mark.color ?? { finding: danger, restart: muted, parting: accent }[mark.kind];
-    drawUpright(pen, frame, frame.x(place), color, mark.kind === "restart" ? [2, 3] : [5, 3]);
+    const isTick = areTicks && mark.kind === "restart";
+    drawUpright(
+      pen,
+      frame,
+      frame.x(place),
+      color,
+      isTick ? [6, frame.height] : mark.kind === "restart" ? [2, 3] : [5, 3],
+    );
+    if (isTick && isTickNamed) continue;
     const width = pen.measureText(mark.label).width;
     const left = Math.min(Math.max(frame.x(place) - width / 2, frame.left - 4), frame.width - width - 4);
     if (taken.some(([start, end]) => left < end + 6 && start < left + width + 6)) continue;
     taken.push([left, left + width]);
+    isTickNamed ||= isTick;
     pen.fillStyle = color;
     pen.fillText(mark.label, left, frame.top - 10);
   }

@@ -2,7 +2,7 @@ import { useState } from "preact/hooks";
 import { get, post, useLoad } from "../../shell/api";
 import { navigate, route } from "../../shell/route";
 import { Empty, Failure, Loading } from "../../shell/States";
-import { attemptsOf, isEarlier } from "../attempts";
+import { attemptsOf, isEarlier, toggleFold, unfolded } from "../attempts";
 import { byName, type Row, rows, unread, versionOf } from "../catalog";
 import { Chart } from "../charts/Chart";
 import { ChartControls } from "../charts/Controls";
@@ -15,6 +15,7 @@ import { linesOf, spansDecades } from "../list/RunList";
 import { Notice, RunName, SearchField, Segments, titleOf, toneOf, useParts } from "../parts";
 import { ProfilePair } from "../profile/ProfilePair";
 import type { Details } from "../run/details";
+import { t as common } from "../strings";
 import { CheckpointPair } from "./CheckpointPair";
 import { type Compared, Differences, Partings } from "./Differences";
 import { t } from "./strings";
@@ -79,9 +80,14 @@ function choose(names: string[]): void {
 
 function Chooser({ names }: { names: string[] }) {
   const [wanted, setWanted] = useState("");
-  const matching = rows.value
-    .flatMap((row) => (isEarlier(row) ? [] : attemptsOf(row)))
-    .filter(({ name }) => name.toLowerCase().includes(wanted.trim().toLowerCase()));
+  const text = wanted.trim().toLowerCase();
+  // A folder's attempts are offered together once one of the earlier ones is compared.
+  const isOpen = (latest: Row) =>
+    text ||
+    unfolded.value.includes(latest.name) ||
+    attemptsOf(latest).some((row) => isEarlier(row) && names.includes(row.name));
+  const offered = rows.value.flatMap((row) => (isEarlier(row) ? [] : isOpen(row) ? attemptsOf(row) : [row]));
+  const matching = offered.filter(({ name }) => name.toLowerCase().includes(text));
   const [part, more] = useParts(matching, 100);
   const toggle = (name: string) =>
     choose(names.includes(name) ? names.filter((other) => other !== name) : [...names, name]);
@@ -89,7 +95,7 @@ function Chooser({ names }: { names: string[] }) {
     <aside class="run-chooser" aria-label={t().runs}>
       <SearchField label={t().findRun} value={wanted} onChange={setWanted} />
       <p>
-        <span class="muted">{`${names.length} / ${rows.value.length}`}</span>
+        <span class="muted">{`${names.length} / ${offered.length}`}</span>
         <span class="spacer" />
         <button type="button" class="icon-button wide" onClick={() => choose(matching.map(({ name }) => name))}>
           {t().all}
@@ -99,10 +105,21 @@ function Chooser({ names }: { names: string[] }) {
         </button>
       </p>
       <ul onPointerLeave={() => (emphasis.value = undefined)}>
-        {part.map(({ name, latest, findings }) => (
+        {part.map(({ name, latest, attempt, findings }) => (
           <li key={name} class={name === latest ? undefined : "earlier"} onPointerEnter={() => (emphasis.value = name)}>
             <input type="checkbox" aria-label={name} checked={names.includes(name)} onChange={() => toggle(name)} />
             <RunName name={name} />
+            {name === latest && attempt > 1 && (
+              <button
+                type="button"
+                class="chip run-fold"
+                title={common().earlierAttempts(attempt - 1)}
+                aria-label={common().earlierAttempts(attempt - 1)}
+                onClick={() => toggleFold(name)}
+              >
+                +{attempt - 1}
+              </button>
+            )}
             {findings.length > 0 && (
               <span class={`chip ${toneOf(findings[0].kind)}`} title={findings.map(titleOf).join("\n")}>
                 {findings.length}

@@ -1,5 +1,5 @@
 import { computed, signal } from "@preact/signals";
-import { folded } from "../attempts";
+import { folded, isContinued } from "../attempts";
 import { type Row, rows } from "../catalog";
 import { allMetrics, allSettings, cell, label } from "../columns";
 import { toNumber } from "../format";
@@ -13,7 +13,8 @@ export const FACETS = {
   all: () => true,
   running: (row: Row) => row.status === "running",
   findings: (row: Row) => row.findings.length > 0,
-  failed: (row: Row) => row.status === "failed" || row.status === "killed",
+  // A job that was preempted and taken up again has not failed.
+  failed: (row: Row) => (row.status === "failed" || row.status === "killed") && !isContinued(row),
 };
 
 const OWN = ["name", "status", "tool", "step", "findings", "tag"];
