@@ -33,6 +33,7 @@ For completion in bash, add `eval "$(_LAYERGLASS_COMPLETE=bash_source layerglass
 
 | Name | Kind | Page |
 |---|---|---|
+| `LAYERGLASS_BEHIND_PROXY` | Environment variable | [security](security.md) |
 | `LAYERGLASS_CACHE` | Environment variable | [runs](runs.md#other-tools-logs) |
 | `LAYERGLASS_DATA` | Environment variable | [dashboard](dashboard.md#tags-and-notes) |
 | `LAYERGLASS_TOKEN` | Environment variable | [security](security.md) |
