@@ -17,7 +17,7 @@ class PageHook(BuildHookInterface):
         for arguments in (["ci", tools, "--ignore-scripts", "--no-audit", "--no-fund"], ["run", "build"]):
             if npm(arguments, cwd=web):
                 raise RuntimeError(f"the viewer's page was not built: `npm {' '.join(arguments)}` failed in {web}")
-        Path(self.root, "src/layerglass/server/static/LICENSES.txt").write_text(_licences(web), encoding="utf-8")
+        Path(self.root, "src/layerglass/viewer/static/LICENSES.txt").write_text(_licences(web), encoding="utf-8")
 
 
 def _licences(web: Path) -> str:

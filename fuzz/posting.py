@@ -16,11 +16,11 @@ from unittest import mock
 import seeds
 
 import layerglass
-from layerglass.server import preferences
-from layerglass.server.app import create_api
-from layerglass.server.catalog import Catalog
-from layerglass.server.graphs.library import Library
-from layerglass.server.workspace import Workspace
+from layerglass.viewer import preferences
+from layerglass.viewer.app import create_api
+from layerglass.viewer.catalog import Catalog
+from layerglass.viewer.graphs.library import Library
+from layerglass.viewer.workspace import Workspace
 
 _RUNS = list("abcdef")
 

@@ -22,7 +22,7 @@ from mutations import document, fields_of, message, raw, text
 from seeds import as_json, samples
 
 import layerglass
-from layerglass.files import to_json
+from layerglass.base.files import to_json
 from layerglass.formats.assembly import all_graphs
 from layerglass.formats.calls import Place
 from layerglass.formats.logs import native, records
@@ -30,18 +30,18 @@ from layerglass.formats.msprobe import matching
 from layerglass.formats.msprobe.stored import read_stored, write_changes
 from layerglass.formats.msprobe.tensors import read_tensor
 from layerglass.formats.onnx.model import describe, open_file
-from layerglass.inputs.files import read_inputs
-from layerglass.postmortem.mapping import read_overrides
+from layerglass.locating.recorded.mapping import read_overrides
+from layerglass.op_support.ascend import atc
+from layerglass.op_support.ascend.stores import Stores
+from layerglass.op_support.worker import Worker
 from layerglass.profiling.comparison import compare_profiles
 from layerglass.profiling.result import Profile
-from layerglass.server import preferences
-from layerglass.support.ascend import atc
-from layerglass.support.ascend.stores import Stores
-from layerglass.support.worker import Worker
+from layerglass.runtimes.inputs.files import read_inputs
 from layerglass.training import listing
 from layerglass.training import text as run_text
 from layerglass.training.checkpoints import open_checkpoint
-from layerglass.training.dashboard.notes import edit_notes
+from layerglass.viewer import preferences
+from layerglass.viewer.dashboard.notes import edit_notes
 
 Write = Callable[[bytes, Path], Path]
 HOME = Path(__file__).resolve().parents[1] / "build/fuzz"
@@ -156,7 +156,7 @@ def _analyze(path: Path) -> None:
 def _analyze_onnx(path: Path) -> None:
     """One child process serves all inputs, since starting it would slow the fuzzer tenfold."""
     lent = SimpleNamespace(start=_WORKER.start, call=_WORKER.call, close=lambda: None)
-    with mock.patch("layerglass.support.api.Worker", lambda: lent):
+    with mock.patch("layerglass.op_support.api.Worker", lambda: lent):
         _tell(layerglass.analyze(path, ["ascend", "tensorrt", "cuda", "coreml"], atc=False))
 
 

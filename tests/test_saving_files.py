@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from layerglass.errors import LayerglassError
-from layerglass.files import LOCK_NAME, locked, write_atomically
+from layerglass.base.errors import LayerglassError
+from layerglass.base.files import LOCK_NAME, locked, write_atomically
 
 COUNTING = """
 import sys
 from pathlib import Path
-from layerglass.files import locked, write_atomically
+from layerglass.base.files import locked, write_atomically
 path = Path(sys.argv[1])
 for _ in range(100):
     with locked(path):
@@ -22,7 +22,7 @@ for _ in range(100):
 KILLED = """
 import os, sys
 from pathlib import Path
-from layerglass.files import write_atomically
+from layerglass.base.files import write_atomically
 Path.replace = lambda *_: os._exit(9)
 write_atomically(Path(sys.argv[1]), b"new")
 """

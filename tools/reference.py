@@ -68,9 +68,9 @@ def parameters(thing: Any) -> list[inspect.Parameter]:
 
 
 def routes() -> list[str]:
-    from layerglass.server.access import Access
-    from layerglass.server.app import create_app
-    from layerglass.server.workspace import Workspace
+    from layerglass.viewer.access import Access
+    from layerglass.viewer.app import create_app
+    from layerglass.viewer.workspace import Workspace
 
     rules = create_app(Workspace([]), Access(None)).url_map.iter_rules()
     api = [f"{method} {rule.rule}" for rule in rules for method in rule.methods - {"HEAD", "OPTIONS"}]

@@ -5,22 +5,22 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from layerglass.errors import LayerglassError
+from layerglass.base.errors import LayerglassError
 
 if TYPE_CHECKING:
-    from layerglass.diffing.api import assert_matches, diff
+    from layerglass.api import assert_matches, diff
+    from layerglass.capturing.session import capture
     from layerglass.drawing import render
+    from layerglass.drawing.summary import summary
     from layerglass.formats.reader import Reader
-    from layerglass.overview import summary
+    from layerglass.formats.registry import open_graph
+    from layerglass.op_support import analyze
     from layerglass.profiling import profile
-    from layerglass.recording.session import capture
     from layerglass.report.result import Report
-    from layerglass.server.viewer import view
-    from layerglass.sources import open_graph
-    from layerglass.support import analyze
     from layerglass.training.log import read_run
     from layerglass.training.loop import watch
     from layerglass.training.run import Run
+    from layerglass.viewer.server import view
 
 
 __all__ = [
@@ -46,16 +46,16 @@ _HOMES = {
     "Reader": "formats.reader",
     "Report": "report.result",
     "Run": "training.run",
-    "analyze": "support",
-    "assert_matches": "diffing.api",
-    "capture": "recording.session",
-    "diff": "diffing.api",
-    "open_graph": "sources",
+    "analyze": "op_support",
+    "assert_matches": "api",
+    "capture": "capturing.session",
+    "diff": "api",
+    "open_graph": "formats.registry",
     "profile": "profiling",
     "read_run": "training.log",
     "render": "drawing",
-    "summary": "overview",
-    "view": "server.viewer",
+    "summary": "drawing.summary",
+    "view": "viewer.server",
     "watch": "training.loop",
 }
 
@@ -67,7 +67,7 @@ def __getattr__(name: str) -> Any:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    from layerglass.notebooks.magic import layerglass
+    from layerglass.viewer.notebooks.magic import layerglass
 
     shell.register_magic_function(layerglass)
 

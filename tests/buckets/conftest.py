@@ -4,7 +4,7 @@ import shutil
 import pytest
 from s3_server import KEY, SECRET, Server
 
-from layerglass.buckets.service import Service
+from layerglass.base.buckets.service import Service
 
 
 def confine(patch, endpoint):

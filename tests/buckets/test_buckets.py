@@ -13,7 +13,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 import layerglass
 from layerglass import LayerglassError
-from layerglass.buckets.service import BucketError, Service
+from layerglass.base.buckets.service import BucketError, Service
 from layerglass.cli import main
 from layerglass.training import CheckpointListener, UIListener, environment, list_checkpoints, read_runs
 from layerglass.training.storage import locate

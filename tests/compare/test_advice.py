@@ -17,10 +17,10 @@ from torch import nn
 
 import layerglass
 from layerglass.cli import main
-from layerglass.precision import shares
-from layerglass.precision.choice import cheapest, ladder
-from layerglass.precision.lowering import Scheme
-from layerglass.precision.recipes import Recipe
+from layerglass.diagnosis.advice import shares
+from layerglass.diagnosis.advice.choice import cheapest, ladder
+from layerglass.diagnosis.advice.lowering import Scheme
+from layerglass.diagnosis.advice.recipes import Recipe
 
 
 @pytest.fixture(autouse=True)

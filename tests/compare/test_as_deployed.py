@@ -10,7 +10,7 @@ import zoo
 from torch import nn
 
 import layerglass
-from layerglass.runners.model import Placement, open_model
+from layerglass.runtimes.model import Placement, open_model
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import layerglass
-from layerglass.compare import repair
+from layerglass.locating.replay import resync as repair
 
 
 def with_gradient(function):

@@ -201,7 +201,7 @@ def test_a_terminal_gets_a_progress_bar_and_colour():
 
 SPILLS_THEN_WAITS = """
 import pathlib, time, torch
-from layerglass.runners import store
+from layerglass.runtimes import store
 store.MEMORY_BUDGET = 0
 class Model(torch.nn.Module):
     def forward(self, x):

@@ -8,8 +8,8 @@ import zoo
 from torch import nn
 
 import layerglass
-from layerglass.diagnosis.passes import fewest_passes
-from layerglass.runners.onnx import optimizer, pieces
+from layerglass.runtimes.onnx import optimizer, pieces
+from layerglass.runtimes.onnx.passes import fewest_passes
 
 NORM = """norm (float[2, 6, 16] x) => (float[2, 6, 16] y) {
     h = MatMul(x, w)

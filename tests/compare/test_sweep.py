@@ -12,7 +12,7 @@ from torch import nn
 
 import layerglass
 from layerglass.cli import main
-from layerglass.sweep import ladders
+from layerglass.diagnosis.sweep import ladders
 
 TOKENS = {"input_ids": torch.arange(3, 13)[None], "attention_mask": torch.ones(1, 10, dtype=torch.long)}
 SEQUENCE = {0: "batch", 1: "length"}

@@ -6,9 +6,9 @@ from browser import ready
 from playwright.sync_api import expect
 
 import layerglass
-from layerglass.server.access import Access
-from layerglass.server.app import create_app
-from layerglass.server.workspace import Workspace
+from layerglass.viewer.access import Access
+from layerglass.viewer.app import create_app
+from layerglass.viewer.workspace import Workspace
 
 
 def write_run(folder, config=None, **curves):

@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 
 import layerglass
 from layerglass.training import read_runs
-from layerglass.training.dashboard import listed
+from layerglass.viewer.dashboard import listed
 
 SCRIPT = """
 import sys, torch, layerglass

@@ -5,11 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import layerglass
-from layerglass.training.dashboard import axes
-from layerglass.training.dashboard.histograms import Survey
-from layerglass.training.dashboard.importance import importance
-from layerglass.training.dashboard.tensors import tensor_window
-from layerglass.training.dashboard.thinning import thin
+from layerglass.viewer.dashboard import axes
+from layerglass.viewer.dashboard.histograms import Survey
+from layerglass.viewer.dashboard.importance import importance
+from layerglass.viewer.dashboard.tensors import tensor_window
+from layerglass.viewer.dashboard.thinning import thin
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.floats()), min_size=1, max_size=200), st.integers(1, 12))

@@ -12,7 +12,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 import layerglass
 from layerglass.training import CheckpointListener, read_runs
-from layerglass.training.dashboard import listed
+from layerglass.viewer.dashboard import listed
 
 
 def test_the_list_agrees_with_the_runs_command_on_the_samples(samples):

@@ -8,11 +8,11 @@ import sys
 import pytest
 from dashboards import write_run
 
-from layerglass.training.dashboard.notes import Conflict, edit_notes, read_notes
+from layerglass.viewer.dashboard.notes import Conflict, edit_notes, read_notes
 
 EDITOR = """
 import sys
-from layerglass.training.dashboard.notes import Conflict, edit_notes, read_notes
+from layerglass.viewer.dashboard.notes import Conflict, edit_notes, read_notes
 from layerglass.training.storage import locate
 
 run, who = locate(sys.argv[1]), sys.argv[2]

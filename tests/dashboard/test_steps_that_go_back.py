@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from playwright.sync_api import expect
 
 import layerglass
-from layerglass.training.dashboard import axes, histograms, layers
-from layerglass.training.dashboard.thinning import passes_of, thin
+from layerglass.viewer.dashboard import axes, histograms, layers
+from layerglass.viewer.dashboard.thinning import passes_of, thin
 
 
 def write(folder, points, tag="loss"):

@@ -8,9 +8,9 @@ import zoo
 from safetensors.torch import save_file
 
 import layerglass
-from layerglass.inputs.files import read_inputs
-from layerglass.inputs.fitting import fit_inputs
-from layerglass.runners.onnx.model import OnnxModel
+from layerglass.runtimes.inputs.files import read_inputs
+from layerglass.runtimes.inputs.fitting import fit_inputs
+from layerglass.runtimes.onnx.model import OnnxModel
 
 IDS = np.array([[3, 1, 4], [1, 5, 9]])
 WRITERS = {

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from layerglass.layout import Arrow, Item, Rect, lay_out
+from layerglass.drawing.layout import Arrow, Item, Rect, lay_out
 
 SLACK = 0.01
 

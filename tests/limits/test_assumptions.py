@@ -9,8 +9,8 @@ import torch
 from torch.torch_version import TorchVersion
 
 from layerglass import LayerglassError
-from layerglass.inputs.files import read_tensors
-from layerglass.runners.onnx import optimizer
+from layerglass.runtimes.inputs.files import read_tensors
+from layerglass.runtimes.onnx import optimizer
 
 SETTINGS = (
     optimizer.OPTION,

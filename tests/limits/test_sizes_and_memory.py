@@ -13,12 +13,13 @@ from click.testing import CliRunner
 from onnx.helper import make_graph, make_model, make_node, make_opsetid, make_tensor_value_info
 
 import layerglass
-from layerglass import LayerglassError, limits
+from layerglass import LayerglassError
+from layerglass.base import limits
 from layerglass.cli import main
 from layerglass.formats.msprobe.tensors import read_tensor
-from layerglass.postmortem.mapping import read_overrides
-from layerglass.runners.onnx import model as onnx_runner
-from layerglass.support.targets.custom import read_table
+from layerglass.locating.recorded.mapping import read_overrides
+from layerglass.op_support.targets.custom import read_table
+from layerglass.runtimes.onnx import model as onnx_runner
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a cap on memory")
 

@@ -8,8 +8,8 @@ from playwright.sync_api import expect
 from traitlets.config import Config
 
 import layerglass
-from layerglass.notebooks.viewers import Viewers
-from layerglass.server.access import Access
+from layerglass.viewer.access import Access
+from layerglass.viewer.notebooks.viewers import Viewers
 
 
 def test_the_magic_serves_from_the_kernel(tmp_path, monkeypatch, new_page):

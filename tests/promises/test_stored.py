@@ -14,9 +14,9 @@ from torch import nn
 import layerglass
 from layerglass.formats.logs import native
 from layerglass.profiling import Profile
-from layerglass.server import preferences
 from layerglass.training import list_checkpoints
-from layerglass.training.dashboard.notes import read_notes
+from layerglass.viewer import preferences
+from layerglass.viewer.dashboard.notes import read_notes
 
 STORED = Path(__file__).with_name("stored")
 

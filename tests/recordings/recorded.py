@@ -10,7 +10,7 @@ from torch import nn
 
 import layerglass
 from layerglass.formats.recordings import open_recording
-from layerglass.inputs.nesting import leaves
+from layerglass.runtimes.inputs.nesting import leaves
 
 
 def loss_of(result):

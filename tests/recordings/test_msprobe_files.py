@@ -14,7 +14,7 @@ from recorded import dumped, ported
 import layerglass
 from layerglass import LayerglassError, Report
 from layerglass.formats.msprobe.tensors import read_tensor
-from layerglass.runners.torch.tensors import to_array
+from layerglass.formats.pytorch.tensors import to_array
 
 FAULT = "Module.blocks.1.attention.Attention.forward.0"
 HEAD = "Module.head.Linear.forward.0"

@@ -183,7 +183,7 @@ def test_two_onnx_files_load_nothing_for_recordings(tmp_path):
     path = zoo.export(*zoo.build("mlp"), tmp_path / "model.onnx")
     code = "import sys, layerglass; layerglass.diff(sys.argv[1], sys.argv[1]); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code, path], capture_output=True, text=True, check=True).stdout
-    assert {"msgspec", "torch", "layerglass.recording", "layerglass.postmortem"}.isdisjoint(loaded.split())
+    assert {"msgspec", "torch", "layerglass.capturing", "layerglass.locating.recorded"}.isdisjoint(loaded.split())
 
 
 @pytest.mark.parametrize("exponent", [2, 4])

@@ -27,7 +27,7 @@ def test_either_way_of_allowing_tf32_is_seen(setting, expected):
     program = f"""
 import torch
 from torch.backends import cuda, cudnn
-from layerglass.runners.torch.fast_math import allowed_dtype
+from layerglass.runtimes.torch.fast_math import allowed_dtype
 {setting}
 print(*(family for family in {FAMILIES} if allowed_dtype(family, "cuda") == "tfloat32"))
 """

@@ -7,9 +7,9 @@ import zoo
 from torch import nn
 
 import layerglass
-from layerglass.compare.trace import Trace
-from layerglass.runners.execution import StepError
-from layerglass.runners.onnx.model import OnnxModel
+from layerglass.runtimes.dataflow import Dataflow
+from layerglass.runtimes.onnx.model import OnnxModel
+from layerglass.runtimes.trace import StepError
 
 _MORE_THAN_ANY_MACHINE_HAS = 1 << 55
 
@@ -31,6 +31,6 @@ def test_a_step_that_has_no_room_to_run_again_ends_the_comparison():
 def test_a_trial_that_asks_for_an_absurd_size_only_fails(tmp_path):
     text = "g (float[1] x, int64[1] size) => (float[n] y) { y = Expand(x, size) }"
     model, x = OnnxModel(zoo.write_onnx(tmp_path / "m.onnx", text)), zoo.normal(1)
-    trace = Trace(model.run({"x": x, "size": np.array([3])}, record=True))
+    flow = Dataflow(model.run({"x": x, "size": np.array([3])}, record=True))
     with pytest.raises(StepError, match="alloc"):
-        trace.take(0, [x, np.array([_MORE_THAN_ANY_MACHINE_HAS])])
+        flow.take(0, [x, np.array([_MORE_THAN_ANY_MACHINE_HAS])])

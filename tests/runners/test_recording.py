@@ -7,9 +7,9 @@ import zoo
 from torch import nn
 
 import layerglass
-from layerglass.compare.trace import Trace
-from layerglass.runners import store
-from layerglass.runners.torch.model import TorchModel
+from layerglass.runtimes import store
+from layerglass.runtimes.dataflow import Dataflow
+from layerglass.runtimes.torch.model import TorchModel
 
 
 def writes_through_a_view(x):
@@ -34,10 +34,10 @@ def overwrites_its_input(x):
 @pytest.mark.parametrize("function", [writes_through_a_view, fills_fresh_memory, overwrites_its_input])
 def test_the_steps_reproduce_the_model_on_other_inputs(function):
     first, second = zoo.normal(4, 4), zoo.normal(4, 4, seed=1)
-    trace = Trace(TorchModel(zoo.Apply(function), "model").run({"x": first}, record=False))
-    graph = trace.execution.graph
-    known = lambda value: second if value == graph.inputs["x"] else trace.given(value)  # noqa: E731
-    replayed = trace.evaluate(graph.outputs["output"], known, lambda *_: None, exact=False)
+    flow = Dataflow(TorchModel(zoo.Apply(function), "model").run({"x": first}, record=False))
+    graph = flow.trace.graph
+    known = lambda value: second if value == graph.inputs["x"] else flow.given(value)  # noqa: E731
+    replayed = flow.evaluate(graph.outputs["output"], known, lambda *_: None, exact=False)
     np.testing.assert_array_equal(replayed, function(torch.tensor(second)))
     np.testing.assert_array_equal(first, zoo.normal(4, 4))
 

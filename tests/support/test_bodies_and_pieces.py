@@ -6,7 +6,7 @@ from support_models import model
 
 import layerglass
 from layerglass.graph import Graph, Node, Value
-from layerglass.support.pieces import count_pieces
+from layerglass.op_support.pieces import count_pieces
 
 BRANCHES = """(bool c, float[4,4] x) => (float y) {
     [before] a = Relu(x)

@@ -8,13 +8,13 @@ import pytest
 from support_models import model, single
 
 from layerglass.formats.onnx.model import open_file
-from layerglass.support.answers import Verdict
-from layerglass.support.ascend.target import Settings
-from layerglass.support.judging import judge
-from layerglass.support.onnx.source import OnnxSource
-from layerglass.support.survey import Survey
-from layerglass.support.targets.names import find_target
-from layerglass.support.worker import CrashError, Worker
+from layerglass.op_support.answers import Verdict
+from layerglass.op_support.ascend.target import Settings
+from layerglass.op_support.judging import judge
+from layerglass.op_support.onnx.source import OnnxSource
+from layerglass.op_support.survey import Survey
+from layerglass.op_support.targets.names import find_target
+from layerglass.op_support.worker import CrashError, Worker
 
 PACKAGED = sorted((Path(onnx.__file__).parent / "backend" / "test" / "data").glob("[ls]*/**/*.onnx"))
 

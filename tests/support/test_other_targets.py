@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 from support_models import model, single
 
-from layerglass.support import tables
-from layerglass.support.rules import Rules
+from layerglass.op_support import tables
+from layerglass.op_support.rules import Rules
 
 SQUEEZE = """(float[1,4] x, int64[1] fed) => (float[?] y) <int64[1] zero = {0}> {
     [computed] axes = Abs(zero) [fixed] a = Squeeze(x, axes) [fed] y = Squeeze(x, fed) }"""

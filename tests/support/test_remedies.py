@@ -7,7 +7,7 @@ import onnx.inliner
 import pytest
 from support_models import model, single
 
-from layerglass.support import remedies
+from layerglass.op_support import remedies
 
 GELU = "(float[2,4] x) => (float[2,4] y) { a = Relu(x) y = Gelu(a) }"
 

@@ -13,7 +13,7 @@ from layerglass.graph.literals import literal_in
 
 FIRST_PICTURE = """
 import sys
-from layerglass.server.viewer import Viewer, workspace_of
+from layerglass.viewer.server import Viewer, workspace_of
 
 assert "flask" not in sys.modules
 from requests_to import Client
@@ -32,7 +32,7 @@ def test_it_listens_without_flask_and_draws_a_model_without_numpy(model, request
 SIGNALLED_IN_A_FINALIZER = """
 import signal, sys, weakref
 from layerglass.cli import main
-from layerglass.server.viewer import Viewer
+from layerglass.viewer.server import Viewer
 
 # Python drops what a finalizer raises, and every import ends with one.
 Viewer.open_browser = lambda viewer: weakref.finalize(set(), signal.raise_signal, signal.Signals[sys.argv[2]])

@@ -19,9 +19,9 @@ from playwright.sync_api import expect
 from viewing import Screen
 
 import layerglass
+from layerglass.base.redaction import is_setting, redacted_message, redacted_text
 from layerglass.cli.diff import command
-from layerglass.compare.looks import inspect
-from layerglass.redaction import is_setting, redacted_message, redacted_text
+from layerglass.report.previews import inspect
 from layerglass.report.redaction import redacted_look
 
 CHANCE = np.random.default_rng(0)

@@ -13,11 +13,11 @@ from viewing import Screen, command
 
 import layerglass
 from layerglass.cli import main
-from layerglass.server import safety
-from layerglass.server.access import Access
-from layerglass.server.app import create_app
-from layerglass.server.standalone import standalone_page
-from layerglass.server.workspace import Workspace
+from layerglass.viewer import safety
+from layerglass.viewer.access import Access
+from layerglass.viewer.app import create_app
+from layerglass.viewer.standalone import standalone_page
+from layerglass.viewer.workspace import Workspace
 
 MARKUP = "</script><img src=x onerror=alert(1)>"
 

@@ -11,7 +11,7 @@ from viewing import BLUE, CULPRIT, LIGHT_BLUE, Screen, command
 
 import layerglass
 from layerglass.cli import main
-from layerglass.compare.looks import inspect
+from layerglass.report.previews import inspect
 
 FIRST, SECOND = "/layers.5/mlp/LeakyRelu", "/layers.9/mlp/LeakyRelu"
 

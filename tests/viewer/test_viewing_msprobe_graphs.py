@@ -6,7 +6,7 @@ from requests_to import Client
 from viewed_files import EXCHANGE, FAULTY, FFN, MLP, NORM, comparison, write_database, write_vis
 from viewing import BLUE, CULPRIT, GREY, LIGHT_BLUE, SAMPLES, Screen, needs_samples
 
-from layerglass.server.graphs import recordings
+from layerglass.viewer.graphs import recordings
 
 BLOCK = "Module.blocks.0.Block.forward.0"
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerglass.arrays import Array, dtype_name, roundoff, widened
+from layerglass.base.arrays import Array, dtype_name, roundoff, widened
+from layerglass.base.distance import relative_error
 from layerglass.causes.scene import Guess, Scene, number
 from layerglass.causes.segment import Operation, Segment
-from layerglass.compare.distance import relative_error
 
 _SAMPLE = 512
 _GELUS = ("the exact GELU", "the tanh approximation of GELU")  # 16 bits cannot tell them apart.
@@ -79,7 +79,7 @@ def extra_activation(scene: Scene) -> Iterator[Guess]:
     what = "gradient" if scene.backward else "result"
     low, high = float(theirs.min()), float(theirs.max())
     cuts = own.min() < low and (theirs == low).sum() > 1, own.max() > high and (theirs == high).sum() > 1
-    quantized = scene.suspect.target in scene.suspect.trace.execution.grids or "int" in scene.judgement.precision
+    quantized = scene.suspect.target in scene.suspect.flow.trace.grids or "int" in scene.judgement.precision
     if not quantized and not scene.backward:
         for name in _likeliest_first(scene):
             if scene.remaining(ACTIVATIONS[name](_sample(own)), _sample(theirs)) <= 10 * scene.noise:
@@ -127,5 +127,5 @@ def _applied(segment: Segment) -> Iterator[Applied]:
                 errors = {name: relative_error(_sample(probed), ACTIVATIONS[name](_sample(probe))) for name in names}
                 names = sorted((name for name in names if errors[name] <= 2 * close), key=errors.__getitem__)
         if names:
-            covered.update(segment.trace.cone([last.made], {value}))
+            covered.update(segment.flow.cone([last.made], {value}))
             yield Applied(names[0], widened(segment.tensor(value)), last)

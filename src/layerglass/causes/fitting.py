@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerglass.arrays import Array, widened
+from layerglass.base.arrays import Array, widened
+from layerglass.base.distance import MASKED_BELOW
 from layerglass.causes.scene import Scene, number
-from layerglass.compare.distance import MASKED_BELOW
 
 Trial = Callable[[float], Array | None]
 

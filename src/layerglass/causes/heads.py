@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerglass.arrays import Array, widened
+from layerglass.base.arrays import Array, widened
+from layerglass.base.distance import MASKED_BELOW, gain, relative_error
 from layerglass.causes.scene import Guess, Scene
 from layerglass.causes.segment import Operation, Segment
 from layerglass.causes.turns import as_large_as, turns_between, unturned
-from layerglass.compare.distance import MASKED_BELOW, gain, relative_error
 from layerglass.report.wording import counted
 
 _PRODUCTS = ("bmm", "matmul")

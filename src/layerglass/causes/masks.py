@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from layerglass.arrays import Array, widened
+from layerglass.base.arrays import Array, widened
+from layerglass.base.distance import MASKED_BELOW
 from layerglass.causes.scene import Guess, Scene
-from layerglass.compare.distance import MASKED_BELOW
-from layerglass.compare.trace import Trace
+from layerglass.runtimes.dataflow import Dataflow
 
 _READERS = ("add", "where", "maskedfill", "baddbmm")
 
@@ -38,9 +38,9 @@ def other_mask(scene: Scene) -> Iterator[Guess]:
                 yield Guess("mask", text, result, {"mask": "added as ones and zeros"})
 
 
-def _may_be_mask(trace: Trace, value: int) -> bool:
-    kind_fits = (trace.real[value] and not trace.is_complex(value)) or trace.values[value].dtype == "bool"
-    return kind_fits and not trace.signal[value] and trace.sizes[value] > 1
+def _may_be_mask(flow: Dataflow, value: int) -> bool:
+    kind_fits = (flow.real[value] and not flow.is_complex(value)) or flow.values[value].dtype == "bool"
+    return kind_fits and not flow.signal[value] and flow.sizes[value] > 1
 
 
 def _misreadings(seen: Array) -> Iterator[tuple[str, str, Array]]:

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerglass.arrays import Array, dtype_name, roundoff, widened
+from layerglass.base.arrays import Array, dtype_name, roundoff, widened
+from layerglass.base.distance import relative_error
 from layerglass.causes.numbers import knobs
 from layerglass.causes.scene import Guess, Scene
 from layerglass.causes.segment import Operation
-from layerglass.compare.distance import relative_error
 
 _WHOLE = ("layernorm", "rmsnorm", "simplifiedlayernorm")
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from layerglass.arrays import Array, widened
+from layerglass.base.arrays import Array, widened
+from layerglass.base.distance import MASKED_BELOW, gain
 from layerglass.causes.fitting import fit
 from layerglass.causes.scene import Guess, Scene, label, number
 from layerglass.causes.segment import Operation, Segment, family_of
-from layerglass.compare.distance import MASKED_BELOW, gain
-from layerglass.compare.trace import Trace
+from layerglass.runtimes.dataflow import Dataflow
 
 _DEFAULTS: dict[str, dict[str, float]] = {
     **{op: {"epsilon": 1e-5} for op in ("LayerNormalization", "BatchNormalization", "InstanceNormalization")},
@@ -87,20 +87,20 @@ def knobs(segment: Segment) -> list[Knob]:
             whole = type(setting) is int and name in _SCALAR_SETTINGS
             if (isinstance(setting, float) or whole) and name not in _IDLE_SETTINGS:
                 places[name] = float(setting)
-        if operation.works and segment.trace.real[operation.made]:
+        if operation.works and segment.flow.real[operation.made]:
             places.update({i: float(widened(operation.inputs[i]).item()) for i in operation.positions(_is_scalar)})
             if "scale" in operation.settings and operation.settings["scale"] is None and "attention" in operation.op:
                 places["scale"] = operation.inputs[0].shape[-1] ** -0.5
             found += [
-                Knob(operation, place, value, _role(segment.trace, operation, place, value))
+                Knob(operation, place, value, _role(segment.flow, operation, place, value))
                 for place, value in places.items()
                 if not math.isnan(value)
             ]
     return found
 
 
-def _is_scalar(trace: Trace, value: int) -> bool:
-    return trace.sizes[value] == 1 and trace.real[value] and not (trace.signal[value] or trace.is_complex(value))
+def _is_scalar(flow: Dataflow, value: int) -> bool:
+    return flow.sizes[value] == 1 and flow.real[value] and not (flow.signal[value] or flow.is_complex(value))
 
 
 def _short(value: float) -> float:
@@ -108,8 +108,8 @@ def _short(value: float) -> float:
     return float(str(np.float32(value)))
 
 
-def _role(trace: Trace, operation: Operation, place: str | int, value: float) -> str:
-    readers = {family_of(trace.steps[step].op) for step in trace.consumers[operation.made]}
+def _role(flow: Dataflow, operation: Operation, place: str | int, value: float) -> str:
+    readers = {family_of(flow.steps[step].op) for step in flow.consumers[operation.made]}
     if value < MASKED_BELOW:
         return "mask value"
     if "eps" in str(place) or (operation.family == "add" and 0 <= value <= 0.1 and readers.intersection(_ROOTS)):
@@ -138,12 +138,12 @@ def _guess(scene: Scene, group: list[Knob], value: float, text: str, result: Arr
     knob = group[0]
     own, role = _short(knob.value), knob.role
     subject = label(knob.operation.op)
-    trace = scene.golden.trace
+    flow = scene.golden.flow
     # Exporters split the scale between queries and keys.
     halves = [other for other in knobs(scene.golden) if (other.value, other.role) == (knob.value, role)]
-    whole = len(halves) == 2 or not _may_be_half(trace, knob)
-    parts = halves if _may_be_half(trace, knob) else group
-    if role in ("scale", "divisor") and value and own and whole and _all_scale_scores(trace, parts):
+    whole = len(halves) == 2 or not _may_be_half(flow, knob)
+    parts = halves if _may_be_half(flow, knob) else group
+    if role in ("scale", "divisor") and value and own and whole and _all_scale_scores(flow, parts):
         sign = 1 if role == "scale" else -1
         own, value = own ** (sign * len(parts)), (value ** len(group) * own ** (len(parts) - len(group))) ** sign
         about = "about " if text.startswith("about") else ""
@@ -159,28 +159,28 @@ def _guess(scene: Scene, group: list[Knob], value: float, text: str, result: Arr
     return Guess(kind, sentence, result, {"setting": role, "golden": own, "suspect": value})
 
 
-def _may_be_half(trace: Trace, knob: Knob) -> bool:
+def _may_be_half(flow: Dataflow, knob: Knob) -> bool:
     """The factor comes before the product, where it may be only the queries' or the keys' half of the scale."""
-    maker = trace.node_of(trace.source[trace.reads[knob.operation.step][0]])
+    maker = flow.node_of(flow.source[flow.reads[knob.operation.step][0]])
     return "attention" not in knob.operation.family and not (maker and family_of(maker.op) in _PRODUCTS)
 
 
-def _all_scale_scores(trace: Trace, group: list[Knob]) -> bool:
-    return all(_scales_scores(trace, knob.operation) for knob in group)
+def _all_scale_scores(flow: Dataflow, group: list[Knob]) -> bool:
+    return all(_scales_scores(flow, knob.operation) for knob in group)
 
 
-def _scales_scores(trace: Trace, operation: Operation) -> bool:
+def _scales_scores(flow: Dataflow, operation: Operation) -> bool:
     if "attention" in operation.family:
         return True
     frontier, products = {operation.made}, 0
     for _ in range(_STEPS_TO_SOFTMAX):
-        steps = {step for value in frontier for step in trace.consumers[value] if not trace.is_layer(step)}
-        families = {family_of(trace.steps[step].op) for step in steps}
+        steps = {step for value in frontier for step in flow.consumers[value] if not flow.is_layer(step)}
+        families = {family_of(flow.steps[step].op) for step in steps}
         products += bool(families.intersection(_PRODUCTS))
         if any("softmax" in family for family in families):
-            maker = trace.node_of(trace.source[trace.reads[operation.step][0]])
+            maker = flow.node_of(flow.source[flow.reads[operation.step][0]])
             return bool(products) or (maker is not None and family_of(maker.op) in _PRODUCTS)
-        frontier = {value for step in steps for value in trace.outputs_of(step)}
+        frontier = {value for step in steps for value in flow.outputs_of(step)}
     return False
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layerglass.arrays import Array, widened
+from layerglass.base.arrays import Array, widened
 
 _HEAD_SIZES = (64, 128, 32, 16, 8, 80, 96, 256, 48, 24, 12, 4)
 _BLOCK_HINTS = {3: ", as when Q, K and V change places", 4: ", as when an LSTM's gates change places"}

@@ -6,10 +6,10 @@ import math
 
 import numpy as np
 
-from layerglass.arrays import Array, as_numbers, widened
+from layerglass.base.arrays import Array, as_numbers, widened
+from layerglass.base.distance import MASKED_BELOW, gain, norm, without_padding
 from layerglass.causes.fitting import FEWEST_VALUES
 from layerglass.causes.scene import Scene
-from layerglass.compare.distance import MASKED_BELOW, gain, norm, without_padding
 
 _WIDEST_BORDER = 3
 

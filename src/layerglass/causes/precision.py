@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from layerglass.arrays import LARGEST_FLOAT16, Array, dtype_name, is_float, is_numeric, numpy_dtype, widened
+from layerglass.base.arrays import LARGEST_FLOAT16, Array, dtype_name, is_float, is_numeric, numpy_dtype, widened
+from layerglass.base.distance import relative_error
 from layerglass.causes.scene import Guess, Scene, label
 from layerglass.causes.segment import Operation
-from layerglass.compare.distance import relative_error
 
 _NARROW = ("float16", "bfloat16")
 _SMALLEST_NORMAL_FLOAT16 = 2.0**-14
@@ -33,7 +33,7 @@ def out_of_range(scene: Scene) -> Iterator[Guess]:
         return results
 
     exact = {op: functools.partial(unrounded, op) for op in suspect.operations if not op.is_random}
-    mended = suspect.result_if(exact)
+    fixed = suspect.result_if(exact)
     for operation in (op for op in narrow if op in wide and op.result.dtype == np.float16):
         sizes = np.abs(wide[operation][np.isfinite(wide[operation]) & (wide[operation] != 0)])
         if not sizes.size:
@@ -43,17 +43,17 @@ def out_of_range(scene: Scene) -> Iterator[Guess]:
         if high > LARGEST_FLOAT16 and np.isinf(operation.result).any():
             count = f"{np.count_nonzero(sizes > LARGEST_FLOAT16):,} {count}"
             text = f"{operation.op} overflows float16 in {count}: they reach {high:.3g}, past {LARGEST_FLOAT16}."
-            yield Guess("overflow", text, mended, details, reference=scene.golden.result)
+            yield Guess("overflow", text, fixed, details, reference=scene.golden.result)
         elif low < _SMALLEST_NORMAL_FLOAT16 and _underflows(wide[operation]):
             count = f"{np.count_nonzero(sizes < _SMALLEST_NORMAL_FLOAT16):,} {count}"
             text = (
                 f"{operation.op} underflows float16 in {count}: they go from {low:.3g} to {high:.3g}, "
                 f"and float16 loses digits below {_SMALLEST_NORMAL_FLOAT16:.2g}."
             )
-            yield Guess("underflow", text, mended, details, reference=scene.golden.result)
+            yield Guess("underflow", text, fixed, details, reference=scene.golden.result)
     dtype = dtype_name(narrow[0].result.dtype)
     text = f"{scene.operator} needs more precision than {dtype}: in float32 the same steps give the golden's result."
-    yield Guess("low-precision", text, mended, {"dtype": dtype}, reference=scene.golden.result)
+    yield Guess("low-precision", text, fixed, {"dtype": dtype}, reference=scene.golden.result)
 
 
 def _underflows(tensor: Array) -> bool:
@@ -101,15 +101,15 @@ def saturating_sums(scene: Scene) -> Iterator[Guess]:
                 "MatMulInteger saturates: this processor adds products of uint8 and int8 in 16 bits. "
                 "Quantize with reduce_range=True, or with uint8 weights."
             )
-            mended = scene.suspect.result_if({}, {operation.made: exact.reshape(operation.result.shape)})
-            yield Guess("saturation", text, mended, {"node": operation.name}, reference=scene.golden.result)
+            fixed = scene.suspect.result_if({}, {operation.made: exact.reshape(operation.result.shape)})
+            yield Guess("saturation", text, fixed, {"node": operation.name}, reference=scene.golden.result)
 
 
 def narrow_grid(scene: Scene) -> Iterator[Guess]:
     """A quantized input's range cuts off the values that the golden goes on with."""
     suspect, golden = scene.suspect, scene.golden
     for operation in (op for op in suspect.operations if op.op == "QuantizeLinear" and op.signals == [0]):
-        grid = suspect.trace.execution.grids[operation.made]
+        grid = suspect.flow.trace.grids[operation.made]
         if operation.result.dtype.kind not in "iu" or grid.scale.size > 1:
             continue
         limits = np.iinfo(operation.result.dtype)
@@ -120,7 +120,7 @@ def narrow_grid(scene: Scene) -> Iterator[Guess]:
             f"but the values go from {seen[0]:.3g} to {seen[1]:.3g}. Calibrate it again."
         )
         values = {value for op in golden.operations for value in (*op.node.inputs[:2], op.made) if value >= 0}
-        for value in sorted(v for v in values if golden.trace.signal[v] and golden.trace.real[v]):
-            if golden.trace.sizes[value] == operation.result.size:
+        for value in sorted(v for v in values if golden.flow.signal[v] and golden.flow.real[v]):
+            if golden.flow.sizes[value] == operation.result.size:
                 result = golden.result_if({}, {value: golden.tensor(value).clip(low, high)})
                 yield Guess("saturation", text, result, {"range": [low, high], "seen": seen})

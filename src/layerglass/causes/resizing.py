@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from layerglass.arrays import Array
+from layerglass.base.arrays import Array
 
 _SOURCES: dict[str, Callable[[Array, int, int], Array]] = {
     "half-pixel centres": lambda index, old, new: (index + 0.5) * old / new - 0.5,

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from layerglass.arrays import Array, is_complex, widened
+from layerglass.base.arrays import Array, is_complex, widened
+from layerglass.base.distance import relative_error
 from layerglass.causes.scene import Guess, Scene, Weight, number
 from layerglass.causes.segment import Operation, Segment
 from layerglass.causes.turns import Turns
 from layerglass.causes.weights import Change, weight_hypothesis
-from layerglass.compare.distance import relative_error
 
 _HALVES, _NEIGHBOURS = "the two halves of a head", "neighbouring channels (interleaved)"
 _BACKWARDS = "The rotary embedding turns the other way."
@@ -36,7 +36,7 @@ def other_pairing(scene: Scene) -> Iterator[Guess]:
     golden = scene.golden
     turns = {}
     for value, last in golden.spans():
-        shape = golden.trace.shapes[value]
+        shape = golden.flow.shapes[value]
         if not last.works and shape and shape[-1] % 2 == 0 and shape[-1] > 2:
             x = widened(golden.tensor(value))
             for name, turn in _PAIRINGS.items():
@@ -53,8 +53,8 @@ def other_pairing(scene: Scene) -> Iterator[Guess]:
         value: golden.tensor(value)
         for operation in golden.operations
         if operation.family == "mul" and operation.result.shape in shapes
-        for value in golden.trace.reads[operation.step]
-        if not golden.trace.signal[value] and golden.trace.real[value] and golden.trace.shapes[value][-1:] == (size,)
+        for value in golden.flow.reads[operation.step]
+        if not golden.flow.signal[value] and golden.flow.real[value] and golden.flow.shapes[value][-1:] == (size,)
     }
     order = np.arange(size).reshape((2, -1) if own == _HALVES else (-1, 2)).T.ravel()
     laid_out = {value: table[..., order] for value, table in tables.items()}
@@ -107,15 +107,15 @@ def _base_of(table: Array) -> float | None:
 
 
 def _table_position(segment: Segment, operation: Operation) -> int | None:
-    trace = segment.trace
+    flow = segment.flow
     if operation.family != "mul" or len(operation.inputs) != 2 or len(operation.signals) != 1:
         return None
     (position,) = operation.signals
     value, x, table = operation.node.inputs[position], operation.inputs[position], operation.inputs[1 - position]
     if not is_complex(table) or table.shape[-1:] != x.shape[-1:] or x.shape != operation.result.shape:
         return None
-    moves = trace.cone([value], {trace.source[value]})
-    is_viewed = any(trace.steps[step].op == "view_as_complex" for step in moves)
+    moves = flow.cone([value], {flow.source[value]})
+    is_viewed = any(flow.steps[step].op == "view_as_complex" for step in moves)
     return 1 - position if is_viewed and table.ndim and np.allclose(np.abs(table), 1, atol=1e-2) else None
 
 

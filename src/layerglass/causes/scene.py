@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from layerglass.arrays import Array, is_numeric, widened
+from layerglass.base.arrays import Array, is_numeric, widened
+from layerglass.base.distance import relative_error
 from layerglass.causes.segment import Segment, family_of, rejoined
-from layerglass.compare.blame import Extent
-from layerglass.compare.distance import relative_error
-from layerglass.compare.judge import Judgement
+from layerglass.locating.noise.judge import Judgement
+from layerglass.locating.replay.blame import Extent
 
 _FLOAT32_NOISE = 3e-6
 _LABELS = {
@@ -44,7 +44,7 @@ class Guess:
     """What the golden would give if the guess were true."""
     details: Mapping[str, Any] = field(default_factory=dict)
     reference: Array | None = None
-    """What `result` has to equal instead: the golden's result, say, for a guess that mends the suspect."""
+    """What `result` has to equal instead: the golden's result, say, for a guess that fixes the suspect."""
 
 
 @dataclass(frozen=True, slots=True)

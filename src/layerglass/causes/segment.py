@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from layerglass.arrays import Array, is_complex, is_numeric
-from layerglass.compare.trace import Trace
+from layerglass.base.arrays import Array, is_complex, is_numeric
 from layerglass.graph import ABSENT
-from layerglass.runners.execution import Kind, StepError
+from layerglass.runtimes.dataflow import Dataflow
+from layerglass.runtimes.trace import Kind, StepError
 
 Replacement = Callable[[list[Any]], Any]
 """Takes an operation's inputs, and gives its first output or a list of all."""
@@ -45,14 +45,14 @@ class Operation:
 
     def __init__(self, segment: Segment, step: int) -> None:
         self._segment = segment
-        self._kernel: Any = segment.trace.execution.kernels[step]
+        self._kernel: Any = segment.flow.trace.kernels[step]
         self.step = step
-        self.node = segment.trace.steps[step]
+        self.node = segment.flow.steps[step]
         self.op, self.name = self.node.op, self.node.name
         self.family = family_of(self.op)
         self.takes_settings = hasattr(self._kernel, "changed")
-        self.works = segment.trace.works[step]
-        self.is_random = segment.trace.execution.kinds[step] is Kind.RANDOM
+        self.works = segment.flow.works[step]
+        self.is_random = segment.flow.trace.kinds[step] is Kind.RANDOM
 
     @functools.cached_property
     def inputs(self) -> list[Any]:
@@ -68,13 +68,13 @@ class Operation:
 
     @property
     def made(self) -> int:
-        return self._segment.trace.outputs_of(self.step)[0]
+        return self._segment.flow.outputs_of(self.step)[0]
 
     def run(self, inputs: Sequence[Any], settings: Mapping[str, Any] | None = None, exact: bool = False) -> list[Any]:
         """All its outputs, for other inputs or settings."""
         if settings:
             return list(self._kernel.changed(settings)(inputs, exact))
-        return list(self._segment.trace.take(self.step, inputs, exact))
+        return list(self._segment.flow.take(self.step, inputs, exact))
 
     def with_inputs(self, changed: Mapping[int, Any], settings: Mapping[str, Any] | None = None) -> Replacement:
         def replaced(inputs: list[Any]) -> list[Any]:
@@ -88,15 +88,15 @@ class Operation:
     @property
     def signals(self) -> list[int]:
         """The positions of the inputs that are activations or gradients."""
-        return self.positions(lambda trace, value: trace.signal[value] and trace.real[value])
+        return self.positions(lambda flow, value: flow.signal[value] and flow.real[value])
 
     @property
     def weights(self) -> list[int]:
-        return self.positions(lambda trace, value: trace.is_weight(value) and trace.real[value])
+        return self.positions(lambda flow, value: flow.is_weight(value) and flow.real[value])
 
-    def positions(self, wanted: Callable[[Trace, int], bool]) -> list[int]:
-        trace = self._segment.trace
-        return [i for i, value in enumerate(self.node.inputs) if value != ABSENT and wanted(trace, value)]
+    def positions(self, wanted: Callable[[Dataflow, int], bool]) -> list[int]:
+        flow = self._segment.flow
+        return [i for i, value in enumerate(self.node.inputs) if value != ABSENT and wanted(flow, value)]
 
 
 class Segment:
@@ -104,7 +104,7 @@ class Segment:
 
     def __init__(
         self,
-        trace: Trace,
+        flow: Dataflow,
         steps: list[int],
         target: int,
         tensor: Callable[[int], Any],
@@ -112,14 +112,14 @@ class Segment:
         budget: Budget,
     ) -> None:
         """`steps` include the static ones, such as those that transpose a weight."""
-        self.trace = trace
+        self.flow = flow
         self.steps = steps
         self.target = target
         self.tensor = tensor
         self._finish = finish
         self._budget = budget
         self.result = finish(tensor(target))
-        shown = [step for step in steps if trace.signal[trace.outputs_of(step)[0]] or not trace.signal[target]]
+        shown = [step for step in steps if flow.signal[flow.outputs_of(step)[0]] or not flow.signal[target]]
         self.operations = [Operation(self, step) for step in shown[-_MOST_OPERATIONS:]]
 
     def result_if(
@@ -132,23 +132,23 @@ class Segment:
     def value_if(
         self, target: int, replaced: Mapping[Operation, Replacement], values: Mapping[int, Array]
     ) -> Array | None:
-        trace = self.trace
+        flow = self.flow
         functions = {operation.step: function for operation, function in replaced.items()}
         try:
             changed = {value: _like(tensor, self.tensor(value)) for value, tensor in values.items()}
             for step in self.steps:
-                if step <= trace.producer[target] and (step in functions or changed.keys() & trace.reads[step]):
+                if step <= flow.producer[target] and (step in functions or changed.keys() & flow.reads[step]):
                     changed = dict(self._take(step, functions.get(step), changed)) | changed
         except (StepError, ValueError, IndexError):
             return None
         tensor = changed.get(target)
-        return tensor if is_numeric(tensor) and tensor.shape == trace.shapes[target] else None  # type: ignore[union-attr]
+        return tensor if is_numeric(tensor) and tensor.shape == flow.shapes[target] else None  # type: ignore[union-attr]
 
     def _take(self, step: int, function: Replacement | None, changed: dict[int, Any]) -> Iterator[tuple[int, Any]]:
-        node = self.trace.steps[step]
-        self._budget.spend(self.trace.cost(step))
+        node = self.flow.steps[step]
+        self._budget.spend(self.flow.cost(step))
         inputs = [changed[v] if v in changed else None if v == ABSENT else self.tensor(v) for v in node.inputs]
-        results = function(inputs) if function else self.trace.take(step, inputs)
+        results = function(inputs) if function else self.flow.take(step, inputs)
         for value, tensor in zip(node.outputs, results if isinstance(results, Sequence) else [results], strict=False):
             if value != ABSENT:
                 # A lone array comes from NumPy, in whichever dtype. A list comes from a kernel.
@@ -159,16 +159,16 @@ class Segment:
 
         Neither end is complex, whatever lies between them.
         """
-        trace = self.trace
+        flow = self.flow
         through: dict[int, set[int]] = {}
         found = []
         for operation in self.operations:
-            reads = [read for read in trace.reads[operation.step] if trace.signal[read]]
+            reads = [read for read in flow.reads[operation.step] if flow.signal[read]]
             common = set.intersection(*({read} | through.get(read, set()) for read in reads)) if reads else set()
-            through.update(dict.fromkeys(trace.outputs_of(operation.step), common))
-            same = (v for v in common if trace.shapes[v] == trace.shapes[operation.made] and trace.real[v])
-            found += [(value, operation) for value in same if trace.real[operation.made] and trace.sizes[value]]
-        found = [(value, last) for value, last in found if not (trace.is_complex(value) or trace.is_complex(last.made))]
+            through.update(dict.fromkeys(flow.outputs_of(operation.step), common))
+            same = (v for v in common if flow.shapes[v] == flow.shapes[operation.made] and flow.real[v])
+            found += [(value, operation) for value in same if flow.real[operation.made] and flow.sizes[value]]
+        found = [(value, last) for value, last in found if not (flow.is_complex(value) or flow.is_complex(last.made))]
         return iter(sorted(found, key=lambda span: span[0] - span[1].made))
 
 

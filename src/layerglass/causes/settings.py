@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from layerglass.arrays import widened
+from layerglass.base.arrays import widened
 from layerglass.causes.scene import Guess, Scene, label
 from layerglass.causes.segment import Operation
 
@@ -69,9 +69,9 @@ def _listed(settings: dict[str, Any]) -> str:
 
 def _alternatives(scene: Scene, operation: Operation, own: dict[str, Any]) -> Iterator[dict[str, Any]]:
     # Steps that only move values differ in their settings between any two right models.
-    for twin in (other for other in scene.suspect.operations if other.op == operation.op):
-        names = sorted(operation.settings.keys() | twin.settings.keys())
-        changed = {name: twin.settings.get(name) for name in names}
+    for counterpart in (other for other in scene.suspect.operations if other.op == operation.op):
+        names = sorted(operation.settings.keys() | counterpart.settings.keys())
+        changed = {name: counterpart.settings.get(name) for name in names}
         changed = {name: x for name, x in changed.items() if x != operation.settings.get(name)}
         if len(changed) > 1:
             yield from ({name: setting} for name, setting in changed.items())

@@ -10,17 +10,17 @@ import contextlib
 import functools
 from collections.abc import Iterable, Iterator
 
-from layerglass.arrays import Array, is_numeric, roundoff
+from layerglass.base.arrays import Array, is_numeric, roundoff
+from layerglass.base.distance import relative_error
 from layerglass.causes.scene import Scene, Weight, label
 from layerglass.causes.segment import Budget, Segment, family_of
-from layerglass.compare.blame import Extent, Finding
-from layerglass.compare.distance import relative_error
-from layerglass.compare.judge import Judge
-from layerglass.compare.layouts import SAME_ORDER
-from layerglass.compare.repair import Join
-from layerglass.compare.replay import Replay
 from layerglass.graph import ABSENT
-from layerglass.runners.execution import StepError
+from layerglass.locating.anchors import Replay
+from layerglass.locating.layouts import SAME_ORDER
+from layerglass.locating.noise.judge import Judge
+from layerglass.locating.replay.blame import Extent, Finding
+from layerglass.locating.replay.resync import Pair
+from layerglass.runtimes.trace import StepError
 
 _STEPS_BACK = 12
 _STEPS_ON = 10
@@ -34,8 +34,8 @@ class Stage:
         self._budget = budget
         self._finding = finding = group[0]
         assert finding.origin and finding.noticed
-        self._origin, self._noticed = finding.origin.join, finding.noticed
-        self._faulty = {join.value for found in group if found.origin for join in (found.origin.join, found.noticed)}  # type: ignore[union-attr]
+        self._origin, self._noticed = finding.origin.pair, finding.noticed
+        self._faulty = {pair.value for found in group if found.origin for pair in (found.origin.pair, found.noticed)}  # type: ignore[union-attr]
 
     @functools.cached_property
     def narrow(self) -> Scene | None:
@@ -46,12 +46,12 @@ class Stage:
         """The origin and where it was noticed; before them, a scene that holds a fault with several origins."""
         golden = self._replay.golden
         whole = filter(None, (_after_idle_step(self._replay, self._noticed), _after_bias(self._replay, self._noticed)))
-        scenes = [self._scene(join, [self._noticed.value]) for join in whole]
+        scenes = [self._scene(pair, [self._noticed.value]) for pair in whole]
         scenes += [self.narrow, self._scene(self._noticed, ()) if self._noticed != self._origin else None]
-        for join, between in self._ends():
-            made = {v for step in golden.cone([join.value], self._boundary(between)) for v in golden.outputs_of(step)}
+        for pair, between in self._ends():
+            made = {v for step in golden.cone([pair.value], self._boundary(between)) for v in golden.outputs_of(step)}
             if len(self._faulty - {self._origin.value, self._noticed.value}) and self._faulty <= made:
-                scenes.insert(0, self._scene(join, between))
+                scenes.insert(0, self._scene(pair, between))
                 break
         return [scene for scene in scenes if scene]
 
@@ -60,19 +60,19 @@ class Stage:
         """From the shortest to the longest."""
         anchors = self._replay.anchors
         scenes = []
-        for join, between in self._ends():
-            before = self._before(join)
+        for pair, between in self._ends():
+            before = self._before(pair)
             # Another finding there may be another fault, or another sign of this one.
-            blamed = {value for value in before - between if value in anchors and not anchors[value].vouches}
+            blamed = {value for value in before - between if value in anchors and not anchors[value].verifies}
             scenes += [
-                self._scene(join, between | released) for released in (before - blamed, before)[: 1 + bool(blamed)]
+                self._scene(pair, between | released) for released in (before - blamed, before)[: 1 + bool(blamed)]
             ]
         return [scene for scene in scenes if scene]
 
     def _boundary(self, between: set[int]) -> set[int]:
         return self._replay.anchors.keys() - between
 
-    def _ends(self) -> Iterator[tuple[Join, set[int]]]:
+    def _ends(self) -> Iterator[tuple[Pair, set[int]]]:
         """Later pairs that a scene can end on, each with the anchors that lie on the way."""
         golden, anchors = self._replay.golden, self._replay.anchors
         between = {self._noticed.value, *self._faulty}
@@ -90,14 +90,14 @@ class Stage:
                 if anchor := anchors.get(value):
                     ends += 1
                     between.add(value)
-                    yield (join := Join(value, anchor.twin, anchor.layout)), set(between)
-                    if (later := _after_idle_step(self._replay, join)) and later.value not in anchors:
+                    yield (pair := Pair(value, anchor.counterpart, anchor.layout)), set(between)
+                    if (later := _after_idle_step(self._replay, pair)) and later.value not in anchors:
                         yield later, set(between)
 
-    def _before(self, join: Join) -> set[int]:
+    def _before(self, pair: Pair) -> set[int]:
         golden = self._replay.golden
         depths: dict[int, int] = {}
-        pending = [(value, 0) for value in (self._origin.value, self._noticed.value, join.value)]
+        pending = [(value, 0) for value in (self._origin.value, self._noticed.value, pair.value)]
         while pending:
             value, depth = pending.pop()
             step = golden.producer[value]
@@ -121,73 +121,76 @@ class Stage:
             return False  # A residual connection, which leads back through every layer.
         return family == "mul" or not any(map(golden.is_weight, reads))
 
-    def _scene(self, join: Join, released: Iterable[int]) -> Scene | None:
-        replay = self._replay.without({join.value, *released})
+    def _scene(self, pair: Pair, released: Iterable[int]) -> Scene | None:
+        replay = self._replay.without({pair.value, *released})
         golden, suspect = replay.golden, replay.suspect
         with contextlib.suppress(StepError):
-            own = replay.tensor(join.value)
-            if not is_numeric(own) or not 0 < own.size == suspect.sizes[join.twin]:
+            own = replay.tensor(pair.value)
+            if not is_numeric(own) or not 0 < own.size == suspect.sizes[pair.counterpart]:
                 return None
-            judgement = Judge(None).weigh(replay, *join)
+            judgement = Judge(None).weigh(replay, *pair)
             if not judgement.error > 2 * judgement.expected:
                 return None
-            grid = suspect.execution.grids.get(join.twin)
+            grid = suspect.trace.grids.get(pair.counterpart)
 
             def arranged(tensor: Array) -> Array:
-                return join.layout.arrange(grid.real(tensor) if grid else tensor, own.shape)
+                return pair.layout.arrange(grid.real(tensor) if grid else tensor, own.shape)
 
-            steps = golden.cone([join.value], replay.anchors, True), suspect.cone([join.twin], replay.taken, True)
-            start = suspect.execution.backward_from
+            steps = (
+                golden.cone([pair.value], replay.anchors, True),
+                suspect.cone([pair.counterpart], replay.taken, True),
+            )
+            start = suspect.trace.backward_from
             return Scene(
-                Segment(golden, steps[0], join.value, replay.tensor, lambda tensor: tensor, self._budget),
-                Segment(suspect, steps[1], join.twin, suspect.tensor, arranged, self._budget),
+                Segment(golden, steps[0], pair.value, replay.tensor, lambda tensor: tensor, self._budget),
+                Segment(suspect, steps[1], pair.counterpart, suspect.tensor, arranged, self._budget),
                 label(suspect.steps[self._finding.step].op),
                 judgement,
                 self._weights(replay),
                 start is not None and self._finding.step >= start,
-                Extent(join, frozenset({join.value, *released})),
+                Extent(pair, frozenset({pair.value, *released})),
             )
         return None
 
-    def _whole_table(self, join: Join) -> Join:
+    def _whole_table(self, pair: Pair) -> Pair:
         """For rows that were looked up, as those of a table of positions are, the tables themselves."""
         golden, suspect = self._replay.golden, self._replay.suspect
-        own, theirs = golden.source[join.value], suspect.source[join.twin]
-        is_part = golden.sizes[own] > golden.sizes[join.value] and golden.values[own].constant
-        return Join(own, theirs, SAME_ORDER) if is_part and golden.shapes[own] == suspect.shapes[theirs] else join
+        own, theirs = golden.source[pair.value], suspect.source[pair.counterpart]
+        is_part = golden.sizes[own] > golden.sizes[pair.value] and golden.values[own].constant
+        return Pair(own, theirs, SAME_ORDER) if is_part and golden.shapes[own] == suspect.shapes[theirs] else pair
 
     def _weights(self, replay: Replay) -> list[Weight]:
         suspect = replay.suspect
         weights = []
-        for join in map(self._whole_table, self._finding.weights):
-            stored = suspect.values[suspect.source[join.twin]]
-            if suspect.sizes[join.twin] > 1 and suspect.real[join.twin]:
-                rounding = max(roundoff(stored.dtype), roundoff(suspect.values[join.twin].dtype))
+        for pair in map(self._whole_table, self._finding.weights):
+            stored = suspect.values[suspect.source[pair.counterpart]]
+            if suspect.sizes[pair.counterpart] > 1 and suspect.real[pair.counterpart]:
+                rounding = max(roundoff(stored.dtype), roundoff(suspect.values[pair.counterpart].dtype))
                 if "int" in (stored.dtype or ""):
                     rounding = self._finding.expected
-                own, theirs = replay.tensor(join.value), replay.as_golden(*join)
-                weights.append(Weight(join.value, stored.name, own, theirs, rounding))
+                own, theirs = replay.tensor(pair.value), replay.as_golden(*pair)
+                weights.append(Weight(pair.value, stored.name, own, theirs, rounding))
         return sorted(weights, key=lambda weight: -weight.golden.size)
 
 
-def _after_idle_step(replay: Replay, join: Join) -> Join | None:
-    """A ReLU leaves its own result as it is, and a gain leaves zeros, so a twin may be paired one step early."""
+def _after_idle_step(replay: Replay, pair: Pair) -> Pair | None:
+    """A ReLU leaves its own result as it is, and a gain leaves zeros, so a counterpart may be paired one step early."""
     golden = replay.golden
-    for step in golden.consumers[join.value][:1]:
+    for step in golden.consumers[pair.value][:1]:
         made = golden.outputs_of(step)[0]
-        if golden.works[step] and golden.shapes[made] == golden.shapes[join.value] and golden.real[made]:
+        if golden.works[step] and golden.shapes[made] == golden.shapes[pair.value] and golden.real[made]:
             with contextlib.suppress(StepError):
-                if not relative_error(replay.tensor(made), replay.tensor(join.value)):
-                    return join._replace(value=made)
+                if not relative_error(replay.tensor(made), replay.tensor(pair.value)):
+                    return pair._replace(value=made)
     return None
 
 
-def _after_bias(replay: Replay, join: Join) -> Join | None:
+def _after_bias(replay: Replay, pair: Pair) -> Pair | None:
     """Softmax cancels the keys' bias, so the suspect's product may have been paired before its bias is added."""
     suspect = replay.suspect
-    for step in suspect.consumers[join.twin][:1]:
+    for step in suspect.consumers[pair.counterpart][:1]:
         made = suspect.outputs_of(step)[0]
         adds_bias = family_of(suspect.steps[step].op) == "add" and any(map(suspect.is_weight, suspect.reads[step]))
-        if adds_bias and made not in replay.taken and suspect.shapes[made] == suspect.shapes[join.twin]:
-            return join._replace(twin=made)
+        if adds_bias and made not in replay.taken and suspect.shapes[made] == suspect.shapes[pair.counterpart]:
+            return pair._replace(counterpart=made)
     return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from importlib import metadata
 
+from layerglass.base.errors import LayerglassError, one_line
 from layerglass.causes import (
     activations,
     heads,
@@ -19,7 +20,6 @@ from layerglass.causes import (
     wiring,
 )
 from layerglass.causes.scene import Hypothesis
-from layerglass.errors import LayerglassError, one_line
 
 ENTRY_POINTS = "layerglass.causes"
 

@@ -7,16 +7,16 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from layerglass.base.files import strict
 from layerglass.causes import table
 from layerglass.causes.patterns import describe
 from layerglass.causes.scene import Guess, Hypothesis, Scene
 from layerglass.causes.segment import Budget, OutOfWorkError
 from layerglass.causes.staging import Stage
-from layerglass.compare.blame import Finding
-from layerglass.compare.replay import Replay
-from layerglass.files import strict
+from layerglass.locating.anchors import Replay
+from layerglass.locating.replay.blame import Finding
 from layerglass.report.result import Cause, Culprit
-from layerglass.runners.execution import StepError
+from layerglass.runtimes.trace import StepError
 
 _LEAST_WORK = 600_000_000
 _MOST_FAILURES = 6

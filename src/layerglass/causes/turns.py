@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerglass.arrays import Array, is_complex, widened
+from layerglass.base.arrays import Array, is_complex, widened
+from layerglass.base.distance import norm, relative_error
 from layerglass.causes.segment import Segment
-from layerglass.compare.distance import norm, relative_error
 
 
 class Turns(NamedTuple):
@@ -54,11 +54,11 @@ def turns_between(before: Array, after: Array, close: float) -> Turns | None:
 
 def unturned(segment: Segment, turned: Array, close: float) -> Array | None:
     """The segment's earliest tensor whose heads are as long as these, but for one factor."""
-    trace = segment.trace
+    flow = segment.flow
     batch, heads, positions, size = turned.shape
     lengths = np.linalg.norm(turned, axis=-1)
-    for value in sorted({read for operation in segment.operations for read in trace.reads[operation.step]}):
-        if trace.signal[value] and trace.real[value] and trace.sizes[value] == turned.size:
+    for value in sorted({read for operation in segment.operations for read in flow.reads[operation.step]}):
+        if flow.signal[value] and flow.real[value] and flow.sizes[value] == turned.size:
             if is_complex(tensor := segment.tensor(value)):
                 continue
             tensor = widened(tensor)

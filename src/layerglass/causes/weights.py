@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layerglass.arrays import FLOAT32_ROUNDOFF, Array, as_numbers, is_complex, numpy_dtype, widened
+from layerglass.base.arrays import FLOAT32_ROUNDOFF, Array, as_numbers, is_complex, numpy_dtype, widened
+from layerglass.base.distance import gain, norm, relative_error
 from layerglass.causes.fitting import fit
 from layerglass.causes.orders import find_order, named_orders
 from layerglass.causes.scene import Guess, Hypothesis, Scene, Weight, number
-from layerglass.compare.distance import gain, norm, relative_error
 
 _MOST_UNSEEN = 4
 _MOST_NEIGHBOURS = 8
@@ -61,7 +61,7 @@ def _is_suspects(weight: Weight, tensor: Array) -> bool:
 
 def _unseen(scene: Scene) -> list[Weight]:
     """The golden's weights, less those of which the suspect has a copy."""
-    trace = scene.golden.trace
+    flow = scene.golden.flow
     held = [norm(widened(op.inputs[i])) for op in scene.suspect.operations for i in op.weights]
     copies = [widened(op.inputs[i]).ravel() for op in scene.suspect.operations for i in op.weights]
     found = {}
@@ -72,7 +72,7 @@ def _unseen(scene: Scene) -> list[Weight]:
             size = norm(flat)
             alike = (x for x, other in zip(copies, held, strict=True) if math.isclose(size, other, rel_tol=1e-2))
             if tensor.ndim > 1 or not any(x.size == flat.size and relative_error(flat, x) < 5e-3 for x in alike):
-                found[value] = Weight(value, trace.values[trace.source[value]].name, tensor, None, 0.0)
+                found[value] = Weight(value, flow.values[flow.source[value]].name, tensor, None, 0.0)
     return sorted(found.values(), key=lambda weight: -weight.golden.size)[:_MOST_UNSEEN]
 
 
@@ -130,23 +130,23 @@ def reordered(scene: Scene, weight: Weight) -> Iterator[Change]:
 
 @weight_hypothesis
 def another_weight(scene: Scene, weight: Weight) -> Iterator[Change]:
-    trace, own = scene.golden.trace, weight.golden
-    source = trace.source[weight.value]
+    flow, own = scene.golden.flow, weight.golden
+    source = flow.source[weight.value]
     alike = [
         value
-        for value, stored in enumerate(trace.values)
-        if stored.constant and value != source and trace.real[value] and trace.shapes[value] == trace.shapes[source]
+        for value, stored in enumerate(flow.values)
+        if stored.constant and value != source and flow.real[value] and flow.shapes[value] == flow.shapes[source]
     ]
     alike.sort(key=lambda value: abs(value - source))
     for value in alike[: _MOST_NEIGHBOURS if weight.suspect is None else None]:
-        other = trace.tensor(value)
+        other = flow.tensor(value)
         if weight.suspect is not None:
             corner = weight.suspect.flat[0] if own.size == other.size else other.flat[0]
             if not cmath.isclose(corner, other.flat[0], rel_tol=0.05, abs_tol=20 * weight.roundoff * abs(own.flat[0])):
                 continue
         moved = other if source == weight.value else scene.golden.value_if(weight.value, {}, {source: other})
         if moved is not None and (moved != moved.flat[0]).any():
-            name = trace.values[value].name
+            name = flow.values[value].name
             yield Change("weight-swapped", f"holds the golden's {name} instead", moved, {"other": name})
 
 
@@ -198,7 +198,7 @@ def _fitted(scene: Scene, weight: Weight) -> Iterator[Change]:
 
 
 def _scaled(scene: Scene, own: Array, factor: float, text: str) -> Change:
-    quantization = scene.suspect.trace.execution.quantization
+    quantization = scene.suspect.flow.trace.quantization
     if own.ndim > 1 and any(quantization[step].weights for step in scene.suspect.steps if step in quantization):
         sentence = f"dequantizes to {text} times the golden's: its quantization scale is off by that factor"
         return Change("quantization-scale", sentence, own * factor, {"factor": factor})

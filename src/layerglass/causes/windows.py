@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from layerglass.arrays import Array, as_numbers, dtype_name, roundoff, widened
+from layerglass.base.arrays import Array, as_numbers, dtype_name, roundoff, widened
+from layerglass.base.distance import relative_error
 from layerglass.causes.resizing import RESIZES
 from layerglass.causes.scene import Guess, Scene, label
 from layerglass.causes.segment import Operation
-from layerglass.compare.distance import relative_error
 
 Widths = list[tuple[int, int]]
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import click
 
+from layerglass.base.errors import LayerglassError
+from layerglass.base.limits import lack_of_memory
+from layerglass.base.printing import printable
 from layerglass.cli._options import examples
-from layerglass.errors import LayerglassError
-from layerglass.limits import lack_of_memory
-from layerglass.printing import printable
 
 
 class _Commands(click.Group):

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from layerglass.errors import LayerglassError
+from layerglass.base.errors import LayerglassError
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -46,7 +46,7 @@ placement_options = _together(
 
 def with_media(inputs: Mapping[str, Any], settings: Mapping[str, Any], folder: str | None) -> dict[str, Any] | None:
     """`inputs`, and the texts, pictures and sounds as the processor in `folder` encodes them. None if all are empty."""
-    from layerglass.inputs.media import encode
+    from layerglass.runtimes.inputs.media import encode
 
     media = settings["texts"], settings["images"], settings["sounds"]
     return {**(encode(settings["processor"] or folder, *media) if any(media) else {}), **inputs} or None

@@ -9,8 +9,8 @@ from typing import Any
 
 import click
 
+from layerglass.base.errors import LayerglassError
 from layerglass.cli._options import examples
-from layerglass.errors import LayerglassError
 
 _TARGETS = (
     "An Ascend chip, tensorrt, tensorrt-10.1, cuda, directml, coreml, coreml-neuralnetwork, nnapi, qnn, cann, cpu, "
@@ -58,9 +58,9 @@ def command(
 
     MODEL is an ONNX, Caffe or TensorFlow model.
     """
-    from layerglass.files import to_json
-    from layerglass.support import analyze
-    from layerglass.support.analysis import check_folder
+    from layerglass.base.files import to_json
+    from layerglass.op_support import analyze
+    from layerglass.op_support.analysis import check_folder
 
     named = [name for name in (model, golden_model) if name is not None]
     if len(named) != 1:

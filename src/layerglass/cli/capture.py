@@ -32,10 +32,10 @@ def command(model: str, output: Path, level: str, statistics: bool, backward: bo
 
     MODEL is an ONNX file, FILE.py:NAME or hf:NAME.
     """
-    from layerglass.inputs.files import read_inputs
-    from layerglass.postmortem.deployed import add_optimizer_fault
-    from layerglass.recording.running import capture_run
-    from layerglass.runners.model import Placement, open_model
+    from layerglass.capturing.one_run import capture_run
+    from layerglass.diagnosis.recordings.optimizer_fault import add_optimizer_fault
+    from layerglass.runtimes.inputs.files import read_inputs
+    from layerglass.runtimes.model import Placement, open_model
 
     with progress_bar():
         inputs = read_inputs(given["files"])

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from layerglass.base.errors import LayerglassError
+from layerglass.base.files import to_json
 from layerglass.cli._options import PATH, examples, input_options, refuse_overwriting, with_media
 from layerglass.cli._terminal import progress_bar, show
-from layerglass.errors import LayerglassError
-from layerglass.files import to_json
 from layerglass.formats.recordings import is_recording
 
 if TYPE_CHECKING:
@@ -100,11 +100,11 @@ def command(
 
 
 def _compare(golden: str, suspect: str | None, settings: dict[str, Any], for_viewer: bool) -> Report:
-    from layerglass.diagnosis.run import Options
-    from layerglass.diffing.dispatch import Selection, compare
-    from layerglass.diffing.given import Files
-    from layerglass.diffing.inquiry import Extras
-    from layerglass.runners.model import Placement
+    from layerglass.diagnosis.dispatch import Selection, compare
+    from layerglass.diagnosis.extras import Extras
+    from layerglass.diagnosis.pipeline import Options
+    from layerglass.diagnosis.user_inputs import Files
+    from layerglass.runtimes.model import Placement
 
     def some(*names: str) -> dict[str, Any]:
         return {name: settings[name] for name in names}

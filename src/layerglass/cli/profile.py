@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from layerglass.base.errors import LayerglassError
+from layerglass.base.files import to_json
 from layerglass.cli._options import PATH, examples, input_options, placement_options, refuse_overwriting, with_media
 from layerglass.cli._terminal import progress_bar
-from layerglass.errors import LayerglassError
-from layerglass.files import to_json
 
 if TYPE_CHECKING:
     from layerglass.profiling import Profile
@@ -80,9 +80,9 @@ def command(
 
 
 def _profiles(names: list[str], settings: dict[str, Any]) -> list[Profile]:
-    from layerglass.inputs.files import read_inputs
     from layerglass.profiling.api import profile_models, saved_profile
-    from layerglass.runners.model import Placement
+    from layerglass.runtimes.inputs.files import read_inputs
+    from layerglass.runtimes.model import Placement
 
     saved = [saved_profile(name) for name in names]
     live = [name for name, found in zip(names, saved, strict=True) if found is None]

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import click
 
+from layerglass.base.errors import LayerglassError
 from layerglass.cli._options import examples
-from layerglass.errors import LayerglassError
 
 if TYPE_CHECKING:
     from layerglass.training.log import RunLog
@@ -41,7 +41,7 @@ def command(
 
     It reads the logs of layerglass, TensorBoard, MindSpore and SameDiff.
     """
-    from layerglass.files import to_json
+    from layerglass.base.files import to_json
     from layerglass.training import listing, text
     from layerglass.training.log import read_run, read_runs
     from layerglass.training.parting import compare_runs
@@ -88,7 +88,7 @@ def _write_points(runs: list[RunLog], path: Path) -> None:
     import pyarrow as pa
     from pyarrow import csv, parquet
 
-    from layerglass.files import write_atomically
+    from layerglass.base.files import write_atomically
 
     write = {".parquet": parquet.write_table, ".csv": csv.write_csv}.get(path.suffix.lower())
     if write is None or not runs:

@@ -23,8 +23,8 @@ def command(model: str, depth: int | None, as_json: bool) -> None:
 
     MODEL is a file or folder, FILE.py:NAME or hf:NAME.
     """
-    from layerglass.files import to_json
-    from layerglass.overview import summary
+    from layerglass.base.files import to_json
+    from layerglass.drawing.summary import summary
 
     with contextlib.redirect_stdout(sys.stderr):  # What a model's own code prints must not end up in the JSON.
         result = summary(model, depth)

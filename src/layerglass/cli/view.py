@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 
 import click
 
+from layerglass.base.errors import LayerglassError
 from layerglass.cli._options import examples
-from layerglass.errors import LayerglassError
-from layerglass.server.signals import stop_signals
+from layerglass.viewer.signals import stop_signals
 
 if TYPE_CHECKING:
-    from layerglass.server.viewer import Viewer
+    from layerglass.viewer.server import Viewer
 
 _QUICK_FAILURE = 0.3  # Seconds. Most bad files fail sooner, and then no browser opens for nothing.
 _SIGNAL_POLL = 0.1
@@ -41,8 +41,8 @@ def command(
     """
     gc.disable()  # Starting makes many objects and no garbage. `_serve` turns it on again.
     click.get_current_context().call_on_close(gc.enable)
-    from layerglass.server.access import LOOPBACK
-    from layerglass.server.viewer import ALL_INTERFACES, Viewer, workspace_of
+    from layerglass.viewer.access import LOOPBACK
+    from layerglass.viewer.server import ALL_INTERFACES, Viewer, workspace_of
 
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's idle threads would spin while the browser starts.
     if host and bind_all:
@@ -56,7 +56,7 @@ def command(
 
 def show_until_stopped(*models: object, quiet_stdout: bool) -> None:
     """For another command's --view."""
-    from layerglass.server.viewer import Viewer, workspace_of
+    from layerglass.viewer.server import Viewer, workspace_of
 
     _serve(Viewer(workspace_of(models), token=os.environ.get("LAYERGLASS_TOKEN")), quiet_stdout=quiet_stdout)
 

@@ -7,18 +7,18 @@ from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
-from layerglass.compare.distance import relative_error
-from layerglass.compare.evidence import Evidence
-from layerglass.compare.ledger import Ledger
-from layerglass.compare.looks import inspect
-from layerglass.compare.trace import Trace
-from layerglass.errors import LayerglassError
+from layerglass.base.distance import relative_error
+from layerglass.base.errors import LayerglassError
 from layerglass.graph import ABSENT
 from layerglass.graph.spelling import settings_of
 from layerglass.graph.stored import bare
+from layerglass.locating.replay.evidence import Evidence
+from layerglass.locating.replay.ledger import Ledger
 from layerglass.report.exhibit import Exhibit
+from layerglass.report.previews import inspect
 from layerglass.report.result import Report
-from layerglass.runners.execution import StepError
+from layerglass.runtimes.dataflow import Dataflow
+from layerglass.runtimes.trace import StepError
 
 _MOST_LOOKS = 12
 
@@ -39,52 +39,52 @@ def _exhibit_of(ledger: Ledger, evidence: Evidence) -> Exhibit:
     golden, suspect = replay.golden, replay.suspect
     golden_of: dict[int, int] = {}
     suspect_of: dict[int, int] = {}
-    ends = [(value, anchor.twin) for value, anchor in replay.anchors.items()]
-    outputs = [trace.execution.graph.outputs for trace in (golden, suspect)]
+    ends = [(value, anchor.counterpart) for value, anchor in replay.anchors.items()]
+    outputs = [flow.trace.graph.outputs for flow in (golden, suspect)]
     ends += [(outputs[0].get(pair.golden, ABSENT), outputs[1].get(pair.suspect, ABSENT)) for pair in ledger.pairs]
-    for value, twin in sorted(end for end in ends if ABSENT not in end):
-        own, theirs = _unpaired(golden, value, suspect_of), _unpaired(suspect, twin, golden_of)
-        suspect_of |= _paired(golden, own, suspect, theirs, suspect.producer[twin])
+    for value, counterpart in sorted(end for end in ends if ABSENT not in end):
+        own, theirs = _unpaired(golden, value, suspect_of), _unpaired(suspect, counterpart, golden_of)
+        suspect_of |= _paired(golden, own, suspect, theirs, suspect.producer[counterpart])
         golden_of |= _paired(suspect, theirs, golden, own, golden.producer[value])
     named = {node.name: step for step, node in enumerate(golden.steps)} if evidence.findings else {}
     for finding in reversed(evidence.findings):  # The first is the one that the report names.
         if finding.golden_node and (step := named.get(finding.golden_node)) is not None:
             golden_of[finding.step], suspect_of[step] = step, finding.step
-    return Exhibit(bare(golden.execution.graph), golden_of, suspect_of, _looks(ledger, evidence))
+    return Exhibit(bare(golden.trace.graph), golden_of, suspect_of, _looks(ledger, evidence))
 
 
 def _accumulated(ledger: Ledger) -> dict[int, float]:
     """How far each matched step is from the golden left to itself. It costs another run of the golden."""
     replay, errors = ledger.replay, {}
     for value, anchor in sorted(replay.anchors.items()):
-        if replay.golden.signal[value] and (step := replay.suspect.producer[anchor.twin]) != ABSENT:
+        if replay.golden.signal[value] and (step := replay.suspect.producer[anchor.counterpart]) != ABSENT:
             with contextlib.suppress(StepError):
                 own = replay.golden.numbers(value)
                 errors[step] = relative_error(
-                    own, anchor.layout.arrange(replay.suspect.numbers(anchor.twin), own.shape)
+                    own, anchor.layout.arrange(replay.suspect.numbers(anchor.counterpart), own.shape)
                 )
     return errors
 
 
-def _unpaired(trace: Trace, value: int, paired: Container[int]) -> list[int]:
+def _unpaired(flow: Dataflow, value: int, paired: Container[int]) -> list[int]:
     """The steps behind a value that have no partner yet, the last first."""
     steps: set[int] = set()
     stack = [value]
     while stack:
-        step = trace.producer[stack.pop()]
+        step = flow.producer[stack.pop()]
         if step != ABSENT and step not in paired and step not in steps:
             steps.add(step)
-            stack += [read for read in trace.reads[step] if trace.signal[read]]
+            stack += [read for read in flow.reads[step] if flow.signal[read]]
     return sorted(steps, reverse=True)
 
 
-def _paired(trace: Trace, steps: list[int], other: Trace, candidates: list[int], last: int) -> dict[int, int]:
+def _paired(flow: Dataflow, steps: list[int], other: Dataflow, candidates: list[int], last: int) -> dict[int, int]:
     """Like operators pair up in order. The rest go with the other side's last step that computes something."""
     alike: dict[str, list[int]] = {}
     for step in reversed(candidates):
         alike.setdefault(other.steps[step].op.lower(), []).append(step)
     rest = next((step for step in candidates if other.works[step]), last)
-    pairs = {step: (alike.get(trace.steps[step].op.lower()) or [rest]).pop() for step in steps}
+    pairs = {step: (alike.get(flow.steps[step].op.lower()) or [rest]).pop() for step in steps}
     return {step: partner for step, partner in pairs.items() if partner != ABSENT}
 
 
@@ -92,8 +92,8 @@ def _looks(ledger: Ledger, evidence: Evidence) -> dict[int, dict[str, Any]]:
     replay, looks = ledger.replay, {}
     for finding in evidence.findings[:_MOST_LOOKS]:
         if finding.origin and finding.step not in looks:
-            value, twin, layout = finding.origin.join
+            value, counterpart, layout = finding.origin.pair
             with contextlib.suppress(StepError, LayerglassError):
                 own = replay.tensor_if(value, {}, [])
-                looks[finding.step] = inspect(layout.arrange(replay.suspect.numbers(twin), own.shape), own)
+                looks[finding.step] = inspect(layout.arrange(replay.suspect.numbers(counterpart), own.shape), own)
     return looks

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from layerglass.compare.blame import Finding
-from layerglass.compare.evidence import Evidence
-from layerglass.compare.replay import Replay
+from layerglass.locating.anchors import Replay
+from layerglass.locating.replay.blame import Finding
+from layerglass.locating.replay.evidence import Evidence
 from layerglass.report.result import Culprit
 
 if TYPE_CHECKING:

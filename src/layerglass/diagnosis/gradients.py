@@ -8,22 +8,22 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from layerglass.arrays import Array, dtype_name, is_float, roundoff, widened
-from layerglass.compare.distance import norm, relative_error
-from layerglass.compare.judge import FLOAT32_FLOOR
-from layerglass.compare.layouts import SAME_ORDER, likely_layouts
-from layerglass.compare.outputs import Outputs, pair_outputs
-from layerglass.errors import LayerglassError
-from layerglass.inputs.fitting import Feeds
+from layerglass.base.arrays import Array, dtype_name, is_float, roundoff, widened
+from layerglass.base.distance import norm, relative_error
+from layerglass.base.errors import LayerglassError
+from layerglass.formats.pytorch.tensors import name_of, to_array
+from layerglass.locating.layouts import SAME_ORDER, likely_layouts
+from layerglass.locating.noise.judge import FLOAT32_FLOOR
+from layerglass.locating.outputs import Outputs, pair_outputs
 from layerglass.report.wording import some
-from layerglass.runners.execution import GRADIENT, Execution
-from layerglass.runners.torch.model import TorchModel
-from layerglass.runners.torch.tensors import name_of, to_array
+from layerglass.runtimes.inputs.fitting import Feeds
+from layerglass.runtimes.torch.model import TorchModel
+from layerglass.runtimes.trace import GRADIENT, Trace
 
 
 def run_both_ways(
     models: tuple[TorchModel, TorchModel], feeds: list[Feeds], known: Mapping[str, str]
-) -> tuple[Execution, Execution, dict[str, str]]:
+) -> tuple[Trace, Trace, dict[str, str]]:
     """Both executions, and the outputs and gradients that are known to be partners. Adds the seeds to `feeds`."""
     own, theirs = (model.run(fed.arguments, record=False).outputs() for model, fed in zip(models, feeds, strict=True))
     pairs = pair_outputs(Outputs.of(own), Outputs.of(theirs), known)
@@ -54,8 +54,8 @@ def run_both_ways(
 class _Parameters:
     """Those of one model that have a gradient among the execution's outputs."""
 
-    def __init__(self, model: TorchModel, execution: Execution) -> None:
-        self.outputs = execution.graph.outputs
+    def __init__(self, model: TorchModel, trace: Trace) -> None:
+        self.outputs = trace.graph.outputs
         self.tensors = {name: x for name, x in model.module.named_parameters() if GRADIENT + name in self.outputs}
         self.norms = {name: norm(widened(to_array(tensor))) for name, tensor in self.tensors.items()}
         self.matched: set[str] = set()

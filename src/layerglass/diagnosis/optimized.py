@@ -6,15 +6,15 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from layerglass.compare.evidence import Evidence
-from layerglass.compare.judge import FLOAT32_FLOOR
-from layerglass.compare.lockstep import Setup, replay_in_step
-from layerglass.compare.outputs import Outputs, output_errors, pair_outputs
-from layerglass.compare.overrides import Ignored
-from layerglass.compare.trace import Trace
 from layerglass.diagnosis.explaining import Explainer
+from layerglass.locating.noise.judge import FLOAT32_FLOOR
+from layerglass.locating.outputs import Outputs, output_errors, pair_outputs
+from layerglass.locating.overrides import Ignored
+from layerglass.locating.replay.evidence import Evidence
+from layerglass.locating.replay.lockstep import Setup, replay_in_step
 from layerglass.report.result import Culprit
-from layerglass.runners.onnx.model import OnnxModel
+from layerglass.runtimes.dataflow import Dataflow
+from layerglass.runtimes.onnx.model import OnnxModel
 
 
 def drift(written: Mapping[str, Any], optimized: Mapping[str, Any]) -> float:
@@ -40,7 +40,7 @@ def optimizer_culprits(
         inputs = {value: recorded.graph.inputs[name] for name, value in written.graph.inputs.items()}
         outputs = {name: name for name in written.graph.outputs}
         own = dataclasses.replace(setup, inputs=inputs, outputs=outputs, mapped={}, may_be_unrelated=False)
-        ledger = replay_in_step(Trace(written), Trace(recorded), own)
+        ledger = replay_in_step(Dataflow(written), Dataflow(recorded), own)
         culprits = explainer.culprits(ledger.replay, Evidence(ledger, ignored), _reworded)
         if culprits or drift(as_run, recorded.outputs()) <= FLOAT32_FLOOR:
             return culprits

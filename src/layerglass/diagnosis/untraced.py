@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from layerglass.arrays import Array
-from layerglass.compare.draws import random_draws
-from layerglass.compare.trace import Trace, common_scope
-from layerglass.diagnosis.deployed import deviation
+from layerglass.base.arrays import Array
+from layerglass.locating.noise.deployed import deviation
+from layerglass.locating.replay.random_draws import random_draws
 from layerglass.report.result import Culprit
 from layerglass.report.wording import percent
-from layerglass.runners.execution import GRADIENT, StepError
-from layerglass.runners.model import Model
+from layerglass.runtimes.dataflow import Dataflow, common_scope
+from layerglass.runtimes.model import Model
+from layerglass.runtimes.trace import GRADIENT, StepError
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,20 +25,20 @@ class Untraced:
     """Set if it is shown that compiling or fusing makes the difference."""
 
 
-def run_untraced(model: Model, trace: Trace, role: str, padding: Array | None, tolerance: float | None) -> Untraced:
-    run, compiled = trace.execution.deployed, getattr(model, "compiled", [])
+def run_untraced(model: Model, flow: Dataflow, role: str, padding: Array | None, tolerance: float | None) -> Untraced:
+    run, compiled = flow.trace.deployed, getattr(model, "compiled", [])
     if run is None:
         return Untraced()
     how = "as compiled" if compiled else "when it is not traced"
     try:
         outputs = run(False)
-        found = deviation(trace, outputs, padding, tolerance)
+        found = deviation(flow, outputs, padding, tolerance)
         if found is None:
             return Untraced(outputs)
-        if random_draws(trace):
+        if random_draws(flow):
             doubt = f"The {role} draws other random numbers {how}, so that code was not checked. Call eval() on it."
             return Untraced(doubt=doubt if compiled else None)
-        is_shown = deviation(trace, run(True), padding, tolerance) is None
+        is_shown = deviation(flow, run(True), padding, tolerance) is None
     except StepError as error:
         return Untraced(doubt=f"The {role} does not run {how} ({error}).")
     what = f"the {found.output}" if found.output.startswith(GRADIENT) else f"the output {found.output}"

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from layerglass.compare.evidence import Evidence
-from layerglass.compare.judge import PLAIN_FLOAT32
-from layerglass.compare.ledger import Ledger
-from layerglass.compare.outputs import Outputs
+from layerglass.locating.noise.judge import PLAIN_FLOAT32
+from layerglass.locating.outputs import Outputs
+from layerglass.locating.replay.evidence import Evidence
+from layerglass.locating.replay.ledger import Ledger
 from layerglass.report.result import Culprit, Proof, Verdict
 from layerglass.report.wording import counted, percent
-from layerglass.runners.execution import GRADIENT
+from layerglass.runtimes.trace import GRADIENT
 
 FLOAT32_OUTPUT = 1e-4
 """What float32 rounding adds up to over a deep model."""
@@ -86,7 +86,7 @@ def _outputs(error: float | None) -> str:
 
 def _where_floats_agree(ledger: Ledger, each: Mapping[str, float | None]) -> str:
     """The output error leaves out integers beside floats, and outputs of another size."""
-    own, theirs = (Outputs.of_run(side.execution).shapes for side in (ledger.replay.golden, ledger.replay.suspect))
+    own, theirs = (Outputs.of_run(side.trace).shapes for side in (ledger.replay.golden, ledger.replay.suspect))
     for pair in ledger.pairs:
         if each[pair.suspect]:
             return f"The output {pair.suspect} differs."
@@ -97,6 +97,6 @@ def _where_floats_agree(ledger: Ledger, each: Mapping[str, float | None]) -> str
 
 def _is_empty(ledger: Ledger) -> bool:
     suspect = ledger.replay.suspect
-    graph = suspect.execution.graph
+    graph = suspect.trace.graph
     ends = list(graph.inputs.values()), [graph.outputs[pair.suspect] for pair in ledger.pairs]
     return any(values and all(0 in suspect.shapes[value] for value in values) for values in ends)

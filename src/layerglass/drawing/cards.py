@@ -7,10 +7,10 @@ import unicodedata
 from collections import Counter
 from dataclasses import dataclass, replace
 
+from layerglass.base.printing import printable
 from layerglass.drawing.diagram import Box, Diagram, Edge
+from layerglass.drawing.layout import Arrow, Item, Rect, Route, lay_out
 from layerglass.drawing.style import distinct_edges, tags_of
-from layerglass.layout import Arrow, Item, Rect, Route, lay_out
-from layerglass.printing import printable
 
 TITLE_SIZE, DETAIL_SIZE = 12.0, 10.5
 PADDING = 9.0

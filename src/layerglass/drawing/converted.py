@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
+from layerglass.base.errors import LayerglassError
 from layerglass.drawing.diagram import Diagram
 from layerglass.drawing.svg import SvgPlotter
-from layerglass.errors import LayerglassError
 
 _SIZE = re.compile(r'width="(\d+)" height="(\d+)"')
 _MOST_PIXELS = 120e6

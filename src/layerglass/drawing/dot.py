@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from layerglass.base.printing import printable, shortened
 from layerglass.drawing.diagram import Box, Diagram, Edge
 from layerglass.drawing.style import FONT, FRAME, INK, LINE, distinct_edges, is_control, outline_of, tags_of
-from layerglass.printing import printable, shortened
 
 _LONGEST_STRING = 2_000
 """Characters. Graphviz refuses a string of more than 16,384 bytes."""

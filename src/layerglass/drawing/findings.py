@@ -10,10 +10,10 @@ from layerglass.drawing.diagram import Finding
 from layerglass.graph import Graph
 from layerglass.report.wording import percent
 
-CULPRIT, NOT_COMPARED, IGNORED, VOUCHED = _WORST_FIRST = "culprit", "not compared", "ignored", "vouched"
+CULPRIT, NOT_COMPARED, IGNORED, VERIFIED = _WORST_FIRST = "culprit", "not compared", "ignored", "vouched"
 
 # Blue and red can be told apart with every common kind of colour blindness.
-_COLOURS = {CULPRIT: "#f6a89e", NOT_COMPARED: "#f1f1f1", VOUCHED: "#f1f6fb", IGNORED: "#ffffff"}
+_COLOURS = {CULPRIT: "#f6a89e", NOT_COMPARED: "#f1f1f1", VERIFIED: "#f1f6fb", IGNORED: "#ffffff"}
 _BANDS = (
     (1e-5, "#dcebf8", "error up to 1e-5"),
     (1e-3, "#c6def4", "error up to 0.1%"),
@@ -45,10 +45,10 @@ def _size(error: float | None) -> float:
 
 def colour_of(finding: Finding) -> tuple[str, str]:
     """A colour, and what it means. Only the comparison decides what is a fault, so no error alone turns a box red."""
-    if finding.status != VOUCHED:
+    if finding.status != VERIFIED:
         return _COLOURS[finding.status], finding.status
     if finding.error is None:
-        return _COLOURS[VOUCHED], "vouched for by a later tensor"
+        return _COLOURS[VERIFIED], "vouched for by a later tensor"
     return next((colour, meaning) for limit, colour, meaning in _BANDS if _size(finding.error) <= limit)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from layerglass.base.printing import shortened
 from layerglass.drawing import findings, timing, wording
 from layerglass.drawing.bodies import BOUNDARY, is_boundary
 from layerglass.drawing.constants import elements_in
@@ -12,7 +13,6 @@ from layerglass.drawing.diagram import Box, Edge, Part
 from layerglass.drawing.names import end_of
 from layerglass.drawing.operators import Family, family_of, is_minor, sign_of
 from layerglass.graph import CONTROL, Value, spelling
-from layerglass.printing import shortened
 
 _LINE = 32
 _MOST_LINES = 2

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
+from layerglass.base.printing import shortened
 from layerglass.drawing.bodies import BOUNDARY
 from layerglass.drawing.constants import Constants, is_constant
 from layerglass.drawing.diagram import Edge, Finding, Kind, Part
@@ -14,7 +15,6 @@ from layerglass.drawing.outline import Outline
 from layerglass.graph import ABSENT, CONTROL, Graph, Node
 from layerglass.graph.groups import Group, Member, nodes_of
 from layerglass.graph.repeats import Repeats
-from layerglass.printing import shortened
 
 _MOST_OUTPUTS = 8
 

@@ -9,6 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from layerglass.base.errors import LayerglassError
+from layerglass.base.files import write_atomically
 from layerglass.drawing import findings, outline, selection
 from layerglass.drawing.bodies import with_bodies
 from layerglass.drawing.constants import Constants, without_gathering
@@ -20,13 +22,11 @@ from layerglass.drawing.parts import parts_of
 from layerglass.drawing.quantizers import with_quantizers_at_readers
 from layerglass.drawing.svg import SvgPlotter
 from layerglass.drawing.text import TextPlotter
-from layerglass.errors import LayerglassError
-from layerglass.files import write_atomically
 from layerglass.formats.name_tree import is_name_tree
+from layerglass.formats.registry import no_garbage_collection, open_graph
 from layerglass.graph import Graph
 from layerglass.graph.groups import group_nodes
 from layerglass.graph.repeats import Repeats, fold_repeats
-from layerglass.sources import no_garbage_collection, open_graph
 
 _PLOTTERS: dict[str, Plotter] = {
     "txt": TextPlotter(),

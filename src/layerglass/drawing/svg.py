@@ -8,10 +8,12 @@ import math
 import unicodedata
 from collections.abc import Iterator
 
+from layerglass.base.printing import printable, shortened
 from layerglass.drawing import cards
 from layerglass.drawing.cards import DETAIL_HEIGHT, DETAIL_SIZE, GAP, PADDING, TITLE_SIZE, text_width
 from layerglass.drawing.diagram import Box, Diagram, Edge
 from layerglass.drawing.findings import NOT_COMPARED
+from layerglass.drawing.layout import Point, Rect, Route
 from layerglass.drawing.style import (
     EAST_ASIAN_FONT,
     FAINT_INK,
@@ -25,8 +27,6 @@ from layerglass.drawing.style import (
     outline_of,
     tags_of,
 )
-from layerglass.layout import Point, Rect, Route
-from layerglass.printing import printable, shortened
 
 _MARGIN = 20.0
 _HEADING_SIZE = 15.0

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter, deque
 from itertools import islice
 
+from layerglass.base.printing import printable
 from layerglass.drawing.bodies import is_boundary
 from layerglass.drawing.diagram import Diagram, Edge
 from layerglass.drawing.style import is_control
 from layerglass.graph import CONTROL
-from layerglass.printing import printable
 
 _DEEPEST = 20
 """Indenting a whole chain would take quadratic space, so a tree this deep goes on at the left margin."""

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from layerglass.base.units import duration
 from layerglass.drawing.diagram import Part
-from layerglass.units import duration
 
 _BANDS = (
     (0.3, "#f5a65b", "over 30% of the time"),

@@ -6,9 +6,9 @@ import heapq
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
-from layerglass.errors import LayerglassError
+from layerglass.base.errors import LayerglassError
+from layerglass.base.limits import MOST_EXPANDED_NODES
 from layerglass.graph import ABSENT, Graph, Node, Value
-from layerglass.limits import MOST_EXPANDED_NODES
 
 DEEPEST = 64
 """Graphs nest at most this deep, so that whoever walks them can recurse."""

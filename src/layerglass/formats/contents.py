@@ -10,8 +10,8 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from layerglass.errors import LayerglassError, one_line
-from layerglass.limits import LARGEST_DOCUMENT, read_within
+from layerglass.base.errors import LayerglassError, one_line
+from layerglass.base.limits import LARGEST_DOCUMENT, read_within
 
 _HEAD = 65536
 _EMPTY = "the file is empty; copy or export it again"

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from layerglass.errors import LayerglassError, one_line
-from layerglass.limits import LARGEST_TABLE, read_within
+from layerglass.base.errors import LayerglassError, one_line
+from layerglass.base.limits import LARGEST_TABLE, read_within
 
 MappingSpec: TypeAlias = Mapping[str, str] | str | os.PathLike[str]
 """A mapping, "GOLDEN=SUSPECT", or a JSON or YAML file."""

@@ -8,10 +8,10 @@ from pathlib import Path, PureWindowsPath
 
 from safetensors import SafetensorError, safe_open
 
+from layerglass.base.limits import LARGEST_TABLE
 from layerglass.formats.contents import damaged, is_text, read_text
 from layerglass.formats.name_tree import name_tree
 from layerglass.graph import Graph, Value
-from layerglass.limits import LARGEST_TABLE
 
 _DIGITS = re.compile(r"\d+")
 _KINDS = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex"}

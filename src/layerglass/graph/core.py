@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from layerglass.displayed import DisplayedWithGraph
+from layerglass.base.display import DisplayedWithGraph
 
 ABSENT = -1
 """Stands for an optional input or output that a node leaves out, and for the producer of an input or a constant."""

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
+from layerglass.base.printing import shortened
 from layerglass.graph.core import Node, Value
-from layerglass.printing import shortened
 
 _MOST_ITEMS = 8
 _LONGEST_SETTING = 2000

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from layerglass.errors import LayerglassError
+from layerglass.base.errors import LayerglassError
 from layerglass.training.listeners.base import Listener
 from layerglass.training.listeners.ui import UIListener
 from layerglass.training.loop import Training

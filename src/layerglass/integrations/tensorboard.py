@@ -16,7 +16,7 @@ _ENTRY = b'export function render() { location.replace(new URL("page/index", imp
 
 
 def _is_local(host: str) -> bool:
-    from layerglass.server.access import is_loopback
+    from layerglass.viewer.access import is_loopback
 
     return is_loopback(host) or all(is_loopback(str(found[4][0])) for found in socket.getaddrinfo(host, None))
 
@@ -33,9 +33,9 @@ class Plugin(TBPlugin):  # type: ignore[misc]
     @functools.cached_property
     def _app(self) -> Any:
         """Made on first use, so that TensorBoard starts no slower for those who never open the tab."""
-        from layerglass.server.access import Access
-        from layerglass.server.app import create_app
-        from layerglass.server.workspace import Workspace
+        from layerglass.viewer.access import Access
+        from layerglass.viewer.app import create_app
+        from layerglass.viewer.workspace import Workspace
 
         is_local = not self._binds_all and _is_local(self._host)
         checks_host = is_local and os.environ.get("LAYERGLASS_BEHIND_PROXY") != "1"
@@ -45,7 +45,7 @@ class Plugin(TBPlugin):  # type: ignore[misc]
         return app
 
     def is_active(self) -> bool:
-        from layerglass.server.runs import holds_runs
+        from layerglass.viewer.dashboard.routes import holds_runs
 
         extensions = self._app.extensions
         return bool(extensions["catalog"].described()["files"]) or holds_runs(extensions["workspace"])

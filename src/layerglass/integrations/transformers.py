@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from layerglass.errors import require
+from layerglass.base.errors import require
 from layerglass.integrations.callback import TrainerCallback
 from layerglass.training.failures import Warner
 from layerglass.training.loop import Training

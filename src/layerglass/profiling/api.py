@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from layerglass.errors import LayerglassError
+from layerglass.base.errors import LayerglassError
 from layerglass.formats.builtin import PROFILE
 from layerglass.profiling.pacing import Neighbours
 from layerglass.profiling.result import Profile
 from layerglass.profiling.tally import tally
-from layerglass.runners.model import TORCH_SPEC, Model, Placement, open_model
+from layerglass.runtimes.model import TORCH_SPEC, Model, Placement, open_model
 
 
 def profile(
@@ -43,7 +43,7 @@ def profile_models(
     optimizer: str | None,
 ) -> list[Profile]:
     """All on the same inputs. Each setting of the placement goes to the models that have such a thing."""
-    from layerglass.inputs.fitting import fit_inputs
+    from layerglass.runtimes.inputs.fitting import fit_inputs
 
     if steps is not None and (not isinstance(steps, int) or steps < 1):
         raise LayerglassError(f"steps is {steps!r}; give a whole number from 1 up")

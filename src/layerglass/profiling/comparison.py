@@ -10,14 +10,14 @@ from typing import Any
 
 import msgspec
 
-from layerglass.displayed import Displayed
-from layerglass.errors import LayerglassError
+from layerglass.base.display import Displayed
+from layerglass.base.errors import LayerglassError
+from layerglass.base.units import duration
 from layerglass.formats.calls import DEEPEST, MODULE, Call, CallTree, Slot
-from layerglass.postmortem.alignment import Alignment
-from layerglass.postmortem.mapping import read_overrides
+from layerglass.locating.recorded.alignment import Alignment
+from layerglass.locating.recorded.mapping import read_overrides
 from layerglass.profiling.measured import PHASES, Sample
 from layerglass.profiling.result import ModuleRow, Profile
-from layerglass.units import duration
 
 Both = tuple[Any, Any]
 """The first profile's figure and the second's. None where a side has no such thing."""

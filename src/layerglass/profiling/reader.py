@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 from pathlib import Path
 
-from layerglass.errors import LayerglassError
+from layerglass.base.errors import LayerglassError
+from layerglass.base.units import duration
 from layerglass.graph import Graph
 from layerglass.profiling.result import Profile
-from layerglass.units import duration
 
 
 def read(model: Path | Profile) -> Graph:

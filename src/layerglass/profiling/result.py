@@ -12,12 +12,12 @@ from typing import Any
 
 import msgspec
 
-from layerglass.displayed import DisplayedWithGraph
-from layerglass.errors import LayerglassError, one_line, refuse_newer
-from layerglass.files import to_json, write_atomically
+from layerglass.base.display import DisplayedWithGraph
+from layerglass.base.errors import LayerglassError, one_line, refuse_newer
+from layerglass.base.files import to_json, write_atomically
+from layerglass.base.limits import read_within
 from layerglass.graph import Graph
 from layerglass.graph.stored import from_stored, to_stored
-from layerglass.limits import read_within
 from layerglass.profiling.measured import Sample
 
 FORMAT, VERSION = "layerglass-profile", 1

@@ -5,12 +5,12 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Callable, Iterable
 
-from layerglass.overview.text import table
-from layerglass.printing import printable
+from layerglass.base.printing import printable
+from layerglass.base.units import duration, size
+from layerglass.drawing.summary.text import table
 from layerglass.profiling.comparison import Both, Comparison, change
 from layerglass.profiling.measured import BACKWARD
 from layerglass.profiling.result import ModuleRow, Profile
-from layerglass.units import duration, size
 
 _WIDTH = 110
 _TREE_LINES = 30

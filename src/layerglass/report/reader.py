@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from layerglass.errors import LayerglassError
+from layerglass.base.errors import LayerglassError
 from layerglass.graph import Graph
 from layerglass.graph.scopes import find_scopes
 from layerglass.graph.stored import bare

@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from layerglass.redaction import LEFT_OUT, redacted_message, redacted_settings, redacted_text, rough
+from layerglass.base.redaction import LEFT_OUT, redacted_message, redacted_settings, redacted_text, rough
 
 if TYPE_CHECKING:
     from layerglass.graph import Graph

@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from layerglass.displayed import DisplayedWithGraph
-from layerglass.errors import LayerglassError, one_line, refuse_newer
-from layerglass.files import strict, to_json, write_atomically
+from layerglass.base.display import DisplayedWithGraph
+from layerglass.base.errors import LayerglassError, one_line, refuse_newer
+from layerglass.base.files import strict, to_json, write_atomically
+from layerglass.base.limits import read_within
 from layerglass.formats.recordings import GRAPH_SUFFIXES
 from layerglass.graph import Graph
 from layerglass.graph.stored import from_stored, to_stored
-from layerglass.limits import read_within
 from layerglass.report.exhibit import Exhibit
 from layerglass.report.redaction import without_values
 
@@ -150,7 +150,7 @@ class Report(DisplayedWithGraph):
 
             write_atomically(target, f"{report_text(report)}\n".encode())
         elif name.endswith((".html", ".htm")):
-            from layerglass.server.standalone import standalone_page
+            from layerglass.viewer.standalone import standalone_page
 
             write_atomically(target, standalone_page(report, with_values).encode())
         elif name.endswith(_PICTURE_SUFFIXES):
@@ -158,7 +158,7 @@ class Report(DisplayedWithGraph):
 
             render(report, target)
         elif name.endswith(GRAPH_SUFFIXES):
-            from layerglass.postmortem.export import export
+            from layerglass.diagnosis.recordings.vis_export import export
 
             export(report, target, report._stored())
         else:

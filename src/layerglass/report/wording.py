@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from layerglass.printing import printable
+from layerglass.base.printing import printable
 from layerglass.report.folding import folded
 
 if TYPE_CHECKING:

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import msgspec
 
-from layerglass.errors import LayerglassError, one_line, refuse_newer
-from layerglass.files import write_atomically
+from layerglass.base.errors import LayerglassError, one_line, refuse_newer
+from layerglass.base.files import write_atomically
 from layerglass.training.checkpoints import Checkpoint, DamagedError, file_name, files_by_number
 from layerglass.training.storage import Location, is_remote, locate
 

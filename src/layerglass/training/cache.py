@@ -14,8 +14,8 @@ from pathlib import Path
 
 import platformdirs
 
-from layerglass.errors import LayerglassError
-from layerglass.files import write_atomically
+from layerglass.base.errors import LayerglassError
+from layerglass.base.files import write_atomically
 from layerglass.formats.logs.index import Index, Points
 from layerglass.training.storage import Location
 

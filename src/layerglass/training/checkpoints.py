@@ -17,10 +17,10 @@ from typing import Any, TypeVar
 import safetensors
 import safetensors.numpy
 
-from layerglass.arrays import Array, numpy_dtype
-from layerglass.buckets.path import BucketPath
-from layerglass.errors import LayerglassError, one_line, refuse_newer
-from layerglass.files import strict, to_json
+from layerglass.base.arrays import Array, numpy_dtype
+from layerglass.base.buckets.path import BucketPath
+from layerglass.base.errors import LayerglassError, one_line, refuse_newer
+from layerglass.base.files import strict, to_json
 from layerglass.training.holders import restore
 from layerglass.training.packing import array_readers, pack, unpack
 from layerglass.training.storage import Location, Named, locate, on_disk, one_listing, side_by_side

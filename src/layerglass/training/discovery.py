@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from layerglass.errors import LayerglassError
+from layerglass.base.errors import LayerglassError
 from layerglass.training.logfiles import files_in, format_of
 from layerglass.training.storage import Location, is_file
 

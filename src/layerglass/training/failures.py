@@ -6,7 +6,7 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
-from layerglass.errors import one_line
+from layerglass.base.errors import one_line
 
 # Not `warnings`, which a filter can turn into an exception.
 _LOGGER = logging.getLogger("layerglass")

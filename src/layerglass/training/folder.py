@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from layerglass.buckets.service import BucketError
-from layerglass.errors import LayerglassError
+from layerglass.base.buckets.service import BucketError
+from layerglass.base.errors import LayerglassError
 from layerglass.training.attempts import Attempt, attempts_of
 from layerglass.training.discovery import files_of
 from layerglass.training.launches import Launch, launches_of

@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
-from layerglass.errors import LayerglassError, one_line
+from layerglass.base.errors import LayerglassError, one_line
 
 _Access = tuple[Callable[[], Any], Callable[[Any], Any]]
 """What gives a holder's state, and what takes it."""

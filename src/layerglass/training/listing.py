@@ -14,7 +14,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from layerglass.errors import LayerglassError
+from layerglass.base.errors import LayerglassError
 from layerglass.training.tags import is_internal
 
 Entry = Mapping[str, Any]

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from layerglass.arrays import Array
-from layerglass.errors import LayerglassError
-from layerglass.files import strict
+from layerglass.base.arrays import Array
+from layerglass.base.errors import LayerglassError
+from layerglass.base.files import strict
 from layerglass.graph import Graph, Node, Value
 from layerglass.training import profiles
 from layerglass.training.attempts import Attempt, changes_config, saver_at

@@ -13,8 +13,8 @@ from typing import Any, BinaryIO
 
 from google.protobuf.message import DecodeError
 
-from layerglass.buckets.service import BucketError
-from layerglass.errors import LayerglassError, one_line
+from layerglass.base.buckets.service import BucketError
+from layerglass.base.errors import LayerglassError, one_line
 from layerglass.formats.logs.index import Index
 from layerglass.training import cache
 from layerglass.training.storage import Location

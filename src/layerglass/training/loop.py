@@ -12,8 +12,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
-from layerglass.errors import LayerglassError
-from layerglass.inputs.nesting import leaves
+from layerglass.base.errors import LayerglassError
+from layerglass.runtimes.inputs.nesting import leaves
 from layerglass.training import checkpoints, lineage
 from layerglass.training.branches import Branches, Start, starts_from
 from layerglass.training.checkpoints import CHECKPOINTS, Checkpoint

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from layerglass.arrays import widened
+from layerglass.base.arrays import widened
 from layerglass.training.payloads import as_array, is_torch
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from layerglass.arrays import Array, numpy_dtype
+from layerglass.base.arrays import Array, numpy_dtype
 from layerglass.training.payloads import as_array, is_torch
 
 _STORABLE = ("bool", "int", "uint", "float16", "float32", "float64", "bfloat16")
@@ -78,7 +78,7 @@ def unpack(tree: Any, read: Callable[[str], Array]) -> Any:
         return versioned
     array = read(content).reshape(-1).view(numpy_dtype(more[0])).reshape(more[1])
     if kind == "torch":
-        from layerglass.runners.torch.tensors import to_tensor
+        from layerglass.formats.pytorch.tensors import to_tensor
 
         return to_tensor(array).clone()  # PyTorch's own memory is aligned, which some kernels' rounding depends on.
     return array[()] if kind == "number" else array

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from layerglass.arrays import Array
-from layerglass.files import strict
+from layerglass.base.arrays import Array
+from layerglass.base.files import strict
 from layerglass.training.listing import differing, flat
 from layerglass.training.log import RunLog
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from layerglass.arrays import Array, widened
+from layerglass.base.arrays import Array, widened
 from layerglass.formats.logs.entries import Histogram, Image
 
 _PNG = b"\x89PNG\r\n\x1a\n"
@@ -23,7 +23,7 @@ def is_torch(thing: Any) -> bool:
 
 def as_array(tensor: Any) -> Array:
     if is_torch(tensor):
-        from layerglass.runners.torch.tensors import to_array
+        from layerglass.formats.pytorch.tensors import to_array
 
         return to_array(tensor)
     array = np.asarray(tensor)

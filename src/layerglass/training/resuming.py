@@ -9,8 +9,8 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from layerglass.buckets.path import BucketPath
-from layerglass.errors import LayerglassError
+from layerglass.base.buckets.path import BucketPath
+from layerglass.base.errors import LayerglassError
 from layerglass.training.branches import Branches, Link
 from layerglass.training.checkpoints import CHECKPOINTS, Checkpoint, DamagedError, open_checkpoint, read_state
 from layerglass.training.failures import Warner

@@ -16,7 +16,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from layerglass.errors import LayerglassError, one_line
+from layerglass.base.errors import LayerglassError, one_line
 from layerglass.formats.logs import native
 from layerglass.training import environment, payloads
 from layerglass.training.failures import Warner
@@ -106,10 +106,10 @@ class Run:
 
         def graph() -> Any:
             if inputs is not None:
-                from layerglass.runners.torch.describe import record_graph
+                from layerglass.runtimes.torch.describe import record_graph
 
                 return record_graph(model, inputs)
-            from layerglass.sources import open_graph
+            from layerglass.formats.registry import open_graph
 
             return open_graph(model)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerglass.errors import LayerglassError
+from layerglass.base.errors import LayerglassError
 from layerglass.formats.logs.index import Key, Points, joined
 from layerglass.training.launches import Launch, Part
 from layerglass.training.logfiles import LogFile

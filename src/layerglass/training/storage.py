@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from layerglass.buckets.path import BucketPath
-from layerglass.buckets.service import PARALLEL_REQUESTS
-from layerglass.errors import LayerglassError
+from layerglass.base.buckets.path import BucketPath
+from layerglass.base.buckets.service import PARALLEL_REQUESTS
+from layerglass.base.errors import LayerglassError
 
 Location = Path | BucketPath
 Named = str | os.PathLike[str] | BucketPath

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from layerglass.arrays import Array
+from layerglass.base.arrays import Array
 
 if TYPE_CHECKING:
     from layerglass.training.log import RunLog

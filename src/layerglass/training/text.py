@@ -7,8 +7,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from layerglass.overview.text import table
-from layerglass.printing import printable
+from layerglass.base.printing import printable
+from layerglass.drawing.summary.text import table
 from layerglass.training.diagnoses.finding import KINDS, Finding
 from layerglass.training.listing import Entry, column_named, columns_of, differing, flat, is_latest, metric_columns
 from layerglass.training.tags import is_internal

@@ -8,7 +8,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from google.protobuf.text_format import ParseError
 
-from layerglass.errors import LayerglassError
+from layerglass.base.errors import LayerglassError
 from layerglass.formats.assembly import unread_results
 from layerglass.formats.caffe.fields import Fields, fields_of_message, fields_of_text
 from layerglass.formats.caffe.schema import LAYOUT, V1_TYPES, Net

@@ -13,13 +13,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from layerglass.arrays import Array, numpy_dtype
-from layerglass.errors import LayerglassError, refuse_newer
+from layerglass.base.arrays import Array, numpy_dtype
+from layerglass.base.errors import LayerglassError, refuse_newer
+from layerglass.base.limits import LARGEST_TABLE, check_memory, checked_shape, read_within
 from layerglass.formats.calls import DEEPEST, GRADIENTS, MODULE, OPERATOR, Call, CallTree, Part, Place, Sides, Slot
 from layerglass.formats.capture.lines import FORMAT, VERSION, Called, Differentiated, End, Returned, Stack, Tensor
 from layerglass.formats.contents import damaged
 from layerglass.formats.recordings import CAPTURE_MARKER, levels_in
-from layerglass.limits import LARGEST_TABLE, check_memory, checked_shape, read_within
 
 _STEP = re.compile(r"step(\d+)\.jsonl")
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional")

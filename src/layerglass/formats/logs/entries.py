@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from layerglass.arrays import Array
+from layerglass.base.arrays import Array
 
 
 @dataclass(frozen=True, eq=False)

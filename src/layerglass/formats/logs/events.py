@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from layerglass.arrays import Array
+from layerglass.base.arrays import Array
 from layerglass.formats.logs import records
 from layerglass.formats.logs.index import Index, Points, by_code
 from layerglass.formats.logs.records import HEADER, Records, column

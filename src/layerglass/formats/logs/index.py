@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layerglass.arrays import Array
+from layerglass.base.arrays import Array
 
 Key = tuple[str, str]
 """A kind of entry and a tag. The kinds are scalar, histogram, image, text, tensor, graph, finding and profile."""

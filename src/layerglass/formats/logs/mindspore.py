@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from layerglass.arrays import Array
+from layerglass.base.arrays import Array
 from layerglass.formats.assembly import sort_nodes, unread_results
 from layerglass.formats.logs import events
 from layerglass.formats.logs.entries import Histogram, Image

@@ -12,9 +12,9 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from layerglass.arrays import Array
-from layerglass.errors import refuse_newer
-from layerglass.files import to_json
+from layerglass.base.arrays import Array
+from layerglass.base.errors import refuse_newer
+from layerglass.base.files import to_json
 from layerglass.formats.logs.entries import Histogram, Image
 from layerglass.formats.logs.index import Index, Points, by_code
 from layerglass.graph.stored import from_stored, to_stored

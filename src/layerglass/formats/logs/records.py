@@ -13,7 +13,7 @@ from typing import BinaryIO, NamedTuple
 import google_crc32c
 import numpy as np
 
-from layerglass.arrays import Array
+from layerglass.base.arrays import Array
 
 HEADER, FRAME = 12, 16
 SHORT = 256

@@ -11,7 +11,7 @@ import numpy as np
 from flatbuffers import number_types as types
 from flatbuffers.table import Table
 
-from layerglass.arrays import Array
+from layerglass.base.arrays import Array
 from layerglass.formats.assembly import sort_nodes, unread_results
 from layerglass.formats.logs.entries import Histogram
 from layerglass.formats.logs.index import Index

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from layerglass.arrays import Array, numpy_dtype
+from layerglass.base.arrays import Array, numpy_dtype
 from layerglass.formats.assembly import sort_nodes, unread_results
 from layerglass.formats.logs import events
 from layerglass.formats.logs.entries import Histogram, Image

@@ -8,13 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from layerglass.errors import LayerglassError
+from layerglass.base.errors import LayerglassError
+from layerglass.base.limits import checked_shape, read_within
 from layerglass.formats.calls import DEEPEST, GRADIENTS, MODULE, OPERATOR, Call, CallTree, Part, Place, Sides, Slot
 from layerglass.formats.contents import damaged
 from layerglass.formats.msprobe.names import ROOT, call_named, dtype_named, number, setting, tensor_in
 from layerglass.formats.msprobe.order import is_shuffled, restore_order
 from layerglass.formats.recordings import levels_in
-from layerglass.limits import checked_shape, read_within
 
 
 def dump_parts(path: Path) -> dict[Place, Part]:

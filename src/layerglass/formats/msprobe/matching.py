@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from layerglass.errors import LayerglassError
+from layerglass.base.errors import LayerglassError
 from layerglass.formats.msprobe import scoring
 from layerglass.formats.msprobe.stored import StoredGraph, StoredSide
 from layerglass.formats.msprobe.vis import BY_HAND

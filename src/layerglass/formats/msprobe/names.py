@@ -8,11 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from layerglass.base.limits import checked_shape
 from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Call
-from layerglass.limits import checked_shape
 
 if TYPE_CHECKING:
-    from layerglass.arrays import Array
+    from layerglass.base.arrays import Array
 
 ROOT = "DefaultModel"
 _DIRECTIONS = ("forward", "backward")

@@ -89,7 +89,7 @@ def _of_statistics(fields: Fields, other: Fields) -> Fields:
 def _of_tensors(fields: Fields, other: Fields, folders: Sequence[Path]) -> Fields:
     import numpy as np
 
-    from layerglass.arrays import widened
+    from layerglass.base.arrays import widened
 
     loaders = [tensor_in(folder, slot.get("data_name")) for folder, slot in zip(folders, (fields, other), strict=True)]
     first, second = (load() if load else None for load in loaders)

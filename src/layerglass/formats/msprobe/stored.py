@@ -15,8 +15,9 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from layerglass.errors import LayerglassError, one_line
-from layerglass.files import write_atomically
+from layerglass.base.errors import LayerglassError, one_line
+from layerglass.base.files import write_atomically
+from layerglass.base.limits import read_within
 from layerglass.formats.calls import Place
 from layerglass.formats.contents import damaged
 from layerglass.formats.msprobe.vis import (
@@ -29,7 +30,6 @@ from layerglass.formats.msprobe.vis import (
     open_database,
     refuse_own_queries,
 )
-from layerglass.limits import read_within
 
 _SIDES = ("NPU", "Bench")
 _PREFIXES = ("N___", "B___")

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from layerglass.arrays import Array, numpy_dtype
-from layerglass.errors import LayerglassError
+from layerglass.base.arrays import Array, numpy_dtype
+from layerglass.base.errors import LayerglassError
+from layerglass.base.limits import LARGEST_PICKLE, check_memory, check_size
 from layerglass.formats.contents import damaged
-from layerglass.limits import LARGEST_PICKLE, check_memory, check_size
 
 _STORAGES = {
     "Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16", "Long": "int64",

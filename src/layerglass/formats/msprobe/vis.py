@@ -16,12 +16,12 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
-from layerglass.errors import LayerglassError
+from layerglass.base.errors import LayerglassError
+from layerglass.base.limits import LARGEST_DOCUMENT, check_size
 from layerglass.formats.calls import DEEPEST, GRADIENTS, MODULE, Call, CallTree, Part, Place, Sides, Slot
 from layerglass.formats.contents import damaged, map_file
 from layerglass.formats.msprobe.names import ROOT, call_named, dtype_named, number, setting, shape_written, tensor_in
 from layerglass.formats.recordings import graphs_in
-from layerglass.limits import LARGEST_DOCUMENT, check_size
 
 REPORT_KEY = "layerglass"
 BY_HAND = "None"

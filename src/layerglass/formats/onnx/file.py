@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 from google.protobuf.message import DecodeError
 
-from layerglass.errors import LayerglassError, one_line
+from layerglass.base.errors import LayerglassError, one_line
 from layerglass.formats.contents import damaged, map_file
 from layerglass.formats.onnx.schema import DTYPES, pb
 from layerglass.formats.onnx.wire import THIS_FILE, without_large_tensors
 
 if TYPE_CHECKING:
-    from layerglass.arrays import Array
+    from layerglass.base.arrays import Array
 
 LISTED = {"float32": "float_data", "int64": "int64_data", **dict.fromkeys(("int8", "uint8", "int32"), "int32_data")}
 _PLAIN = {"bool", "float16", "float32", "float64"} | {f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)}

@@ -9,7 +9,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError, EncodeError
 
-from layerglass.errors import one_line
+from layerglass.base.errors import one_line
 from layerglass.formats.assembly import all_graphs, is_literal, link_calls
 from layerglass.formats.contents import damaged, is_text
 from layerglass.formats.onnx import native, propagation

@@ -6,7 +6,7 @@ import functools
 from collections.abc import ItemsView, Iterator, Mapping
 from typing import Any
 
-from layerglass.errors import LayerglassError
+from layerglass.base.errors import LayerglassError
 from layerglass.formats.assembly import sort_nodes
 from layerglass.formats.onnx.file import OnnxFile
 from layerglass.formats.onnx.origins import origin_of

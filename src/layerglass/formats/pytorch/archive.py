@@ -9,11 +9,11 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from layerglass.errors import one_line
+from layerglass.base.errors import one_line
+from layerglass.base.limits import LARGEST_UNPACKED, check_size
 from layerglass.formats.contents import damaged
 from layerglass.formats.pytorch.program import read_program
 from layerglass.graph import Graph
-from layerglass.limits import LARGEST_UNPACKED, check_size
 
 _EXPECTED = "an exported PyTorch program"
 _PROGRAM = re.compile(r"(.*/)?models/[^/]+\.json|serialized_exported_program\.json")

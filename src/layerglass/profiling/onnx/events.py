@@ -8,7 +8,7 @@ from typing import Annotated
 
 import msgspec
 
-from layerglass.errors import LayerglassError, one_line
+from layerglass.base.errors import LayerglassError, one_line
 
 _SUFFIX = "_kernel_time"
 _Whole = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]

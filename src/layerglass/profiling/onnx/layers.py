@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from layerglass.arrays import is_numeric, numpy_dtype
-from layerglass.compare.trace import Trace
+from layerglass.base.arrays import is_numeric, numpy_dtype
 from layerglass.graph import ABSENT, Graph
 from layerglass.profiling.measured import Layer, Sample
 from layerglass.profiling.tally import lineage_of
-from layerglass.runners.onnx.model import OnnxModel
+from layerglass.runtimes.dataflow import Dataflow
+from layerglass.runtimes.onnx.model import OnnxModel
 
 
 def layer_paths(graph: Graph) -> list[str]:
@@ -49,8 +49,8 @@ def sample_layers(
     model: OnnxModel, feeds: Mapping[str, Any], graph: Graph, paths: list[str], layers: Mapping[str, Layer]
 ) -> None:
     """Fills in what each layer takes and gives, from one run of the graph as written."""
-    execution = model.run(feeds, record=True)
-    trace, known = Trace(execution), {value.name: at for at, value in enumerate(execution.graph.values)}
+    trace = model.run(feeds, record=True)
+    trace, known = Dataflow(trace), {value.name: at for at, value in enumerate(trace.graph.values)}
     samples: dict[int, Sample | None] = {}
 
     def sample(value: int) -> Sample | None:

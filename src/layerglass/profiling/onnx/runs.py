@@ -11,16 +11,16 @@ from typing import Any
 
 import onnxruntime as ort
 
-from layerglass.errors import LayerglassError, one_line
+from layerglass.base.errors import LayerglassError, one_line
 from layerglass.formats.onnx.schema import pb
+from layerglass.formats.registry import open_graph
 from layerglass.profiling.measured import FORWARD, Measured, Place, Step
 from layerglass.profiling.onnx.events import Event, runs_in
 from layerglass.profiling.onnx.layers import layer_paths, layers_of, sample_layers
 from layerglass.profiling.onnx.placing import Kernel, place_kernels
 from layerglass.profiling.pacing import step_count, warm_up
-from layerglass.runners.onnx.model import OnnxModel
-from layerglass.runners.onnx.sessions import CPU
-from layerglass.sources import open_graph
+from layerglass.runtimes.onnx.model import OnnxModel
+from layerglass.runtimes.onnx.sessions import CPU
 
 _SAVES_ITS_GRAPH = (CPU, "CUDAExecutionProvider", "ROCMExecutionProvider")  # The others compile theirs.
 _MOST_EVENTS = 500_000  # ONNX Runtime stops recording at a million.

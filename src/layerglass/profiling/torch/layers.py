@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 from layerglass.graph import Graph
-from layerglass.inputs.nesting import leaves
 from layerglass.profiling.measured import Layer, Sample
 from layerglass.profiling.torch.trace import Reading
-from layerglass.runners.torch.describe import record_graph
+from layerglass.runtimes.inputs.nesting import leaves
+from layerglass.runtimes.torch.describe import record_graph
 from layerglass.training.pytorch.hooks import local
 
 

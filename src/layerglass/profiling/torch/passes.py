@@ -10,19 +10,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from layerglass.arrays import Array
-from layerglass.errors import LayerglassError, one_line
+from layerglass.base.arrays import Array
+from layerglass.base.errors import LayerglassError, one_line
+from layerglass.base.printing import printable
+from layerglass.formats.pytorch.tensors import to_tensor
 from layerglass.graph import Graph
-from layerglass.inputs.nesting import leaves, rebuilt
-from layerglass.printing import printable
 from layerglass.profiling.measured import Measured
 from layerglass.profiling.pacing import step_count, warm_up
 from layerglass.profiling.torch.layers import as_called, layers_of, record_layers
 from layerglass.profiling.torch.session import Session, device_of, synchronize
 from layerglass.profiling.torch.trace import Reading
-from layerglass.runners.torch.model import TorchModel
-from layerglass.runners.torch.state import preserved
-from layerglass.runners.torch.tensors import to_tensor
+from layerglass.runtimes.inputs.nesting import leaves, rebuilt
+from layerglass.runtimes.torch.model import TorchModel
+from layerglass.runtimes.torch.state import preserved
 
 NO_KERNELS = "This PyTorch cannot time the kernels of {device}, so the times are those of launching them."
 

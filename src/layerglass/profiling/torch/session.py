@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.profiler import ProfilerActivity, record_function
 
-from layerglass.errors import LayerglassError
+from layerglass.base.errors import LayerglassError
 from layerglass.profiling.torch.trace import EVALUATION, MODULE, STEP
 from layerglass.training.pytorch.hooks import Hook
 

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import msgspec
 
-from layerglass.errors import LayerglassError, one_line
+from layerglass.base.errors import LayerglassError, one_line
 
 _ON_HOST = ("cpu_op", "user_annotation")
 _ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")

@@ -6,7 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from layerglass.errors import LayerglassError
+from layerglass.base.errors import LayerglassError
 from layerglass.graph import Graph
 from layerglass.profiling.measured import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER, PYTHON, Place, Step
 from layerglass.profiling.torch.spans import Span, Spans

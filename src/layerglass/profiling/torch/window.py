@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from layerglass.errors import one_line
+from layerglass.base.errors import one_line
 from layerglass.graph import Graph
 from layerglass.profiling.measured import DATA, OTHER, PYTHON, Measured, Place, Step
 from layerglass.profiling.result import Profile

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from layerglass.arrays import Array
+from layerglass.base.arrays import Array
 from layerglass.training import tags
 from layerglass.training.diagnoses.finding import Finding
 

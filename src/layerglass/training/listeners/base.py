@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from layerglass.errors import LayerglassError
+from layerglass.base.errors import LayerglassError
 
 if TYPE_CHECKING:
     from layerglass.training.loop import Training

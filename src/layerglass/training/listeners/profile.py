@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from layerglass.errors import LayerglassError
+from layerglass.base.errors import LayerglassError
 from layerglass.training.listeners.base import Listener, check_counts
 
 if TYPE_CHECKING:

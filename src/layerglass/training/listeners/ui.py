@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-from layerglass.errors import LayerglassError
+from layerglass.base.errors import LayerglassError
 from layerglass.training import measuring
 from layerglass.training.listeners.base import Listener, check_counts
 

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from layerglass.inputs.nesting import leaves
-from layerglass.runners.execution import Execution
-from layerglass.runners.torch.scopes import Scopes
+from layerglass.runtimes.inputs.nesting import leaves
+from layerglass.runtimes.torch.scopes import Scopes
+from layerglass.runtimes.trace import Trace
 
 # Masks are filled with -inf on purpose, and new memory holds anything.
 _FILLING = ("full", "new_full", "fill", "masked_fill", "scalar_tensor", "where", "constant_pad", "lift_fresh")
@@ -34,7 +34,7 @@ class Tracer(TorchDispatchMode):
 
     def __init__(self, module: nn.Module, path: str) -> None:
         super().__init__()
-        self.scopes = Scopes(Execution())
+        self.scopes = Scopes(Trace())
         self._path = path
         self._origins: dict[int, Origin] = {}
         for name, tensor in (*module.named_parameters(), *module.named_buffers()):

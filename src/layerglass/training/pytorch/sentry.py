@@ -16,10 +16,10 @@ import safetensors.numpy
 import torch
 from torch import nn
 
-from layerglass.errors import one_line
-from layerglass.files import write_atomically
-from layerglass.inputs.nesting import leaves, rebuilt
-from layerglass.runners.torch.state import preserved
+from layerglass.base.errors import one_line
+from layerglass.base.files import write_atomically
+from layerglass.runtimes.inputs.nesting import leaves, rebuilt
+from layerglass.runtimes.torch.state import preserved
 from layerglass.training.holders import unwrapped
 from layerglass.training.masking import masked_text
 from layerglass.training.payloads import as_array

@@ -1,0 +1,110 @@
+"""`diff` and `assert_matches`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from layerglass.base.errors import LayerglassError
+from layerglass.diagnosis.dispatch import Selection, compare
+from layerglass.diagnosis.explaining import Explainer
+from layerglass.diagnosis.extras import Extras
+from layerglass.diagnosis.pipeline import Options
+from layerglass.diagnosis.user_inputs import Files, Tensors
+from layerglass.formats.recordings import is_recording
+from layerglass.report.result import Report
+from layerglass.runtimes.model import Placement
+
+if TYPE_CHECKING:
+    from layerglass.causes import Hypothesis
+
+
+def diff(
+    golden: Any,
+    suspect: Any = None,
+    inputs: Any = None,
+    backward: bool = False,
+    *,
+    mapping: Mapping[str, str] | str | os.PathLike[str] | None = None,
+    ignore: str | Sequence[str] = (),
+    tolerance: float | None = None,
+    suspect_dtype: Any = None,
+    weights: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    golden_device: Any = None,
+    suspect_device: Any = None,
+    golden_provider: str | None = None,
+    suspect_provider: str | None = None,
+    hypotheses: Sequence[Hypothesis] = (),
+    repro: str | os.PathLike[str] | None = None,
+    sweep: bool = False,
+    save_input: str | os.PathLike[str] | None = None,
+    advise: bool = False,
+    target_error: float | None = None,
+    step: int | None = None,
+    rank: int | None = None,
+    tensors: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    scheduler: str | None = None,
+    jobs: int | None = None,
+) -> Report:
+    """Name the steps at which `suspect` departs from `golden`. Neither model is changed.
+
+    A model is an `nn.Module`, the path of an ONNX file, "file.py:name" or "hf:NAME". `inputs` maps names to
+    tensors or arrays; a tuple is taken by position, a path is read, and None makes seeded inputs. The keywords are
+    the command's options, which docs/diff.md describes. Bad input raises `LayerglassError`.
+    A list of mappings is several sets of inputs, of which the smallest that fails is diagnosed.
+
+    The suspect, or both, may be a capture or an msprobe dump; a `.vis` file is given alone. See docs/recordings.md.
+    """
+    if suspect is None and not is_recording(golden):
+        raise LayerglassError("there is no suspect; name two models, or open a saved report with Report.load")
+    placements = (
+        Placement(_text(golden_device), golden_provider),
+        Placement(_text(suspect_device), suspect_provider, _text(suspect_dtype), _weights(weights)),
+    )
+    patterns = (ignore,) if isinstance(ignore, str) else tuple(ignore or ())
+    folders = (Path(tensors),) if isinstance(tensors, str | os.PathLike) else tuple(map(Path, tensors))
+    return compare(
+        (golden, suspect),
+        placements,
+        Files([os.fspath(inputs)]) if isinstance(inputs, str | os.PathLike) else Tensors(inputs),
+        [mapping] if mapping else [],
+        Options(backward, ignore=patterns, tolerance=tolerance, explainer=Explainer(hypotheses)),
+        Extras(sweep, Path(save_input) if save_input else None, advise, target_error, Path(repro) if repro else None),
+        Selection(step, rank, folders, scheduler, jobs),
+    )
+
+
+def assert_matches(
+    golden: Any,
+    suspect: Any,
+    inputs: Any = None,
+    backward: bool = False,
+    *,
+    max_error: float | None = None,
+    **options: Any,
+) -> Report:
+    """Fail a test, with the report as its message, unless the verdict is "match" or "noise".
+
+    `max_error` also fails an output error above it, which noise alone can cause. Other keywords are `diff`'s.
+    """
+    __tracebackhide__ = True
+    report = diff(golden, suspect, inputs, backward, **options)
+    if report.verdict not in ("match", "noise"):
+        raise AssertionError(f"the models do not match\n\n{report}")
+    if max_error is not None and (report.output_error is None or report.output_error > max_error):
+        raise AssertionError(f"the output error is not within {max_error:g}\n\n{report}")
+    return report
+
+
+def _weights(weights: Any) -> Path | Mapping[str, Any] | None:
+    if isinstance(weights, str | os.PathLike):
+        return Path(weights)
+    if weights is not None and not (isinstance(weights, Mapping) and weights):
+        raise LayerglassError(f"the weights are {weights!r:.40}; give a path or a state dict")
+    return weights
+
+
+def _text(setting: Any) -> str | None:
+    return None if setting is None else str(setting)

@@ -1,0 +1,107 @@
+"""How far apart two tensors are, leaving out masked positions and the infinities that they share."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from layerglass.base.arrays import Array, widened
+
+MASKED_BELOW = -9000.0
+"""The mildest mask in common use is -10000."""
+SAMPLE_SIZE = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Sketch:
+    norm: float
+    sample: Array
+    extreme: bool
+    """It holds NaN, Inf or mask values, so that neither its norm nor its sample tells much."""
+
+
+def sketch(tensor: Array) -> Sketch:
+    flat = widened(tensor).reshape(-1)
+    size = norm(flat)
+    extreme = not math.isfinite(size) or (size > -MASKED_BELOW and flat.min() < MASKED_BELOW)
+    return Sketch(size, flat[sample_positions(flat.size)], bool(extreme))
+
+
+@functools.lru_cache(maxsize=1024)
+def sample_positions(count: int) -> Array:
+    if count <= SAMPLE_SIZE:
+        return np.arange(count)
+    # Multiples of the golden ratio spread evenly and line up with no axis.
+    return (np.arange(1, SAMPLE_SIZE + 1) * 0.6180339887498949 % 1 * count).astype(np.int64)
+
+
+def estimated_error(golden: Sketch, samples: Array, count: int) -> Array:
+    """The relative error that each row of `samples` suggests, for tensors of `count` elements."""
+    squares = np.square(samples - golden.sample, dtype=np.float64).sum(axis=-1)
+    return np.sqrt(squares * (count / golden.sample.size)) / (golden.norm or 1e-300)
+
+
+def norm(tensor: Array) -> float:
+    flat = tensor.reshape(-1)
+    squares = float(flat.dot(flat))
+    if not 1e-25 < squares < 1e30 and flat.dtype != np.float64:
+        return norm(flat.astype(np.float64))
+    return math.sqrt(squares)
+
+
+def comparable(golden: Array, suspect: Array) -> tuple[Array, Array]:
+    """Both as flat floats, without the positions that are masked in both or hold the same NaN or Inf."""
+    if "c" in (golden.dtype.kind, suspect.dtype.kind) and golden.size == suspect.size:
+        # A real number is a complex one too.
+        golden, suspect = (x if x.dtype.kind == "c" else widened(x) + 0j for x in (golden, suspect))
+    golden, suspect = widened(golden).reshape(-1), widened(suspect).reshape(-1)
+    if not golden.size or (golden.min() > MASKED_BELOW and golden.max() < math.inf):
+        return golden, suspect
+    dropped = (np.isinf(golden) & (golden == suspect)) | (np.isnan(golden) & ~np.isfinite(suspect))
+    masked = (golden < MASKED_BELOW) & (suspect < MASKED_BELOW) & ~dropped
+    if masked.any():
+        # Real activations can be that low too, but then others lie in between.
+        others = np.abs(golden[~(masked | dropped)]).max(initial=0)
+        far_below = masked & (golden < -8 * float(others))
+        dropped |= far_below if others or golden[masked].max() < -1e30 or np.ptp(golden[masked]) < 100 else False
+    return golden[~dropped], suspect[~dropped]
+
+
+def relative_error(golden: Array, suspect: Array) -> float:
+    """The L2 norm of the difference over that of the golden. An unshared NaN or Inf makes it infinite."""
+    golden, suspect = comparable(golden, suspect)
+    return ratio(norm(golden - suspect), norm(golden))
+
+
+def ratio(difference: float, size: float) -> float:
+    if not math.isfinite(difference):
+        return math.inf
+    return difference / size if size else float(difference > 0)
+
+
+def gain(golden: Array, suspect: Array) -> float:
+    """The factor that takes the golden closest to the suspect."""
+    golden, suspect = (part.astype(np.float64) for part in comparable(golden, suspect))
+    size = float(golden.dot(golden))
+    return float(golden.dot(suspect)) / size if size else 1.0
+
+
+def is_mostly_finite(tensor: Array) -> bool:
+    """-Inf counts as finite here, since masks are made of it."""
+    return bool(2 * np.count_nonzero(widened(tensor) < math.inf) >= tensor.size)
+
+
+def without_padding(tensor: Array, real: Array) -> Array | None:
+    """The tensor at the real positions of a padded batch, or None if it has no such axes."""
+    batch, length = real.shape
+    shape = tensor.shape
+    if shape and shape[0] == batch and length in shape[1:]:
+        return np.moveaxis(tensor, shape.index(length, 1), 1)[real]
+    if shape[:2] == (length, batch):
+        return tensor[real.T]
+    if shape and shape[0] == batch * length:
+        return tensor[real.reshape(-1)]
+    return None

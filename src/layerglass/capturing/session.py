@@ -1,0 +1,214 @@
+"""`layerglass.capture`."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Container, Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from layerglass.base.arrays import Array, is_numeric
+from layerglass.base.errors import LayerglassError
+from layerglass.base.files import to_json, write_atomically
+from layerglass.formats.calls import MODULE, OPERATOR
+from layerglass.formats.capture.lines import BY_HAND, FORMAT, VERSION, Returned
+from layerglass.formats.capture.reader import steps_in
+from layerglass.formats.capture.writer import StepWriter
+from layerglass.formats.recordings import CAPTURE_MARKER
+
+_next_steps: dict[Path, int] = {}
+"""For each folder that this process has recorded into. A loop may open a new capture for each step."""
+
+
+def capture(
+    model: Any,
+    folder: str | os.PathLike[str],
+    level: Literal["module", "op"] = "op",
+    tensors: bool = True,
+    *,
+    steps: Container[int] | None = None,
+    ranks: Container[int] | None = None,
+    modules: str | Sequence[str] = (),
+    first_overflow: bool = False,
+    first_step: int | None = None,
+) -> Capture:
+    """Record what `model` does inside a `with` block, for `diff` to diagnose later. It changes no result.
+
+    `model` is an `nn.Module`, or None to add arrays by hand. `tensors=False` keeps statistics only. `steps`, `ranks`
+    and `modules` (paths or patterns) limit what is recorded; `first_overflow` keeps only the first step with a NaN
+    or Inf. Steps are numbered from `first_step`, and `Capture.step` ends one. See docs/capture.md.
+    """
+    if level not in ("module", "op"):
+        raise LayerglassError(f"the level is {level!r}; choose 'module' or 'op'")
+    for name, chosen in (("steps", steps), ("ranks", ranks)):
+        if chosen is not None and (isinstance(chosen, str) or not isinstance(chosen, Container)):
+            raise LayerglassError(f"{name} is {chosen!r}; give a list or a range of numbers")
+    watcher = None
+    if model is not None:
+        if "torch" not in sys.modules or not isinstance(model, sys.modules["torch"].nn.Module):
+            raise LayerglassError(f"the model is a {type(model).__name__}; pass an nn.Module, or None to add arrays")
+        from layerglass.runtimes.torch.capture.watcher import Watcher
+
+        watcher = Watcher(model, level == "op", [modules] if isinstance(modules, str) else modules)
+    rank = _rank()
+    header = {"level": level if watcher else BY_HAND, "tensors": tensors}
+    home = rank_folder(folder, rank) if ranks is None or rank in ranks else None
+    return Capture(watcher, home, {"rank": rank, **header}, steps, first_overflow, first_step)
+
+
+class Capture:
+    """What `layerglass.capture` returns."""
+
+    def __init__(
+        self,
+        watcher: Any,
+        folder: Path | None,
+        header: dict[str, Any],
+        steps: Container[int] | None,
+        first_overflow: bool,
+        first_step: int | None,
+    ) -> None:
+        self._watcher, self._folder, self._header = watcher, folder, header
+        self._steps, self._first_overflow, self._first_step = steps, first_overflow, first_step
+        self._step = 0
+        self._writer: StepWriter | None = None
+        self._entered = self._done = self._stepped = self._abandoned = False
+        self._by_hand: _Arrays | None = None
+
+    def __enter__(self) -> Self:
+        if self._entered:
+            raise LayerglassError("this capture is already open; use one `with` block at a time")
+        if self._folder:
+            self._step = claim(self._folder, self._header, self._first_step)
+        self._entered, self._first_step = True, None
+        self._begin()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._entered = False
+        self._end(finished=kind is None, last=True)
+
+    def step(self) -> None:
+        """End a step and begin the next. Several calls of the model within one step are its micro steps."""
+        self._check_open()
+        self._stepped = True
+        self._end(finished=True, last=False)
+        self._begin()
+
+    def add(self, name: str, array: Any, role: Literal["input", "output"] | None = None) -> None:
+        """Record an array of a model in another framework: its inputs, then its layers' results, then its outputs."""
+        self._check_open()
+        if self._watcher:
+            raise LayerglassError("this capture watches a model; open one with None as the model to add arrays")
+        if role not in (None, "input", "output"):
+            raise LayerglassError(f"{name}: the role is {role!r}; choose 'input' or 'output', or leave it out")
+        numbers = np.asarray(array)
+        if not is_numeric(numbers):
+            raise LayerglassError(f"{name}: a {type(array).__name__} is not an array of numbers; convert it first")
+        if self._writer:
+            self._by_hand = self._by_hand or _Arrays(self._writer)
+            self._by_hand.add(str(name), numbers, role)
+
+    def _check_open(self) -> None:
+        if not self._entered:
+            raise LayerglassError("the capture is not open; use it inside its `with` block")
+
+    def _begin(self) -> None:
+        if self._folder and not self._done and (self._steps is None or self._step in self._steps):
+            self._writer = StepWriter(self._folder, self._step, self._header["tensors"])
+            if self._watcher:
+                self._watcher.start(self._writer)
+
+    def _end(self, finished: bool, last: bool) -> None:
+        writer, self._writer = self._writer, None
+        unused = False
+        if writer:
+            used = self._watcher.stop() if self._watcher else self._by_hand and self._by_hand.close()
+            self._by_hand = None
+            writer.close(finished)
+            self._done = writer.failed or (self._first_overflow and writer.overflowed)
+            unused = not used
+            if unused and finished and not (last and self._stepped):
+                warnings.warn(
+                    f"{self._folder}: nothing was recorded in step {self._step}; call the model", stacklevel=3
+                )
+            if unused or self._abandoned or (self._first_overflow and finished and not writer.overflowed):
+                writer.discard()
+        # A loop that ends each turn with `step` leaves one step that never began.
+        self._step += not (last and unused)
+        if self._folder:
+            _next_steps[self._folder] = self._step
+
+
+class _Arrays:
+    """Arrays added by hand, as one call of a model in which each step reads the one before."""
+
+    def __init__(self, writer: StepWriter) -> None:
+        self._writer = writer
+        self._call: int | None = None
+        self._latest: dict[str, int] = {}
+        self._outputs: dict[str, int] = {}
+        self._calls = 0
+
+    def add(self, name: str, array: Array, role: str | None) -> None:
+        writer = self._writer
+        if role == "input" and self._call is not None:
+            self.close()
+        value = writer.array(array, name=name)
+        if role == "input":
+            self._latest[name] = value
+            return
+        if self._call is None:
+            writer.micro_step, self._calls = self._calls, self._calls + 1
+            self._call = writer.call(MODULE, "model", module="", inputs=self._latest)
+        fields = {"module": name, "name": name, "parent": self._call, "inputs": self._latest}
+        writer.call(OPERATOR, BY_HAND, **fields, outputs={"output": value})
+        self._latest = {"input": value}
+        if role == "output":
+            self._outputs[name] = value
+
+    def close(self) -> bool:
+        if self._call is not None:
+            self._writer.add(Returned(self._call, self._outputs or {"output": self._latest["input"]}))
+        self._call, self._latest, self._outputs = None, {}, {}
+        return self._calls > 0
+
+
+def rank_folder(folder: str | os.PathLike[str], rank: int) -> Path:
+    return Path(folder).absolute() / f"rank{rank}"
+
+
+def claim(folder: Path, header: dict[str, Any], first_step: int | None) -> int:
+    """Make a rank's folder, and return the number of its next step. No recorded step is ever replaced."""
+    from importlib.metadata import version
+
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        recorded = steps_in(folder)
+    except OSError as error:
+        raise LayerglassError(f"{folder}: cannot make it ({error.strerror}); choose another folder") from error
+    known = (folder / CAPTURE_MARKER).is_file()
+    step = first_step if first_step is not None else _next_steps.get(folder, 0) if known else 0
+    if step < 0:
+        raise LayerglassError(f"first_step is {step}; steps are numbered from 0")
+    if recorded and recorded[-1] >= step:
+        raise LayerglassError(
+            f"{folder.parent}: it already holds a capture, up to step {recorded[-1]}; choose another folder"
+        )
+    if not known or not recorded:
+        facts = {"format": FORMAT, "version": VERSION, **header, "layerglass": version("layerglass")}
+        write_atomically(folder / CAPTURE_MARKER, to_json(facts).encode())
+    return step
+
+
+def _rank() -> int:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_rank())
+    rank = os.environ.get("RANK", "")
+    return int(rank) if rank.isdigit() else 0

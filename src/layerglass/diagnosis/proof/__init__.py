@@ -1,0 +1,1 @@
+"""Shows that the culprits account for the difference in the outputs."""

@@ -1,0 +1,103 @@
+"""How much of the output error goes away once the culprits are fixed."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from layerglass.base.arrays import Array
+from layerglass.base.errors import LayerglassError
+from layerglass.diagnosis.proof.on_suspect import FixedRun, next_pairs
+from layerglass.diagnosis.verdict import FLOAT32_OUTPUT
+from layerglass.locating.outputs import Outputs, output_errors
+from layerglass.locating.replay.blame import Extent, Finding
+from layerglass.locating.replay.evidence import Evidence
+from layerglass.locating.replay.ledger import Ledger
+from layerglass.report.result import Culprit, Proof, Remainder
+from layerglass.report.wording import percent
+from layerglass.runtimes.trace import StepError
+
+_MOST_RUNS = 8
+_SMALL_WORK = 1_000_000_000
+"""Within this much work in all, the model is run once for every culprit, however many there are."""
+
+
+class Prover:
+    def __init__(self, ledger: Ledger, evidence: Evidence, golden: Outputs, padding: Array | None) -> None:
+        self._ledger = ledger
+        self._evidence = evidence
+        self._golden = golden
+        self._padding = padding
+        self._noise = max(FLOAT32_OUTPUT, 2 * evidence.summed_rounding())
+
+    def prove(self, culprits: list[Culprit], error: float, written_error: float) -> tuple[list[Culprit], Proof | None]:
+        """`culprits` are those of the evidence, then the optimizer's, which running the written graph fixes."""
+        groups = self._evidence.groups
+        optimizer_fails = len(culprits) > len(groups)
+        waived = self._evidence.waived
+        left = self._remaining([*self._evidence.findings, *waived]) if groups else written_error
+        suspect = self._ledger.replay.suspect
+        runs = len(groups) if len(groups) * suspect.total_cost() <= _SMALL_WORK else _MOST_RUNS
+        if len(culprits) == 1 and not waived:
+            each = [left]
+        elif optimizer_fails:  # No run fixes a step of the written graph and keeps the optimizer's fault.
+            each = [None] * len(groups) + ([written_error] if len(culprits) == len(groups) + 1 else [])
+        else:
+            each = [self._remaining(group) for group in groups[:runs]]
+        proven = [
+            dataclasses.replace(culprit, proof=None if remaining is None else Remainder(output_error=remaining))
+            for culprit, remaining in zip(culprits, each, strict=False)
+        ]
+        # ONNX Runtime may hide a fault, by computing a float16 step in float32.
+        hidden = not optimizer_fails and not written_error <= 2 * error
+        proof = None if left is None else self._proof(len(culprits), written_error if hidden else error, left, hidden)
+        return proven + culprits[len(proven) :], proof
+
+    def _remaining(self, findings: list[Finding]) -> float | None:
+        errors = []
+        for extents in self._attempts(findings):
+            try:
+                released = {value for extent in extents for value in extent.released}
+                outputs = FixedRun(self._ledger.replay, (extent.pair for extent in extents), released).outputs()
+                error, _ = output_errors(self._golden, outputs, self._ledger.pairs, self._padding)
+            except (StepError, LayerglassError):
+                continue
+            errors += [] if error is None else [error]
+            # While other culprits remain, so does an error, and a second attempt would only hide their part of it.
+            if errors and (errors[-1] <= self._noise or len(findings) < len(self._evidence.findings)):
+                break
+        return min(errors, default=None)
+
+    def _attempts(self, findings: list[Finding]) -> list[list[Extent]]:
+        """A pair that differs need not be true counterparts, so there are several places at which to fix."""
+        origins, explained, later = [], [], []
+        for finding in findings:
+            if finding.origin is None or finding.noticed is None:
+                return []
+            origin = Extent(finding.origin.pair, frozenset([finding.origin.pair.value]))
+            faulty = origin.released | {finding.noticed.value}
+            after = [
+                Extent(pair, faulty) for pair in next_pairs(self._ledger.replay, finding.noticed, self._ledger.pairs)
+            ]
+            # Where work is left out, one counterpart stands for the values before it and after it.
+            first = after if finding.omits else [origin]
+            origins += first
+            explained += [finding.explained] if finding.explained and not finding.omits else first
+            later += [origin] if finding.omits else after
+        attempts = (explained, origins, later)
+        return [extents for index, extents in enumerate(attempts) if extents not in attempts[:index]]
+
+    def _proof(self, count: int, error: float, left: float, as_written: bool) -> Proof:
+        fixed = "this fault" if count == 1 else "both faults" if count == 2 else f"all {count} faults"
+        fixed += " and what you ignore" if self._evidence.waived else ""
+        complete = left <= self._noise
+        subject = "the output error of the graph as written" if as_written else "the output error"
+        verb = "falls" if left < error or not math.isfinite(error) else "goes"
+        text = f"With {fixed} mended, {subject} {verb} from {percent(error)} to {percent(left)}"
+        if percent(error) == percent(left):
+            text = f"With {fixed} mended, {subject} stays at {percent(left)}"
+        if complete:
+            text += ", which is rounding noise." if left else "."
+        else:
+            text += f". That is more than rounding should leave ({percent(self._noise)}), so there is more to find."
+        return Proof(output_error=left, noise=self._noise, complete=complete, text=text)

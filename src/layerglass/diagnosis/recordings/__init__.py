@@ -1,0 +1,1 @@
+"""`diff` on captures, msprobe dumps and `.vis` files, over all their steps and ranks."""

@@ -1,0 +1,143 @@
+"""The folder that `--repro` fills: one folder per culprit, each tried before it is handed over."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import runpy
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from layerglass.base.arrays import widened
+from layerglass.base.distance import comparable
+from layerglass.base.errors import LayerglassError, one_line
+from layerglass.diagnosis.pipeline import Options
+from layerglass.diagnosis.repro.script import script
+from layerglass.locating.anchors import Replay
+from layerglass.locating.layouts import SAME_ORDER
+from layerglass.locating.noise.judge import Judge
+from layerglass.locating.replay.blame import Extent, Finding
+from layerglass.locating.replay.resync import Pair
+from layerglass.report.result import Culprit, Report
+from layerglass.runtimes.cut import Cut
+from layerglass.runtimes.onnx import reproducer as as_onnx
+from layerglass.runtimes.trace import StepError
+
+_LEAST_TOLERANCE = 1e-6
+_PARTIAL = ".partial-"
+
+
+class ReproFolder:
+    def __init__(self, path: Path) -> None:
+        """Refuses at once, rather than after a long comparison."""
+        self._path = path
+        self._count = 0
+        self._notes: list[str] = []
+        if path.exists() and (not path.is_dir() or set(path.iterdir()) - set(path.glob(f"{_PARTIAL}*"))):
+            raise LayerglassError(f"{path}: it already holds something; give --repro a new or empty folder")
+        for left in path.glob(f"{_PARTIAL}*"):  # By a run that was killed.
+            shutil.rmtree(left, ignore_errors=True)
+
+    def fill(self, diagnose: Callable[[Options], Report], options: Options, earlier: Report | None) -> Report:
+        """`earlier` is a report on the same inputs, from a search that has let go of its replays."""
+        if earlier and not earlier.culprits:
+            return earlier
+        explainer = dataclasses.replace(options.explainer, reproduce=self._add)
+        try:
+            report = diagnose(dataclasses.replace(options, explainer=explainer))
+        except LayerglassError:
+            if earlier is None:
+                raise
+            note = "There is no reproducer, since the suspect does not run on this input; --save-input keeps the input."
+            return dataclasses.replace(earlier, notes=[*earlier.notes, note])
+        if earlier:
+            scripts = {culprit.node: culprit.repro for culprit in report.culprits}
+            culprits = [dataclasses.replace(culprit, repro=scripts.get(culprit.node)) for culprit in earlier.culprits]
+            report = dataclasses.replace(earlier, culprits=culprits)
+        return dataclasses.replace(report, notes=report.notes + self._notes)
+
+    def _add(self, replay: Replay, finding: Finding, culprit: Culprit) -> str | None:
+        """Culprits come in the report's order. Returns the script's path, or notes why there is none."""
+        self._count += 1
+        target = self._path / f"culprit_{self._count}"
+        failure = "its result has no counterpart of the same size"
+        pairs = [finding.origin.pair, finding.noticed] if finding.origin and finding.noticed else []
+        extents = [finding.explained, *(Extent(pair, frozenset([pair.value])) for pair in pairs)]
+        for extent in dict.fromkeys(filter(None, extents)):
+            try:
+                self._path.mkdir(parents=True, exist_ok=True)
+                with tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=self._path) as scratch:
+                    (partial := Path(scratch, "culprit")).mkdir()
+                    _write(partial, replay.without(extent.released), extent.pair, culprit)
+                    _try(partial / "check.py")
+                    partial.rename(target)
+                return str(target / "check.py")
+            except StepError as error:
+                failure = str(error)
+            except OSError as error:
+                failure = f"{self._path} cannot be written ({error.strerror})"
+        self._notes.append(f"Culprit {self._count} has no reproducer: {failure}.")
+        return None
+
+
+def _write(folder: Path, replay: Replay, pair: Pair, culprit: Culprit) -> None:
+    cuts = {
+        "golden": Cut.of(replay.golden, pair.value, replay.anchors, replay.tensor),
+        "suspect": Cut.of(replay.suspect, pair.counterpart, replay.taken, replay.suspect.tensor),
+    }
+    optimizer = culprit.stage == "optimized"
+    if optimizer:  # The graph as written is both sides, with and without optimizations.
+        _save_onnx(folder, "model", cuts["golden"])
+        functions = [
+            as_onnx.run_function(cuts["golden"], side, "model", side == "suspect") for side in ("suspect", "golden")
+        ]
+    else:
+        functions = [_save(folder, side, cuts[side]) for side in ("suspect", "golden")]
+    grids = {side: cuts["golden" if optimizer else side] for side in cuts}
+    found = {side: cut.flow.trace.grids.get(cut.target) for side, cut in grids.items()}
+    for side, grid in found.items():
+        if grid:
+            np.savez(folder / f"{side}_grid.npz", scale=grid.scale, zero_point=grid.zero_point)
+    expected = replay.tensor(pair.value)
+    expected = found["golden"].real(expected) if found["golden"] else expected
+    np.save(folder / "expected.npy", expected if expected.dtype.kind == "c" else widened(expected))
+    judgement = Judge(None).weigh(replay, *pair)
+    tolerance = min(max(judgement.allowed, _LEAST_TOLERANCE), judgement.error / 2 if judgement.error else math.inf)
+    masked = comparable(expected, expected)[0].size < int(np.isfinite(widened(expected)).sum())
+    layout = SAME_ORDER if optimizer else pair.layout
+    fault = f"{culprit.node}: {culprit.explanation}"
+    text = script(fault, functions, tolerance, layout, (found["golden"], found["suspect"]), masked, optimizer)
+    (folder / "check.py").write_text(text, encoding="utf-8")
+
+
+def _save(folder: Path, side: str, cut: Cut) -> str:
+    """Returns the function that runs what was saved."""
+    if cut.is_onnx:
+        _save_onnx(folder, side, cut)
+        return as_onnx.run_function(cut, side, side, optimized=False)
+    from layerglass.runtimes.torch.reproducer import function_and_inputs
+
+    function, inputs = function_and_inputs(cut, side)
+    np.savez(folder / f"{side}_inputs.npz", **inputs)  # type: ignore[arg-type]
+    return function
+
+
+def _save_onnx(folder: Path, name: str, cut: Cut) -> None:
+    model, inputs = as_onnx.model_and_inputs(cut)
+    (folder / f"{name}.onnx").write_bytes(model)
+    np.savez(folder / f"{name}_inputs.npz", **inputs)  # type: ignore[arg-type]
+
+
+def _try(path: Path) -> None:
+    """A script that passes with the fault, or fails without it, would mislead whoever gets it."""
+    try:
+        defined = runpy.run_path(str(path))
+        passes = [bool(defined["error_of"](side) <= defined["TOLERANCE"]) for side in ("suspect", "golden")]
+    except Exception as error:
+        raise StepError(f"cut out of the model, it does not run ({one_line(error)})") from error
+    if passes != [False, True]:
+        raise StepError("cut out of the model, it does not show the fault")

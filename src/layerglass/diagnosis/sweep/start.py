@@ -1,0 +1,69 @@
+"""The given input, taken apart into tensors that can be varied and put together again."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from layerglass.base.arrays import Array, is_numeric
+from layerglass.diagnosis.sweep.dimensions import Axis, Tensors, find_dimensions
+from layerglass.diagnosis.sweep.roles import Role, role_of
+from layerglass.runtimes.inputs.fitting import fit_inputs
+from layerglass.runtimes.inputs.nesting import leaves, rebuilt
+from layerglass.runtimes.model import Model
+
+_MASK = "attention_mask"
+
+
+def tensors_of(inputs: Mapping[str, Any]) -> dict[str, Array]:
+    return {leaf: x for name, thing in inputs.items() for leaf, x in leaves(name, thing) if is_numeric(x)}
+
+
+class Start:
+    """Tensors go by the models' names for them where the given ones are mere positions, since names tell roles."""
+
+    def __init__(self, models: Sequence[Model], inputs: Mapping[str, Any], aliases: Mapping[str, str]) -> None:
+        self._inputs = _with_mask(models, inputs, aliases)
+        given = tensors_of(self._inputs)
+        feeds, _ = fit_inputs(models, self._inputs, aliases)
+        self._names = {name: name for name in given}
+        for own in reversed(feeds):
+            self._names.update({origin: name for name, origin in own.origins.items() if _is_position(origin)})
+        self.tensors = {self._names[name]: tensor for name, tensor in given.items()}
+        self.limits: dict[str, int] = {}
+        """For each input that indexes a table, the rows that the golden's has."""
+        declared: dict[Axis, str] = {}
+        for model, own in zip(models, feeds, strict=True):
+            for spec in model.input_specs():
+                if (origin := own.origins.get(spec.name, "")) in given:
+                    name = self._names[origin]
+                    if spec.limit:
+                        self.limits.setdefault(name, spec.limit)
+                    axes = enumerate(spec.shape or ())
+                    declared.update({(name, axis): size for axis, size in axes if isinstance(size, str)})
+        self.dimensions = find_dimensions(self.tensors, declared)
+
+    def inputs(self, tensors: Tensors) -> dict[str, Any]:
+        def replaced(leaf: str, tensor: Any) -> Any:
+            return tensors.get(self._names.get(leaf, leaf), tensor)
+
+        return {name: rebuilt(name, thing, replaced) for name, thing in self._inputs.items()}
+
+
+def _is_position(name: str) -> bool:
+    return name.partition(".")[0].removeprefix("arr_").isdigit()
+
+
+def _with_mask(models: Sequence[Model], inputs: Mapping[str, Any], aliases: Mapping[str, str]) -> dict[str, Any]:
+    """A golden that can take a mask gets one, or padding could not be tried."""
+    tensors = tensors_of(inputs)
+    feeds, _ = fit_inputs(models, inputs, aliases)
+    if not any(spec.name == _MASK for spec in models[0].input_specs()) or feeds[0].origins.get(_MASK) in tensors:
+        return dict(inputs)
+    ids = next((x for x in tensors.values() if x.ndim == 2 and x.dtype.kind in "iu"), None)
+    if ids is None:
+        return dict(inputs)
+    past = next((x.shape[-2] for name, x in tensors.items() if role_of(name, x) is Role.CACHE), 0)
+    return {**inputs, _MASK: np.ones((len(ids), past + ids.shape[1]), np.int64)}

@@ -1,0 +1,138 @@
+"""Runs both models on one input, and compares their outputs alone."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from layerglass.base.arrays import Array, is_numeric, widened
+from layerglass.base.distance import without_padding
+from layerglass.base.errors import LayerglassError, one_line
+from layerglass.locating.outputs import Outputs, output_errors, pair_outputs
+from layerglass.locating.overrides import Ignored
+from layerglass.runtimes.inputs.fitting import fit_inputs
+from layerglass.runtimes.inputs.nesting import leaves
+from layerglass.runtimes.model import Model
+from layerglass.runtimes.trace import StepError, Trace
+
+
+class Outcome(enum.StrEnum):
+    AGREES = "agrees"
+    DIFFERS = "differs"
+    """By more than the given input's error accounts for, or in shape."""
+    FAILS = "fails"
+    """The golden runs and the suspect does not."""
+    DECLINED = "declined"
+    """The suspect declares a shape that the input lacks."""
+    REFUSED = "refused"
+    """The golden does not run, or gives NaN."""
+
+
+@dataclass(slots=True)
+class Trial:
+    varied: str
+    label: str
+    inputs: Any
+    size: int | None = None
+    real: Array | None = None
+    outcome: Outcome = Outcome.AGREES
+    error: float | None = None
+    """That of the worst output; infinite if one has the wrong size."""
+    reason: str | None = None
+    failure: BaseException | None = None
+    verdict: str | None = None
+    """Once it has been diagnosed."""
+    activations: tuple[int, int] = (0, 0)
+    """The elements that the busier model computes, in all and in its largest tensor."""
+
+    @property
+    def elements(self) -> int:
+        return sum(math.prod(tensor.shape) for _, tensor in leaves("", self.inputs))
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.outcome in (Outcome.DIFFERS, Outcome.FAILS)
+
+    @property
+    def golden_ran(self) -> bool:
+        return self.outcome is not Outcome.REFUSED
+
+
+class Bench:
+    """The two models, with an ONNX suspect's session kept for all trials."""
+
+    def __init__(self, models: Sequence[Model], mapping: Mapping[str, str], ignore: Sequence[str]) -> None:
+        self._models = models
+        self._mapping = mapping
+        self._ignored = Ignored(ignore)
+        self.partners = dict(mapping)
+        """Outputs that are known to pair."""
+        self._session = None
+        with contextlib.suppress(StepError):  # A diagnosis reports that, whatever the input.
+            self._session = session() if (session := getattr(models[1], "session", None)) else None
+
+    def measure(self, trial: Trial) -> None:
+        """Leaves the outcome at AGREES if the trial has an error, which only the caller can judge."""
+        golden, suspect = self._models
+        step = Outcome.REFUSED
+        try:
+            alone = self._fits(golden, trial.inputs)
+            try:
+                feeds = [own.arguments for own in fit_inputs(self._models, trial.inputs, self._mapping)[0]]
+            except LayerglassError as misfit:
+                if alone is not None:
+                    golden.run(alone, False)
+                    step = Outcome.DECLINED
+                raise misfit
+            runs = [golden.run(feeds[0], False)]
+            expected = runs[0].outputs()
+            if any(_has_nan(tensor, trial.real) for tensor in expected.values()):
+                raise LayerglassError(f"{golden.label}: it gives NaN")
+            step = Outcome.FAILS
+            runs.append(suspect.run(feeds[1], False))
+            # Each shows faults that the other hides: overflows in float16, and wrong fusions.
+            forms = [runs[1].outputs(), *([self._session(feeds[1])] if self._session else [])]
+            forms += [runs[1].deployed(False)] if runs[1].deployed and getattr(suspect, "compiled", None) else []
+        except (LayerglassError, StepError) as error:
+            trial.outcome, trial.reason, trial.failure = step, one_line(error, 400), error
+            return
+        trial.activations = max(map(_activations, runs))
+        trial.error = max(self._error(expected, outputs, trial) for outputs in forms)
+
+    def _fits(self, model: Model, inputs: Any) -> dict[str, Any] | None:
+        try:
+            return fit_inputs([model], inputs, self._mapping)[0][0].arguments
+        except LayerglassError:
+            return None
+
+    def _error(self, expected: Mapping[str, Any], outputs: Mapping[str, Any], trial: Trial) -> float:
+        sides = Outputs.of(expected), Outputs.of({k: x for k, x in outputs.items() if not self._ignored.names(k)})
+        pairs = [pair for pair in pair_outputs(*sides, self.partners) if self.partners.get(pair.golden) == pair.suspect]
+        _, each = output_errors(*sides, pairs, trial.real)
+        errors = [0.0]
+        for pair in pairs:
+            shapes = sides[0].shapes[pair.golden], sides[1].shapes[pair.suspect]
+            if math.prod(shapes[0]) != math.prod(shapes[1]):
+                trial.reason = f"the output {pair.suspect} has the shape {list(shapes[1])}, not {list(shapes[0])}"
+                return math.inf
+            errors.append(each[pair.suspect] or 0.0)
+        return max(errors)
+
+
+def _has_nan(tensor: Any, real: Array | None) -> bool:
+    if not is_numeric(tensor):
+        return False
+    kept = None if real is None else without_padding(tensor, real)
+    return bool(np.isnan(widened(tensor if kept is None else kept)).any())
+
+
+def _activations(run: Trace) -> tuple[int, int]:
+    shapes: list[Any] = [value.shape for value in run.graph.values if value.shape and not value.constant]
+    sizes = [math.prod(shape) for shape in shapes]
+    return sum(sizes), max(sizes, default=0)

@@ -1,0 +1,112 @@
+"""Appends one step to a capture. A line is written after what it refers to, so any prefix of the files is valid."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+import numpy as np
+
+from layerglass.base.arrays import Array, dtype_name, is_numeric, widened
+from layerglass.base.files import strict
+from layerglass.formats.capture.lines import Called, End, Line, Stack, Tensor
+
+_LINES_HELD = 512
+
+
+class StepWriter:
+    """If the disk fills up it warns and writes no more: the user's run matters more than its recording."""
+
+    def __init__(self, folder: Path, step: int, tensors: bool) -> None:
+        self.tensors = tensors
+        self.failed = False
+        self.overflowed = False
+        """A tensor holds NaN or Inf."""
+        self.micro_step = 0
+        self.before_flush: Callable[[], None] = lambda: None
+        self._paths = folder / f"step{step}.jsonl", folder / f"step{step}.bin"
+        self._files: dict[Path, IO[bytes]] = {}
+        self._held: list[Line] = []
+        self._ids = itertools.count()
+        self._stacks: dict[tuple[str, ...], int] = {}
+        self._bytes = 0
+        self._encoder = msgspec.json.Encoder(enc_hook=lambda number: number.item())  # NumPy's scalars.
+        self._write(self._paths[0], b"")
+
+    def add(self, line: Line) -> None:
+        self._held.append(line)
+        if len(self._held) >= _LINES_HELD:
+            self.flush()
+
+    def call(self, kind: str, op: str, **fields: Any) -> int:
+        line = Called(next(self._ids), kind, op, micro_step=self.micro_step, **fields)
+        self.add(line)
+        return line.id
+
+    def tensor(self, dtype: str, shape: tuple[int, ...], **fields: Any) -> Tensor:
+        line = Tensor(next(self._ids), dtype, shape, **fields)
+        self._held.append(line)  # It is written with the call that refers to it.
+        return line
+
+    def array(self, array: Array, **fields: Any) -> int:
+        at = self.store(array) if self.tensors else None
+        return self.tensor(dtype_name(array.dtype), array.shape, statistics=_statistics(array), at=at, **fields).id
+
+    def store(self, array: Array) -> int:
+        """Returns where the elements start, which are written in C order."""
+        start = self._bytes
+        flat = np.ascontiguousarray(array, array.dtype.newbyteorder("<") if array.dtype.kind != "V" else None)
+        self._write(self._paths[1], flat.reshape(-1).view(np.uint8).data)
+        self._bytes += array.nbytes
+        return start
+
+    def stack(self, frames: tuple[str, ...]) -> int:
+        if frames not in self._stacks:
+            self._stacks[frames] = len(self._stacks)
+            self.add(Stack(self._stacks[frames], list(frames)))
+        return self._stacks[frames]
+
+    def flush(self) -> None:
+        self.before_flush()
+        lines, self._held = self._held, []
+        for line in lines:
+            if isinstance(line, Tensor) and line.statistics and not math.isfinite(sum(map(float, line.statistics))):
+                self.overflowed |= not float(line.statistics[0]) < math.inf
+                line.statistics = strict(line.statistics)
+        self._write(self._paths[0], self._encoder.encode_lines(lines))
+
+    def close(self, finished: bool = True) -> None:
+        self._held += [End()] * finished
+        self.flush()
+        for file in self._files.values():
+            with contextlib.suppress(OSError):
+                file.close()
+
+    def discard(self) -> None:
+        for path in self._files:
+            path.unlink(missing_ok=True)
+
+    def _write(self, path: Path, content: bytes | memoryview) -> None:
+        if self.failed:
+            return
+        try:
+            file = self._files.get(path) or self._files.setdefault(path, path.open("xb"))
+            file.write(content)
+            file.flush()
+        except OSError as error:
+            self.failed = True
+            warnings.warn(f"{path}: cannot write it ({error.strerror}); the capture ends here", stacklevel=1)
+
+
+def _statistics(array: Array) -> list[float | str] | None:
+    if not array.size or not is_numeric(array):
+        return None
+    with np.errstate(all="ignore"):
+        flat = widened(array).reshape(-1).astype(np.float64)
+        return [float(flat.max()), float(flat.min()), float(flat.mean()), math.sqrt(flat.dot(flat))]

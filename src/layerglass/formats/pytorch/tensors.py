@@ -1,0 +1,47 @@
+"""Between PyTorch's tensors and NumPy's arrays."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+
+import numpy as np
+import torch
+
+from layerglass.base.arrays import Array, dtype_name, numpy_dtype
+
+_SAME_WIDTH = {1: torch.uint8, 2: torch.int16}
+
+
+@functools.cache
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def to_array(tensor: torch.Tensor) -> Array:
+    """Shares the tensor's memory where it can."""
+    tensor = tensor.detach()
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    elif tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    if tensor.is_floating_point() and tensor.dtype.itemsize <= 2 and tensor.dtype != torch.float16:
+        return tensor.cpu().view(_SAME_WIDTH[tensor.dtype.itemsize]).numpy().view(numpy_dtype(name_of(tensor.dtype)))
+    return tensor.numpy(force=True)
+
+
+def to_tensor(array: Array) -> torch.Tensor:
+    """Shares the array's memory where it can, so the result must not be written to."""
+    if any(stride < 0 for stride in array.strides):
+        array = array.copy()
+    if not array.flags.writeable:
+        with warnings.catch_warnings(action="ignore"):
+            return _shared(array)
+    return _shared(array)
+
+
+def _shared(array: Array) -> torch.Tensor:
+    name = dtype_name(array.dtype)
+    if name.startswith(("bfloat", "float8")):
+        return torch.from_numpy(array.view(np.int16 if array.itemsize == 2 else np.uint8)).view(getattr(torch, name))
+    return torch.from_numpy(array)

@@ -1,0 +1,98 @@
+"""From whatever names a model to its Graph."""
+
+from __future__ import annotations
+
+import codecs
+import functools
+import gc
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from layerglass.base.errors import LayerglassError, one_line
+from layerglass.formats.contents import head
+from layerglass.formats.reader import Reader
+from layerglass.graph import Graph
+
+_READERS = "layerglass.readers"
+_PICKLE_SUFFIXES = (".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".bin")
+
+
+def open_graph(model: Any) -> Graph:
+    """The graph of a file or folder, of `file.py:name` or `hf:NAME`, or of a live model. No weight is read."""
+    if isinstance(model, Graph):
+        return model
+    if isinstance(model, str | os.PathLike):
+        name = os.fsdecode(model)
+        model = Path(name) if os.path.exists(name) else name  # noqa: PTH110 (Path.exists raises for long names)
+    try:
+        reader = reader_for(model)
+        with no_garbage_collection():
+            graph = reader.read(model)
+    except OSError as error:
+        raise LayerglassError(f"{model}: {error.strerror or one_line(error)}; check the path") from error
+    graph.format = graph.format or reader.name
+    return graph
+
+
+def reader_for(model: Any) -> Reader:
+    suffix = model.suffix.lower() if isinstance(model, Path) else ""
+    readers = sorted(_installed_readers(), key=lambda reader: suffix not in reader.suffixes)
+    for reader in readers:
+        if reader.recognizes(model):
+            return reader
+    if isinstance(model, str):
+        raise LayerglassError(f"{model}: no such file or folder; give a path, FILE.py:NAME or hf:NAME")
+    formats = ", ".join(sorted(reader.name for reader in readers))
+    if not isinstance(model, Path):
+        raise LayerglassError(f"this {type(model).__name__} is not a model; give a path or a model of: {formats}")
+    if head(model).startswith(b"version https://git-lfs"):
+        raise LayerglassError(f"{model}: a Git LFS pointer, not the model; fetch it with git lfs pull")
+    if head(model).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise LayerglassError(f"{model}: UTF-16 text; save it as UTF-8")
+    if suffix in _PICKLE_SUFFIXES and head(model).startswith((b"PK", b"\x80")):
+        raise LayerglassError(
+            f"{model}: a pickle, which can run code when opened; name the model as FILE.py:NAME or save safetensors"
+        )
+    if model.is_file() and readers and suffix in readers[0].suffixes:
+        return readers[0]
+    if model.is_dir():
+        raise LayerglassError(
+            f"{model}: a folder with no SavedModel or safetensors in it; name the model's file, or one run's folder"
+        )
+    raise LayerglassError(f"{model}: truncated or in no known format; give a model of: {formats}")
+
+
+def known_suffixes() -> tuple[str, ...]:
+    return tuple(suffix for reader in _installed_readers() for suffix in reader.suffixes)
+
+
+@functools.cache
+def _installed_readers() -> list[Reader]:
+    """Other packages' readers come first, so that one of them can take over a format."""
+    readers = []
+    for entry in sorted(entry_points(group=_READERS), key=lambda entry: entry.value.startswith("layerglass.")):
+        try:
+            reader = entry.load()
+            if not isinstance(reader, Reader):
+                raise TypeError(f"{entry.value} is not a layerglass.Reader")
+            readers.append(reader)
+        except Exception as error:  # One broken package must not cost the user every other format.
+            warnings.warn(f"the reader {entry.name!r} is skipped: {one_line(error)}", stacklevel=1)
+    return readers
+
+
+@contextmanager
+def no_garbage_collection() -> Iterator[None]:
+    """A reader makes many objects and no cycles, and the collector would visit them all again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,1 @@
+"""Decides whether rounding explains the difference between two tensors."""

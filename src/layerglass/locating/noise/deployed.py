@@ -1,0 +1,94 @@
+"""Checks a trace against the run as deployed, since tracing changes what runs: compiled code falls back to eager."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from layerglass.base.arrays import Array, dtype_name, is_float, is_numeric, roundoff, widened
+from layerglass.base.distance import MASKED_BELOW
+from layerglass.graph import ABSENT
+from layerglass.locating.layouts import SAME_ORDER
+from layerglass.locating.noise.judge import FLOAT32_FLOOR, PLAIN_FLOAT32
+from layerglass.locating.outputs import OutputPair, Outputs, output_errors
+from layerglass.locating.replay.random_draws import random_draws
+from layerglass.runtimes.dataflow import Dataflow
+from layerglass.runtimes.trace import StepError
+
+_SIMULATIONS = 3
+_MARGIN = 4.0
+"""Two runs that round independently differ by about 1.4 times what either does. The rest is for small outputs."""
+
+
+@dataclass(frozen=True, slots=True)
+class Deviation:
+    """An output that is further from the trace's than rounding explains."""
+
+    output: str
+    error: float
+    expected: float
+
+
+def deviation(
+    flow: Dataflow, deployed: Mapping[str, Any], padding: Array | None, tolerance: float | None = None
+) -> Deviation | None:
+    """The first output of the run as deployed that rounding cannot have moved so far from the trace's."""
+    traced = Outputs.of_run(flow.trace)
+    errors = _errors(traced, deployed, padding)
+    expected = dict.fromkeys(errors, 0.0)
+
+    def unexplained() -> list[str]:
+        floor = max(FLOAT32_FLOOR, tolerance or 0.0)
+        return [name for name, error in errors.items() if not error <= max(floor, _MARGIN * expected[name])]
+
+    for seed in range(_SIMULATIONS):
+        if unexplained():
+            with contextlib.suppress(StepError):  # Rounding sent a token to another expert, say.
+                for name, error in _errors(traced, _rounded_anew(flow, seed), padding).items():
+                    expected[name] = max(expected[name], error if math.isfinite(error) else 0.0)
+    return next((Deviation(name, errors[name], expected[name]) for name in unexplained()), None)
+
+
+def _errors(traced: Outputs, other: Mapping[str, Any], padding: Array | None) -> dict[str, float]:
+    """An output that is missing or has another shape is infinitely far off."""
+    same = [name for name, shape in traced.shapes.items() if np.shape(other.get(name, ())) == shape and name in other]
+    _, each = output_errors(traced, Outputs.of(other), [OutputPair(name, name, SAME_ORDER) for name in same], padding)
+    return {name: each.get(name, math.inf) or 0.0 for name in traced.shapes}
+
+
+def _rounded_anew(flow: Dataflow, seed: int) -> dict[str, Any]:
+    """The outputs when every step rounds in its own way, as the kernels of another back end do."""
+    generator = np.random.default_rng(seed)
+    outputs, draws = flow.trace.graph.outputs, set(random_draws(flow))
+    steps = [step for step in sorted(flow.used_steps) if flow.reads[step]]
+    readers = Counter([*(value for step in steps for value in flow.reads[step]), *outputs.values()])
+    changed: dict[int, Any] = {ABSENT: None}
+    for step in steps:
+        node = flow.steps[step]
+        results = flow.take(step, [changed[v] if v in changed else flow.tensor(v) for v in node.inputs])
+        for value, tensor in zip(node.outputs, results, strict=False):
+            if readers[value] and value not in draws:
+                dtype = flow.trace.compute_dtypes.get(step)
+                changed[value] = _shaken(tensor, dtype, generator) if flow.works[step] else tensor
+        readers.subtract(flow.reads[step])
+        for value in flow.reads[step]:
+            if not readers[value]:
+                changed.pop(value, None)
+    return {name: changed[value] if value in changed else flow.tensor(value) for name, value in outputs.items()}
+
+
+def _shaken(tensor: Any, compute_dtype: str | None, generator: np.random.Generator) -> Any:
+    if not is_numeric(tensor) or not (is_float(dtype_name(tensor.dtype)) or tensor.dtype.kind == "c"):
+        return tensor
+    size = max(PLAIN_FLOAT32, 1.5 * roundoff(compute_dtype or dtype_name(tensor.dtype)))
+    factors = 1 + size * (2 * generator.random(tensor.shape, np.float32) - 1)
+    if tensor.dtype.kind == "c":
+        return np.asarray(tensor * factors, tensor.dtype)
+    wide = widened(tensor)
+    return np.asarray(np.where(wide < MASKED_BELOW, wide, wide * factors), tensor.dtype)

@@ -1,0 +1,222 @@
+"""Which rounding a segment of the suspect does, and how far that moves the golden's result."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from layerglass.base.arrays import (
+    FLOAT32_ROUNDOFF,
+    Array,
+    dtype_name,
+    is_float,
+    is_numeric,
+    numpy_dtype,
+    roundoff,
+    widened,
+)
+from layerglass.base.distance import MASKED_BELOW, norm
+from layerglass.graph import ABSENT
+from layerglass.locating.anchors import Replay
+from layerglass.runtimes.dataflow import Dataflow
+from layerglass.runtimes.trace import OUTLIER_SHARE
+
+_ROUNDING_RMS = 0.43  # Of the roundoff, for values spread over many powers of two.
+_SMALLEST_FLOAT16 = 2.0**-24
+_UNDERFLOW_SHARE = 0.005  # Underflow that costs more of a tensor than this is a fault.
+_APPROXIMATED = ("sigmoid", "tanh", "erf", "gelu", "silu", "lstm", "gru", "rnn", "elu", "softplus")
+_APPROXIMATION_ERROR = 1e-7
+_POOL_SIZE = 65537  # A prime, so that no axis lines up with the errors' period.
+MAGNIFIED = 32
+"""float32 cannot hold errors as small as its own roundoff, so they are simulated this much larger."""
+
+
+@dataclass(slots=True)
+class Rounding:
+    dtype: str = "float32"
+    """The narrowest float that the segment computes in or reads."""
+    table_dtype: str = "float32"
+    """The same for the static values that it computes for itself, such as rotary tables."""
+    stored_dtype: str = "float32"
+    """The same for the stored tensors that those are computed from."""
+    assumed: float = 0.0
+    """An error to expect without simulating it."""
+    weights: dict[int, float] = field(default_factory=dict)
+    input_step: float = 0.0
+    output_step: float = 0.0
+    result: tuple[float, float, float] | None = None
+    removable: bool = False
+    label: str = ""
+
+    @property
+    def quantized(self) -> bool:
+        return bool(self.weights or self.input_step or self.output_step or self.result)
+
+    @property
+    def precision(self) -> str:
+        return self.label or self.dtype
+
+    def include(self, flow: Dataflow, steps: Sequence[int], target: int) -> None:
+        trace = flow.trace
+        static = [value for step in steps for value in flow.reads[step] if not flow.signal[value]]
+        tables = flow.cone(static, (), static=True)
+        dtypes = {flow.values[target].dtype, *(trace.compute_dtypes.get(step) for step in steps)}
+        dtypes.update(flow.values[value].dtype for step in (*steps, *tables) for value in flow.reads[step])
+        self.dtype = _narrowest(self.dtype, dtypes)
+        self.include_tables(flow, tables)
+        for step in (*steps, *tables):
+            if quantization := trace.quantization.get(step):
+                self.label = min(self.label or quantization.label, quantization.label)
+                self.removable |= quantization.removable
+                self.input_step = max(self.input_step, quantization.input_step)
+                if quantization.result and (quantization.weights or not self.result):
+                    self.result = quantization.result
+                for size, error in quantization.weights.items():
+                    self.weights[size] = max(error, self.weights.get(size, 0.0))
+
+    def include_tables(self, flow: Dataflow, steps: Sequence[int]) -> None:
+        reads = [value for step in steps if flow.works[step] for value in flow.reads[step]]
+        self.table_dtype = _narrowest(self.table_dtype, {flow.values[value].dtype for value in reads})
+        self.stored_dtype = _narrowest(self.stored_dtype, {flow.values[flow.source[value]].dtype for value in reads})
+
+
+def _narrowest(dtype: str, others: set[str | None]) -> str:
+    return max([dtype, *sorted(other for other in others if other and is_float(other))], key=roundoff)
+
+
+class Shadow:
+    """Runs golden steps again, with errors of the suspect's size put into their inputs, weights and results."""
+
+    def __init__(self, replay: Replay, rounding: Rounding, seed: int, scale: float = 1.0) -> None:
+        self._replay = replay
+        self._rounding = rounding
+        self._seed = seed
+        self._offset = 7919 * abs(seed)
+        self._scale = scale if seed >= 0 else -scale  # Opposite seeds push each value opposite ways.
+
+    def run(self, target: int, steps: Sequence[int], exact: bool) -> Any:
+        """Raises StepError."""
+        golden, replay = self._replay.golden, self._replay
+        weighted = [step for step in steps if any(map(golden.is_matrix, golden.reads[step]))]
+        last = weighted[-1:] or steps[-1:]
+        dtype = self._rounding.dtype
+        shaken: dict[int, Any] = {ABSENT: None}
+        for step in (step for step in steps if golden.signal[target] and golden.reads[step]):
+            inputs = []
+            for value in golden.steps[step].inputs:
+                if value not in shaken:
+                    shaken[value] = self._read(value, self._table(value, exact), dtype)
+                quantized = golden.works[step] and (step in weighted or not weighted) and golden.signal[value]
+                inputs.append(_on_grid(shaken[value], self._rounding.input_step) if quantized else shaken[value])
+            for value, tensor in self._take(step, inputs, dtype, exact):
+                if value not in replay.anchors:
+                    shaken[value] = _as_integers(tensor, self._rounding.result) if step in last else tensor
+        if target not in shaken:
+            shaken[target] = self._read(target, self._table(target, exact), dtype)
+        return _on_grid(self._rounded(shaken[target], dtype), self._rounding.output_step)
+
+    def _take(self, step: int, inputs: list[Any], dtype: str, exact: bool) -> list[tuple[int, Any]]:
+        golden = self._replay.golden
+        node = golden.steps[step]
+        results = zip(node.outputs, golden.take(step, inputs, exact), strict=False)
+        return [(v, self._result(node.op, x, dtype) if golden.works[step] else x) for v, x in results if v != ABSENT]
+
+    def _table(self, target: int, exact: bool) -> Any:
+        """A value from outside the segment. If the model computes it, as it does rotary tables, that rounds too."""
+        golden, dtype = self._replay.golden, self._rounding.table_dtype
+        if golden.signal[target] or not golden.real[target] or golden.values[golden.source[target]].constant:
+            return self._replay.tensor(target)
+        shaken = golden.shaken_tables.setdefault(
+            (dtype, self._rounding.stored_dtype, self._seed, self._scale, exact), {ABSENT: None}
+        )
+        for step in golden.cone([target], shaken, static=True):
+            if golden.reads[step] and golden.real[golden.outputs_of(step)[0]]:
+                reads = golden.steps[step].inputs
+                inputs = [shaken[v] if v in shaken else self._read(v, self._as_stored(v), dtype) for v in reads]
+                shaken.update(self._take(step, inputs, dtype, exact))
+        return shaken[target] if target in shaken else self._replay.tensor(target)
+
+    def _as_stored(self, value: int) -> Any:
+        """Really rounded, since positions multiply this error: a made-up one would excuse far too much."""
+        tensor, dtype = self._replay.tensor(value), self._rounding.stored_dtype
+        if dtype not in ("float16", "bfloat16") or not _is_float(tensor) or tensor.size < 2:
+            return tensor
+        return widened(tensor).clip(-6e4, 6e4).astype(numpy_dtype(dtype)).astype(tensor.dtype)
+
+    def _read(self, value: int, tensor: Any, dtype: str) -> Any:
+        golden, weights = self._replay.golden, self._rounding.weights
+        if weights and _is_float(tensor) and golden.is_weight(value):
+            size = golden.sizes[golden.source[value]]
+            error = weights.get(size, max(weights.values()) if golden.is_matrix(value) else 0.0)
+            tensor = widened(tensor)
+            if tensor.min() > MASKED_BELOW:
+                return self._added(tensor, error * norm(tensor) / math.sqrt(tensor.size))
+        # Exponents and the like are whole numbers, which every float holds.
+        whole = _is_float(tensor) and tensor.size == 1 and not golden.signal[value] and widened(tensor) % 1 == 0
+        return tensor if whole else self._rounded(tensor, dtype)
+
+    def _result(self, op: str, tensor: Any, dtype: str) -> Any:
+        if _is_float(tensor) and any(word in op.lower() for word in _APPROXIMATED):
+            tensor = self._added(tensor, _APPROXIMATION_ERROR)
+        return self._rounded(tensor, dtype)
+
+    def _rounded(self, tensor: Any, dtype: str) -> Any:
+        if not _is_float(tensor) or not tensor.size:
+            return tensor
+        tensor = widened(tensor)
+        factors = self._errors(tensor, _ROUNDING_RMS * roundoff(dtype))
+        factors += 1
+        shaken = tensor * factors
+        if tensor.min() < -1e30:  # A mask at the dtype's limit would overflow.
+            shaken = np.where(tensor < -1e30, tensor, shaken)
+        if dtype == "float16":
+            typical = norm(tensor) / math.sqrt(tensor.size)
+            shaken = np.where(
+                tensor == 0, 0, self._added(shaken, min(_SMALLEST_FLOAT16 / 2, _UNDERFLOW_SHARE * typical))
+            )
+            shaken = np.copysign(shaken, tensor)
+        return np.asarray(shaken, tensor.dtype)
+
+    def _added(self, tensor: Array, rms: float) -> Array:
+        tensor = widened(tensor)
+        return np.asarray(tensor + self._errors(tensor, rms), tensor.dtype)
+
+    def _errors(self, like: Array, rms: float) -> Array:
+        self._offset = (self._offset + 10007) % _POOL_SIZE
+        errors = _pool()[self._offset :][: min(like.size, _POOL_SIZE)] * np.float32(rms * self._scale)
+        return np.resize(errors, like.shape)
+
+
+def magnification(rounding: Rounding) -> int:
+    return MAGNIFIED if roundoff(rounding.dtype) <= FLOAT32_ROUNDOFF and not rounding.quantized else 1
+
+
+def _on_grid(tensor: Any, step: float) -> Any:
+    if not step or not _is_float(tensor):
+        return tensor
+    tensor = widened(tensor)
+    return np.asarray(np.where(tensor > MASKED_BELOW, np.rint(tensor / step) * step, tensor), tensor.dtype)
+
+
+def _as_integers(tensor: Any, result: tuple[float, float, float] | None) -> Any:
+    if result is None or not _is_float(tensor):
+        return tensor
+    step, low, high = result
+    tensor = _on_grid(tensor, step)
+    cuts_only_outliers = np.mean((tensor < low) | (tensor > high)) <= OUTLIER_SHARE
+    return np.asarray(tensor.clip(low, high)) if cuts_only_outliers else tensor
+
+
+def _is_float(tensor: Any) -> bool:
+    return is_numeric(tensor) and is_float(dtype_name(tensor.dtype))
+
+
+@functools.cache
+def _pool() -> Array:
+    """Uniform errors with a root mean square of 1."""
+    return np.random.default_rng(0).uniform(-(3**0.5), 3**0.5, 2 * _POOL_SIZE).astype(np.float32)

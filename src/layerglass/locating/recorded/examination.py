@@ -1,0 +1,331 @@
+"""Compares one step of one rank."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+
+import numpy as np
+
+from layerglass.base.arrays import FLOAT32_ROUNDOFF, roundoff
+from layerglass.formats.call_graph import graph_of
+from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Call, source_of
+from layerglass.formats.registry import no_garbage_collection
+from layerglass.graph import Node
+from layerglass.locating.overrides import Ignored
+from layerglass.locating.recorded.alignment import Alignment
+from layerglass.locating.recorded.findings import Cause, Finding, of_overflow
+from layerglass.locating.recorded.measure import FLOAT32_FLOOR, Gauge, OverflowGauge, paired
+from layerglass.locating.recorded.outcome import MOST_LISTED, Exchange, Outcome, Task, merged
+from layerglass.locating.recorded.overflow import LEVELS, overflow_level, overflow_origin, sent
+from layerglass.locating.recorded.unchecked import Side, first_unchecked, outside_of
+from layerglass.locating.recorded.walk import Walk
+from layerglass.report.result import Output, Step, Verdict, parse_report
+from layerglass.report.wording import counted, percent
+
+CULPRIT, VERIFIED, IGNORED, NOT_COMPARED = "culprit", "vouched", "ignored", "not compared"
+_FLOAT32_OUTPUT = 1e-4
+_UNEXPLAINED = 1e-2
+_NARROW_UNEXPLAINED = 0.25
+_ENOUGH = 0.5
+_RELATED = 0.25
+_parsed = functools.lru_cache(1)(parse_report)  # All steps and ranks of a file share one.
+
+
+def examine(task: Task) -> Outcome:
+    with no_garbage_collection(), np.errstate(all="ignore"):
+        return Examination(task).outcome()
+
+
+class Examination:
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        sides = task.suspect()
+        self._written = sides.report
+        self.suspect = suspect = sides.suspect
+        self.golden = golden = task.golden().suspect if task.golden else sides.golden
+        self.calls = list(suspect.root.walk())
+        if golden:
+            self._alignment: Alignment | None = Alignment(golden, suspect, task.overrides)
+            self.partners, self._taken = self._alignment.partners, self._alignment.taken
+            self._gauge = Gauge(max(golden.resolution, suspect.resolution))
+        else:
+            self._alignment, self._gauge = None, OverflowGauge()
+            self.partners = {call: call for call in (suspect.root, *self.calls)}
+            self._taken = set(self.partners)
+        self.walk = Walk(self.partners, self._taken, self._gauge, task.tolerance).run(suspect.root)
+        self._ignored = Ignored(task.ignore)
+        shared = sum(not call.children for call in self.partners)
+        sizes = (
+            sum(not call.children for call in calls) for calls in (self.calls, golden.root.walk() if golden else ())
+        )
+        self._unrelated = len(self.partners) <= len(self.calls) and shared < _RELATED * min(sizes)
+        if self._unrelated:  # The few pairs are chance, and so is whatever differs between them.
+            self.walk.findings.clear()
+        self._one_is_quantized = golden is not None and _is_quantized(golden.root) != _is_quantized(suspect.root)
+        if self._one_is_quantized and task.tolerance is None:  # Its rounding looks like a fault in float32 tensors.
+            self.walk.findings[:] = [found for found in self.walk.findings if found.cause is Cause.OVERFLOW]
+        self._waived = [found for found in self.walk.findings if _is_covered(found.call, self._ignored)]
+        self._findings = [found for found in self.walk.findings if not _is_covered(found.call, self._ignored)]
+        self.status = self._statuses()
+        self.unprovable = self._unprovable()
+
+    def outcome(self) -> Outcome:
+        walk, task = self.walk, self._task
+        written = None if self.suspect.links else self._written  # Matches made by hand outdate it.
+        result = Outcome(task.place, one_sided=self.golden is None, written_report=written)
+        result.findings = merged((f.cause, f.culprit(self._golden_of(f.call))) for f in self._findings)
+        innermost = [self.status[call] for call in self.calls if not call.children]
+        result.coverage = (innermost.count(VERIFIED) + innermost.count(CULPRIT)) / (len(innermost) or 1)
+        result.largest_error = walk.level if self.golden else None
+        off = sum(error > FLOAT32_FLOOR for error in walk.weights.values())
+        result.weights_agree = not any(walk.weights.values())
+        result.weights_apart = off >= 3 and 2 * off > len(walk.weights)
+        result.verdict, result.reason = self._verdict(result.coverage, innermost)
+        result.unused_names = self._alignment.unused if self._alignment else set()
+        named = [*self.calls, *self.golden.root.walk()] if task.ignore and self.golden else self.calls
+        result.unused_patterns = {p for p in task.ignore if not any(_is_covered(c, Ignored([p])) for c in named)}
+        if walk.overflows or walk.extra or len(self.partners) <= len(self.calls):
+            self._follow_overflow(result)
+        if task.in_full:
+            self._fill_in(result)
+        return result
+
+    def _unprovable(self) -> list[Call]:
+        """The culprits of the file's own report whose statistics were left out of it."""
+        if not self._written or (report := _parsed(self._written, "the report in the graph")).holds_values:
+            return []
+        rows = (report.recorded or {}).get("places", ())
+        blamed = {name for row in rows if (row["step"], row["rank"]) == self._task.place for name in row["culprits"]}
+        return [
+            call
+            for call in self.calls
+            if call.name in blamed and not _is_covered(call, self._ignored)
+            if any(slot.max is None for slot in (*call.inputs, *call.parameters, *call.outputs))
+        ]
+
+    def _golden_of(self, call: Call) -> Call | None:
+        return self.partners.get(call) if self.golden else None
+
+    def _statuses(self) -> dict[Call, str]:
+        errors, tainted = self.walk.errors, self.walk.tainted
+        status: dict[Call, str] = {}
+        blamed = {found.call for found in self._findings if found.cause not in (Cause.DATA, Cause.RANDOM)}
+        unclear = {found.call for found in self._findings} - blamed
+
+        def mark(parent: Call, vouched_for: bool) -> None:
+            for call in parent.children:
+                clear = call not in tainted and call not in unclear and call not in blamed
+                # A module's result vouches for its operators, but not for a module that the golden lacks.
+                passed = clear if call in errors else vouched_for and (call.kind != MODULE or call in self.partners)
+                passed = passed and call not in self.walk.swamped
+                status[call] = CULPRIT if call in blamed else VERIFIED if passed and self.golden else NOT_COMPARED
+                if call.children:
+                    mark(call, passed)
+
+        mark(self.suspect.root, False)
+        if self.golden and len(self.partners) <= len(self.calls):  # An extra cast is vouched for by its reader.
+            read = {(s.max, s.min, s.norm) for call in errors if status[call] == VERIFIED for s in call.inputs}
+            for call in self.calls:
+                if call.kind == OPERATOR and call not in self.partners and status[call] == NOT_COMPARED:
+                    status[call] = (
+                        VERIFIED if any((s.max, s.min, s.norm) in read for s in call.outputs) else NOT_COMPARED
+                    )
+        if self._ignored.patterns:
+            status.update({call: IGNORED for call in self.calls if _is_covered(call, self._ignored)})
+        return status
+
+    def _verdict(self, coverage: float, innermost: list[str]) -> tuple[Verdict, str]:
+        walk = self.walk
+        if self.unprovable:
+            return "inconclusive", (
+                f"{self.unprovable[0].name} was at fault, and this file leaves out its statistics. "
+                "Compare the recordings, or write the file with --with-values."
+            )
+        if self.golden is None:
+            return "inconclusive", "No call makes NaN or Inf. With no golden, nothing else can be checked."
+        if not self.suspect.finished or not self.golden.finished:
+            return "inconclusive", "The recording breaks off in the middle of the step. What it holds shows no fault."
+        if self._one_is_quantized and self._task.tolerance is None:
+            return "inconclusive", (
+                "Only one side is quantized, and two recordings cannot tell that rounding from a fault. "
+                "Give the golden model in place of its recording."
+            )
+        narrow = roundoff(walk.precision) > FLOAT32_ROUNDOFF
+        unchecked = self._unchecked()
+        if self._waived and not unchecked:
+            return "noise" if narrow else "match", "No fault, apart from what you ignore."
+        excused = innermost.count(IGNORED) + sum(not call.children for call in walk.swamped)
+        if self._unrelated or not walk.errors or coverage < _ENOUGH * (1 - excused / (len(innermost) or 1)):
+            return "inconclusive", "Too few calls could be compared. Check that both are runs of one model."
+        if walk.reshaped:
+            return "inconclusive", f"The result of {walk.reshaped[0].name} has another size than the golden's."
+        if unchecked:
+            return "inconclusive", unchecked
+        if not walk.level:
+            return "match", "Every call compared agrees."
+        largest = f"The largest difference is {percent(walk.level)}"
+        if walk.first_bits and not narrow:
+            return "inconclusive", (
+                f"The checksums differ from {walk.first_bits.name} on, but the statistics show no fault. "
+                "That can be rounding or reordered values: record tensors to tell."
+            )
+        if walk.level <= _FLOAT32_OUTPUT:
+            return "match", "Every call compared agrees to float32 rounding."
+        if self._task.tolerance is not None and walk.level < math.inf:
+            return "noise", f"{largest}, and no call adds more than your tolerance."
+        if walk.level <= (_NARROW_UNEXPLAINED if narrow else _UNEXPLAINED):
+            return "noise", f"{largest}, and it builds up as rounding to {walk.precision} does."
+        return "inconclusive", f"{largest}, but it grows so gradually that no call stands out."
+
+    def _unchecked(self) -> str | None:
+        """Says where a fault could hide, if it could."""
+        assert self.golden is not None
+        walk = self.walk
+        if walk.beyond_rounding:
+            return (
+                f"{walk.beyond_rounding.name} differs, but a gradient before it cancels out, so the reason cannot be "
+                "told. Record a loss whose gradient does not cancel."
+            )
+        theirs = {*walk.errors, *walk.swamped}
+        own = {self.partners[call] for call in theirs if call in self.partners}
+        own.update(outside_of(self.suspect, self.golden.root, self.partners))
+        if self._ignored.patterns:
+            theirs.update(call for call in self.calls if _is_covered(call, self._ignored))
+            own.update(self.partners[call] for call in theirs if call in self.partners)
+            own.update(call for call in self.golden.root.walk() if _is_covered(call, self._ignored))
+        suspect = Side(self.suspect.root, self.partners, theirs, needs_backward=not self._task.forward_only)
+        found = first_unchecked(Side(self.golden.root, self._taken, own), suspect, self.partners, walk.agree)
+        if found is None:
+            return None
+        role, call = found
+        lack = "could not be compared" if call in self.partners or call in self._taken else "has no partner"
+        return (
+            f"The {role}'s {call.name} {lack}, and no later comparison covers its result. "
+            "Pair it with --map, or leave it out with --ignore."
+        )
+
+    def _follow_overflow(self, result: Outcome) -> None:
+        exchanges = [
+            Exchange(call.name, call.op, any(s.broken for s in sent(call)), any(s.broken for s in call.outputs))
+            for call in self.calls
+            if call.collective
+        ]
+        while exchanges and not exchanges[-1].sends and not exchanges[-1].receives:
+            exchanges.pop()
+        result.exchanges = exchanges
+        first = next((found for found in self.walk.findings if found.error == math.inf), None)
+        if first and first.cause in (Cause.COLLECTIVE, Cause.WEIGHTS):
+            result.arrival = first.call.name
+        elif first and first.cause is not Cause.DATA:
+            result.origin = first.culprit(None)
+        elif not first and (made := overflow_origin(self.suspect.root)):
+            if made[0].collective:
+                result.arrival = made[0].name
+            else:
+                result.origin = Finding(made[0], Cause.OVERFLOW, math.inf, 0.0, of_overflow(*made)).culprit(None)
+
+    def _fill_in(self, result: Outcome) -> None:
+        walk, status = self.walk, self.status
+        graph, calls = graph_of(self.suspect, {found.call for found in self.walk.findings})
+        errors = {**walk.errors, **{found.call: found.error for found in walk.findings}} if self.golden else {}
+        expected = {found.call: found.expected for found in walk.findings}
+        graph.overlays = {
+            "status": dict(enumerate(map(status.__getitem__, calls))),
+            "error": {index: errors[call] for index, call in enumerate(calls) if call in errors},
+            "expected": {index: expected[call] for index, call in enumerate(calls) if call in expected},
+        }
+        result.graph = graph
+        overflows = {}
+        if walk.overflows or not self.golden:
+            overflows = {call.name: level for call in self.calls if (level := overflow_level(call))}
+        result.details["overflows"] = {level: [n for n, at in overflows.items() if at == level] for level in LEVELS}
+        if overflows:
+            counts = Counter(overflows.values())
+            result.notes.append(f"Overflow levels: {', '.join(f'{counts[level]} {level}' for level in LEVELS)}.")
+        for found in self._waived[:3]:
+            result.notes.append(f"Ignored, as asked: {found.call.name} introduces {percent(found.error)}.")
+        if self._alignment and self.golden:
+            self._describe_alignment(result, self._alignment, self.golden.root)
+            self._describe_evidence(result)
+        for role, tree in (("golden", self.golden), ("suspect", self.suspect)):
+            if tree and tree.reordered:
+                result.notes.append(f"The {role}'s records are not in the order of the calls, so that was inferred.")
+        if not self.suspect.finished:
+            result.not_compared.append("the rest of the step, which was not recorded")
+
+    def _describe_alignment(self, result: Outcome, alignment: Alignment, golden: Call) -> None:
+        unmatched = {
+            "suspect": _outermost(self.suspect.root, self.partners),
+            "golden": _outermost(golden, self._taken),
+        }
+        result.details["unmatched"] = {side: [call.name for call in calls] for side, calls in unmatched.items()}
+        result.details["renamed"] = renamed = alignment.renamed()
+        for side, calls in unmatched.items():
+            modules = [call.module or call.op for call in calls if call.kind == MODULE]
+            others = [call.name for call in calls if call.kind != MODULE]
+            parts = list(dict.fromkeys(modules))[:MOST_LISTED]
+            parts += others if len(others) < 2 else [f"{others[0]} and {counted(len(others) - 1, 'other call')}"]
+            result.not_compared += [f"the {side}'s {part}, unmatched" for part in parts]
+        if inheriting := sum(not call.children and self.status[call] == NOT_COMPARED for call in self.walk.tainted):
+            result.not_compared.append(f"{counted(inheriting, 'call')} whose inputs were already wrong")
+            result.notes.append("With no golden to run, a second fault shows only if it dwarfs the error before it.")
+        if self.walk.swamped and not self._findings:
+            result.not_compared.append(
+                "the backward pass, from where its gradient cancels out and only rounding is left"
+            )
+        paths = ((call.module for call in calls) for calls in (golden.walk(), self.calls))
+        if misfits := self._task.overrides.misfits(*paths):
+            result.notes.append(f"The layer mapping names what was not recorded: {_first_few(misfits)}.")
+        if pairs := [f"{theirs} with {own}" for theirs, own in renamed.items()]:
+            result.notes.append(f"Matched under other names: {_first_few(pairs)}.")
+
+    def _describe_evidence(self, result: Outcome) -> None:
+        gauge, errors = self._gauge, self.walk.errors
+        if gauge.missing_files:
+            result.notes.append(f"{counted(gauge.missing_files, 'tensor')} could not be found, so statistics stand in.")
+        if gauge.by_checksum:
+            result.notes.append("A checksum gives no size of error, so the sizes here come from statistics.")
+        elif gauge.by_statistics > gauge.by_tensor:
+            result.notes.append("Statistics understate errors, and miss a permutation of a tensor's values.")
+        last = [call for call in self.suspect.root.children if call.kind == MODULE and not call.backward][-1:]
+        for call in (call for call in last if call in self.partners):
+            for own, theirs in paired(self.partners[call].outputs, call.outputs):
+                error = gauge.error(own, theirs)
+                result.outputs.append(Output(golden=own.key, suspect=theirs.key, error=error if gauge.exact else None))
+        if result.outputs and all(output.error is not None for output in result.outputs):
+            result.output_error = max(output.error or 0.0 for output in result.outputs)
+        if not self.walk.findings:
+            added = ((error, call) for call, error in self.walk.added.items() if call.kind != GRADIENTS)
+            for error, call in sorted(added, key=lambda entry: -entry[0])[:5]:
+                where = {"node": call.name, "module": call.module, "operator": call.op, "source": source_of(call)}
+                step = Step(**where, error=error, expected=errors.get(call, 0.0), precision=self.walk.precision)  # type: ignore[arg-type]
+                result.contributors.append(step)
+
+
+def _is_quantized(root: Call) -> bool:
+    """Only the capture of an ONNX model says so, and it has all its nodes in one call."""
+    calls = (call for model in root.children for call in model.children)
+    return any(call.detail.quantization for call in calls if call.detail)
+
+
+def _first_few(items: list[str]) -> str:
+    return ", ".join(items[:3]) + (f" and {len(items) - 3} more" if items[3:] else "")
+
+
+def _outermost(parent: Call, matched: dict[Call, Call] | set[Call]) -> list[Call]:
+    """The calls with no partner, leaving out those inside one of them."""
+    found = []
+    for call in parent.children:
+        if call not in matched:
+            found.append(call)
+        if call.children and (call in matched or any(inner in matched for inner in call.walk())):
+            found += _outermost(call, matched)
+    return found
+
+
+def _is_covered(call: Call, ignored: Ignored) -> bool:
+    return bool(ignored.patterns) and ignored.covers(
+        Node(call.name, call.op, (), (), tuple((call.module or "").split(".")))
+    )

@@ -1,0 +1,71 @@
+"""What can be told of a recorded call from its own tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from layerglass.base.arrays import FLOAT32_ROUNDOFF, roundoff
+from layerglass.formats.calls import GRADIENTS, OPERATOR, Call, Slot
+from layerglass.locating.recorded.measure import Gauge, floor_of, statistics_error, typical
+
+
+def is_twin(backward: Call, forward: Call) -> bool:
+    """A faulty place is faulty in its backward pass too. That may show only in the module around it."""
+    if forward.backward or not backward.module:
+        return not forward.backward and backward.op == forward.op
+    return f"{forward.module}.".startswith(f"{backward.module}.")
+
+
+def scale_around(call: Call, parent: Call) -> float:
+    """The size of the numbers that went into a result. One far smaller may be all rounding, as is the gradient of
+    an attention key's bias, which is zero in exact arithmetic."""
+    if call.inputs and call.op.endswith("sum") and (typical(call.inputs[0]) and call.outputs[0].size):
+        return typical(call.inputs[0]) * math.sqrt(call.inputs[0].size / call.outputs[0].size)
+    if call.kind != GRADIENTS:
+        return max(map(typical, call.inputs[:1]), default=0.0) / (1 if call.backward else 4)
+    siblings = (other for other in parent.children if other.kind == GRADIENTS and other.module == call.module)
+    return max(typical(slot) for other in siblings for slot in other.outputs)
+
+
+def is_rearranged(golden: Slot, suspect: Slot, error: float) -> bool:
+    if not golden.checksum or not suspect.checksum or golden.checksum == suspect.checksum:
+        return False
+    same_ends = (golden.dtype, golden.shape, golden.max, golden.min) == (
+        suspect.dtype, suspect.shape, suspect.max, suspect.min,
+    )  # fmt: skip
+    return same_ends and error <= 16 * FLOAT32_ROUNDOFF
+
+
+def first_reader(module: Call, weight: Slot) -> Call:
+    """The operator that computes with a weight, if operators were recorded."""
+    ends = (weight.max, weight.min)
+
+    def holds(slots: Sequence[Slot]) -> bool:
+        return any((slot.max, slot.min) == ends for slot in slots)
+
+    return next((c for c in module.walk() if c.kind == OPERATOR and holds(c.inputs) and not holds(c.outputs)), module)
+
+
+def changes_nothing(call: Call) -> bool:
+    if not call.inputs:
+        return False
+    taken, given = call.inputs[0], call.outputs[0]
+    if taken.size != given.size or taken.finite != given.finite:
+        return False
+    cast = 1e-6 if taken.dtype == given.dtype else floor_of(taken, given)
+    error = Gauge().error(taken, given) if taken.shape == given.shape else statistics_error(taken, given)
+    return error is not None and error <= cast
+
+
+def is_finite(call: Call) -> bool:
+    return not any(slot.broken for inner in (call, *call.walk()) for slot in inner.outputs)
+
+
+def hidden_precision(golden: Call, suspect: Call, inputs_differ: bool) -> str | None:
+    """The dtype in which a side computes inside the call, as under autocast or TF32. Its tensors need not show it.
+
+    Where both use it, the same inputs round alike, but the least difference can tip a value the other way.
+    """
+    own, theirs = (getattr(call.detail, "precision", None) for call in (golden, suspect))
+    return max(filter(None, (own, theirs)), key=roundoff, default=None) if own != theirs or inputs_differ else None

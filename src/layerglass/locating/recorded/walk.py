@@ -1,0 +1,402 @@
+"""Follows the error through the suspect's calls, and notes where it jumps.
+
+A call is blamed if its outputs differ much more than what it reads. Statistics can agree again after a fault, as
+they do behind a norm layer, so each tensor also carries the error of those that it was made from.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from layerglass.base.arrays import roundoff
+from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Call, Slot
+from layerglass.locating.recorded import findings as words
+from layerglass.locating.recorded.findings import Cause, Finding
+from layerglass.locating.recorded.measure import FLOAT32_FLOOR, Gauge, floor_of, paired, rounding_to, typical
+from layerglass.locating.recorded.overflow import is_uninitialized, overflow_origin
+from layerglass.locating.recorded.traits import (
+    changes_nothing,
+    first_reader,
+    hidden_precision,
+    is_finite,
+    is_rearranged,
+    is_twin,
+    scale_around,
+)
+
+_JUMP = 12.0
+"""How much one call may amplify an error."""
+_SMALL = 1e-3
+_SWAMPED = 0.1
+_RESIDUE_GROWTH = 1e4
+"""How much the rest of a backward pass may amplify the rounding that a cancelled gradient leaves."""
+_RANDOM = re.compile(r"drop|bernoulli|rand|normal_?$|uniform|multinomial", re.IGNORECASE)
+
+
+class Walk:
+    def __init__(
+        self, partners: Mapping[Call, Call], taken: set[Call], gauge: Gauge, tolerance: float | None = None
+    ) -> None:
+        self.findings: list[Finding] = []
+        self.errors: dict[Call, float] = {}
+        """The error of each call whose outputs could be compared."""
+        self.added: dict[Call, float] = {}
+        """For the innermost calls, how much of that is new."""
+        self.tainted: set[Call] = set()
+        """The calls that read wrong values, so that their own error does not show."""
+        self.extra: list[Call] = []
+        """The calls that change something and have no partner, since the last tensor that was compared."""
+        self.reshaped: list[Call] = []
+        self.level = 0.0
+        """The largest error so far."""
+        self.precision = "float32"
+        self.weights: dict[str | None, float] = {}
+        """The error of each module's weights."""
+        self.first_bits: Call | None = None
+        """The first call with a checksum that differs."""
+        self.swamped: set[Call] = set()
+        """The backward calls from the first on whose gradient cancels out, so that nothing but rounding is left."""
+        self.beyond_rounding: Call | None = None
+        """The first of those whose gradient differs and is too large to be that rounding."""
+        self._residue = 0.0
+        self._operators_pair = any(call.kind == OPERATOR for call in taken)
+        self._forward_level = 0.0
+        self._gradient_errors: dict[Call, float] = {}
+        """Those of the weights, since the first finding."""
+        self._partners, self._taken, self._gauge, self._tolerance = partners, taken, gauge, tolerance
+        self._carried: dict[tuple[Any, ...], float] = {}
+        self._extra_makers: dict[tuple[Any, ...], Call] = {}
+        self._rearranged: dict[str | None, Call] = {}
+        self._before: Call | None = None
+        self._wrong = math.inf
+        """Once there is a finding, errors from this size on are put down to it."""
+
+    @property
+    def overflows(self) -> bool:
+        return self.level == math.inf or self._gauge.shared_overflows
+
+    def run(self, root: Call) -> Walk:
+        for call in root.children:
+            self._visit(call, root)
+        # Only the weights of a module further on show whether the gradient that a call passes on is right.
+        if self.findings and any(call.module != self.findings[-1].call.module for call in self._gradient_errors):
+            gradients = max(self._gradient_errors.values())
+            operators = all(f.call.backward and (f.call.kind == OPERATOR or not f.call.outputs) for f in self.findings)
+            if operators and self._is_harmless(gradients, self._forward_level):
+                self._withdraw(0, gradients, self._forward_level)
+        return self
+
+    def _is_harmless(self, error: float, before: float) -> bool:
+        return error <= max(FLOAT32_FLOOR, 2 * before) < math.inf
+
+    def _withdraw(self, start: int, error: float, level: float) -> bool:
+        """Two right ways to compute one thing differ in between, as when a scale is applied earlier."""
+        doubtful = self.findings[start:]
+        if not doubtful or not all(f.cause is Cause.CALL and f.error > 20 * error for f in doubtful):
+            return False
+        del self.findings[start:]
+        self.level = max(level, error)
+        self._wrong = min((max(found.allowed, FLOAT32_FLOOR) for found in self.findings), default=math.inf)
+        if not self.findings:
+            self.tainted.clear()
+        return True
+
+    def _visit(self, call: Call, parent: Call) -> float:
+        """Returns the error that the call's outputs carry."""
+        own = self._partners.get(call)
+        if own is None:
+            return self._visit_unmatched(call, parent)
+        if self.swamped and call.backward and is_finite(call):
+            self._swamp(*call.walk(), call)
+            return 0.0
+        # An output that the module also uses gets its gradient from the calls inside, so those come first.
+        late = call.backward and call.children and len(call.inputs) > 1
+        inherited = self._read(own, call, parent) if call.inputs and not late else self.level if call.outputs else 0.0
+        if call.backward and self.level > inherited:  # It also reads what the forward pass saved.
+            inherited = self.level
+        if call.parameters:
+            inherited = max(inherited, self._read_weights(own, call))
+        if call.children:
+            inherited = self._visit_children(own, call, inherited)
+        if call.children and self.swamped and call.backward and is_finite(call):
+            self._swamp(call)
+            return 0.0
+        if late:
+            inherited = max(inherited, self._read(own, call, parent))
+        if call.outputs:
+            inherited = self._judge(own, call, parent, inherited)
+        if call.outputs or call.kind != OPERATOR or call.collective:
+            self._before = call
+        if not call.backward:
+            self._forward_level = self.level
+        elif call.kind == GRADIENTS and self.findings and call in self.errors:
+            self._gradient_errors[call] = self.errors[call]
+        return inherited
+
+    def _swamp(self, *calls: Call) -> None:
+        """Another branch or micro step may still have a real gradient."""
+        self.swamped.update(calls)
+        for call in calls:
+            own = self._partners.get(call)
+            for golden, suspect in paired(own.outputs, call.outputs) if own and not self.beyond_rounding else ():
+                is_real = max(typical(golden), typical(suspect)) > _RESIDUE_GROWTH * self._residue
+                if is_real and not self.agree(golden, suspect):
+                    self.beyond_rounding = call
+
+    def agree(self, golden: Slot, suspect: Slot) -> bool:
+        """Whether two tensors differ by no more than the errors so far explain."""
+        error = self._gauge.error(golden, suspect)
+        return error is not None and error <= self._allowed(golden, suspect, self.level)
+
+    def _visit_children(self, own: Call, call: Call, inherited: float) -> float:
+        start, level = len(self.findings), self.level
+        carried = max([self._visit(child, call) for child in call.children])
+        inside = [found.call for found in self.findings[start:]]
+        # Only an operator's own module counts: further out, a norm or a residual sum can hide a real fault.
+        if inside and not call.backward and all(c.kind == OPERATOR and c.module == call.module for c in inside):
+            errors = [self._gauge.error(*pair) for pair in paired(own.outputs, call.outputs)]
+            error = max((math.inf if error is None else error for error in errors), default=math.inf)
+            if self._is_harmless(error, min(level, inherited)) and self._withdraw(start, error, level):
+                return inherited
+        return max(inherited, carried)
+
+    def _visit_unmatched(self, call: Call, parent: Call) -> float:
+        if call.children and (not call.outputs or any(inner in self._partners for inner in call.walk())):
+            return max([self._visit(child, call) for child in call.children])
+        if call.kind == OPERATOR and not self._operators_pair and not call.collective:
+            return 0.0  # The golden was recorded without operators.
+        if call.collective or (call.outputs and not is_uninitialized(call) and not changes_nothing(call)):
+            self.extra.append(call)
+            self._extra_makers.update({(slot.max, slot.min, slot.norm): call for slot in call.outputs})
+        return 0.0
+
+    def _read(self, own: Call, call: Call, parent: Call) -> float:
+        pairs = paired(own.inputs, call.inputs)
+        inherited = self.level if len(pairs) < len(call.inputs) else 0.0
+        if is_uninitialized(call):
+            return inherited
+        for golden, suspect in pairs:
+            error = self._gauge.error(golden, suspect)
+            carried = self._carried.get((suspect.max, suspect.min, suspect.norm))
+            if carried is None:  # No recorded call made it. Equal statistics say little of indices and masks.
+                agrees = error == 0 and (self._gauge.exact or "float" in suspect.dtype)
+                carried = 0.0 if agrees else self.level
+            elif error == 0 and self._gauge.exact:
+                carried = 0.0
+            if error and error > carried:
+                if error > _JUMP * carried and not call.collective:
+                    self._arrives(
+                        own,
+                        call,
+                        parent,
+                        golden,
+                        suspect,
+                        error,
+                        max(carried, self.level) if call.backward else carried,
+                    )
+                carried = self._carried[suspect.max, suspect.min, suspect.norm] = error
+            if carried > inherited:
+                inherited = carried
+        if self.extra and pairs and (call.kind == MODULE or parent not in self._partners or not parent.outputs):
+            self.extra = []
+        return inherited
+
+    def _arrives(
+        self, own: Call, call: Call, parent: Call, golden: Slot, suspect: Slot, error: float, carried: float
+    ) -> None:
+        """An input is worse than any call has made it."""
+        allowed = self._allowed(golden, suspect, carried)
+        if error > allowed:
+            if error < math.inf:
+                self.extra = self._extra_behind(suspect) or self.extra
+            finding = self._blame_extra(call, parent, error, allowed)
+            self._note(finding or self._blame_gap(own, call, parent, suspect, error, allowed))
+        self.level = max(self.level, error)
+
+    def _extra_behind(self, slot: Slot) -> list[Call]:
+        """The chain of calls with no partner that ends in this tensor."""
+        chain: dict[Call, None] = {}
+        slots: Sequence[Slot] = [slot]
+        while maker := next(filter(None, (self._extra_makers.get((s.max, s.min, s.norm)) for s in slots)), None):
+            if maker in chain:
+                break
+            chain[maker], slots = None, maker.inputs
+        return list(chain)[::-1]
+
+    def _blame_gap(self, own: Call, call: Call, parent: Call, slot: Slot, error: float, allowed: float) -> Finding:
+        before, amount = self._before, words.amount(error, self._gauge.exact)
+        if before is not None and before.collective:  # One that does not block has its result later.
+            return Finding(before, Cause.COLLECTIVE, error, allowed, f"What it receives {amount}.")
+        missing = self._missing_before(own, parent)
+        from_outside = not parent.module and not parent.inputs and not call.backward and not missing
+        if before is None or (from_outside and ("float" not in slot.dtype or before.backward or call.module == "")):
+            return Finding(call, Cause.DATA, error, allowed, f"The input of {call.name} {amount}.")
+        sibling = before if before in parent.children else None
+        if error == math.inf and sibling and sibling.kind == OPERATOR:
+            return words.unseen_overflow(sibling, call, parent, allowed)
+        blamed = call if call.kind == OPERATOR and not (missing and parent.module) else parent
+        cause = Cause.OVERFLOW if error == math.inf else Cause.CALL
+        return Finding(blamed, cause, error, allowed, words.of_gap(blamed, call, sibling, missing, amount))
+
+    def _missing_before(self, own: Call, parent: Call) -> list[Call]:
+        siblings = self._partners[parent].children if parent in self._partners else []
+        missing: list[Call] = []
+        for sibling in reversed(siblings[: siblings.index(own)] if own in siblings else []):
+            if sibling in self._taken:
+                break
+            if sibling.outputs and not changes_nothing(sibling):
+                missing.insert(0, sibling)
+        return missing
+
+    def _blame_extra(self, reader: Call, parent: Call, error: float, allowed: float) -> Finding | None:
+        extra, self.extra = self.extra, []
+        if not extra:
+            return None
+        if error == math.inf:
+            if found := next(filter(None, map(overflow_origin, extra)), None):
+                cause = Cause.COLLECTIVE if found[0].collective else Cause.OVERFLOW
+                return Finding(found[0], cause, error, allowed, words.of_overflow(*found), extra)
+            if extra[-1].kind == OPERATOR:
+                return words.unseen_overflow(extra[-1], reader, parent, allowed)
+        call = next((call for call in extra if call.collective), extra[0])
+        sentence = f"The golden has no such call, and what {reader.name} has next {words.amount(error, False)}."
+        return Finding(call, Cause.COLLECTIVE if call.collective else Cause.CALL, error, allowed, sentence, extra)
+
+    def _read_weights(self, own: Call, call: Call) -> float:
+        pairs = paired(own.parameters, call.parameters)
+        # A bias that starts at zero differs by all of its size after one noisy update.
+        scale = max((typical(golden) for golden, _ in pairs), default=0.0)
+        first_call, worst = call.module not in self.weights, 0.0
+        for golden, suspect in pairs:
+            error = self._gauge.error(golden, suspect)
+            if not error:
+                continue
+            self._carried[suspect.max, suspect.min, suspect.norm] = error
+            amount, allowed = words.amount(error, self._gauge.exact), self._allowed(golden, suspect, 0.0)
+            if is_rearranged(golden, suspect, error):
+                error, amount = 1.0, "has the golden's statistics but another checksum, as if its values were reordered"
+                self._carried[suspect.max, suspect.min, suspect.norm] = error
+            elif error < math.inf and scale and not (golden.norm == 0 and (suspect.norm or 0) > _SMALL * scale):
+                error *= min(1.0, 100 * typical(golden) / scale)
+            if error > allowed >= worst and first_call:
+                reader = first_reader(call, suspect)
+                self._note(Finding(reader, Cause.WEIGHTS, error, allowed, f"Its weight {suspect.key!r} {amount}."))
+            worst = max(worst, error)
+        self.weights.setdefault(call.module, worst)
+        self.level = max(self.level, worst)
+        return worst
+
+    def _judge(self, own: Call, call: Call, parent: Call, inherited: float) -> float:
+        pairs = paired(own.outputs, call.outputs)
+        if not pairs and own.outputs and call.kind == MODULE and not call.backward:
+            self.reshaped.append(call)
+        if is_uninitialized(call):
+            return 0.0
+        worst: float | None = None
+        carried = inherited
+        for golden, suspect in pairs:
+            error = self._gauge.error(golden, suspect)
+            if error is None:
+                continue
+            if call.kind == GRADIENTS and error and (scale := scale_around(call, parent)) and error < math.inf:
+                error = min(error, error * (typical(golden) or typical(suspect)) / scale or error)
+            if suspect.dtype != "float32" or golden.dtype != "float32":
+                self.precision = max(self.precision, suspect.dtype, golden.dtype, key=roundoff)
+            # A true error may fade. One that is guessed from statistics only seems to.
+            passed_on = max(error, inherited / 2 if error else 0.0) if self._gauge.exact else max(error, inherited)
+            if error > inherited or (error and own.settings != call.settings):
+                error = self._weigh(own, call, parent, golden, suspect, error, inherited)
+                # A loss that cancels out is all rounding, and so is whatever only scales it.
+                if not (golden.size == 1 and self.level < inherited and error <= 2 * inherited < math.inf):
+                    self.level = max(self.level, error)
+            if passed_on:
+                self._carried[suspect.max, suspect.min, suspect.norm] = passed_on
+                carried = max(carried, passed_on)
+            if self._extra_makers:
+                self._extra_makers.pop((suspect.max, suspect.min, suspect.norm), None)
+            if worst is None or error > worst:
+                worst = error
+        if worst is not None:
+            self.errors[call] = worst
+            if worst > inherited and not call.children:
+                self.added[call] = worst - inherited
+            if inherited >= self._wrong:
+                self.tainted.add(call)
+            if self.extra and (call.kind == MODULE or worst <= FLOAT32_FLOOR):
+                self.extra = []
+        return carried
+
+    def _weigh(
+        self, own: Call, call: Call, parent: Call, golden: Slot, suspect: Slot, error: float, inherited: float
+    ) -> float:
+        """Blames the call if it must. Returns the error without the part that cancellation explains."""
+        exact = self._gauge.exact
+        if golden.checksum and suspect.checksum and golden.dtype == suspect.dtype:
+            self.first_bits = self.first_bits or call
+            if is_rearranged(golden, suspect, error):
+                self._rearranged.setdefault(suspect.checksum, self._reordering(call) or call)
+        if call.children:  # Its own code may read whatever was made before, such as a cache.
+            inherited = max(inherited, self.level)
+        measured = error
+        if error < math.inf and call.kind != GRADIENTS and (scale := scale_around(call, parent)):
+            error *= min(1.0, (typical(golden) or typical(suspect)) / scale or 1.0)
+        allowed = self._allowed(golden, suspect, inherited)
+        if self._tolerance is None and (hidden := hidden_precision(own, call, inherited > 0)):
+            self.precision = max(self.precision, hidden, key=roundoff)
+            allowed = max(allowed, rounding_to(hidden))
+        if inherited and "float" not in golden.dtype:  # A near-tie can go either way.
+            allowed = math.inf
+        change = words.changed_setting(own, call) if call.kind == OPERATOR and not call.backward else None
+        told = change and change[1] > max(_SMALL, 3 * self.level) and self._tolerance is None and error < math.inf
+        if error > allowed or told:
+            self._note(self._blame(own, call, parent, suspect, measured, inherited, min(allowed, error / 2), exact))
+        elif call.backward and measured > max(_SWAMPED, 20 * error, _JUMP * self.level):
+            self.swamped.update([call] * (sum(size > 1 for size in golden.shape) > 1))
+            self._residue = max(typical(golden), typical(suspect))
+        return error
+
+    def _blame(
+        self,
+        own: Call,
+        call: Call,
+        parent: Call,
+        result: Slot,
+        error: float,
+        inherited: float,
+        allowed: float,
+        exact: bool,
+    ) -> Finding:
+        if call.collective:
+            return Finding(call, Cause.COLLECTIVE, error, allowed, f"Its result {words.amount(error, exact)}.")
+        unread = call.children or not paired(own.inputs, call.inputs)
+        if unread and (finding := self._blame_extra(call, parent, error, allowed)):
+            return finding
+        if error == math.inf:
+            return Finding(call, Cause.OVERFLOW, error, allowed, words.of_overflow(call, result))
+        if reordering := self._reordering(call):
+            sentence = f"Its checksum differs but not its statistics, and {call.name} then differs: it reorders values."
+            return Finding(reordering, Cause.CALL, error, allowed, sentence, [call])
+        draws = _RANDOM.search(call.op) and not call.children and own.settings == call.settings
+        if draws and not changes_nothing(own) and not changes_nothing(call):
+            return Finding(call, Cause.RANDOM, error, allowed, f"{call.name} draws other random numbers.")
+        return Finding(call, Cause.CALL, error, allowed, words.of_output(own, call, error, inherited, exact))
+
+    def _reordering(self, call: Call) -> Call | None:
+        return next((self._rearranged[s.checksum] for s in call.inputs if s.checksum in self._rearranged), None)
+
+    def _allowed(self, golden: Slot, suspect: Slot, inherited: float) -> float:
+        floor = floor_of(golden, suspect) if self._tolerance is None else self._tolerance
+        if inherited:  # Statistics can hide most of the rounding that went before.
+            inherited = max(inherited, roundoff(self.precision))
+        return max(floor, _JUMP * inherited)
+
+    def _note(self, finding: Finding) -> None:
+        call = finding.call
+        if call.backward and finding.error < math.inf and any(is_twin(call, known.call) for known in self.findings):
+            self.tainted.add(call)
+            return
+        self.findings.append(finding)
+        self._wrong = min(self._wrong, max(finding.allowed, FLOAT32_FLOOR))

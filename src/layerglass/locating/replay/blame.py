@@ -1,0 +1,325 @@
+"""Names the suspect's step behind a difference, and says in a sentence what was seen there."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from layerglass.base.arrays import LARGEST_FLOAT16, is_numeric, roundoff, widened
+from layerglass.base.distance import gain, norm, relative_error
+from layerglass.graph import ABSENT
+from layerglass.locating.anchors import Replay
+from layerglass.locating.noise.judge import FLOAT32_FLOOR
+from layerglass.locating.replay.narrowing import Origin, is_transposed
+from layerglass.locating.replay.nonfinite import count_broken, count_unusable, first_broken
+from layerglass.locating.replay.resync import Pair
+from layerglass.report.wording import percent, some
+from layerglass.runtimes.dataflow import CONVERSIONS, Dataflow, common_scope
+from layerglass.runtimes.trace import Kind, StepError
+
+_MOST_COMPARED = 60
+_SWAP = re.compile("transpose|permute|t", re.IGNORECASE)
+_LOOKUP = re.compile("gather|embedding|index", re.IGNORECASE)
+
+
+class Extent(NamedTuple):
+    """The steps that lead to a pair, once the golden computes the `released` values for itself."""
+
+    pair: Pair
+    released: frozenset[int]
+
+
+@dataclass(slots=True)
+class Finding:
+    step: int
+    scope: tuple[str, ...]
+    region: list[int]
+    """The suspect's steps that the evidence cannot tell apart. `step` is the likeliest."""
+    error: float
+    expected: float
+    explanation: str
+    golden_node: str | None = None
+    constant: int | None = None
+    """The suspect's stored tensor that differs, if that is the cause."""
+    precision: str = "float32"
+    omits: bool = False
+    """The suspect lacks work that the golden does."""
+    breaks: bool = False
+    """The step makes NaN or Inf."""
+    origin: Origin | None = None
+    noticed: Pair | None = None
+    """The pair at which the replay met the difference, at or after the origin."""
+    explained: Extent | None = None
+    """Where a cause reproduced the suspect's result."""
+    weights: tuple[Pair, ...] = ()
+    """All the stored tensors that differ at the origin."""
+
+
+def blame(replay: Replay, origin: Origin) -> Finding:
+    golden, suspect = replay.golden, replay.suspect
+    value, counterpart, _ = origin.pair
+    own_steps = golden.cone([value], replay.anchors, static=not golden.signal[value])
+    region = _region(replay, own_steps, value, counterpart)
+    working = [step for step in region if suspect.works[step]]
+    own_work = [step for step in own_steps if golden.works[step]]
+    counterpart = golden.steps[(own_work or own_steps)[-1]] if own_steps else None
+    finding = Finding(ABSENT, (), region, origin.judgement.error, origin.judgement.expected, "")
+    finding.golden_node = counterpart.name if counterpart else None
+    finding.precision = origin.judgement.precision
+    scope = None
+    broken = first_broken(suspect, suspect.cone([counterpart], replay.taken))
+    if broken is not None and not any(_is_unusable(replay, made) for s in own_steps for made in golden.outputs_of(s)):
+        finding.step, finding.breaks = broken, True
+        finding.explanation = _describe_breakage(suspect, broken)
+    elif (
+        replay.taken.get(counterpart) == value
+        and suspect.producer[counterpart] != ABSENT
+        and is_transposed(replay, counterpart)
+    ):
+        finding.step = _first_transposed(replay, counterpart)
+        finding.region = [finding.step]
+        finding.explanation = f"{suspect.steps[finding.step].op} gives the golden's values with axes swapped."
+    elif origin.weight:
+        finding.constant = suspect.source[origin.weight.counterpart]
+        whole = suspect.cone([counterpart], replay.taken, static=True)
+        readers = [step for step in whole if any(suspect.source[v] == finding.constant for v in suspect.reads[step])]
+        users = (step for step in readers if suspect.works[step] or _LOOKUP.search(suspect.steps[step].op))
+        finding.step = next(users, (readers or whole)[-1])
+        finding.region = [finding.step]
+        finding.explanation = _describe_weight(replay, origin, finding.step)
+    elif working or (region and not own_work):
+        finding.step = _likeliest(replay, own_steps, working) if working else _wrong_move(replay, own_steps, region)
+        finding.explanation = _describe_result(replay, origin, finding.step, working, bool(own_work))
+    elif (idle := _changes_nothing(replay, counterpart)) is not None:
+        finding.step, finding.region = idle, [idle]
+        applied = some([golden.steps[step].op for step in own_work] or ["rearrangement"], 3)
+        finding.explanation = f"{suspect.steps[idle].op} leaves its input as it is, where the golden applies {applied}."
+    else:
+        finding.step, scope = _omission(replay, own_work, counterpart)
+        finding.omits = True
+        finding.region = [finding.step]
+        lacking = some([golden.steps[step].op for step in own_work] or ["rearrangement"], 3)
+        if len(own_work) > 3 and (module := common_scope(golden.steps[step].scope for step in own_work)):
+            lacking += f" in {'.'.join(module)},"
+        side = "after" if finding.step <= suspect.producer[counterpart] else "before"
+        finding.explanation = f"The suspect lacks the golden's {lacking} {side} this {suspect.steps[finding.step].op}."
+    finding.scope = suspect.steps[finding.step].scope if scope is None else scope
+    return finding
+
+
+def _region(replay: Replay, own_steps: list[int], value: int, counterpart: int) -> list[int]:
+    """The steps that make the counterpart, after the last values that the golden has too."""
+    golden, suspect = replay.golden, replay.suspect
+    static = not suspect.signal[counterpart]
+    steps = suspect.cone([counterpart], replay.taken, static)
+    own = {v for step in own_steps[-_MOST_COMPARED:] for v in (*golden.reads[step], *golden.outputs_of(step))} | {value}
+    shared = set(
+        replay.taken.keys() & {read for step in steps for read in suspect.reads[step]}
+        | ({counterpart} & replay.taken.keys())
+    )
+    for step in steps[-_MOST_COMPARED:]:
+        for made in suspect.outputs_of(step):
+            if (suspect.real[made] or static) and any(_are_equal(replay, candidate, made) for candidate in own):
+                shared.add(made)
+    return suspect.cone([counterpart], shared, static)
+
+
+def _are_equal(replay: Replay, value: int, counterpart: int) -> bool:
+    golden, suspect = replay.golden, replay.suspect
+    if (
+        golden.sizes[value] != suspect.sizes[counterpart]
+        or not golden.sizes[value]
+        or golden.signal[value] != suspect.signal[counterpart]
+    ):
+        return False
+    with contextlib.suppress(StepError):
+        close = max(FLOAT32_FLOOR / 10, roundoff(suspect.values[counterpart].dtype))
+        own = replay.tensor(value)
+        return bool(np.ptp(widened(own))) and relative_error(own, suspect.numbers(counterpart)) <= close
+    return False
+
+
+def _is_unusable(replay: Replay, value: int) -> bool:
+    with contextlib.suppress(StepError):
+        return replay.golden.real[value] and count_unusable(replay.tensor(value)) > 0
+    return False
+
+
+def _likeliest(replay: Replay, own_steps: list[int], working: list[int]) -> int:
+    """The first step with a number of its own that the golden lacks; failing that, one whose operator it lacks."""
+    golden, suspect = replay.golden, replay.suspect
+    known = [number for step in own_steps for number in _numbers(golden, step)]
+    for step in working:
+        for number in _numbers(suspect, step):
+            if not any(math.isclose(number, other, rel_tol=1e-5 if suspect.is_float32 else 4e-3) for other in known):
+                return step
+    operators = {_plain(golden.steps[step].op) for step in own_steps}
+    own_order = [golden.steps[step].op for step in own_steps if golden.works[step]]
+    order = [suspect.steps[step].op for step in working]
+    if order != own_order and sorted(order) == sorted(own_order):  # The module that calls them has set the order.
+        return min(working, key=lambda step: len(suspect.steps[step].scope))
+    unlike = [step for step in working if _plain(suspect.steps[step].op) not in operators]
+    return (unlike or working)[0]
+
+
+def _wrong_move(replay: Replay, own_steps: list[int], region: list[int]) -> int:
+    """The first step; but if that only passes on another right tensor than the golden's, the one that takes it in."""
+    golden, suspect = replay.golden, replay.suspect
+    roots = {
+        replay.anchors[read].counterpart for step in own_steps for read in golden.reads[step] if read in replay.anchors
+    }
+    if not any(read in replay.taken and read not in roots for read in suspect.reads[region[0]]):
+        return region[0]
+    joining = (step for step in region if sum(suspect.signal[read] for read in suspect.reads[step]) > 1)
+    return next(joining, region[0])
+
+
+def _plain(op: str) -> str:
+    return op.lower().replace("_", "")
+
+
+def _numbers(flow: Dataflow, step: int) -> list[float]:
+    """A step's float settings, and the norms of its stored inputs, which no change of layout alters."""
+    numbers = [abs(setting) for setting in flow.steps[step].attributes.values() if isinstance(setting, float)]
+    for value in flow.reads[step]:
+        if flow.values[flow.source[value]].constant and (flow.real[value] or flow.is_weight(value)):
+            tensor = flow.tensor(value)
+            numbers += [norm(widened(tensor))] if is_numeric(tensor) else []
+    return [number for number in numbers if number not in (0, 1) and number < 1e30]
+
+
+def _first_transposed(replay: Replay, counterpart: int) -> int:
+    """Steps that treat two axes alike, as pooling does, pass a swap on. Go back to where it is made."""
+    golden, suspect = replay.golden, replay.suspect
+    while True:
+        maker = suspect.producer[counterpart]
+        steps = suspect.cone(suspect.reads[maker], replay.taken)
+        reads = [read for step in (*steps, maker) for read in suspect.reads[step] if suspect.producer[read] != ABSENT]
+        earlier = next((read for read in reads if read in replay.taken and is_transposed(replay, read)), None)
+        if earlier is None:
+            break
+        counterpart = earlier
+    own = golden.cone(golden.reads[golden.producer[replay.taken[counterpart]]], replay.anchors)
+    swaps = [step for step in steps if _SWAP.fullmatch(suspect.steps[step].op)]
+    return swaps[0] if swaps and not any(_SWAP.fullmatch(golden.steps[step].op) for step in own) else maker
+
+
+def _changes_nothing(replay: Replay, counterpart: int) -> int | None:
+    """An unmatched step that makes or reads the counterpart and, on these inputs, does nothing: a clip that cuts none."""
+    suspect = replay.suspect
+    for step in (suspect.producer[suspect.source[counterpart]], *_readers(suspect, counterpart)):
+        if step != ABSENT and suspect.works[step] and suspect.outputs_of(step)[0] not in replay.taken:
+            made = suspect.outputs_of(step)[0]
+            same = suspect.sizes[made] == suspect.sizes[counterpart] and suspect.real[made]
+            if same and not relative_error(suspect.numbers(counterpart), suspect.numbers(made)):
+                return step
+    return None
+
+
+def _readers(flow: Dataflow, value: int) -> list[int]:
+    """The steps that read a value, or a copy of it in another dtype."""
+    readers = []
+    for step in flow.consumers[value]:
+        readers += _readers(flow, flow.outputs_of(step)[0]) if flow.steps[step].op in CONVERSIONS else [step]
+    return readers
+
+
+def _omission(replay: Replay, own_work: list[int], counterpart: int) -> tuple[int, tuple[str, ...] | None]:
+    """For work that the suspect leaves out: the step that reads the unfinished value, and the module that owed it."""
+    suspect = replay.suspect
+    maker = suspect.producer[suspect.source[counterpart]]
+    golden = replay.golden
+    unmatched = [
+        step for step in _readers(suspect, counterpart) if not replay.taken.keys() & set(suspect.outputs_of(step))
+    ]
+    readers = unmatched or _readers(suspect, counterpart)
+    reader = min(readers, default=max(suspect.producer[counterpart], 0))
+    if not own_work:
+        return reader, None
+    # A missing bias belongs to the layer before it.
+    first = golden.steps[own_work[0]]
+    before = [node for read in golden.reads[own_work[0]] if (node := golden.node_of(golden.source[read]))]
+    has_bias = any(map(golden.is_weight, golden.reads[own_work[0]])) and maker != ABSENT and suspect.is_layer(maker)
+    if has_bias and any(node.scope == first.scope for node in before):
+        return maker, None
+    if suspect.steps[reader].domain != "aten":
+        return reader, None
+    owed = replay.golden.steps[own_work[0]].scope
+    last = reader if readers else len(suspect.steps)
+    idle = [scope for position, scope in suspect.trace.idle_modules if maker < position <= last]
+    around = [suspect.steps[step].scope for step in (max(maker, 0), reader)]
+    if owed in idle or any(scope[: len(owed)] == owed for scope in around):
+        return reader, owed
+    golden_steps = replay.golden.steps
+    neighbours = (golden_steps[i].scope for i in (own_work[0] - 1, own_work[-1] + 1) if 0 <= i < len(golden_steps))
+    was_whole_module = not any(scope[: len(owed)] == owed for scope in neighbours)
+    if idle and was_whole_module:
+        return reader, idle[0]
+    # Under other names, the module is as many levels above the last step as it is in the golden.
+    depths = [len(node.scope) - len(owed) for node in before if node.scope[: len(owed)] == owed]
+    return reader, around[0][: max(len(around[0]) - min(depths), 0)] if depths else common_scope(around)
+
+
+def _describe_breakage(suspect: Dataflow, step: int) -> str:
+    made = max(suspect.outputs_of(step), key=lambda value: count_broken(suspect, value))
+    tensor, node = widened(suspect.numbers(made)), suspect.steps[step]
+    what = "NaN" if np.isnan(tensor).any() else "Inf"
+    share = f"{count_broken(suspect, made):,} of {tensor.size:,} values"
+    if what == "Inf" and suspect.values[made].dtype == "float16":
+        with contextlib.suppress(StepError):
+            inputs: list[Any] = [suspect.tensor(value) if value != ABSENT else None for value in node.inputs]
+            wide = suspect.take(step, inputs, exact=True)[node.outputs.index(made)]
+            largest = float(np.abs(wide[np.isfinite(wide)]).max(initial=0))
+            if largest > LARGEST_FLOAT16:
+                return f"{node.op} overflows float16 in {share}: they reach {largest:.3g}, past {LARGEST_FLOAT16}."
+    return f"{node.op} is the first to make {what}, in {share}, where the golden's are finite."
+
+
+def _describe_weight(replay: Replay, origin: Origin, step: int) -> str:
+    assert origin.weight is not None
+    suspect = replay.suspect
+    own, theirs = replay.tensor(origin.weight.value), replay.as_golden(*origin.weight)
+    name = suspect.values[suspect.source[origin.weight.counterpart]].name
+    op = suspect.steps[step].op
+    if own.size == 1:
+        return f"{op} uses {float(theirs.item()):.6g} where the golden uses {float(own.item()):.6g}."
+    differing = int(np.count_nonzero(np.abs(widened(own) - widened(theirs)) > 0.01 * np.abs(widened(own))))
+    extent = f"in {differing:,} of {own.size:,} values" if 0 < differing < own.size / 2 else ""
+    extent = extent or _factor(own, theirs) or f"by {percent(relative_error(own, theirs))}"
+    partner = replay.golden.values[replay.golden.source[origin.weight.value]].name
+    partner = "" if partner in (name, "constant") else f" {partner}"
+    return f"The weight {name} differs from the golden's{partner} {extent}, and that alone explains the result of {op}."
+
+
+def _describe_result(replay: Replay, origin: Origin, step: int, working: list[int], has_counterpart: bool) -> str:
+    suspect, judgement = replay.suspect, origin.judgement
+    op = suspect.steps[step].op
+    own, theirs = replay.tensor(origin.pair.value), replay.as_golden(*origin.pair)
+    backward = suspect.trace.backward_from is not None and step >= suspect.trace.backward_from
+    result = "gradient" if backward else "result"
+    extent = _factor(own, theirs) or f"by {percent(judgement.error)}"
+    if op == "QuantizeLinear":
+        return f"{op} cuts off more than outliers, which changes the {result} {extent}; check its scale and zero point."
+    if suspect.trace.kinds[step] is Kind.SHAPE:
+        return f"{op} puts constants in the place of the golden's {result}."
+    if not working:
+        return f"{op} arranges or selects values otherwise than the golden, which changes the {result} {extent}."
+    subject = op if len(working) == 1 else f"{op}, or one of the {len(working) - 1} operators next to it,"
+    subject = subject.replace("one of the 1 operators", "the operator")
+    if not has_counterpart:
+        return f"{subject} has no counterpart in the golden, and changes the {result} {extent}."
+    if not replay.golden.real[origin.pair.value]:
+        return f"From the same inputs, {subject} differs from the golden in {np.count_nonzero(own != theirs):,} places."
+    return f"From the same inputs, {subject} gives a {result} that differs from the golden's {extent}."
+
+
+def _factor(own: Any, theirs: Any) -> str:
+    factor, error = gain(own, theirs), relative_error(own, theirs)
+    if math.isfinite(error) and own.size > 1 and relative_error(widened(own) * factor, theirs) < error / 5:
+        return f"by a factor of {factor:.{max(3, 2 - math.floor(math.log10(abs(factor - 1) or 1)))}g}"
+    return ""

@@ -1,0 +1,90 @@
+"""What a replay has found so far."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from layerglass.locating.anchors import Anchor, Replay
+from layerglass.locating.noise.judge import Judge, Judgement
+from layerglass.locating.outputs import OutputPair
+from layerglass.locating.replay.blame import Finding, blame
+from layerglass.locating.replay.narrowing import narrow
+from layerglass.locating.replay.nonfinite import count_broken
+from layerglass.locating.replay.resync import Pair
+from layerglass.locating.replay.shared_values import blame_the_reader
+
+
+class Ledger:
+    def __init__(self, replay: Replay, judge: Judge) -> None:
+        self.replay = replay
+        self.judge = judge
+        self.pairs: list[OutputPair] = []
+        self.closing: list[Anchor] = []
+        """Comparisons of outputs, which replace nothing."""
+        self.unverified: list[str] = []
+        """Outputs on which the comparison says nothing."""
+        self.flipped: list[int] = []
+        """Suspect values whose choices tipped the other way within noise."""
+        self.random_differs = False
+        self.excused_padding = False
+        self.matrices: set[int] = set()
+        """The golden's weight matrices that the replay has come to."""
+        self.weights_agree = False
+        """Some result that depends on weights is the same on both sides."""
+        self.may_be_unrelated = True
+        """False if the outputs alone show that the models belong together."""
+        self.gave_up = False
+        self.breaks = False
+        """A finding makes NaN or Inf."""
+        self._findings: dict[int, list[Finding]] = {}
+        self._judgements: dict[Pair, Judgement] = {}
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for found in self._findings.values() for finding in found]
+
+    def add(self, value: int, findings: list[Finding]) -> None:
+        self._findings.setdefault(value, []).extend(findings)
+        self.breaks |= any(finding.breaks for finding in findings)
+
+    def withdraw(self, value: int) -> None:
+        """The golden value is about to be computed anew, so what was concluded from it no longer holds."""
+        if self._findings.pop(value, None):
+            self.breaks = any(finding.breaks for finding in self.findings)
+
+    def drop_omissions(self, first_step: int) -> None:
+        for found in self._findings.values():
+            found[:] = [finding for finding in found if not finding.omits or finding.step < first_step]
+
+    def reconsider(self) -> None:
+        """Only a finished replay shows who else reads a value that was blamed."""
+        for finding in self.findings:
+            if finding.noticed:
+                blame_the_reader(self.replay, finding, finding.noticed, self._judgements[finding.noticed])
+
+    def examine(self, pair: Pair) -> Judgement:
+        """Judge a pair that must be counterparts, and note the faults if they differ. Raises StepError."""
+        replay = self.replay
+        judgement = self.judge.accuse(replay, *pair)
+        self.excused_padding |= judgement.only_padding_differs
+        if judgement.passed:
+            return judgement
+        if self.breaks and self._reads_breakage(pair):
+            return dataclasses.replace(judgement, inherited=True)
+        origins = narrow(replay, self.judge, pair, judgement)
+        for origin in origins:
+            finding = blame(replay, origin)
+            finding.origin, finding.noticed = origin, pair
+            self._judgements[pair] = judgement
+            finding.weights = tuple(other.weight for other in origins if other.weight and other.pair == origin.pair)
+            self.add(pair.value, [finding])
+        return judgement
+
+    def _reads_breakage(self, pair: Pair) -> bool:
+        """After NaN or Inf has been blamed, what either side makes of it is no further fault."""
+        replay, golden, suspect = self.replay, self.replay.golden, self.replay.suspect
+        own = {read for step in golden.cone([pair.value], replay.anchors) for read in golden.reads[step]}
+        theirs = {read for step in suspect.cone([pair.counterpart], replay.taken) for read in suspect.reads[step]}
+        roots = {replay.anchors[value].counterpart for value in (*own, pair.value) if value in replay.anchors}
+        roots.update(counterpart for counterpart in theirs if counterpart in replay.taken)
+        return any(count_broken(suspect, root) for root in roots)

@@ -1,0 +1,243 @@
+"""Walks back from two values that differ to the place where the difference is made."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from layerglass.base.distance import relative_error, sketch
+from layerglass.graph import ABSENT
+from layerglass.locating.anchors import Replay
+from layerglass.locating.layouts import SAME_ORDER, likely_layouts
+from layerglass.locating.noise.judge import FLOAT32_FLOOR, Judge, Judgement
+from layerglass.locating.replay.resync import Pair
+from layerglass.runtimes.dataflow import Dataflow
+from layerglass.runtimes.trace import Kind, StepError
+
+_NEAREST_VALUES = 48
+_FIRST_VALUES = 6
+_MOST_SINGLE_TRIES = 60
+_OPTIONS_PER_INPUT = {2: 16, 3: 4}
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """The two values differ, and nothing earlier accounts for it, unless it is `weight`."""
+
+    pair: Pair
+    judgement: Judgement
+    weight: Pair | None = None
+
+
+def narrow(replay: Replay, judge: Judge, pair: Pair, judgement: Judgement) -> list[Origin]:
+    """An earlier pair accounts for a difference if the golden, given the suspect's value there, reproduces it."""
+    origins, seen = [], {pair[:2]}
+    pending = [(pair, judgement)]
+    while pending:
+        pair, judgement = pending.pop()
+        causes = _Causes(replay, pair, judgement).find()
+        if not causes:
+            origins.append(Origin(pair, judgement))
+        for cause in causes:
+            if cause.counterpart in replay.taken:
+                origins.append(Origin(cause, judgement))
+            elif replay.suspect.values[replay.suspect.source[cause.counterpart]].constant and _is_stored(replay, cause):
+                origins.append(Origin(pair, judgement, cause))
+            elif cause[:2] not in seen:
+                seen.add(cause[:2])
+                inner = judge.accuse(replay, *cause)
+                if not inner.passed:
+                    pending.append((cause, inner))
+                elif len(causes) == 1:  # An error that counts as noise there grows beyond noise here.
+                    origins.append(Origin(pair, judgement))
+    return origins or [Origin(pair, judgement)]
+
+
+def first_of_several(replay: Replay, judge: Judge, pair: Pair) -> Pair | None:
+    """Where both sides take as many steps to the join: the first pair, if other weights explain its difference.
+
+    A second fault right behind it leaves no anchor between the two.
+    """
+    golden, suspect = replay.golden, replay.suspect
+    own = [step for step in golden.cone([pair.value], replay.anchors) if golden.works[step]]
+    theirs = [step for step in suspect.cone([pair.counterpart], replay.taken) if suspect.works[step]]
+    if len(own) != len(theirs) or len(own) < 2:
+        return None
+    first = Pair(golden.outputs_of(own[0])[0], suspect.outputs_of(theirs[0])[0], SAME_ORDER)
+    if golden.shapes[first.value] != suspect.shapes[first.counterpart] or not golden.real[first.value]:
+        return None
+    judgement = judge.weigh(replay, *first)
+    causes = [] if judgement.passed else _Causes(replay, first, judgement).find()
+    return first if causes and all(suspect.is_weight(cause.counterpart) for cause in causes) else None
+
+
+def filled_in(replay: Replay, pair: Pair) -> Pair | None:
+    """A pair before the join at which the suspect puts constants in the place of signal, as `zeros_like` does.
+
+    No search finds it, since constants are not matched, and each of its readers would be blamed in turn.
+    """
+    golden, suspect = replay.golden, replay.suspect
+    counterparts = [pair.counterpart]
+    if pair.counterpart in replay.taken:  # Adding a branch of zeros looks like leaving the sum out.
+        counterparts += [
+            suspect.outputs_of(step)[0] for step in suspect.consumers[pair.counterpart] if suspect.works[step]
+        ]
+    steps = golden.cone([pair.value], replay.anchors)
+    for step in suspect.cone(counterparts, replay.taken, static=True):
+        filled, model = suspect.outputs_of(step)[0], next(iter(suspect.steps[step].inputs), ABSENT)
+        if suspect.trace.kinds[step] is Kind.SHAPE and (value := replay.taken.get(model)) is not None:
+            early = Pair(value, filled, replay.anchors[value].layout)
+            if suspect.shapes[filled] == suspect.shapes[model] and any(value in golden.reads[s] for s in steps):
+                result = replay.tensor_if(pair.value, {value: replay.as_golden(*early)}, steps)
+                if relative_error(result, replay.as_golden(*pair)) <= FLOAT32_FLOOR:
+                    return early
+    return None
+
+
+def is_transposed(replay: Replay, counterpart: int) -> bool:
+    """It was matched with its axes swapped, although it has the golden's shape: another layout, or a mistake."""
+    value = replay.taken[counterpart]
+    return (
+        replay.anchors[value].layout is not SAME_ORDER
+        and replay.golden.shapes[value] == replay.suspect.shapes[counterpart]
+    )
+
+
+def _is_stored(replay: Replay, cause: Pair) -> bool:
+    """False if the stored tensors agree, and the suspect moves its own wrongly, as with a bad slice of a table."""
+    golden, suspect = replay.golden, replay.suspect
+    own, theirs = golden.source[cause.value], suspect.source[cause.counterpart]
+    if theirs == cause.counterpart or not golden.values[own].constant or golden.shapes[own] != suspect.shapes[theirs]:
+        return True
+    return (
+        relative_error(replay.tensor(own), suspect.tensor(theirs)) > 0.01
+        or golden.sizes[own] == golden.sizes[cause.value]
+    )
+
+
+class _Causes:
+    def __init__(self, replay: Replay, pair: Pair, judgement: Judgement) -> None:
+        self._replay = replay
+        self._pair = pair
+        golden, suspect = replay.golden, replay.suspect
+        self._steps = golden.cone([pair.value], replay.anchors, static=True)
+        self._own = _ancestors(golden, pair.value, self._steps)
+        ancestors = _ancestors(suspect, pair.counterpart, suspect.cone([pair.counterpart], replay.taken, static=True))
+        self._theirs = [
+            counterpart
+            for counterpart in ancestors
+            if counterpart not in replay.taken or is_transposed(replay, counterpart)
+        ]
+        self._target = pair.layout.arrange(suspect.numbers(pair.counterpart), golden.shapes[pair.value])
+        self._good_enough = min(max(judgement.allowed, judgement.expected), judgement.error / 2)
+
+    def find(self) -> Sequence[Pair]:
+        options = {value: self._options(value) for value in self._own}
+        singles = sorted((rank + cost, pair) for rank, value in enumerate(self._own) for cost, pair in options[value])
+        tries = itertools.chain(([pair] for _, pair in singles[:_MOST_SINGLE_TRIES]), self._several(options))
+        return next((pairs for pairs in tries if self._reproduces(pairs)), [])
+
+    def _several(self, options: dict[int, list[tuple[float, Pair]]]) -> Iterator[list[Pair]]:
+        """Two or three inputs of the last step at once, for faults side by side or one right after the other."""
+        golden = self._replay.golden
+        last = next((step for step in reversed(self._steps) if golden.works[step]), None)
+        along = {}
+        for read in golden.reads[last] if last is not None else ():
+            # The suspect may fold a scale into this step, and so lack the input itself.
+            along[read] = [pair for value in self._lineage(read) for pair in self._distinct(options.get(value, []))]
+        inputs = [value for value, pairs in along.items() if pairs]
+        for count in (2, 3):
+            for values in itertools.combinations(inputs[:5], count):
+                choices = [along[value][: _OPTIONS_PER_INPUT[count]] for value in values]
+                for pairs in itertools.product(*choices):
+                    if len({pair.counterpart for pair in pairs}) == count:
+                        yield list(pairs)
+
+    def _lineage(self, value: int) -> list[int]:
+        """The value, and the one before its last arithmetic step if that step has no other signal to read."""
+        golden = self._replay.golden
+        step = golden.producer[golden.source[value]]
+        reads = golden.reads[step] if step in self._steps and golden.signal[value] else ()
+        signal = [read for read in reads if golden.signal[read]]
+        return [value, *signal] if len(signal) == 1 and not any(map(golden.is_weight, reads)) else [value]
+
+    def _distinct(self, options: list[tuple[float, Pair]]) -> list[Pair]:
+        """One of each set of options that give the same tensor; first those that need no reshape."""
+        golden, suspect = self._replay.golden, self._replay.suspect
+
+        def reshapes(pair: Pair) -> bool:
+            return sorted(golden.shapes[pair.value]) != sorted(suspect.shapes[pair.counterpart])
+
+        distinct: dict[bytes, Pair] = {}
+        for _, pair in sorted(options, key=lambda option: (reshapes(option[1]), option)):
+            distinct.setdefault(sketch(self._replay.as_golden(*pair)).sample.tobytes(), pair)
+        return list(distinct.values())
+
+    def _options(self, value: int) -> list[tuple[float, Pair]]:
+        replay = self._replay
+        golden, suspect = replay.golden, replay.suspect
+        options = []
+        with contextlib.suppress(StepError):
+            for rank, counterpart in enumerate(self._theirs):
+                if (
+                    suspect.sizes[counterpart] == golden.sizes[value] > 0
+                    and (suspect.signal[counterpart] == golden.signal[value] or _is_filled(suspect, counterpart))
+                    and suspect.real[counterpart] == golden.real[value]
+                    and (suspect.values[counterpart].dtype == "bool") == (golden.values[value].dtype == "bool")
+                    and not self._is_miswired(value, counterpart)
+                ):
+                    own, theirs = replay.tensor(value), suspect.numbers(counterpart)
+                    found = likely_layouts(own, theirs)
+                    if own.shape == theirs.shape:  # A transposed square weight must not be put right again.
+                        found = [(unlike, layout) for unlike, layout in found if layout is SAME_ORDER] or found
+                    for unlike, layout in found:
+                        if unlike > 0.01 or relative_error(own, layout.arrange(theirs, own.shape)) > 0:
+                            options.append((rank + 2 * unlike, Pair(value, counterpart, layout)))
+        return options
+
+    def _is_miswired(self, value: int, counterpart: int) -> bool:
+        """Reading another right tensor than the golden does is the reader's fault, not that tensor's."""
+        replay = self._replay
+        golden, suspect = replay.golden, replay.suspect
+        if counterpart in replay.taken:
+            return replay.taken[counterpart] != value
+        if not golden.signal[value] or replay.unmatched_depth.get(value) or _is_filled(suspect, counterpart):
+            return suspect.source[counterpart] in replay.taken and not golden.signal[value]
+        anchor = replay.anchors.get(value) or replay.anchors.get(golden.source[value])
+        if anchor is None:
+            return False
+        steps = suspect.cone([counterpart], replay.taken)
+        return not any(anchor.counterpart in suspect.reads[step] for step in steps)
+
+    def _reproduces(self, pairs: Sequence[Pair]) -> bool:
+        replay = self._replay
+        try:
+            replaced = {pair.value: replay.as_golden(*pair) for pair in pairs}
+            fixed = replay.tensor_if(self._pair.value, replaced, self._steps)
+        except StepError:
+            return False
+        return fixed.shape == self._target.shape and relative_error(fixed, self._target) <= self._good_enough
+
+
+def _is_filled(flow: Dataflow, value: int) -> bool:
+    """Made by the likes of `zeros_like`, which may stand where signal should."""
+    maker = flow.producer[flow.source[value]]
+    return maker != ABSENT and flow.trace.kinds[maker] is Kind.SHAPE and flow.real[value]
+
+
+def _ancestors(flow: Dataflow, target: int, steps: list[int]) -> list[int]:
+    """The values that `steps` read on the way to `target`, nearest first."""
+    inside = set(steps)
+    found, frontier = dict.fromkeys([target]), [target]
+    while frontier and len(found) <= _NEAREST_VALUES:
+        makers = [flow.producer[value] for value in frontier if flow.producer[value] in inside]
+        frontier = [
+            value for value in dict.fromkeys(v for step in makers for v in flow.reads[step]) if value not in found
+        ]
+        found.update(dict.fromkeys(frontier))
+    # A long segment, such as an unrolled recurrence, most likely went wrong where it begins.
+    first = [made for step in steps for made in flow.outputs_of(step) if flow.signal[made]][:_FIRST_VALUES]
+    nearest = list(found)[1:]
+    return [*nearest[:_FIRST_VALUES], *(value for value in first if value not in found), *nearest[_FIRST_VALUES:]]

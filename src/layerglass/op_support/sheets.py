@@ -1,0 +1,55 @@
+"""result.csv as msit writes it, and the matrix of several targets."""
+
+from __future__ import annotations
+
+import csv
+import io
+from collections.abc import Iterable, Iterator, Sequence
+
+from layerglass.op_support.answers import Answer, Verdict
+from layerglass.op_support.cases import Site
+from layerglass.op_support.outcome import Outcome
+
+COLUMNS = ("ori_op_name", "ori_op_type", "op_name", "op_type", "soc_type", "engine", "is_supported", "details")
+_WORDS = {Verdict.SUPPORTED: "True", Verdict.UNSUPPORTED: "False", Verdict.UNKNOWN: "Unknown"}
+_FORMULA_SIGNS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
+
+
+def result_sheet(outcomes: Sequence[Outcome]) -> bytes:
+    return _encoded(COLUMNS, (row for outcome in outcomes for row in _rows(outcome)))
+
+
+def matrix_sheet(sites: Sequence[Site], outcomes: Sequence[Outcome]) -> bytes:
+    words = {answer: _WORDS[answer.verdict] for outcome in outcomes for answer in set(outcome.answers.values())}
+    header = (*COLUMNS[:2], *(_as_text(outcome.name) for outcome in outcomes))
+    return _encoded(
+        header,
+        ((_as_text(s.node.name), _as_text(s.node.op), *(words[o.answers[s]] for o in outcomes)) for s in sites),
+    )
+
+
+def _rows(outcome: Outcome) -> Iterator[tuple[str, ...]]:
+    cells = {answer: _cells(answer, outcome.name) for answer in set(outcome.answers.values())}
+    for site, answer in outcome.answers.items():
+        yield _as_text(site.node.name), _as_text(site.node.op), *cells[answer]
+
+
+def _cells(answer: Answer, target: str) -> tuple[str, ...]:
+    engine = f"{answer.engine} (predicted)" if answer.predicted else answer.engine
+    details = ";".join(reason.text for reason in sorted(answer.reasons, key=lambda reason: reason.verdict))
+    return tuple(map(_as_text, (answer.op_name, answer.op_type, target, engine, _WORDS[answer.verdict], details)))
+
+
+def _as_text(cell: str) -> str:
+    """Quoting does not keep a spreadsheet from running a cell as a formula; an apostrophe does."""
+    return f"'{cell}" if cell.lstrip().startswith(_FORMULA_SIGNS) or cell.startswith(("\t", "\r")) else cell
+
+
+def _encoded(header: Sequence[str], rows: Iterable[Sequence[str]]) -> bytes:
+    """Excel needs a BOM to read UTF-8, and scripts written for msit expect none. ASCII serves both without."""
+    sheet = io.StringIO(newline="")
+    writer = csv.writer(sheet)
+    writer.writerow(header)
+    writer.writerows(rows)
+    text = sheet.getvalue()
+    return text.encode("ascii" if text.isascii() else "utf-8-sig", errors="backslashreplace")

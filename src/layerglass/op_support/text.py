@@ -1,0 +1,95 @@
+"""An analysis for the terminal."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from layerglass.base.printing import printable
+from layerglass.op_support.answers import Verdict
+from layerglass.op_support.outcome import Outcome
+
+_WIDTH = 118
+_MOST_GROUPS = {"problems": 20, "caveats": 6}
+_MOST_OPS = 8
+_CELLS = {Verdict.SUPPORTED: "yes", Verdict.UNSUPPORTED: "NO", Verdict.UNKNOWN: "unknown"}
+
+
+def as_text(title: str, outcomes: Sequence[Outcome]) -> str:
+    blocks = [list(_target(title, outcome.facts)) for outcome in outcomes]
+    if len(outcomes) > 1:
+        blocks.append(list(_matrix(outcomes)))
+    return "\n\n".join("\n".join(block) for block in blocks)
+
+
+def _target(title: str, facts: Mapping[str, Any]) -> Iterator[str]:
+    counts = facts["counts"]
+    tally = ", ".join(f"{count:,} {word}" for word, count in counts.items())
+    yield printable(f"{title} on {facts['name']}: {tally}")
+    yield _entry("Evidence", _sentence("; then ".join(facts["evidence"])))
+    for note in facts["notes"]:
+        yield _entry("Note", note)
+    hopeful, wary = facts["pieces"]["if_unknown_runs"], facts["pieces"]["if_unknown_fails"]
+    split = _pieces(hopeful) + (f" if the unknown operators run; {_pieces(wary)} if they do not" * (wary != hopeful))
+    yield _entry("Pieces", f"{split}.")
+    for key, most in _MOST_GROUPS.items():
+        for group in facts[key][:most]:
+            yield ""
+            yield _entry(group["status"].capitalize() if key == "problems" else "Caveat", " ".join(group["reasons"]))
+            more = ", ..." * (group["count"] > len(group["examples"]))
+            yield _entry("", f"{_ops(group['ops'])}: {', '.join(group['examples'])}{more}")
+        if len(facts[key]) > most:
+            yield ""
+            yield _entry("", f"... and {len(facts[key]) - most:,} more kinds of {key}, which --json lists.")
+    for remedy in facts["remedies"]:
+        yield ""
+        yield _entry("Remedy", remedy["advice"])
+        left = f"Problems remain in {_listed(remedy['leaves'])}" if remedy["leaves"] else "No problem remains"
+        yield _entry("", f"Cures {_ops(remedy['cures'])}. {left}. Checked on {remedy['checked']}.")
+
+
+def _matrix(outcomes: Sequence[Outcome]) -> Iterator[str]:
+    """A row for each operator type. A cell gives the worst verdict, and to how many it applies if not to all."""
+    totals = Counter(site.node.op for site in outcomes[0].answers)
+    table = [["Operator", "Count"], *([printable(op), f"{count:,}"] for op, count in totals.most_common())]
+    for outcome in outcomes:
+        verdicts = {answer: answer.verdict for answer in set(outcome.answers.values())}
+        tally = Counter((site.node.op, verdicts[answer]) for site, answer in outcome.answers.items())
+        table[0].append(printable(outcome.name))
+        for row, (op, total) in zip(table[1:], totals.most_common(), strict=True):
+            worst = next(verdict for verdict in Verdict if tally[op, verdict])
+            row.append(_CELLS[worst] + f" ({tally[op, worst]:,})" * (tally[op, worst] < total))
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        yield "  ".join([cells[0], row[1].rjust(widths[1]), *cells[2:]]).rstrip()
+
+
+def _pieces(pieces: Mapping[str, int]) -> str:
+    return f"{pieces['device']:,} on the target and {pieces['cpu']:,} off it"
+
+
+def _ops(counts: Mapping[str, int]) -> str:
+    return _listed([f"{count:,} {op}" for op, count in counts.items()])
+
+
+def _listed(items: Sequence[str]) -> str:
+    return ", ".join(items[:_MOST_OPS]) + f" and {len(items) - _MOST_OPS:,} more types" * (len(items) > _MOST_OPS)
+
+
+def _sentence(text: str) -> str:
+    return f"{text[:1].upper()}{text[1:]}."
+
+
+def _entry(label: str, text: str) -> str:
+    first = f"  {label:<13}"
+    return textwrap.fill(
+        printable(text),
+        _WIDTH,
+        initial_indent=first,
+        subsequent_indent=" " * len(first),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

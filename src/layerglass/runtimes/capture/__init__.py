@@ -1,0 +1,1 @@
+"""A capture with tensors, as a model that has already run."""

@@ -1,0 +1,195 @@
+"""One call of the model in a capture with tensors, as a suspect that the golden can be replayed against."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from layerglass.base.arrays import Array, numpy_dtype
+from layerglass.base.distance import MASKED_BELOW
+from layerglass.base.errors import LayerglassError
+from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Call, CallTree, Slot, source_of
+from layerglass.formats.capture.lines import BY_HAND, EMPTY, WEIGHT
+from layerglass.graph import Node, Value
+from layerglass.runtimes.model import InputSpec
+from layerglass.runtimes.trace import GRADIENT, Grid, Kind, Quantization, StepError, Trace
+
+_CACHE = re.compile(r"cache\.|past_key_value")
+_EFFECTS = {kind.name.lower(): kind for kind in Kind}
+
+
+def model_calls(tree: CallTree) -> list[Call]:
+    """One for each micro step that ran to its end."""
+    return [
+        call
+        for call in tree.root.children
+        if call.module == "" and call.kind == MODULE and not call.backward and call.outputs
+    ]
+
+
+class CapturedModel:
+    """It has run already, so it takes its own inputs only."""
+
+    folder: str | None = None
+    takes_any_keyword = names_its_tensors = differentiates = False
+
+    def __init__(self, tree: CallTree, call: Call, label: str, backward: bool) -> None:
+        self.label = label
+        self.notes: list[str] = []
+        self._tree, self._call = tree, call
+        twins = (other for other in tree.root.children if other.backward and other.detail is call.detail)
+        self._twin = next(twins, None) if backward else None
+        self._inputs = {slot.key: slot for slot in call.inputs}
+        if backward:
+            if not self._twin or not self._twin.inputs or all(c.kind != OPERATOR for c in self._twin.walk()):
+                raise LayerglassError(f"{label}: it holds no backward pass at level 'op'; leave out --backward")
+            self._inputs.update({GRADIENT + slot.key: slot for slot in self._seeds(self._twin)})
+        self.example = {name: _array(slot) for name, slot in self._inputs.items()}
+        self.settings = call.settings or {}
+        self.has_operators = any(inner.kind == OPERATOR and inner.op != BY_HAND for inner in call.walk())
+
+    def _seeds(self, twin: Call) -> list[Slot]:
+        """The gradients that come from the loss. An output that the model also uses gets one from inside."""
+        inside = {slot.value for call in twin.walk() for slot in call.outputs}
+        seeds = [slot for slot in twin.inputs if slot.value not in inside]
+        of_loss = {s.value for call in self._tree.root.children if call.backward for s in call.outputs} - inside
+        read = {slot.value for call in twin.walk() for slot in call.inputs}
+        if not seeds or (read & of_loss) - {slot.value for slot in seeds}:
+            raise LayerglassError(
+                f"{self.label}: its loss uses outputs that depend on each other; leave out --backward"
+            )
+        return seeds
+
+    def input_specs(self) -> list[InputSpec]:
+        return [InputSpec(name, slot.dtype, slot.shape) for name, slot in self._inputs.items()]
+
+    def weights(self) -> dict[str, Slot]:
+        """The parameters and buffers as this call found them, by their dotted names."""
+        found: dict[str, Slot] = {}
+        for call in (self._call, *self._call.walk()):
+            for slot in (*call.parameters, *call.inputs):
+                if slot.detail.role and slot.detail.name and slot.load:
+                    found.setdefault(slot.detail.name, slot)
+        return found
+
+    def run(self, feeds: Mapping[str, Any], record: bool) -> Trace:
+        builder = _Builder(self._tree)
+        trace, graph = builder.trace, builder.trace.graph
+        graph.name = self._call.op
+        graph.inputs = {name: builder.stored(name, slot) for name, slot in self._inputs.items()}
+        builder.add_inside(self._call)
+        graph.outputs = {slot.key: builder.result(slot) for slot in self._call.outputs}
+        if self._twin:
+            trace.backward_from = len(graph.nodes)
+            builder.add_inside(self._twin)
+            for call in (call for call in self._twin.walk() if call.kind == GRADIENTS):
+                for slot in call.outputs:
+                    graph.outputs[GRADIENT + f"{call.module}.{slot.key}".lstrip(".")] = builder.result(slot)
+        return trace
+
+
+class _Builder:
+    def __init__(self, tree: CallTree) -> None:
+        self.trace = Trace()
+        self._tree = tree
+        self._values: dict[int | None, int] = {}
+
+    def stored(self, name: str, slot: Slot) -> int:
+        trace = self.trace
+        value = self._values[slot.value] = trace.graph.add_value(Value(name, slot.dtype, slot.shape))
+        trace.store.put(value, _array(slot))
+        if slot.detail.grid and self._tree.tensors:
+            trace.grids[value] = Grid(*(_array(self._tree.tensors(part)) for part in slot.detail.grid))
+        return value
+
+    def read(self, slot: Slot) -> int:
+        """What no step has made is a constant."""
+        if slot.value not in self._values:
+            line = slot.detail
+            value = Value(
+                line.name or "constant", slot.dtype, slot.shape, True, lambda: _array(slot), line.role != WEIGHT
+            )
+            index = self._values[slot.value] = self.trace.graph.add_value(value)
+            if line.grid and self._tree.tensors:
+                self.trace.grids[index] = Grid(*(_array(self._tree.tensors(part)) for part in line.grid))
+        return self._values[slot.value]
+
+    def result(self, slot: Slot) -> int:
+        if (value := self.read(slot)) not in self.trace.store:
+            self.trace.store.put(value, _array(slot))
+        return value
+
+    def add_inside(self, module: Call) -> None:
+        if any(call.kind == OPERATOR for call in module.walk()):
+            for call in (call for call in module.walk() if call.kind == OPERATOR and call.outputs):
+                self._add_step(call, call.name, [self.read(slot) for slot in call.inputs], call.outputs)
+        else:
+            self._add_module(module)
+
+    def _add_module(self, module: Call) -> None:
+        """With no operators recorded, a module's own code is one step before each child, and one at its end."""
+        inputs = [] if _makes_a_table(module) else [slot for slot in module.inputs if slot.value in self._values]
+        at_hand = [self.read(slot) for slot in (*inputs, *module.parameters)]
+        for child in (*module.children, None):
+            # A cache that is handed from layer to layer holds what other layers have put there.
+            wanted = [slot for slot in child.inputs if not _CACHE.match(slot.key)] if child else module.outputs
+            new = [slot for slot in wanted if slot.value not in self._values]
+            name = f"{module.name} before {child.name}" if child else module.name
+            if static := [slot for slot in new if child and _is_static(slot)]:
+                at_hand += self._add_step(module, f"{name}, indices", [], static)
+            if signal := [slot for slot in new if slot not in static]:
+                at_hand += self._add_step(module, name, at_hand, signal)
+            if child:
+                self._add_module(child)
+                at_hand += [self.read(slot) for slot in child.outputs]
+
+    def _add_step(self, call: Call, name: str, reads: list[int], results: Sequence[Slot]) -> list[int]:
+        trace, line = self.trace, call.detail
+        if call.op == BY_HAND and not any("float" in (trace.graph.values[read].dtype or "") for read in reads):
+            # Only what comes from real numbers or from a table of weights is matched, and its table is not recorded.
+            table = Value("unrecorded weights", "float32", (2, 2), True, lambda: np.zeros((2, 2), np.float32))
+            reads = [*reads, trace.graph.add_value(table)]
+        made = [self.stored(f"{name}:{index}" if index else name, slot) for index, slot in enumerate(results)]
+        scope = tuple(call.module.split(".")) if call.module else ()
+        domain = "aten" if call.module is not None and line.domain != "onnx" else ""
+        node = Node(
+            name, call.op, tuple(reads), tuple(made), scope, domain, call.settings or {}, source=source_of(call)
+        )
+        step = trace.add_step(node, _EFFECTS.get(line.effect, Kind.ARITHMETIC), _ran_elsewhere)
+        if line.precision:
+            trace.compute_dtypes[step] = line.precision
+        if rounding := line.quantization:
+            weights = {int(size): float(error) for size, error in rounding["weights"].items()}
+            result = tuple(rounding["result"]) if rounding["result"] else None
+            trace.quantization[step] = Quantization(rounding["label"], weights, rounding["input_step"], result)
+        return made
+
+
+def _is_static(slot: Slot) -> bool:
+    """Positions and masks. Taken for activations, they would be looked for in the golden, and be missed."""
+    return "float" not in slot.dtype or (slot.min is not None and slot.min < MASKED_BELOW)
+
+
+def _makes_a_table(module: Call) -> bool:
+    """It has buffers but no weights, and takes activations only to see their dtype, as a rotary embedding does."""
+    buffers = bool(module.parameters) and all(slot.detail.role != WEIGHT for slot in module.parameters)
+    sizes = {slot.size for slot in module.inputs if not _is_static(slot)}
+    return buffers and not module.children and sizes.isdisjoint(slot.size for slot in module.outputs)
+
+
+def _ran_elsewhere(inputs: Sequence[Any], exact: bool = False) -> Sequence[Any]:
+    raise StepError("a captured step cannot run again")
+
+
+def _array(slot: Slot) -> Array:
+    """Fresh memory counts as zeros, as it does in a live run."""
+    if slot.load:
+        return slot.load()
+    if slot.detail.role == EMPTY:
+        return np.zeros(slot.shape, numpy_dtype(slot.dtype))
+    raise LayerglassError(
+        "the capture lacks a tensor that the replay needs; capture the golden too, and compare the two"
+    )

@@ -1,0 +1,213 @@
+"""An execution, indexed for the questions that a comparison asks of it."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import re
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from layerglass.base.arrays import FLOAT32_ROUNDOFF, Array, is_float, is_numeric, roundoff
+from layerglass.base.distance import Sketch, sketch
+from layerglass.base.limits import lack_of_memory
+from layerglass.graph import ABSENT, Node
+from layerglass.runtimes.store import MEMORY_BUDGET, RecentTensors
+from layerglass.runtimes.trace import Kind, StepError, Trace
+
+_PRODUCTS = re.compile(r"mm\b|matmul|conv|linear|einsum|attention|lstm|gru|rnn", re.IGNORECASE)
+_PIXELS = "uint8"
+CONVERSIONS = ("Cast", "_to_copy", "DequantizeLinear", "QuantizeLinear")
+
+
+def common_scope(scopes: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
+    levels = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*scopes, strict=False))
+    return tuple(names[0] for names in levels)
+
+
+class Dataflow:
+    """Values are *signal* (activations and gradients) or *static* (weights, masks, positions and shapes).
+
+    Only signal is matched in the usual course. Two right implementations build their masks and tables too
+    differently for that, so static values are judged by the signal that they go into.
+    """
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        graph = trace.graph
+        self.steps, self.values = graph.nodes, graph.values
+        self.producer = graph.producers()
+        self.consumers: list[list[int]] = [[] for _ in graph.values]
+        self.reads: list[Sequence[int]] = []
+        self.shapes: list[tuple[int, ...]] = [value.shape or () for value in graph.values]  # type: ignore[misc]
+        self.sizes = [math.prod(shape) if v.dtype else 0 for shape, v in zip(self.shapes, graph.values, strict=True)]
+        self.real = [is_float(value.dtype) or "complex" in (value.dtype or "") for value in graph.values]
+        """Whether a value holds real numbers, as floats or on a grid."""
+        self.signal = [False] * len(graph.values)
+        self.source = list(range(len(graph.values)))
+        """The value that each one was moved from, through reshapes, slices and casts."""
+        self.works: list[bool] = []
+        """Whether each step computes something new."""
+        self._classify()
+        self._recent = RecentTensors(MEMORY_BUDGET)
+        self.shaken_tables: dict[tuple[Any, ...], dict[int, Any]] = {}
+        """Static values with simulated rounding. Every layer reads the same ones."""
+        self._sketches: dict[int, Sketch] = {}
+        dtypes = {value.dtype for value in graph.values} | {*trace.compute_dtypes.values()}
+        self.roundoff = max(map(roundoff, dtypes), default=0)
+        self.is_float32 = self.roundoff <= FLOAT32_ROUNDOFF and not trace.quantization
+
+    def _classify(self) -> None:
+        trace, signal, source = self.trace, self.signal, self.source
+        varies = [False] * len(signal)
+        for value in trace.graph.inputs.values():
+            varies[value] = True
+            signal[value] = self.real[value] or self.values[value].dtype == _PIXELS
+        for value in trace.grids:
+            self.real[value] = True
+        for step, (node, kind) in enumerate(zip(self.steps, trace.kinds, strict=True)):
+            reads = [] if kind in (Kind.SHAPE, Kind.RANDOM) else [value for value in node.inputs if value != ABSENT]
+            self.reads.append(reads)
+            for value in reads:
+                self.consumers[value].append(step)
+            varying = any(varies[value] for value in reads) or kind is Kind.RANDOM
+            weighted = varying and any(self.is_matrix(value) for value in reads)
+            is_signal = weighted or kind is Kind.RANDOM or any(signal[value] for value in reads)
+            # Looking rows up in a table, or appending learned tokens, brings in values that can be wrong.
+            works = kind is Kind.ARITHMETIC or (weighted and node.op not in CONVERSIONS)
+            works = works or (is_signal and node.op in ("cat", "Concat") and any(map(self.is_weight, reads)))
+            self.works.append(works)
+            carried = {source[value] for value in reads if signal[value]} or {source[value] for value in reads[:1]}
+            for value in node.outputs:
+                if value != ABSENT:
+                    varies[value], signal[value] = varying, is_signal
+                    if not works and len(carried) == 1:
+                        (source[value],) = carried
+
+    @functools.cached_property
+    def used_steps(self) -> set[int]:
+        """Those whose results go into an output or a decision. Of the others, at most the shapes matter."""
+        return set(self.cone([*self.trace.graph.outputs.values(), *self.trace.guards], (), static=True))
+
+    def is_weight(self, value: int) -> bool:
+        """A stored tensor of real numbers, or of the integers that stand for them, perhaps moved about."""
+        stored = self.values[self.source[value]]
+        counts = stored.dtype in ("int64", "bool") or (stored.dtype == "int32" and not self.real[value])
+        return stored.constant and not counts and self.sizes[self.source[value]] > 1
+
+    def is_complex(self, value: int) -> bool:
+        return "complex" in (self.values[value].dtype or "")
+
+    def is_matrix(self, value: int) -> bool:
+        return self.is_weight(value) and sum(size > 1 for size in self.shapes[self.source[value]]) >= 2
+
+    def is_layer(self, step: int) -> bool:
+        """The step multiplies by a matrix of weights, rather than adding a table or picking rows from one."""
+        return _PRODUCTS.search(self.steps[step].op) is not None and any(map(self.is_matrix, self.reads[step]))
+
+    def cost(self, step: int) -> int:
+        """A rough measure of work: the elements read, and some for making the call."""
+        return 20_000 + sum(self.sizes[value] for value in self.reads[step])
+
+    def total_cost(self) -> int:
+        return sum(map(self.cost, range(len(self.steps))))
+
+    def whole(self, value: int) -> int:
+        """The value's source, unless the value is only a part of it."""
+        return self.source[value] if self.sizes[self.source[value]] == self.sizes[value] else value
+
+    def outputs_of(self, step: int) -> list[int]:
+        return [value for value in self.steps[step].outputs if value != ABSENT]
+
+    def node_of(self, value: int) -> Node | None:
+        return self.steps[self.producer[value]] if self.producer[value] != ABSENT else None
+
+    def cone(self, targets: Iterable[int], boundary: Container[int], static: bool = False) -> list[int]:
+        """The steps, in order, that make `targets` from the values in `boundary`. Static ones only if asked."""
+        steps: set[int] = set()
+        stack = list(targets)
+        while stack:
+            value = stack.pop()
+            step = self.producer[value]
+            if step != ABSENT and step not in steps and value not in boundary and (static or self.signal[value]):
+                steps.add(step)
+                stack.extend(self.reads[step])
+        return sorted(steps)
+
+    def take(self, step: int, inputs: Sequence[Any], exact: bool = False) -> Sequence[Any]:
+        """Run a step again. Raises StepError, or MemoryError if it has no room for what it did before."""
+        try:
+            return self.trace.kernels[step](inputs, exact)
+        except StepError as error:
+            # A trial with a made-up size may ask for any amount, which only shows that the trial is wrong.
+            if (cause := lack_of_memory(error)) and all(map(self._sizes_as_recorded, self.steps[step].inputs, inputs)):
+                raise MemoryError(cause) from error
+            raise
+
+    def _sizes_as_recorded(self, value: int, tensor: Any) -> bool:
+        if not is_numeric(tensor):
+            return True
+        if value in self.trace.guards or (tensor.dtype.kind == "i" and tensor.ndim <= 1):
+            return np.array_equal(tensor, self.tensor(value))
+        return tensor.shape == self.shapes[value]
+
+    def evaluate(self, target: int, known: Callable[[int], Any], keep: Callable[[int, Any], None], exact: bool) -> Any:
+        """Compute a value from whichever of its ancestors `known` has. Raises StepError."""
+        found: dict[int, Any] = {ABSENT: None}
+        waiting: dict[int, int] = {}
+        steps: set[int] = set()
+        stack = [target]
+        while stack:
+            value = stack.pop()
+            waiting[value] = waiting.get(value, 0) + 1
+            if waiting[value] == 1 and value != ABSENT:
+                if (tensor := known(value)) is not None:
+                    found[value] = tensor
+                elif self.producer[value] not in steps:
+                    steps.add(self.producer[value])
+                    stack.extend(self.steps[self.producer[value]].inputs)
+        for step in sorted(steps):
+            node = self.steps[step]
+            results = self.take(step, [found[value] for value in node.inputs], exact)
+            if len(results) != len(node.outputs):
+                raise StepError(f"{node.name} gives another number of results")
+            for value, tensor in zip(node.outputs, results, strict=True):
+                if value in waiting and value not in found:
+                    found[value] = tensor
+                    keep(value, tensor)
+            for value in node.inputs:
+                waiting[value] -= 1
+                if not waiting[value] and value != ABSENT:
+                    del found[value]
+        return found[target]
+
+    def given(self, value: int) -> Any:
+        """The tensor if no step can make it anew: a constant, an input, a shape or a random draw. Else None."""
+        step = self.producer[value]
+        if step == ABSENT or not self.reads[step]:
+            return self._stored(value)
+        return None
+
+    def tensor(self, value: int) -> Any:
+        """What the value held in the recorded run."""
+        tensor = self._stored(value)
+        return self.evaluate(value, self._stored, self._recent.put, exact=False) if tensor is None else tensor
+
+    def numbers(self, value: int) -> Array:
+        """The same, with quantized integers turned into the numbers that they stand for."""
+        grid = self.trace.grids.get(value)
+        return grid.real(self.tensor(value)) if grid else self.tensor(value)
+
+    def sketch(self, value: int) -> Sketch:
+        if value not in self._sketches:
+            self._sketches[value] = sketch(self.numbers(value))
+        return self._sketches[value]
+
+    def _stored(self, value: int) -> Any:
+        if value in self.trace.store:
+            return self.trace.store.get(value)
+        load = self.values[value].load
+        return load() if load else self._recent.get(value)

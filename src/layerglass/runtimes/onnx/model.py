@@ -1,0 +1,137 @@
+"""An ONNX file as a model: run as written, one node at a time, or as ONNX Runtime runs it for users."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+
+from layerglass.base.arrays import Array
+from layerglass.base.errors import LayerglassError, one_line
+from layerglass.base.limits import lack_of_memory
+from layerglass.formats.onnx.file import OnnxFile
+from layerglass.formats.onnx.model import check_functions
+from layerglass.formats.onnx.reader import read_graph
+from layerglass.runtimes.model import InputSpec
+from layerglass.runtimes.onnx.pieces import PIECE, needs_pieces, run_in_pieces
+from layerglass.runtimes.onnx.sessions import NodeRunner, new_session, providers_for
+from layerglass.runtimes.onnx.tracer import Tracer
+from layerglass.runtimes.trace import StepError, Trace
+
+Session = Callable[[Mapping[str, Any]], dict[str, Any]]
+
+_LEVELS = ort.GraphOptimizationLevel
+_LACKING = ("NOT_IMPLEMENTED", "not a registered", "No Op registered", "opset", "Unsupported model IR")
+_KEEPS_INDICES = ("Cast", "Reshape", "Identity", "Unsqueeze", "Squeeze", "Flatten")
+_TF32_OPS = ("MatMul", "Gemm", "Conv", "Attention", "Einsum", "LSTM", "GRU", "RNN")
+
+
+class OnnxModel:
+    example = None
+    takes_any_keyword = False
+    names_its_tensors = True
+    differentiates = False
+
+    def __init__(self, path: Path, provider: str | None = None) -> None:
+        self.label = str(path)
+        self.notes: list[str] = []
+        self.path = path
+        self._provider = provider
+        self.providers = providers_for(provider)
+        self.file = file = OnnxFile(path)
+        if file.proto.functions:
+            _inline_functions(file)
+        self.graph = read_graph(file)
+        self._runner = NodeRunner(file, self.providers)
+        # Hugging Face repositories keep their exports one folder below the tokenizer.
+        homes = (path.absolute().parent, path.absolute().parent.parent)
+        markers = ("tokenizer.json", "tokenizer_config.json", "preprocessor_config.json")
+        self.folder = next((str(home) for home in homes if any((home / name).exists() for name in markers)), None)
+
+    def input_specs(self) -> list[InputSpec]:
+        graph = self.graph
+        origin = {value: value for value in graph.inputs.values()}
+        limits: dict[int, int] = {}
+        for node in graph.nodes:
+            if node.op in _KEEPS_INDICES and node.inputs[0] in origin:
+                origin[node.outputs[0]] = origin[node.inputs[0]]
+            elif node.op == "Gather" and node.inputs[1] in origin:
+                shape, index = graph.values[node.inputs[0]].shape, origin[node.inputs[1]]
+                if shape and isinstance(rows := shape[0], int):
+                    limits[index] = min(rows, limits.get(index, rows))
+        return [
+            InputSpec(name, graph.values[index].dtype, graph.values[index].shape, limit=limits.get(index))
+            for name, index in graph.inputs.items()
+        ]
+
+    def run(self, feeds: Mapping[str, Any], record: bool, pins: Mapping[int, Array] | None = None) -> Trace:
+        try:
+            trace = Tracer(self._runner, record, pins or {}).trace(self.graph, feeds)
+        except StepError as error:
+            lacking = any(sign in str(error) for sign in _LACKING)
+            remedy = "use an opset and operators that this ONNX Runtime has" if lacking else "check the inputs"
+            raise LayerglassError(f"{self.label}: ONNX Runtime cannot run it {error}; {remedy}") from error
+        trace.rerun = lambda pinned: self.run(feeds, record, pinned)
+        if self.providers[0].startswith(("CUDA", "Tensorrt")):  # These use TF32 unless told otherwise.
+            steps = enumerate(trace.graph.nodes)
+            trace.compute_dtypes = {i: "tfloat32" for i, node in steps if any(op in node.op for op in _TF32_OPS)}
+        return trace
+
+    def run_optimized(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """The outputs of an ordinary session. Raises StepError if there can be none."""
+        note = f"The optimizer was tried on pieces of {PIECE:,} nodes, so not on fusions across them."
+        if needs_pieces(self.graph) and note not in self.notes:
+            self.notes.append(note)
+        return self.session()(feeds)
+
+    def session(self, options: Callable[[], ort.SessionOptions] = ort.SessionOptions) -> Session:
+        """The whole model, ready to run many times. Making it and running it raise StepError."""
+        with _as_step_error():
+            whole = None if needs_pieces(self.graph) else new_session(str(self.path), options(), self.providers)
+
+        def run(feeds: Mapping[str, Any]) -> dict[str, Any]:
+            with _as_step_error():
+                if whole is None:
+                    return run_in_pieces(self.file, self.graph, feeds, self.providers, options)
+                return dict(zip(self.graph.outputs, whole.run(list(self.graph.outputs), dict(feeds)), strict=True))
+
+        return run
+
+    def optimized_forms(self) -> Iterator[OnnxModel]:
+        """The graph after ONNX Runtime's fusions, then after its changes of layout too."""
+        for level in (_LEVELS.ORT_ENABLE_EXTENDED, _LEVELS.ORT_ENABLE_ALL):
+            with tempfile.TemporaryDirectory(prefix="layerglass-", ignore_cleanup_errors=True) as folder:
+                options = ort.SessionOptions()
+                options.graph_optimization_level = level
+                options.optimized_model_filepath = str(saved := Path(folder, "optimized.onnx"))
+                options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+                options.add_session_config_entry("session.disable_prepacking", "1")
+                with _as_step_error():
+                    new_session(str(self.path), options, self.providers)
+                    optimized = OnnxModel(saved, self._provider)
+                optimized.label = f"{self.label}, optimized"
+                yield optimized
+
+
+@contextlib.contextmanager
+def _as_step_error() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # ONNX Runtime's exceptions share no base class.
+        if cause := lack_of_memory(error):  # That says nothing about the model or the optimizer.
+            raise MemoryError(cause) from error
+        raise StepError(one_line(error)) from error
+
+
+def _inline_functions(file: OnnxFile) -> None:
+    from onnx import inliner
+
+    check_functions(file)
+    try:
+        file.proto = inliner.inline_local_functions(file.proto)
+    except Exception as error:
+        raise LayerglassError(f"{file.path}: its functions are invalid ({one_line(error)}); export it again") from error

@@ -1,0 +1,103 @@
+"""Finds the fewest of ONNX Runtime's optimizer passes to switch off, for a model that optimizing spoils."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import onnxruntime as ort
+
+from layerglass.diagnosis.optimized import drift
+from layerglass.locating.noise.judge import FLOAT32_FLOOR
+from layerglass.runtimes.onnx import optimizer
+from layerglass.runtimes.onnx.model import OnnxModel
+from layerglass.runtimes.trace import StepError
+
+Cures = Callable[[Sequence[str]], bool]
+
+_RIGHT_FUSIONS = 1e-4
+"""What fusions that are right add up to over a deep float32 model."""
+_MOST_SMALLER_SETS = 60
+_ALL = "ORT_ENABLE_ALL"
+
+
+def find_cure(
+    model: OnnxModel, feeds: Mapping[str, Any], written: Mapping[str, Any], rounding: float | None
+) -> dict[str, Any] | None:
+    """The report's `optimizer`, or None if the model is as wrong with the optimizer off.
+
+    `written` holds the outputs of the graph as written, and `rounding` their error if it is not in float32.
+    """
+
+    @functools.cache
+    def error(passes: frozenset[str] = frozenset(), level: str = _ALL) -> float:
+        try:
+            return drift(written, model.session(lambda: optimizer.options_without(passes, level))(feeds))
+        except StepError:
+            return math.inf
+
+    before, unoptimized = error(), error(level=optimizer.LEVELS[-1])
+    if not unoptimized < before / 2:
+        return None
+    if rounding is None:
+        allowed = max(FLOAT32_FLOOR, min(_RIGHT_FUSIONS, before / 100))
+    else:  # Any change to the graph makes it round differently.
+        allowed = min(before / 2, max(1.5 * rounding, min(before, 1.0) / 10))
+    allowed = max(allowed, 1.5 * unoptimized)
+    level = next(level for level in optimizer.LEVELS if error(level=level) <= allowed)
+    passes, smallest = fewest_passes(optimizer.list_passes(model), lambda off: error(frozenset(off)) <= allowed)
+    if passes:
+        setting = f'options.add_session_config_entry("{optimizer.OPTION}", "{optimizer.SEPARATOR.join(passes)}")'
+    else:
+        setting = f"options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.{level}"
+    return {
+        "runtime": ort.__version__,
+        "passes": passes,
+        "smallest": smallest,
+        "level": level,
+        "error_before": before,
+        "error_after": error(frozenset(passes)) if passes else error(level=level),
+        "code": f"options = onnxruntime.SessionOptions()\n{setting}",
+    }
+
+
+def fewest_passes(passes: optimizer.Passes, cures: Cures) -> tuple[list[str], bool]:
+    """The passes, or none if no set of them cures; and whether every smaller set was ruled out."""
+    if not passes.names or cures([]) or not cures(passes.names):
+        return [], False
+    # A late pass is likelier to be the wrong one than an early one, which may only prepare the pattern for it.
+    order = sorted(passes.names, key=lambda name: name in passes.active)[::-1]
+    found, smallest = _needed([], order, cures), True
+    for count, smaller in enumerate(_smaller_sets(order, passes.active, len(found))):
+        if count == _MOST_SMALLER_SETS:
+            smallest = False
+            break
+        if cures(smaller):
+            found = list(smaller)
+            break
+    found = [name for name in passes.names if name in found]
+    others = [name for name in found if not name.endswith(optimizer.RULE_SET)]
+    if others != found and cures([*others, *optimizer.RULES]):
+        rules = _needed(others, optimizer.RULES[::-1], cures)
+        return [*rules[::-1], *others], smallest and len(rules) <= len(found) - len(others)
+    return found, smallest
+
+
+def _needed(settled: list[str], candidates: list[str], cures: Cures) -> list[str]:
+    """The candidates that `settled` needs to be a cure, by halving. None is spare; earlier ones are preferred."""
+    if cures(settled):
+        return []
+    if len(candidates) == 1:
+        return candidates
+    first, second = candidates[: len(candidates) // 2], candidates[len(candidates) // 2 :]
+    of_second = _needed(settled + first, second, cures)
+    return _needed(settled + of_second, first, cures) + of_second
+
+
+def _smaller_sets(order: list[str], active: set[str], size: int) -> Iterator[tuple[str, ...]]:
+    """Switching off only passes that did nothing changes nothing. `order` has the active ones first."""
+    for smaller in range(1, size):
+        yield from itertools.takewhile(lambda names: names[0] in active, itertools.combinations(order, smaller))

@@ -1,0 +1,80 @@
+"""A cut as an ONNX model and its inputs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from layerglass.base.arrays import Array, dtype_name, is_numeric
+from layerglass.formats.onnx.schema import ELEMENT_TYPES, pb
+from layerglass.graph import ABSENT
+from layerglass.runtimes.cut import Cut
+from layerglass.runtimes.onnx.kernels import NodeKernel
+from layerglass.runtimes.onnx.sessions import as_proto, restore_tensors
+from layerglass.runtimes.trace import StepError
+
+_RUN = """def run_{side}():
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.{level}
+    session = ort.InferenceSession(HERE / "{name}.onnx", options, {providers!r})
+    return session.run(None, dict(np.load(HERE / "{name}_inputs.npz")))[0]
+"""
+
+
+def run_function(cut: Cut, side: str, name: str, optimized: bool) -> str:
+    providers = _any_kernel(cut).call[1].providers
+    return _RUN.format(
+        side=side, name=name, level="ORT_ENABLE_ALL" if optimized else "ORT_DISABLE_ALL", providers=providers
+    )
+
+
+def model_and_inputs(cut: Cut) -> tuple[bytes, dict[str, Array]]:
+    """Raises StepError."""
+    flow, file = cut.flow, _any_kernel(cut).call[1].file
+    model = pb.ModelProto(ir_version=max(file.proto.ir_version, 4), opset_import=file.proto.opset_import)
+    graph = model.graph
+    graph.name = "culprit"
+    names = {ABSENT: ""}
+    for value in (*cut.given, *(made for step in cut.steps for made in flow.outputs_of(step))):
+        name = flow.values[value].name  # The turns of a loop repeat their names.
+        names[value] = f"{name}_{value}" if name in names.values() or name in ("file", "allow_pickle") else name
+    inputs = {}
+    for value in cut.given:
+        tensor = cut.tensor(value)
+        if not is_numeric(tensor) or (flow.signal[value] and tensor.dtype.kind not in "biuf"):
+            raise StepError(f"{names[value]} cannot be fed to ONNX Runtime from a NumPy file")
+        if flow.signal[value]:
+            inputs[names[value]] = tensor
+            _declare(graph.input.add(name=names[value]), tensor)
+        else:
+            graph.initializer.append(as_proto(tensor, names[value]))
+    for step in cut.steps:
+        kernel, node = flow.trace.kernels[step], flow.steps[step]
+        if not isinstance(kernel, NodeKernel) or kernel.call[2]:
+            raise StepError(f"{node.name} depends on the graph around it")
+        repeated = any(earlier.name == node.name for earlier in graph.node)
+        proto = graph.node.add(op_type=node.op, domain=kernel.call[0].domain, attribute=kernel.call[0].attribute)
+        proto.name = f"{node.name}_{step}" if repeated else node.name
+        proto.input.extend(names[value] for value in node.inputs)
+        proto.output.extend(names[value] for value in node.outputs)
+        restore_tensors(file, proto)
+    result = names[cut.target]
+    if not cut.steps:
+        graph.node.add(op_type="Identity", input=[result], output=[result := f"{result}_unchanged"])
+    _declare(graph.output.add(name=result), cut.tensor(cut.target))
+    return model.SerializeToString(), inputs
+
+
+def _any_kernel(cut: Cut) -> NodeKernel:
+    kernel = next((kernel for kernel in cut.flow.trace.kernels if isinstance(kernel, NodeKernel)), None)
+    if kernel is None:
+        raise StepError("the model has no step that can run again")
+    return kernel
+
+
+def _declare(described: Any, tensor: Array) -> None:
+    described.type.tensor_type.elem_type = ELEMENT_TYPES[dtype_name(tensor.dtype)]
+    described.type.tensor_type.shape.SetInParent()
+    for size in tensor.shape:
+        described.type.tensor_type.shape.dim.add(dim_value=size)

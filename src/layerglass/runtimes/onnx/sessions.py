@@ -1,0 +1,134 @@
+"""ONNX Runtime sessions: for a whole model, and for one node at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from layerglass.base.arrays import dtype_name
+from layerglass.base.errors import LayerglassError, one_line
+from layerglass.formats.onnx.file import OnnxFile
+from layerglass.formats.onnx.schema import ELEMENT_TYPES, pb
+from layerglass.runtimes.trace import StepError
+
+CPU = "CPUExecutionProvider"
+_FATAL_ONLY = 4  # Every failure also comes as an exception, which is reported in one line.
+_WORTH_THREADS = ("MatMul", "Gemm", "Conv", "Attention", "Einsum", "LSTM", "GRU")
+_NATIVE_KINDS = "biufO"
+
+
+class TensorList(list[Any]):
+    """An ONNX sequence. An empty one still has a dtype."""
+
+    dtype_code: int = pb.TensorProto.FLOAT
+
+
+def providers_for(provider: str | None) -> list[str]:
+    """`provider` may be short and in any case: "cuda" for CUDAExecutionProvider."""
+    if provider is None:
+        return [CPU]
+    available = ort.get_available_providers()
+    for name in available:
+        if provider.lower() in (name.lower(), name.removesuffix("ExecutionProvider").lower()):
+            return list(dict.fromkeys([name, CPU]))
+    raise LayerglassError(
+        f"this ONNX Runtime has no provider {provider!r}; choose from {', '.join(available)}, or install its build"
+    )
+
+
+def new_session(model: str | bytes, options: ort.SessionOptions, providers: list[str]) -> ort.InferenceSession:
+    options.log_severity_level = _FATAL_ONLY
+    options.enable_cpu_mem_arena = False
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    session = ort.InferenceSession(model, options, providers, enable_fallback=0)
+    if providers[0] not in session.get_providers():
+        raise LayerglassError(f"{providers[0]} did not start; check its drivers and libraries")
+    return session
+
+
+class NodeRunner:
+    """Runs single nodes. Nodes with equal attributes share a session, and weights are fed, not copied into it."""
+
+    def __init__(self, file: OnnxFile, providers: list[str]) -> None:
+        self.file = file
+        self.providers = providers
+        self._sessions: dict[tuple[Any, ...], ort.InferenceSession] = {}
+
+    def run(self, node: pb.NodeProto, signature: bytes, inputs: Sequence[Any], captured: Sequence[str]) -> list[Any]:
+        """`inputs` holds the node's own, then the values that its subgraphs know by the names in `captured`."""
+        names = [*(f"in:{index}" for index in range(len(inputs) - len(captured))), *captured]
+        feeds, packed, types = {}, {}, []
+        for name, tensor in zip(names, inputs, strict=True):
+            if isinstance(tensor, np.ndarray) and tensor.dtype.kind not in _NATIVE_KINDS:
+                packed[name] = tensor  # ONNX Runtime takes 4-bit and 8-bit floats only from a model.
+                types.append(hash((tensor.shape, tensor.tobytes())))
+            elif tensor is None:
+                types.append(0)
+            else:
+                feeds[name] = tensor
+                types.append(-tensor.dtype_code if isinstance(tensor, TensorList) else _code(tensor))
+        key = (signature, *types)
+        try:
+            session = self._sessions.get(key) or self._session(node, names[: len(node.input)], feeds, packed)
+            if not packed:
+                self._sessions[key] = session
+            results = session.run(None, feeds)
+        except LayerglassError:
+            raise
+        except Exception as error:
+            raise StepError(one_line(error)) from error
+        for index, result in enumerate(results):
+            if isinstance(result, list):
+                results[index] = sequence = TensorList(result)
+                element = session.get_outputs()[index].type.removeprefix("seq(tensor(").rstrip(")")
+                sequence.dtype_code = pb.TensorProto.DataType.Value(element.upper())
+        made = iter(results)
+        return [next(made) if name else None for name in node.output]
+
+    def _session(
+        self, original: pb.NodeProto, names: list[str], feeds: dict[str, Any], packed: dict[str, Any]
+    ) -> ort.InferenceSession:
+        model = pb.ModelProto(ir_version=max(self.file.proto.ir_version, 4))
+        model.opset_import.extend(self.file.proto.opset_import)
+        graph = model.graph
+        graph.name = "step"
+        node = graph.node.add(op_type=original.op_type, domain=original.domain, attribute=original.attribute)
+        node.input.extend(name if name in feeds or name in packed else "" for name in names)
+        node.output.extend(f"out:{index}" if name else "" for index, name in enumerate(original.output))
+        restore_tensors(self.file, node)
+        for name, tensor in feeds.items():
+            kind = graph.input.add(name=name).type
+            if isinstance(tensor, TensorList):
+                kind.sequence_type.elem_type.tensor_type.elem_type = tensor.dtype_code
+            else:
+                kind.tensor_type.elem_type = _code(tensor)
+        graph.initializer.extend(as_proto(tensor, name) for name, tensor in packed.items())
+        graph.output.extend(pb.ValueInfoProto(name=name) for name in node.output if name)
+        options = ort.SessionOptions()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if not any(word in node.op_type for word in _WORTH_THREADS):
+            options.intra_op_num_threads = 1  # Each session would start a pool of its own.
+        return new_session(model.SerializeToString(), options, self.providers)
+
+
+def restore_tensors(file: OnnxFile, node: pb.NodeProto) -> None:
+    """Large tensors were left in the file, where a session made from bytes cannot find them."""
+    for attribute in node.attribute:
+        for tensor in (attribute.t, *attribute.g.initializer):
+            if tensor.data_location == pb.TensorProto.EXTERNAL:
+                tensor.CopyFrom(as_proto(file.array(tensor), tensor.name))
+        for inner in attribute.g.node:
+            restore_tensors(file, inner)
+
+
+def _code(tensor: Any) -> int:
+    return ELEMENT_TYPES.get(dtype_name(tensor.dtype), pb.TensorProto.STRING)
+
+
+def as_proto(tensor: Any, name: str) -> pb.TensorProto:
+    from onnx import numpy_helper
+
+    return numpy_helper.from_array(tensor, name)

@@ -1,0 +1,96 @@
+"""Keeps recorded tensors: in memory up to a budget, and on disk beyond it."""
+
+from __future__ import annotations
+
+import tempfile
+import weakref
+from collections import OrderedDict
+from typing import IO, Any
+
+import numpy as np
+
+from layerglass.base.arrays import Array, is_numeric
+from layerglass.base.errors import LayerglassError
+
+MEMORY_BUDGET = 256 << 20
+_TOO_SMALL_TO_SPILL = 4096
+
+
+class RecentTensors:
+    """A cache that drops what was used longest ago, once it holds more than its budget of bytes."""
+
+    def __init__(self, budget: int) -> None:
+        self._tensors: OrderedDict[int, Any] = OrderedDict()
+        self._room = budget
+
+    def get(self, key: int) -> Any:
+        tensor = self._tensors.get(key)
+        if tensor is not None:
+            self._tensors.move_to_end(key)
+        return tensor
+
+    def put(self, key: int, tensor: Any) -> None:
+        self.drop(key)
+        self._tensors[key] = tensor
+        self._room -= getattr(tensor, "nbytes", 0)
+        while self._room < 0 and len(self._tensors) > 1:
+            self.drop(next(iter(self._tensors)))
+
+    def drop(self, key: int) -> None:
+        self._room += getattr(self._tensors.pop(key, None), "nbytes", 0)
+
+
+class TensorStore:
+    """The spill file has no name, so the system removes it however the process ends."""
+
+    def __init__(self) -> None:
+        self._held: dict[int, Any] = {}
+        self._room = MEMORY_BUDGET
+        self._spilled: dict[int, tuple[int, np.dtype[Any], tuple[int, ...]]] = {}
+        self._recent = RecentTensors(MEMORY_BUDGET // 2)
+        self._file: IO[bytes] | None = None
+        self.bytes_on_disk = 0
+
+    def __contains__(self, key: int) -> bool:
+        return key in self._held or key in self._spilled
+
+    def put(self, key: int, tensor: Any) -> None:
+        if not is_numeric(tensor) or tensor.nbytes <= max(self._room, _TOO_SMALL_TO_SPILL):
+            self._held[key] = tensor
+            self._room -= getattr(tensor, "nbytes", 0)
+            return
+        try:
+            file = self._file or self._open()
+            file.seek(self.bytes_on_disk)
+            file.write(_bytes_of(np.ascontiguousarray(tensor)))
+            file.flush()
+        except OSError as error:
+            raise LayerglassError(
+                f"{tempfile.gettempdir()}: cannot keep the recorded tensors there ({error.strerror}); "
+                "set TMPDIR to a folder with more room, or use smaller inputs"
+            ) from error
+        self._spilled[key] = (self.bytes_on_disk, tensor.dtype, tensor.shape)
+        self.bytes_on_disk += tensor.nbytes
+
+    def get(self, key: int) -> Any:
+        if key in self._held:
+            return self._held[key]
+        tensor = self._recent.get(key)
+        if tensor is None:
+            # Read rather than mapped: mapped pages would pile up in the process's memory.
+            offset, dtype, shape = self._spilled[key]
+            tensor = np.empty(shape, dtype)
+            assert self._file is not None
+            self._file.seek(offset)
+            self._file.readinto(_bytes_of(tensor))  # type: ignore[attr-defined]
+            self._recent.put(key, tensor)
+        return tensor
+
+    def _open(self) -> IO[bytes]:
+        self._file = tempfile.TemporaryFile(prefix="layerglass-")  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        return self._file
+
+
+def _bytes_of(contiguous: Array) -> memoryview:
+    return contiguous.reshape(-1).view(np.uint8).data

@@ -1,0 +1,105 @@
+"""Gives the user's model back as it came."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from layerglass.runtimes.torch.compiled import compile_like, compilers
+
+SEED = 0
+
+
+@contextlib.contextmanager
+def preserved(model: nn.Module, fused: bool = False) -> Iterator[None]:
+    """Undo what a run assigns to the modules, and seed it so that both sides draw the same random numbers.
+
+    Unless `fused`, every operator runs by itself, where a hook can see it.
+    """
+    saved = [(held, held.copy()) for module in model.modules() for held in _containers(module)]
+    devices = sorted({p.device.index or 0 for p in model.parameters() if p.is_cuda})
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with (
+            torch.random.fork_rng(devices),
+            torch.inference_mode(False),
+            contextlib.nullcontext() if fused else _unfused(),
+        ):
+            torch.default_generator.manual_seed(SEED)
+            for index in devices:
+                torch.cuda.default_generators[index].manual_seed(SEED)
+            random.seed(SEED)
+            np.random.seed(SEED)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        for held, before in saved:
+            held.clear()
+            if isinstance(held, list):
+                held.extend(before)
+            else:
+                held.update(before)
+
+
+@contextlib.contextmanager
+def _unfused() -> Iterator[None]:
+    """The fast path runs a whole transformer layer as one operator, and TorchScript fuses from its third run on."""
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    try:
+        torch.backends.mha.set_fastpath_enabled(False)
+        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+
+
+@contextlib.contextmanager
+def differentiable(model: nn.Module) -> Iterator[dict[str, nn.Parameter]]:
+    """The floating parameters, frozen ones included, each with a gradient to compute."""
+    parameters = {
+        name: parameter
+        for name, parameter in model.named_parameters()
+        if (parameter.is_floating_point() or parameter.is_complex()) and not parameter.is_inference()
+    }
+    frozen = [parameter for parameter in parameters.values() if not parameter.requires_grad]
+    try:
+        for parameter in frozen:
+            parameter.requires_grad_(True)
+        yield parameters
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad_(False)
+
+
+def copied(model: nn.Module) -> nn.Module:
+    with _DetachingCopies():
+        twin = copy.deepcopy(model, {id(compiler): compiler for compiler in compilers(model)})
+    compile_like(model, twin)
+    return twin
+
+
+class _DetachingCopies(TorchFunctionMode):
+    """PyTorch refuses to copy a computed tensor, as weight_norm and pruning leave on their modules."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
+def _containers(module: nn.Module) -> list[Any]:
+    """A module's attributes, and the lists and dictionaries among them, where models keep caches."""
+    attributes = vars(module)
+    return [
+        attributes,
+        *(held for held in attributes.values() if type(held) in (dict, list) and held is not attributes),
+    ]

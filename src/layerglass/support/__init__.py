@@ -1,6 +1,0 @@
-"""Which of a model's operators a target can run, and what to do about the others."""
-
-from layerglass.support.analysis import Analysis
-from layerglass.support.api import analyze
-
-__all__ = ["Analysis", "analyze"]

@@ -1,0 +1,122 @@
+"""What the page can ask of any source."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from layerglass.base.errors import LayerglassError
+
+if TYPE_CHECKING:
+    from layerglass.report.result import Report
+    from layerglass.viewer.graphs.tree import Tensor, Tree
+
+
+class Choice(NamedTuple):
+    """Which sheet of a document. With no step and rank, it is that of the first fault."""
+
+    step: int | None = None
+    rank: int | None = None
+    constants: bool = False
+    """Draw the arithmetic on constants and shapes too."""
+
+
+@dataclass
+class Sheet:
+    """One graph, or the suspect and the golden."""
+
+    trees: list[Tree]
+    about: dict[str, Any] = field(default_factory=dict)
+    looks: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """For some of the suspect's entries, a look at both sides' results that was taken while they were at hand."""
+
+    def described(self) -> dict[str, Any]:
+        return {**self.about, "trees": [tree.described() for tree in self.trees]}
+
+    def tree(self, side: int, *entries: int) -> Tree:
+        if not 0 <= side < len(self.trees) or not all(0 < entry < len(self.trees[side].names) for entry in entries):
+            raise LayerglassError("there is no such node; the file may have changed, so load the page again")
+        return self.trees[side]
+
+    def details(self, side: int, entry: int) -> dict[str, Any]:
+        """The panel for an entry. With a partner, each row has the suspect's tensor and then the golden's."""
+        ends = self._ends(side, entry)
+        facts = [self.trees[at].facts(member) for at, member in ends]
+        own = facts[ends.index((side, entry))]
+        rows = {role: [_row(pair) for pair in pairs] for role, pairs in self._pairs(ends).items() if pairs}
+        look = self.looks.get(ends[0][1]) if ends[0][0] == 0 else None
+        stacks, attributes = [each.get("stack", []) for each in facts], [each.get("attributes", {}) for each in facts]
+        return {**own, "stacks": stacks, "attributes": attributes, "tensors": rows, "look": look}
+
+    def look(self, side: int, entry: int, role: str, position: int) -> dict[str, Any]:
+        from layerglass.report.previews import inspect
+
+        pair = self._pairs(self._ends(side, entry)).get(role, [])[position : position + 1]
+        arrays = [array for row in (pair[0] if pair else ()) if row and row.load and (array := row.load()) is not None]
+        if not arrays:
+            raise LayerglassError("this tensor's file is not there; copy the whole recording")
+        return inspect(*arrays)
+
+    def _ends(self, side: int, entry: int) -> list[tuple[int, int]]:
+        partner = self.tree(side, entry).partners.get(entry)
+        return [(side, entry)] if partner is None else sorted([(side, entry), (1 - side, partner)])
+
+    def _pairs(self, ends: list[tuple[int, int]]) -> dict[str, list[list[Tensor | None]]]:
+        each = [self.trees[side].tensors(entry) for side, entry in ends]
+        roles = dict.fromkeys(role for tensors in each for role in tensors)
+        lists = {role: [tensors.get(role, []) for tensors in each] for role in roles}
+        return {
+            role: [[rows[at] if at < len(rows) else None for rows in sides] for at in range(max(map(len, sides)))]
+            for role, sides in lists.items()
+        }
+
+
+def report_shown(report: Report) -> dict[str, Any]:
+    """With whatever values it still holds."""
+    from layerglass.report.wording import report_text
+
+    return {"report": report.to_dict(with_values=True), "text": report_text(report)}
+
+
+def _row(pair: list[Tensor | None]) -> dict[str, Any]:
+    present = [tensor for tensor in pair if tensor]
+    errors = dict(present[0].errors)
+    if not errors and len(present) == 2:
+        from layerglass.formats.msprobe.scoring import STATISTICS, relative_error
+
+        for name in STATISTICS:
+            if (error := relative_error(dict(present[0].fields), dict(present[1].fields), name)) is not None:
+                errors[f"{name}RelativeErr"] = f"{100 * error:.4g}%"
+    return {
+        "names": [tensor.name if tensor else "" for tensor in pair],
+        "fields": [dict(tensor.fields) if tensor else {} for tensor in pair],
+        "neighbours": [list(tensor.neighbours) if tensor else [] for tensor in pair],
+        "errors": errors,
+        "kept": any(tensor.load for tensor in present),
+    }
+
+
+class Document(ABC):
+    """Windows share a document, and the library lets in one request at a time."""
+
+    @property
+    def has_unsaved_edits(self) -> bool:
+        return False
+
+    def keep_unsaved(self) -> list[Path]:
+        """Writes the edits that were not saved to files of their own, and returns those."""
+        return []
+
+    @abstractmethod
+    def sheet(self, choice: Choice) -> Sheet: ...
+
+    def opening(self, choice: Choice) -> Sheet:
+        """The sheet as the page first gets it, with its verdict unless that is slow to reach."""
+        return self.sheet(choice)
+
+    def pending_work(self, choice: Choice) -> Callable[[], None] | None:
+        """What reaches a slow verdict. Other requests may be answered while it runs."""
+        return None

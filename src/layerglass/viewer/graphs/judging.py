@@ -1,0 +1,121 @@
+"""The verdict on a recording, and what it means for each call of one step and rank.
+
+This file is also the script of the process that judges a large recording, so that the server stays free meanwhile.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import pickle
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from layerglass.base.errors import LayerglassError
+from layerglass.formats.calls import Part, Place, Recording
+from layerglass.graph import Graph
+from layerglass.viewer.graphs.document import Choice
+from layerglass.viewer.graphs.overlays import CULPRIT, NOT_COMPARED, STATUSES, as_numbers
+
+if TYPE_CHECKING:
+    from layerglass.locating.recorded.examination import Examination
+    from layerglass.locating.recorded.outcome import Task
+    from layerglass.report.result import Report
+
+
+class Judgement(NamedTuple):
+    report: Report
+    place: Place
+    overlays: dict[str, dict[str, float]]
+    """By the name of the suspect's call."""
+    partners: dict[str, str]
+
+
+def chosen_place(places: Sequence[Place], choice: Choice, report: Report | None) -> Place:
+    fitting = [place for place in places if choice.step in (None, place.step) and choice.rank in (None, place.rank)]
+    if not fitting:
+        raise LayerglassError("there is no such step and rank in this recording; choose another")
+    facts = (report.recorded if report else None) or {}
+    leading = Place(facts.get("step", -1), facts.get("rank", -1))
+    return leading if leading in fitting else fitting[0]
+
+
+@dataclass(frozen=True)
+class Case:
+    """All that judging needs. It can be pickled."""
+
+    label: str
+    tasks: Sequence[Task]
+    choice: Choice
+    report: Report | None = None
+    """If there is one already."""
+    others: dict[Place, Part] = field(default_factory=dict)
+    """Steps and ranks in other files, which an error may have come from."""
+
+    def judge(self) -> Judgement | LayerglassError:
+        import numpy as np
+
+        from layerglass.formats.registry import no_garbage_collection
+        from layerglass.locating.recorded.examination import Examination
+
+        tasks = {task.place: task for task in self.tasks}
+        if len(tasks) == 1:  # The verdict and the colours both need the calls, which are read once for the two.
+            tasks = {at: dataclasses.replace(task, suspect=functools.cache(task.suspect)) for at, task in tasks.items()}
+        try:
+            with no_garbage_collection(), np.errstate(all="ignore"):
+                report = self.report or self._report(tasks)
+                place = chosen_place(list(tasks), self.choice, report)
+                found = Examination(tasks[place])
+        except LayerglassError as error:
+            return error
+        partners = {call.name: own.name for call, own in found.partners.items()}
+        light = dataclasses.replace(report, graph=Graph(), tasks=(), exhibit=None)
+        return Judgement(light, place, _overlays(found, report, place), partners)
+
+    def judge_apart(self) -> Judgement | LayerglassError:
+        script = [sys.executable, "-P", "-c", f"import {__name__} as judging; judging._serve()"]
+        child = subprocess.run(script, input=pickle.dumps(self), capture_output=True, check=False)
+        if child.returncode:
+            last = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            return LayerglassError(f"the comparison stopped ({last or 'perhaps for lack of memory'})")
+        return pickle.loads(child.stdout)
+
+    def _report(self, tasks: dict[Place, Task]) -> Report:
+        from layerglass.diagnosis.recordings.api import Request, compare_recordings
+
+        first = self.tasks[0]
+        parts = {**self.others, **{place: task.suspect for place, task in tasks.items()}}
+        maps = [{own: theirs for theirs, own in first.overrides.names.items()}] if first.overrides.names else ()
+        request = Request(first.place.step, first.place.rank, jobs=1, maps=maps) if self.others else Request(maps=maps)
+        return compare_recordings(None, Recording(self.label, dict(sorted(parts.items()))), request)
+
+
+def _serve() -> None:
+    sys.stdout.buffer.write(pickle.dumps(pickle.load(sys.stdin.buffer).judge()))
+
+
+def _overlays(found: Examination, report: Report, place: Place) -> dict[str, dict[str, float]]:
+    from layerglass.locating.recorded.measure import floor_of
+
+    walk = found.walk
+    if not walk.errors and found.golden:  # A file that `diff -o` wrote from two models holds only its own report.
+        names = [node.name for node in report.graph.nodes]
+        return {k: {names[n]: v for n, v in marks.items()} for k, marks in as_numbers(report.graph.overlays).items()}
+    rows = (report.recorded or {}).get("places", [])
+    upheld = {name for row in rows if (row["step"], row["rank"]) == place for name in row["culprits"]}
+    upheld |= {name for culprit in report.culprits if culprit.node in upheld for name in culprit.repeats}
+    blamed = [finding for finding in walk.findings if finding.call.name in upheld]
+    status = {call.name: min(STATUSES[word], NOT_COMPARED) for call, word in found.status.items()}
+    # A file that `diff -o` wrote may lack the statistics by which its own report found a culprit.
+    named = {f.call.name for f in blamed} | {call.name for call in found.unprovable}
+    marks: dict[str, dict[str, float]] = {"status": {**status, **dict.fromkeys(named, CULPRIT)}}
+    if found.golden:
+        clear = [call for call in walk.errors if not call.children and status[call.name] < NOT_COMPARED]
+        marks["error"] = {c.name: walk.added.get(c, 0.0) for c in clear} | {f.call.name: f.error for f in blamed}
+        marks["accumulated"] = {call.name: error for call, error in walk.errors.items()}
+        marks["expected"] = {call.name: floor_of(call.outputs[0], call.outputs[0]) for call in clear if call.outputs}
+        marks["expected"] |= {finding.call.name: finding.expected for finding in blamed}
+    return marks

@@ -1,0 +1,123 @@
+"""One side of a `.vis` graph as a tree, with the names, matches and figures that its file holds."""
+
+from __future__ import annotations
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+from layerglass.base.errors import LayerglassError
+from layerglass.formats.calls import DEEPEST, Call
+from layerglass.formats.msprobe.names import call_named, dtype_named, number, tensor_in
+from layerglass.formats.msprobe.scoring import ERROR_FIELDS
+from layerglass.formats.msprobe.stored import StoredNode, StoredSide, decoded, slots_of
+from layerglass.viewer.graphs.calls import SequenceTree
+from layerglass.viewer.graphs.overlays import OVERFLOWS
+from layerglass.viewer.graphs.tree import ROOT, Tensor
+
+_API = (1, "1")
+_OWN_FIGURES = ("precision_index", "overflow_level")
+_UNSHOWN = ("data_name", "type")
+
+
+class VisTree(SequenceTree):
+    def __init__(self, side: StoredSide, label: str, tensors: Path | None) -> None:
+        super().__init__(label)
+        self._side, self._tensors = side, tensors
+        self.entries: dict[str, int] = {side.root: ROOT}
+        self._depth = 0
+        top = self._members(side.node[side.root])
+        for micro_step, calls in itertools.groupby(top, lambda call: number(side.node[call.name].micro_step_id)):
+            start = len(self.names)
+            self.add_in_runs(ROOT, list(calls), lambda call: call, self._add_node)
+            if micro_step is not None and micro_step.is_integer():
+                added = range(start, len(self.names))
+                self.micro_steps |= {entry: int(micro_step) for entry in added if self.parents[entry] == ROOT}
+        del self.entries[side.root]
+        self.close()
+        self.join_in_order(set())
+
+    def _members(self, node: StoredNode) -> list[Call]:
+        """Each node counts once, even in a file that lists it twice."""
+        nodes, entries = self._side.node, self.entries
+        calls = []
+        for name in node.subnodes or ():
+            if name in nodes and name not in entries:
+                entries[name] = ROOT
+                calls.append(call_named(name, nodes[name].node_type in _API))
+        return calls
+
+    def _add_node(self, parent: int, call: Call) -> None:
+        node = self._side.node[call.name]
+        members = self._members(node) if node.subnodes else None
+        module = self.modules[parent] if call.module is None else call.module
+        entry = self.add(parent, "group" if members else "call", call.name, call.op, module, call)
+        self.entries[call.name] = entry
+        if members:
+            self._depth += 1
+            if self._depth > DEEPEST // 2:
+                raise LayerglassError(f"its nodes are nested more than {DEEPEST // 2} deep")
+            self.add_in_runs(entry, members, lambda inner: inner, self._add_node)
+            self._depth -= 1
+
+    def read_marks(self, other: VisTree | None) -> None:
+        """Take in the links and the figures, which matching by hand changes."""
+        nodes, theirs = self._side.node, other.entries if other else {}
+        self.partners = {}
+        found: dict[str, dict[int, float]] = {}
+        for name, entry in self.entries.items():
+            node = nodes[name]
+            if node.matched_node_link and (partner := node.partner) in theirs:
+                self.partners[entry] = theirs[partner or ""]
+            for key, figure in node.data.items() if node.data else ():
+                value = OVERFLOWS.get(str(figure)) if key == "overflow_level" else number(figure)
+                if value is not None:
+                    found.setdefault(key, {})[entry] = value
+        names = {"precision_index": "precision", "overflow_level": "overflow"}
+        self.overlays = {names.get(key) or f"figure:{key}": overlay for key, overlay in found.items()}
+
+    def node_of(self, entry: int) -> StoredNode | None:
+        return None if self.kinds[entry] in ("run", "part") else self._side.node[self.names[entry]]
+
+    def tensors(self, entry: int) -> dict[str, list[Tensor]]:
+        if not (node := self.node_of(entry)):
+            return {}
+        roles: dict[str, list[Tensor]] = {"inputs": [], "weights": [], "outputs": []}
+        for role, text in (("inputs", node.input_data), ("outputs", node.output_data)):
+            for name, slot in slots_of(text).items():
+                short = name.removeprefix(f"{self.names[entry]}.")
+                fields = {k: str(v).strip() for k, v in slot.items() if k not in _UNSHOWN}
+                errors = {key: fields.pop(key) for key in list(fields) if key in ERROR_FIELDS}
+                if "value" in fields:  # A plain argument, which msprobe repeats in every statistic.
+                    fields, errors = {"value": fields["value"]}, {}
+                if fields.get("dtype", "").startswith("torch."):
+                    fields["dtype"] = dtype_named(fields["dtype"])
+                row = Tensor(short, fields, errors, tensor_in(self._tensors, slot.get("data_name")))
+                roles["weights" if short.startswith("parameters.") else role].append(row)
+        return roles
+
+    def facts(self, entry: int) -> dict[str, Any]:
+        if not (node := self.node_of(entry)):
+            return {}
+        advice = decoded(node.suggestions)
+        notes = [str(v) if k == "text" else f"{k}: {v}" for k, v in advice.items()] if isinstance(advice, dict) else []
+        return {
+            "figures": [(key, str(value)) for key, value in (node.data or {}).items() if key not in _OWN_FIGURES],
+            "stack": [str(frame) for frame in _listed(decoded(node.stack_info))],
+            "notes": notes + [str(line) for line in _listed(decoded(node.parallel_merge_info))],
+            "peers": [peer for group in _listed(decoded(node.matched_distributed)) for peer in _peers(group)],
+        }
+
+
+def _listed(stored: Any) -> list[Any]:
+    return stored if isinstance(stored, list) else [stored] if stored else []
+
+
+def _peers(group: Any) -> list[dict[str, Any]]:
+    """The same exchange as other ranks recorded it."""
+    ranks = group.get("nodes_info") if isinstance(group, dict) else None
+    return [
+        {"rank": int(rank), "node": str(info[1]), "figure": str(info[0]), "way": str(group.get("communications_type"))}
+        for rank, info in (ranks.items() if isinstance(ranks, dict) else ())
+        if rank.isdecimal() and isinstance(info, list) and len(info) > 1
+    ]
