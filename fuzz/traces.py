@@ -18,7 +18,8 @@ from layerglass.profiling.onnx import runs
 from layerglass.profiling.result import Profile
 from layerglass.profiling.tally import tally
 from layerglass.profiling.torch.trace import Reading
-from layerglass.runtimes.model import Placement, open_model
+from layerglass.runtimes.model import Placement
+from layerglass.runtimes.registry import open_model
 
 _READ = ("name", "cat", "tid", "ts", "dur", "args")
 _ONNX = """<ir_version: 10, opset_import: ["" : 17]> g (float[2] x, bool flag) => (float[2] y) {

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from layerglass.base.errors import LayerglassError
 from layerglass.diagnosis.dispatch import Selection, compare
-from layerglass.diagnosis.explaining import Explainer
 from layerglass.diagnosis.extras import Extras
-from layerglass.diagnosis.pipeline import Options
+from layerglass.diagnosis.options import Options
 from layerglass.diagnosis.user_inputs import Files, Tensors
 from layerglass.formats.recordings import is_recording
 from layerglass.report.result import Report
@@ -70,7 +69,7 @@ def diff(
         placements,
         Files([os.fspath(inputs)]) if isinstance(inputs, str | os.PathLike) else Tensors(inputs),
         [mapping] if mapping else [],
-        Options(backward, ignore=patterns, tolerance=tolerance, explainer=Explainer(hypotheses)),
+        Options(backward, ignore=patterns, tolerance=tolerance, hypotheses=hypotheses),
         Extras(sweep, Path(save_input) if save_input else None, advise, target_error, Path(repro) if repro else None),
         Selection(step, rank, folders, scheduler, jobs),
     )

@@ -21,7 +21,7 @@ def test_each_culprits_share_is_what_mending_its_weight_gives():
     assert [culprit.proof.output_error for culprit in report.culprits] == pytest.approx(alone, rel=1e-3)
     assert report.proof.complete
     assert report.proof.output_error < 1e-5
-    assert "With both faults mended" in str(report)
+    assert "With both faults fixed" in str(report)
 
 
 @pytest.mark.parametrize(

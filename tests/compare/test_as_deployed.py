@@ -10,7 +10,8 @@ import zoo
 from torch import nn
 
 import layerglass
-from layerglass.runtimes.model import Placement, open_model
+from layerglass.runtimes.model import Placement
+from layerglass.runtimes.registry import open_model
 
 
 @pytest.fixture(autouse=True)

@@ -98,5 +98,5 @@ def test_checkpointing_changes_nothing():
 
 def test_onnx_has_no_backward_pass(tmp_path):
     model, inputs = zoo.build("mlp")
-    with pytest.raises(layerglass.LayerglassError, match="two PyTorch models"):
+    with pytest.raises(layerglass.LayerglassError, match="has no backward pass"):
         layerglass.diff(model, zoo.export(model, inputs, tmp_path / "m.onnx"), inputs, backward=True)

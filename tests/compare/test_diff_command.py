@@ -140,7 +140,7 @@ def bad_files(files):
         ("good.onnx bad.onnx --input missing.npz", "missing.npz: No such file"),
         ("good.onnx bad.onnx --text hello", "--processor"),
         ("good.onnx bad.onnx --suspect-provider abacus", "no provider 'abacus'"),
-        ("good.onnx bad.onnx --suspect-dtype float16", "PyTorch models only"),
+        ("good.onnx bad.onnx --suspect-dtype float16", "takes no --suspect-dtype"),
         ("good.onnx bad.onnx --map nonsense", "--map nonsense"),
         ("good.onnx bad.onnx -o bad.onnx", "would overwrite an input"),
         ("good.onnx model.py:pair --suspect-dtype int3", "cannot cast"),

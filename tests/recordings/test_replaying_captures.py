@@ -103,7 +103,7 @@ def test_the_command_captures_onnx_and_pytorch(tmp_path, cli):
     again = cli("capture", bad, "-o", tmp_path / "bad")
     assert again.exit_code == 2
     assert "already holds a capture" in again.stderr
-    assert "; use --provider" in cli("capture", bad, "-o", tmp_path / "other", "--device", "cpu").stderr
+    assert "or use --provider" in cli("capture", bad, "-o", tmp_path / "other", "--device", "cpu").stderr
 
 
 def test_a_run_that_fails_does_not_block_the_next(tmp_path, cli):

@@ -31,6 +31,6 @@ def test_a_step_that_has_no_room_to_run_again_ends_the_comparison():
 def test_a_trial_that_asks_for_an_absurd_size_only_fails(tmp_path):
     text = "g (float[1] x, int64[1] size) => (float[n] y) { y = Expand(x, size) }"
     model, x = OnnxModel(zoo.write_onnx(tmp_path / "m.onnx", text)), zoo.normal(1)
-    flow = Dataflow(model.run({"x": x, "size": np.array([3])}, record=True))
+    flow = Dataflow(model, {"x": x, "size": np.array([3])}, keep_all=True)
     with pytest.raises(StepError, match="alloc"):
         flow.take(0, [x, np.array([_MORE_THAN_ANY_MACHINE_HAS])])

@@ -34,7 +34,7 @@ def overwrites_its_input(x):
 @pytest.mark.parametrize("function", [writes_through_a_view, fills_fresh_memory, overwrites_its_input])
 def test_the_steps_reproduce_the_model_on_other_inputs(function):
     first, second = zoo.normal(4, 4), zoo.normal(4, 4, seed=1)
-    flow = Dataflow(TorchModel(zoo.Apply(function), "model").run({"x": first}, record=False))
+    flow = Dataflow(TorchModel(zoo.Apply(function), "model"), {"x": first}, keep_all=False)
     graph = flow.trace.graph
     known = lambda value: second if value == graph.inputs["x"] else flow.given(value)  # noqa: E731
     replayed = flow.evaluate(graph.outputs["output"], known, lambda *_: None, exact=False)
@@ -87,7 +87,7 @@ def test_spilled_tensors_give_the_same_report(monkeypatch, dtype):
     in_memory = layerglass.diff(golden, suspect, inputs)
     monkeypatch.setattr(store, "MEMORY_BUDGET", 0)
     monkeypatch.setattr(store, "_TOO_SMALL_TO_SPILL", 0)
-    assert TorchModel(suspect, "").run({"image": inputs["image"].numpy()}, record=True).store.bytes_on_disk > 0
+    assert TorchModel(suspect, "").trace({"image": inputs["image"].numpy()}, keep_all=True).store.bytes_on_disk > 0
     assert layerglass.diff(golden, suspect, inputs) == in_memory
 
 

@@ -10,6 +10,12 @@ import numpy as np
 Array: TypeAlias = np.ndarray[Any, Any]
 
 FLOAT32_ROUNDOFF = 2.0**-24
+PLAIN_FLOAT32 = 1e-6
+"""Two float32 kernels for one operator usually differ by less than this."""
+FLOAT32_FLOOR = 1e-5
+"""No smaller error of a step is a fault, unless it is a steady factor."""
+FLOAT32_OUTPUT = 1e-4
+"""What float32 rounding adds up to over a deep model."""
 LARGEST_FLOAT16 = 65504
 _ROUNDOFF = {"float32": FLOAT32_ROUNDOFF, "float16": 2.0**-11, "bfloat16": 2.0**-8, "tfloat32": 2.0**-11}
 

@@ -16,6 +16,10 @@ def one_line(error: BaseException, limit: int = 240) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
+def described(error: BaseException) -> str:
+    return f"{type(error).__name__}: {one_line(error)}"
+
+
 def refuse_newer(subject: str, version: int, known: int) -> None:
     """`subject` is as in "a.json: the report". A version that is no number raises TypeError."""
     if version > known:

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from layerglass.base.arrays import Array, is_numeric
+from layerglass.runtimes.trace import Trace
+from layerglass.base.arrays import is_numeric
 from layerglass.base.errors import LayerglassError, one_line
 from layerglass.base.files import strict
 from layerglass.capturing.session import Capture, capture, claim, rank_folder
@@ -17,10 +18,11 @@ from layerglass.formats.calls import MODULE, OPERATOR
 from layerglass.formats.capture.lines import BUFFER, WEIGHT, Returned
 from layerglass.formats.capture.writer import StepWriter
 from layerglass.graph import ABSENT
+from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.inputs.fitting import fit_inputs
 from layerglass.runtimes.inputs.nesting import leaves, rebuilt
 from layerglass.runtimes.model import Model
-from layerglass.runtimes.trace import Trace
+from layerglass.runtimes.torch import is_module
 
 
 def capture_run(
@@ -35,7 +37,7 @@ def capture_run(
 ) -> list[str]:
     """Returns notes. `check` sees an ONNX model's run before it is written, and may add to it and to the notes."""
     (feeds,), notes = fit_inputs([model], inputs)
-    if model.differentiates:
+    if is_module(getattr(model, "module", None)):
         recording = capture(model.module, folder, level, tensors, modules=modules, first_step=0)  # type: ignore[attr-defined]
         _run_module(model, feeds.arguments, recording, backward)
     elif backward or modules or level != "op":
@@ -46,7 +48,7 @@ def capture_run(
         trace = _seeded_run(model, feeds.arguments)
         notes = notes + check(model, feeds.arguments, trace)
         writer = StepWriter(home, step, tensors)
-        _write(trace, writer)
+        _write(Dataflow(model, feeds.arguments, True, trace), writer)
         writer.close()
         if writer.failed:
             raise LayerglassError(f"{folder}: the capture is cut off; choose a folder with more room")
@@ -59,7 +61,7 @@ def _seeded_run(model: Model, feeds: Mapping[str, Any]) -> Trace:
 
     onnxruntime.set_seed(0)
     try:
-        return model.run(feeds, record=True)
+        return model.trace(feeds, keep_all=True)
     finally:
         onnxruntime.set_seed(secrets.randbits(31))
 
@@ -70,19 +72,10 @@ def _run_module(model: Any, feeds: Mapping[str, Any], recording: Capture, backwa
     from layerglass.formats.pytorch.tensors import to_tensor
     from layerglass.runtimes.torch.state import preserved
 
-    stored = [*model.module.parameters(), *model.module.buffers()]
-    dtype = next((tensor.dtype for tensor in stored if tensor.is_floating_point()), torch.float32)
-
-    def as_input(name: str, array: Array) -> torch.Tensor:
-        tensor = to_tensor(array)
-        return tensor.to(
-            stored[0].device if stored else "cpu", dtype if tensor.is_floating_point() else None, copy=True
-        )
-
-    arguments = {name: rebuilt(name, feed, as_input) for name, feed in feeds.items()}
+    arguments = {name: rebuilt(name, feed, lambda _, array: model.as_tensor(array)) for name, feed in feeds.items()}
     with preserved(model.module), torch.set_grad_enabled(backward), recording:
         try:
-            result = model._forward(arguments)
+            result = model.forward(arguments)
             if backward:
                 ends = [end for _, end in leaves("", result) if getattr(end, "requires_grad", False)]
                 generator = np.random.default_rng(0)
@@ -101,10 +94,8 @@ def _run_module(model: Any, feeds: Mapping[str, Any], recording: Capture, backwa
             ) from error
 
 
-def _write(trace: Trace, writer: StepWriter) -> None:
-    from layerglass.runtimes.dataflow import Dataflow
-
-    flow, graph = Dataflow(trace), trace.graph
+def _write(flow: Dataflow, writer: StepWriter) -> None:
+    trace, graph = flow.trace, flow.trace.graph
     ids: dict[int, int] = {}
 
     def written(values: Mapping[Any, int]) -> dict[str, int]:

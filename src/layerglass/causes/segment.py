@@ -12,7 +12,7 @@ import numpy as np
 from layerglass.base.arrays import Array, is_complex, is_numeric
 from layerglass.graph import ABSENT
 from layerglass.runtimes.dataflow import Dataflow
-from layerglass.runtimes.trace import Kind, StepError
+from layerglass.runtimes.trace import Adjustable, Kind, StepError
 
 Replacement = Callable[[list[Any]], Any]
 """Takes an operation's inputs, and gives its first output or a list of all."""
@@ -50,7 +50,7 @@ class Operation:
         self.node = segment.flow.steps[step]
         self.op, self.name = self.node.op, self.node.name
         self.family = family_of(self.op)
-        self.takes_settings = hasattr(self._kernel, "changed")
+        self.takes_settings = isinstance(self._kernel, Adjustable)
         self.works = segment.flow.works[step]
         self.is_random = segment.flow.trace.kinds[step] is Kind.RANDOM
 
@@ -64,7 +64,7 @@ class Operation:
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
-        return self._kernel.settings() if hasattr(self._kernel, "settings") else {}
+        return self._kernel.settings() if self.takes_settings else {}
 
     @property
     def made(self) -> int:

@@ -69,6 +69,7 @@ def _explain(fault: _Fault, stage: Stage, own: Sequence[Hypothesis], replay: Rep
                 cause = Cause(kind=guess.kind, text=guess.text, details=strict(dict(guess.details)))
                 fault.culprit = dataclasses.replace(fault.culprit, cause=cause, explanation=guess.text)
                 fault.findings[0].explained = scene.extent
+                fault.findings[0].predicted = guess.result if guess.reference is None else None
                 fault.steps = {operation.step for operation in scene.golden.operations}
                 return
     if stage.narrow:

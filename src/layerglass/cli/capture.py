@@ -35,7 +35,8 @@ def command(model: str, output: Path, level: str, statistics: bool, backward: bo
     from layerglass.capturing.one_run import capture_run
     from layerglass.diagnosis.recordings.optimizer_fault import add_optimizer_fault
     from layerglass.runtimes.inputs.files import read_inputs
-    from layerglass.runtimes.model import Placement, open_model
+    from layerglass.runtimes.model import Placement
+    from layerglass.runtimes.registry import open_model
 
     with progress_bar():
         inputs = read_inputs(given["files"])

@@ -102,7 +102,7 @@ def command(
 def _compare(golden: str, suspect: str | None, settings: dict[str, Any], for_viewer: bool) -> Report:
     from layerglass.diagnosis.dispatch import Selection, compare
     from layerglass.diagnosis.extras import Extras
-    from layerglass.diagnosis.pipeline import Options
+    from layerglass.diagnosis.options import Options
     from layerglass.diagnosis.user_inputs import Files
     from layerglass.runtimes.model import Placement
 

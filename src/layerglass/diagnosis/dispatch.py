@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from layerglass.diagnosis.extras import Extras, inquire
-from layerglass.diagnosis.pipeline import Options
+from layerglass.diagnosis.options import Options
 from layerglass.diagnosis.user_inputs import Given
 from layerglass.formats.mappings import MappingSpec, name_pairs
 from layerglass.formats.recordings import is_recording
 from layerglass.report.result import Report
-from layerglass.runtimes.model import Placement, open_model
+from layerglass.runtimes.model import Placement
+from layerglass.runtimes.registry import open_model
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from layerglass.base.errors import LayerglassError
-from layerglass.diagnosis.pipeline import Options, diagnose
+from layerglass.diagnosis.options import Options
+from layerglass.diagnosis.pipeline import diagnose
 from layerglass.report.result import Report
 from layerglass.runtimes.model import Model
 

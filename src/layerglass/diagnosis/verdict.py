@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from layerglass.locating.noise.judge import PLAIN_FLOAT32
+from layerglass.base.arrays import FLOAT32_OUTPUT, PLAIN_FLOAT32
 from layerglass.locating.outputs import Outputs
 from layerglass.locating.replay.evidence import Evidence
 from layerglass.locating.replay.ledger import Ledger
@@ -13,8 +13,6 @@ from layerglass.report.result import Culprit, Proof, Verdict
 from layerglass.report.wording import counted, percent
 from layerglass.runtimes.trace import GRADIENT
 
-FLOAT32_OUTPUT = 1e-4
-"""What float32 rounding adds up to over a deep model."""
 _UNEXPLAINED = 1e-2
 _FEWEST_MATRICES = 3
 
@@ -37,11 +35,6 @@ def decide(
     proof: Proof | None,
 ) -> tuple[Verdict, str]:
     outputs = _outputs(error) if error != 0 else _where_floats_agree(ledger, each)
-    if look_unrelated(ledger):
-        return "inconclusive", (
-            "No layer with weights gives the same result in both models. "
-            "Check that they are versions of one model, and that both have their weights loaded."
-        )
     if culprits:
         complete = evidence.coverage() >= 0.9 and (proof is None or proof.complete)
         rest = "Nothing else that was compared is wrong." if complete else ""

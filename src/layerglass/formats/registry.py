@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import codecs
-import functools
 import gc
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
 from layerglass.base.errors import LayerglassError, one_line
+from layerglass.base.plugins import installed
 from layerglass.formats.contents import head
 from layerglass.formats.reader import Reader
 from layerglass.graph import Graph
 
-_READERS = "layerglass.readers"
 _PICKLE_SUFFIXES = (".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".bin")
 
 
@@ -71,19 +68,8 @@ def known_suffixes() -> tuple[str, ...]:
     return tuple(suffix for reader in _installed_readers() for suffix in reader.suffixes)
 
 
-@functools.cache
 def _installed_readers() -> list[Reader]:
-    """Other packages' readers come first, so that one of them can take over a format."""
-    readers = []
-    for entry in sorted(entry_points(group=_READERS), key=lambda entry: entry.value.startswith("layerglass.")):
-        try:
-            reader = entry.load()
-            if not isinstance(reader, Reader):
-                raise TypeError(f"{entry.value} is not a layerglass.Reader")
-            readers.append(reader)
-        except Exception as error:  # One broken package must not cost the user every other format.
-            warnings.warn(f"the reader {entry.name!r} is skipped: {one_line(error)}", stacklevel=1)
-    return readers
+    return installed("layerglass.readers", Reader)
 
 
 @contextmanager

@@ -56,7 +56,7 @@ def _named(flow: Dataflow, name: str, role: str) -> list[int]:
     last_steps = [
         step for step, here in enumerate(inside) if here and (step + 1 == len(inside) or not inside[step + 1])
     ]
-    if forward and forward[0].domain != "aten":  # An exporter may interleave the nodes of two modules.
+    if not flow.trace.scopes_are_calls:  # An exporter may interleave the nodes of two modules.
         last_steps = last_steps[-1:]
     steps = [step for step, node in enumerate(flow.steps) if node.name == name] or last_steps
     values = [flow.outputs_of(step)[0] for step in steps]

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from layerglass.base.errors import LayerglassError
-from layerglass.formats.builtin import PROFILE
+from layerglass.formats.builtin import PROFILE, is_instance
 from layerglass.profiling.pacing import Neighbours
 from layerglass.profiling.result import Profile
 from layerglass.profiling.tally import tally
-from layerglass.runtimes.model import TORCH_SPEC, Model, Placement, open_model
+from layerglass.runtimes.abilities import Differentiable
+from layerglass.runtimes.model import Model, Placement
+from layerglass.runtimes.registry import open_models
 
 
 def profile(
@@ -47,15 +49,9 @@ def profile_models(
 
     if steps is not None and (not isinstance(steps, int) or steps < 1):
         raise LayerglassError(f"steps is {steps!r}; give a whole number from 1 up")
-    files = [model for model in models if _is_file(model)]
-    if files and (backward or optimizer):
-        raise LayerglassError(f"{files[0]}: an ONNX model has no backward pass; leave out --backward and --optimizer")
-    if len(files) == len(models) and (placement.device or placement.dtype):
-        raise LayerglassError(f"{files[0]}: --device and --dtype are for PyTorch models; use --provider")
-    if not files and placement.provider:
-        raise LayerglassError("--provider is for ONNX models; use --device")
-    for_onnx, for_torch = Placement(provider=placement.provider), Placement(placement.device, dtype=placement.dtype)
-    opened = [open_model(model, for_onnx if _is_file(model) else for_torch, "model") for model in models]
+    opened = open_models(list(models), placement, "model")
+    if (backward or optimizer) and (lacking := [model for model in opened if not isinstance(model, Differentiable)]):
+        raise LayerglassError(f"{lacking[0].label}: it has no backward pass; leave out --backward and --optimizer")
     feeds, notes = fit_inputs(opened, inputs_for(next((model.folder for model in opened if model.folder), None)))
     return [
         _run(model, own.arguments, notes, steps, backward, optimizer) for model, own in zip(opened, feeds, strict=True)
@@ -73,21 +69,19 @@ def saved_profile(name: str) -> Profile | None:
     return Profile.load(name) if os.path.isfile(name) and PROFILE.recognizes(Path(name)) else None  # noqa: PTH113
 
 
-def _is_file(model: Any) -> bool:
-    return isinstance(model, str | os.PathLike) and not TORCH_SPEC.fullmatch(os.fspath(model))
-
-
 def _run(
     model: Model, feeds: Any, notes: list[str], steps: int | None, backward: bool, optimizer: str | None
 ) -> Profile:
     neighbours = Neighbours()
-    if model.differentiates:
+    if is_instance(model, "layerglass.runtimes.torch.model", "TorchModel"):
         from layerglass.profiling.torch import passes
 
         measured = passes.measure(model, feeds, steps, backward, optimizer)  # type: ignore[arg-type]
-    else:
+    elif is_instance(model, "layerglass.runtimes.onnx.model", "OnnxModel"):
         from layerglass.profiling.onnx import runs
 
         measured = runs.measure(model, feeds, steps)  # type: ignore[arg-type]
+    else:
+        raise LayerglassError(f"{model.label}: only PyTorch and ONNX models can be profiled")
     measured.notes = neighbours.notes() + notes + model.notes + measured.notes
     return tally(measured)

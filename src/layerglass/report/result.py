@@ -61,6 +61,8 @@ class Proof(Remainder):
     """The most that rounding should leave."""
     complete: bool
     text: str
+    side: str = "suspect"
+    """Which model ran again: the suspect with its faults fixed, or else the golden with them put in."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -77,7 +77,7 @@ def _lines(report: Report, width: int) -> Iterator[Line]:
             yield from wrapped(_again(alike), 11, [("   again   ", "dim")])
         elif culprit.proof and report.culprits[1:]:
             left = percent(culprit.proof.output_error)
-            yield [("   proof   ", "dim"), (f"mending only this leaves an output error of {left}", "")]
+            yield [("   proof   ", "dim"), (f"fixing only this leaves an output error of {left}", "")]
         if culprit.repro:
             yield [("   repro   ", "dim"), (f"python {shlex.quote(culprit.repro)}", "")]
         yield []

@@ -1,1 +1,34 @@
-"""Run a model one operator at a time, keep its tensors, and run any of its steps again."""
+"""Stage 1 of `diff`: runs models. Each runtime has a folder here, and docs/runtimes.md shows how to add one."""
+
+from layerglass.runtimes.abilities import (
+    Compiled,
+    Differentiable,
+    Optimizing,
+    Parameter,
+    Reloadable,
+    Replacing,
+    Reproducing,
+)
+from layerglass.runtimes.model import InputSpec, Model, Placement, Runtime
+from layerglass.runtimes.trace import Adjustable, Grid, Kernel, Kind, Quantization, StepError, Trace
+
+__all__ = [
+    "Adjustable",
+    "Compiled",
+    "Differentiable",
+    "Grid",
+    "InputSpec",
+    "Kernel",
+    "Kind",
+    "Model",
+    "Optimizing",
+    "Parameter",
+    "Placement",
+    "Quantization",
+    "Reloadable",
+    "Replacing",
+    "Reproducing",
+    "Runtime",
+    "StepError",
+    "Trace",
+]

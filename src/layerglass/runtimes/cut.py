@@ -32,7 +32,3 @@ class Cut:
         made = {value for step in self.steps for value in self.flow.outputs_of(step)}
         read = (value for step in self.steps for value in self.flow.steps[step].inputs)
         return [value for value in dict.fromkeys((*read, self.target)) if value != ABSENT and value not in made]
-
-    @property
-    def is_onnx(self) -> bool:
-        return all(node.domain != "aten" for node in self.flow.steps[:1])

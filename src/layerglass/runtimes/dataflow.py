@@ -1,4 +1,4 @@
-"""An execution, indexed for the questions that a comparison asks of it."""
+"""A trace, indexed for the questions that a comparison asks of it."""
 
 from __future__ import annotations
 
@@ -6,15 +6,18 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from layerglass.base.arrays import FLOAT32_ROUNDOFF, Array, is_float, is_numeric, roundoff
 from layerglass.base.distance import Sketch, sketch
+from layerglass.base.errors import LayerglassError
 from layerglass.base.limits import lack_of_memory
 from layerglass.graph import ABSENT, Node
+from layerglass.runtimes.abilities import Replacing
+from layerglass.runtimes.model import Model
 from layerglass.runtimes.store import MEMORY_BUDGET, RecentTensors
 from layerglass.runtimes.trace import Kind, StepError, Trace
 
@@ -35,8 +38,12 @@ class Dataflow:
     differently for that, so static values are judged by the signal that they go into.
     """
 
-    def __init__(self, trace: Trace) -> None:
-        self.trace = trace
+    def __init__(self, model: Model, feeds: Mapping[str, Any], keep_all: bool, trace: Trace | None = None) -> None:
+        """Traces the model, unless `trace` is given."""
+        self.model, self.feeds, self._keep_all = model, feeds, keep_all
+        self.trace = trace = model.trace(feeds, keep_all) if trace is None else trace
+        self.can_rerun = None not in trace.kernels
+        """Every step can run again, on other inputs."""
         graph = trace.graph
         self.steps, self.values = graph.nodes, graph.values
         self.producer = graph.producers()
@@ -59,6 +66,16 @@ class Dataflow:
         dtypes = {value.dtype for value in graph.values} | {*trace.compute_dtypes.values()}
         self.roundoff = max(map(roundoff, dtypes), default=0)
         self.is_float32 = self.roundoff <= FLOAT32_ROUNDOFF and not trace.quantization
+
+    def retraced(self, replaced: Mapping[int, Array]) -> Dataflow | None:
+        """The model traced again with some values replaced. None if it lacks that ability, or then does not run."""
+        if not isinstance(self.model, Replacing):
+            return None
+        try:
+            trace = self.model.trace_with(self.feeds, self._keep_all, replaced)
+        except LayerglassError:
+            return None
+        return Dataflow(self.model, self.feeds, self._keep_all, trace)
 
     def _classify(self) -> None:
         trace, signal, source = self.trace, self.signal, self.source
@@ -91,6 +108,11 @@ class Dataflow:
     def used_steps(self) -> set[int]:
         """Those whose results go into an output or a decision. Of the others, at most the shapes matter."""
         return set(self.cone([*self.trace.graph.outputs.values(), *self.trace.guards], (), static=True))
+
+    @property
+    def random_draws(self) -> list[int]:
+        steps = [step for step, kind in enumerate(self.trace.kinds) if kind is Kind.RANDOM]
+        return [value for step in steps for value in self.outputs_of(step)]
 
     def is_weight(self, value: int) -> bool:
         """A stored tensor of real numbers, or of the integers that stand for them, perhaps moved about."""
@@ -139,8 +161,10 @@ class Dataflow:
 
     def take(self, step: int, inputs: Sequence[Any], exact: bool = False) -> Sequence[Any]:
         """Run a step again. Raises StepError, or MemoryError if it has no room for what it did before."""
+        if (kernel := self.trace.kernels[step]) is None:
+            raise StepError(f"{self.steps[step].name} cannot run again")
         try:
-            return self.trace.kernels[step](inputs, exact)
+            return kernel(inputs, exact)
         except StepError as error:
             # A trial with a made-up size may ask for any amount, which only shows that the trial is wrong.
             if (cause := lack_of_memory(error)) and all(map(self._sizes_as_recorded, self.steps[step].inputs, inputs)):

@@ -1,11 +1,11 @@
-"""One run of a model, whatever the framework: the steps that it took, and the means to take any of them again."""
+"""One run of a model in any runtime: the steps that it took, and the means to run any of them again."""
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -41,6 +41,15 @@ class Kernel(Protocol):
         """Run a step. With `exact`, leave out the rounding to integers and to floats narrower than float32."""
 
 
+@runtime_checkable
+class Adjustable(Protocol):
+    """A kernel whose settings hypotheses can change: an axis, an epsilon, a padding."""
+
+    def settings(self) -> dict[str, Any]: ...
+
+    def changed(self, settings: Mapping[str, Any]) -> Kernel: ...
+
+
 @dataclass(frozen=True, slots=True)
 class Grid:
     """The real numbers that a quantized tensor's integers stand for. The arrays broadcast against it."""
@@ -68,12 +77,15 @@ class Quantization:
 
 
 @dataclass(slots=True)
-class Execution:
+class Trace:
     """`graph` has one node per step taken: a loop's body appears once per turn, and a branch only if it ran."""
 
     graph: Graph = field(default_factory=Graph)
     kinds: list[Kind] = field(default_factory=list)
-    kernels: list[Kernel] = field(default_factory=list)
+    kernels: list[Kernel | None] = field(default_factory=list)
+    """None for a step that cannot run again."""
+    scopes_are_calls: bool = False
+    """Each scope is a module whose call was seen. Else scopes come from names, and an empty one means "unknown"."""
     store: TensorStore = field(default_factory=TensorStore)
     """Inputs, outputs and whatever cannot be computed again; in a full recording, the other activations too."""
     guards: set[int] = field(default_factory=set)
@@ -88,21 +100,48 @@ class Execution:
     """Modules that were called and did nothing, each with the step that came next."""
     skipped: list[tuple[str, int]] = field(default_factory=list)
     """Parts of the model that this run does not show, each with the number of its nodes that did not run."""
-    rerun: Callable[[Mapping[int, Array]], Execution] | None = None
-    """Run the model again with some values replaced. The steps up to the last of them keep their numbers."""
-    deployed: Callable[[bool], dict[str, Any]] | None = None
-    """The outputs of the same call with nothing watching; given True, with compilers off too. Raises StepError."""
 
     def add_tensor(self, name: str, tensor: Any) -> int:
         if isinstance(tensor, np.ndarray):
             return self.graph.add_value(Value(name, dtype_name(tensor.dtype), tensor.shape))
         return self.graph.add_value(Value(name))
 
-    def add_step(self, node: Node, kind: Kind, kernel: Kernel) -> int:
+    def add_step(self, node: Node, kind: Kind, kernel: Kernel | None) -> int:
         self.graph.nodes.append(node)
         self.kinds.append(kind)
         self.kernels.append(kernel)
         return len(self.kinds) - 1
+
+    def add_input(self, name: str, array: Array) -> int:
+        value = self.graph.inputs[name] = self.add_tensor(name, array)
+        self.store.put(value, array)
+        return value
+
+    def add_weight(self, name: str, array: Array) -> int:
+        return self.graph.add_value(Value(name, dtype_name(array.dtype), array.shape, True, lambda: array))
+
+    def add_output(self, name: str, value: int) -> None:
+        self.graph.outputs[name] = value
+
+    def record(
+        self,
+        name: str,
+        op: str,
+        inputs: Sequence[int],
+        results: Sequence[Array],
+        *,
+        kernel: Kernel | None = None,
+        kind: Kind = Kind.ARITHMETIC,
+        module: str = "",
+        source: str | None = None,
+    ) -> tuple[int, ...]:
+        """Add a step and keep its results. Returns their values, for later steps to read."""
+        made = tuple(self.add_tensor(f"{name}:{index}" if index else name, x) for index, x in enumerate(results))
+        for value, result in zip(made, results, strict=True):
+            self.store.put(value, result)
+        scope = tuple(module.split(".")) if module else ()
+        self.add_step(Node(name, op, tuple(inputs), made, scope, source=source), kind, kernel)
+        return made
 
     def outputs(self) -> dict[str, Any]:
         return {name: self.store.get(value) for name, value in self.graph.outputs.items() if value != ABSENT}

@@ -16,7 +16,8 @@ from layerglass.diagnosis.advice.choice import cheapest, ladder, remaining, weig
 from layerglass.diagnosis.advice.lowering import Lowering
 from layerglass.diagnosis.advice.recipes import Recipe, listed, read_recipe
 from layerglass.diagnosis.advice.shares import Layer, measure_layers
-from layerglass.diagnosis.pipeline import Options, diagnose
+from layerglass.diagnosis.options import Options
+from layerglass.diagnosis.pipeline import diagnose
 from layerglass.locating.replay.ledger import Ledger
 from layerglass.report.result import Report
 from layerglass.report.wording import percent

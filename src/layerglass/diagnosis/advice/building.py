@@ -65,7 +65,7 @@ class Workshop:
         """The root mean square over the samples. Raises StepError."""
         runs = [model.session()]
         if self._recipe.scheme is Scheme.FLOAT16:  # The CPU provider computes in float32, which a GPU does not.
-            runs.append(lambda feeds: model.run(feeds, False).outputs())
+            runs.append(lambda feeds: model.trace(feeds, False).outputs())
         squares = [
             max(_error(sample, run(feeds[1])) for run in runs) ** 2
             for sample, feeds in zip(self._samples, self._feeds, strict=True)

@@ -13,12 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from layerglass.base.arrays import Array, widened
+from layerglass.base.arrays import PLAIN_FLOAT32, Array, widened
 from layerglass.base.distance import MASKED_BELOW, comparable, norm, ratio, without_padding
 from layerglass.diagnosis.advice.lowering import Lowering, Part
 from layerglass.graph import ABSENT
 from layerglass.locating.anchors import Anchor
-from layerglass.locating.noise.judge import PLAIN_FLOAT32
 from layerglass.locating.replay.ledger import Ledger
 from layerglass.runtimes.store import TensorStore
 

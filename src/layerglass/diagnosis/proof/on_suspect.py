@@ -60,11 +60,10 @@ class FixedRun:
         trace = self._suspect.trace
         for guard in sorted(trace.guards & self._affected):
             if not np.array_equal(self._tensor(guard), self._suspect.tensor(guard)):
-                if trace.rerun is None or guard < max(self._counterparts):
-                    raise StepError("once mended, the suspect takes other steps")
-                return Outputs.of_run(
-                    trace.rerun({counterpart: self._fixed.get(counterpart) for counterpart in self._counterparts})
-                )
+                fixed = {counterpart: self._fixed.get(counterpart) for counterpart in self._counterparts}
+                if guard < max(fixed) or (retraced := self._suspect.retraced(fixed)) is None:
+                    raise StepError("once fixed, the suspect takes other steps")
+                return Outputs.of_run(retraced.trace)
         return Outputs(Outputs.of_run(trace).shapes, lambda name: self._tensor(trace.graph.outputs[name]))
 
     def _fix(self, pair: Pair) -> None:

@@ -1,18 +1,18 @@
-"""How much of the output error goes away once the culprits are fixed."""
+"""Measures how much of the output error the culprits account for."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 
-from layerglass.base.arrays import Array
+from layerglass.base.arrays import FLOAT32_OUTPUT
 from layerglass.base.errors import LayerglassError
+from layerglass.diagnosis.proof.on_golden import faulty_values, outputs_with
 from layerglass.diagnosis.proof.on_suspect import FixedRun, next_pairs
-from layerglass.diagnosis.verdict import FLOAT32_OUTPUT
+from layerglass.diagnosis.stages.locate import Located
 from layerglass.locating.outputs import Outputs, output_errors
 from layerglass.locating.replay.blame import Extent, Finding
-from layerglass.locating.replay.evidence import Evidence
-from layerglass.locating.replay.ledger import Ledger
 from layerglass.report.result import Culprit, Proof, Remainder
 from layerglass.report.wording import percent
 from layerglass.runtimes.trace import StepError
@@ -22,15 +22,45 @@ _SMALL_WORK = 1_000_000_000
 """Within this much work in all, the model is run once for every culprit, however many there are."""
 
 
-class Prover:
-    def __init__(self, ledger: Ledger, evidence: Evidence, golden: Outputs, padding: Array | None) -> None:
-        self._ledger = ledger
-        self._evidence = evidence
-        self._golden = golden
-        self._padding = padding
-        self._noise = max(FLOAT32_OUTPUT, 2 * evidence.summed_rounding())
+def prove(located: Located, culprits: list[Culprit]) -> tuple[list[Culprit], Proof | None]:
+    """The culprits, each with its own figure, and the proof for all of them together."""
+    prover, error = _Prover(located), located.error or 0.0
+    if located.ledger.replay.suspect.can_rerun:
+        return prover.on_suspect(culprits, error, located.traced_error or 0.0)
+    if len(culprits) > len(located.evidence.groups) or (proof := prover.on_golden(culprits, error)) is None:
+        return culprits, None
+    alone = Remainder(output_error=proof.output_error) if len(culprits) == 1 else None
+    return [dataclasses.replace(culprit, proof=alone) for culprit in culprits], proof
 
-    def prove(self, culprits: list[Culprit], error: float, written_error: float) -> tuple[list[Culprit], Proof | None]:
+
+class _Prover:
+    def __init__(self, located: Located) -> None:
+        assert located.expected is not None
+        self._ledger = located.ledger
+        self._evidence = located.evidence
+        self._golden = located.expected
+        self._padding = located.padding
+        self._noise = max(FLOAT32_OUTPUT, 2 * located.evidence.summed_rounding())
+
+    def on_golden(self, culprits: list[Culprit], error: float) -> Proof | None:
+        replay, errors = self._ledger.replay, []
+        theirs = Outputs.of_run(replay.suspect.trace)
+        with contextlib.suppress(StepError):
+            for values in faulty_values(replay, [*self._evidence.findings, *self._evidence.waived]):
+                left, _ = output_errors(outputs_with(replay.golden, values), theirs, self._ledger.pairs, self._padding)
+                errors += [] if left is None else [left]
+                if errors and errors[-1] <= self._noise:
+                    break
+        if not errors:
+            return None
+        what = "cause" if all(culprit.cause for culprit in culprits) else "wrong result"
+        change = f"this {what}" if len(culprits) == 1 else f"these {len(culprits)} {what}s"
+        lead = f"The suspect cannot run again. With {change} put into the golden, the output error"
+        return self._proof(lead, error, min(errors), "golden")
+
+    def on_suspect(
+        self, culprits: list[Culprit], error: float, written_error: float
+    ) -> tuple[list[Culprit], Proof | None]:
         """`culprits` are those of the evidence, then the optimizer's, which running the written graph fixes."""
         groups = self._evidence.groups
         optimizer_fails = len(culprits) > len(groups)
@@ -48,9 +78,13 @@ class Prover:
             dataclasses.replace(culprit, proof=None if remaining is None else Remainder(output_error=remaining))
             for culprit, remaining in zip(culprits, each, strict=False)
         ]
-        # ONNX Runtime may hide a fault, by computing a float16 step in float32.
+        # The run as deployed may hide a fault, by computing a float16 step in float32.
         hidden = not optimizer_fails and not written_error <= 2 * error
-        proof = None if left is None else self._proof(len(culprits), written_error if hidden else error, left, hidden)
+        count = len(culprits)
+        fixed = "this fault" if count == 1 else "both faults" if count == 2 else f"all {count} faults"
+        fixed += " and what you ignore" if waived else ""
+        lead = f"With {fixed} fixed, the output error{' of the graph as written' if hidden else ''}"
+        proof = None if left is None else self._proof(lead, written_error if hidden else error, left, "suspect")
         return proven + culprits[len(proven) :], proof
 
     def _remaining(self, findings: list[Finding]) -> float | None:
@@ -87,17 +121,14 @@ class Prover:
         attempts = (explained, origins, later)
         return [extents for index, extents in enumerate(attempts) if extents not in attempts[:index]]
 
-    def _proof(self, count: int, error: float, left: float, as_written: bool) -> Proof:
-        fixed = "this fault" if count == 1 else "both faults" if count == 2 else f"all {count} faults"
-        fixed += " and what you ignore" if self._evidence.waived else ""
+    def _proof(self, lead: str, error: float, left: float, side: str) -> Proof:
         complete = left <= self._noise
-        subject = "the output error of the graph as written" if as_written else "the output error"
         verb = "falls" if left < error or not math.isfinite(error) else "goes"
-        text = f"With {fixed} mended, {subject} {verb} from {percent(error)} to {percent(left)}"
+        text = f"{lead} {verb} from {percent(error)} to {percent(left)}"
         if percent(error) == percent(left):
-            text = f"With {fixed} mended, {subject} stays at {percent(left)}"
+            text = f"{lead} stays at {percent(left)}"
         if complete:
             text += ", which is rounding noise." if left else "."
         else:
             text += f". That is more than rounding should leave ({percent(self._noise)}), so there is more to find."
-        return Proof(output_error=left, noise=self._noise, complete=complete, text=text)
+        return Proof(output_error=left, noise=self._noise, complete=complete, text=text, side=side)

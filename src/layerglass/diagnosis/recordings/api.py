@@ -22,7 +22,8 @@ from layerglass.locating.recorded.outcome import Outcome, Task
 from layerglass.locating.recorded.ranks import overflow_routes, rule
 from layerglass.report.result import Report, parse_report
 from layerglass.report.wording import counted
-from layerglass.runtimes.model import Placement, open_model
+from layerglass.runtimes.model import Placement
+from layerglass.runtimes.registry import open_model
 
 
 @dataclass(frozen=True, slots=True)

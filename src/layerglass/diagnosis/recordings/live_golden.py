@@ -1,18 +1,23 @@
-"""A golden that can run, against a recording."""
+"""Compares a live golden model with a suspect that was captured elsewhere."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from layerglass.base.arrays import Array
 from layerglass.base.errors import LayerglassError
 from layerglass.capturing.one_run import capture_run
-from layerglass.diagnosis.pipeline import Options, diagnose
+from layerglass.diagnosis.options import Options
+from layerglass.diagnosis.pipeline import diagnose
 from layerglass.diagnosis.recordings.api import Request, compare_recordings
 from layerglass.diagnosis.recordings.reporting import leading, report_of, unless_skipped
+from layerglass.diagnosis.stages.run import Runs, runs_of
 from layerglass.formats.calls import MODULE, OPERATOR, Call, CallTree, Place, Recording
 from layerglass.formats.recordings import open_recording
 from layerglass.locating.recorded.findings import Cause
@@ -20,9 +25,12 @@ from layerglass.locating.recorded.mapping import read_overrides
 from layerglass.locating.recorded.outcome import Outcome
 from layerglass.locating.recorded.ranks import Ruling
 from layerglass.report.result import Report
+from layerglass.runtimes.abilities import Differentiable, Reloadable
 from layerglass.runtimes.capture.model import CapturedModel, model_calls
-from layerglass.runtimes.model import InputSpec, Model
-from layerglass.runtimes.trace import GRADIENT, Kind, Trace
+from layerglass.runtimes.dataflow import Dataflow
+from layerglass.runtimes.inputs.fitting import fit_inputs
+from layerglass.runtimes.model import Model
+from layerglass.runtimes.trace import GRADIENT
 
 _WRAPPERS = ("module.", "_orig_mod.")
 
@@ -70,9 +78,11 @@ def diff_with_model(golden: Model, path: Any, inputs: Any, backward: bool, reque
 
 
 def _replayed(golden: Model, suspect: CapturedModel, place: Place, options: Options) -> Ruling:
-    with _trained_weights(golden, suspect) if place.step else contextlib.nullcontext(False) as replaced:
-        report = diagnose(fed := _Golden(golden, suspect), suspect, _nested(suspect.example), options)
-    if fed.draws and not suspect.has_operators:
+    weights = _trained_weights(golden, suspect) if place.step else {}
+    try:
+        with golden.using_weights(weights) if isinstance(golden, Reloadable) else contextlib.nullcontext():
+            report = diagnose(golden, suspect, _nested(suspect.example), options, _run_beside_capture)
+    except _NoDrawsError:
         reason = "The golden draws random numbers, and only a capture at level 'op' holds the suspect's to lend it."
         return Ruling(Outcome(place), "inconclusive", reason)
     outcome = Outcome(place, coverage=report.coverage, output_error=report.output_error, graph=report.graph)
@@ -82,45 +92,37 @@ def _replayed(golden: Model, suspect: CapturedModel, place: Place, options: Opti
         report.contributors,
     )
     outcome.not_compared, outcome.notes = report.not_compared, report.notes
-    if replaced:
+    outcome.proof = report.proof
+    if weights:
         outcome.notes.append("Training has changed the weights, so the golden ran with the capture's.")
         outcome.not_compared.append("the weights")
     outcome.findings = [(Cause.CALL, dataclasses.replace(c, **place._asdict())) for c in report.culprits]
     return Ruling(outcome, report.verdict, report.headline, outcome.findings)
 
 
-class _Golden:
-    """The golden, taking the capture's settings, and the gradients of its outputs as inputs."""
+class _NoDrawsError(Exception):
+    pass
 
-    def __init__(self, model: Any, suspect: CapturedModel) -> None:
-        self._model = model
-        self.label, self.folder, self.example, self.notes = model.label, model.folder, None, model.notes
-        self.takes_any_keyword, self.names_its_tensors = model.takes_any_keyword, model.names_its_tensors
-        self.differentiates = model.differentiates
-        self.draws = False
-        self._seeds = [name for name in suspect.example if name.startswith(GRADIENT)]
-        if self._seeds and not model.differentiates:
-            raise LayerglassError("--backward needs a PyTorch golden; leave it out to compare the forward pass")
-        names = {spec.name for spec in model.input_specs()} if model.differentiates else set()
-        self._settings = {name: setting for name, setting in suspect.settings.items() if name in names}
 
-    def input_specs(self) -> list[InputSpec]:
-        specs = [spec for spec in self._model.input_specs() if spec.name not in self._settings]
-        return [*specs, *map(InputSpec, self._seeds)]
-
-    def run(self, feeds: Mapping[str, Any], record: bool) -> Trace:
-        arguments = {**self._settings, **{name: feed for name, feed in feeds.items() if name not in self._seeds}}
-        if not self._seeds:
-            trace: Trace = self._model.run(arguments, record)
-            self.draws = Kind.RANDOM in trace.kinds
-            return trace
-        seeds = {name.removeprefix(GRADIENT): feeds[name] for name in self._seeds}
-        if lacking := seeds.keys() - self._model.run(arguments, False).graph.outputs.keys():
-            raise LayerglassError(f"{self.label}: it has no output {min(lacking)!r} to seed; leave out --backward")
-        trace = self._model.run(arguments, record, seeds)
-        for name in trace.graph.inputs:  # A capture has the gradients of weights only.
-            trace.graph.outputs.pop(GRADIENT + name, None)
-        return trace
+def _run_beside_capture(golden: Model, suspect: CapturedModel, inputs: dict[str, Any], options: Options) -> Runs:
+    """The golden takes the capture's settings, and the gradients that the captured loss gave its outputs."""
+    names = {spec.name for spec in golden.input_specs() if spec.shape is None}
+    settings = {name: setting for name, setting in suspect.settings.items() if name in names}
+    feeds, notes = fit_inputs((golden, suspect), settings | inputs, options.mapping)
+    feeds[0].arguments |= settings
+    if suspect.seeds:
+        if not isinstance(golden, Differentiable):
+            raise LayerglassError(f"{golden.label}: its runtime has no backward pass; leave out --backward")
+        golden = golden.with_backward(suspect.seeds)
+        for own in feeds:
+            own.origins |= {GRADIENT + name: GRADIENT + name for name in suspect.seeds}
+    flow = Dataflow(golden, feeds[0].arguments, keep_all=False)
+    if flow.random_draws and not suspect.has_operators:
+        raise _NoDrawsError
+    for name in flow.trace.graph.inputs:  # A capture has the gradients of weights only.
+        flow.trace.graph.outputs.pop(GRADIENT + name, None)
+    notes = [note for note in notes if not note.startswith(f"{suspect.label} does not take")]
+    return runs_of((flow, Dataflow(suspect, feeds[1].arguments, keep_all=True)), feeds, options.mapping, notes, options)
 
 
 def _nested(inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -139,32 +141,18 @@ def _nested(inputs: Mapping[str, Any]) -> dict[str, Any]:
     return groups
 
 
-@contextlib.contextmanager
-def _trained_weights(golden: Any, suspect: CapturedModel) -> Iterator[bool]:
-    """Lends a PyTorch golden the capture's weights, if most have changed. A few that differ are a fault."""
-    if not golden.differentiates:
-        yield False
-        return
-    from layerglass.formats.pytorch.tensors import to_tensor
-
-    own = dict((*golden.module.named_parameters(), *golden.module.named_buffers()))
-    lent, changed, learning = [], 0, 0
-    for name, slot in suspect.weights().items():
-        tensor = next((own[n] for n in (name, *map(name.removeprefix, _WRAPPERS)) if n in own), None)
-        if tensor is not None and tuple(tensor.shape) == slot.shape and slot.load:
-            recorded = to_tensor(slot.load())
-            learning += tensor.requires_grad
-            if not tensor.detach().to(recorded).equal(recorded):
-                lent.append((tensor, tensor.data, recorded))
-                changed += tensor.requires_grad
-    lent = lent if 2 * changed > learning else []
-    try:
-        for tensor, _, recorded in lent:
-            tensor.data = recorded.to(tensor)
-        yield bool(lent)
-    finally:
-        for tensor, before, _ in lent:
-            tensor.data = before
+def _trained_weights(golden: Model, suspect: CapturedModel) -> dict[str, Array]:
+    """The capture's weights under the golden's names, if most have changed. A few that differ are a fault."""
+    if not isinstance(golden, Differentiable) or not isinstance(golden, Reloadable):
+        return {}
+    own, changed, learning = golden.parameters(), {}, 0
+    for recorded, slot in suspect.weights().items():
+        name = next((name for name in (recorded, *map(recorded.removeprefix, _WRAPPERS)) if name in own), None)
+        if name and slot.load and (array := own[name].load()).shape == slot.shape:
+            learning += own[name].learns
+            if not np.array_equal(array.astype((theirs := slot.load()).dtype), theirs):
+                changed[name] = theirs
+    return changed if 2 * sum(own[name].learns for name in changed) > learning else {}
 
 
 def _with_statistics(
@@ -180,7 +168,7 @@ def _with_statistics(
     def is_ours(call: Call) -> bool:
         return call.kind == OPERATOR and tree.tensors is not None
 
-    level = "op" if not golden.differentiates or any(map(is_ours, tree.root.walk())) else "module"
+    level = "op" if not isinstance(golden, Differentiable) or any(map(is_ours, tree.root.walk())) else "module"
     with tempfile.TemporaryDirectory(prefix="layerglass-") as folder:
         notes = capture_run(golden, inputs, folder, level, False, backward)
         own = Recording(golden.label, open_recording(folder).parts)

@@ -51,6 +51,7 @@ def report_of(
         golden=labels[0],
         suspect=labels[1],
         graph=shown.graph or Graph(),
+        proof=shown.proof if len(culprits) == len(shown.findings) else None,
         recorded={
             **shown.place._asdict(),
             **shown.details,

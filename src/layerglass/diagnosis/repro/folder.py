@@ -15,7 +15,7 @@ import numpy as np
 from layerglass.base.arrays import widened
 from layerglass.base.distance import comparable
 from layerglass.base.errors import LayerglassError, one_line
-from layerglass.diagnosis.pipeline import Options
+from layerglass.diagnosis.options import Options
 from layerglass.diagnosis.repro.script import script
 from layerglass.locating.anchors import Replay
 from layerglass.locating.layouts import SAME_ORDER
@@ -23,8 +23,8 @@ from layerglass.locating.noise.judge import Judge
 from layerglass.locating.replay.blame import Extent, Finding
 from layerglass.locating.replay.resync import Pair
 from layerglass.report.result import Culprit, Report
+from layerglass.runtimes.abilities import Reproducing
 from layerglass.runtimes.cut import Cut
-from layerglass.runtimes.onnx import reproducer as as_onnx
 from layerglass.runtimes.trace import StepError
 
 _LEAST_TOLERANCE = 1e-6
@@ -46,9 +46,8 @@ class ReproFolder:
         """`earlier` is a report on the same inputs, from a search that has let go of its replays."""
         if earlier and not earlier.culprits:
             return earlier
-        explainer = dataclasses.replace(options.explainer, reproduce=self._add)
         try:
-            report = diagnose(dataclasses.replace(options, explainer=explainer))
+            report = diagnose(dataclasses.replace(options, reproduce=self._add))
         except LayerglassError:
             if earlier is None:
                 raise
@@ -89,14 +88,14 @@ def _write(folder: Path, replay: Replay, pair: Pair, culprit: Culprit) -> None:
         "golden": Cut.of(replay.golden, pair.value, replay.anchors, replay.tensor),
         "suspect": Cut.of(replay.suspect, pair.counterpart, replay.taken, replay.suspect.tensor),
     }
-    optimizer = culprit.stage == "optimized"
-    if optimizer:  # The graph as written is both sides, with and without optimizations.
-        _save_onnx(folder, "model", cuts["golden"])
-        functions = [
-            as_onnx.run_function(cuts["golden"], side, "model", side == "suspect") for side in ("suspect", "golden")
-        ]
-    else:
-        functions = [_save(folder, side, cuts[side]) for side in ("suspect", "golden")]
+    optimizer = culprit.stage == "optimized"  # Then the graph as written is both sides, with and without optimizations.
+    functions = []
+    for side in ("suspect", "golden"):
+        cut = cuts["golden" if optimizer else side]
+        if not isinstance(model := cut.flow.model, Reproducing):
+            raise StepError(f"the {side}'s runtime cannot write one")
+        name = "model" if optimizer else side
+        functions.append(model.write_reproducer(cut, folder, name, side, optimizer and side == "suspect"))
     grids = {side: cuts["golden" if optimizer else side] for side in cuts}
     found = {side: cut.flow.trace.grids.get(cut.target) for side, cut in grids.items()}
     for side, grid in found.items():
@@ -112,24 +111,6 @@ def _write(folder: Path, replay: Replay, pair: Pair, culprit: Culprit) -> None:
     fault = f"{culprit.node}: {culprit.explanation}"
     text = script(fault, functions, tolerance, layout, (found["golden"], found["suspect"]), masked, optimizer)
     (folder / "check.py").write_text(text, encoding="utf-8")
-
-
-def _save(folder: Path, side: str, cut: Cut) -> str:
-    """Returns the function that runs what was saved."""
-    if cut.is_onnx:
-        _save_onnx(folder, side, cut)
-        return as_onnx.run_function(cut, side, side, optimized=False)
-    from layerglass.runtimes.torch.reproducer import function_and_inputs
-
-    function, inputs = function_and_inputs(cut, side)
-    np.savez(folder / f"{side}_inputs.npz", **inputs)  # type: ignore[arg-type]
-    return function
-
-
-def _save_onnx(folder: Path, name: str, cut: Cut) -> None:
-    model, inputs = as_onnx.model_and_inputs(cut)
-    (folder / f"{name}.onnx").write_bytes(model)
-    np.savez(folder / f"{name}_inputs.npz", **inputs)  # type: ignore[arg-type]
 
 
 def _try(path: Path) -> None:

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from layerglass.base.errors import LayerglassError
-from layerglass.diagnosis.pipeline import Options, diagnose
+from layerglass.diagnosis.options import Options
+from layerglass.diagnosis.pipeline import diagnose
 from layerglass.diagnosis.sweep import variations
 from layerglass.diagnosis.sweep.dimensions import BATCH, Dimension
 from layerglass.diagnosis.sweep.failures import crash_report, fixed_size
@@ -118,7 +119,7 @@ class _Search:
 
         affordable = climb(dimension, first, attempt)
         trials = [trial for trial in self._trials if trial.varied == dimension.name]
-        exported = hasattr(self._models[1], "session")
+        exported = any(spec.shape is not None for spec in self._models[1].input_specs())
         fixed = fixed_size(dimension, trials, exported)
         if fixed:
             self._fixed.append(fixed)

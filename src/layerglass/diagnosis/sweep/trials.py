@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import math
 from collections.abc import Mapping, Sequence
@@ -65,7 +64,7 @@ class Trial:
 
 
 class Bench:
-    """The two models, with an ONNX suspect's session kept for all trials."""
+    """The two models, and what is known of them from earlier trials."""
 
     def __init__(self, models: Sequence[Model], mapping: Mapping[str, str], ignore: Sequence[str]) -> None:
         self._models = models
@@ -73,9 +72,7 @@ class Bench:
         self._ignored = Ignored(ignore)
         self.partners = dict(mapping)
         """Outputs that are known to pair."""
-        self._session = None
-        with contextlib.suppress(StepError):  # A diagnosis reports that, whatever the input.
-            self._session = session() if (session := getattr(models[1], "session", None)) else None
+        self._deploys: bool | None = None  # False if the suspect cannot run as deployed, whatever the input.
 
     def measure(self, trial: Trial) -> None:
         """Leaves the outcome at AGREES if the trial has an error, which only the caller can judge."""
@@ -87,23 +84,33 @@ class Bench:
                 feeds = [own.arguments for own in fit_inputs(self._models, trial.inputs, self._mapping)[0]]
             except LayerglassError as misfit:
                 if alone is not None:
-                    golden.run(alone, False)
+                    golden.trace(alone, False)
                     step = Outcome.DECLINED
                 raise misfit
-            runs = [golden.run(feeds[0], False)]
+            runs = [golden.trace(feeds[0], False)]
             expected = runs[0].outputs()
             if any(_has_nan(tensor, trial.real) for tensor in expected.values()):
                 raise LayerglassError(f"{golden.label}: it gives NaN")
             step = Outcome.FAILS
-            runs.append(suspect.run(feeds[1], False))
+            runs.append(suspect.trace(feeds[1], False))
             # Each shows faults that the other hides: overflows in float16, and wrong fusions.
-            forms = [runs[1].outputs(), *([self._session(feeds[1])] if self._session else [])]
-            forms += [runs[1].deployed(False)] if runs[1].deployed and getattr(suspect, "compiled", None) else []
+            forms = [runs[1].outputs(), *self._deployed(feeds[1])]
         except (LayerglassError, StepError) as error:
             trial.outcome, trial.reason, trial.failure = step, one_line(error, 400), error
             return
         trial.activations = max(map(_activations, runs))
         trial.error = max(self._error(expected, outputs, trial) for outputs in forms)
+
+    def _deployed(self, feeds: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """The first input has had a diagnosis, which reports a suspect that does not run as deployed."""
+        try:
+            found = [] if self._deploys is False else [self._models[1].run(feeds)]
+        except StepError:
+            if self._deploys:
+                raise
+            found = []
+        self._deploys = bool(found)
+        return found
 
     def _fits(self, model: Model, inputs: Any) -> dict[str, Any] | None:
         try:

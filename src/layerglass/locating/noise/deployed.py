@@ -11,15 +11,23 @@ from typing import Any
 
 import numpy as np
 
-from layerglass.base.arrays import Array, dtype_name, is_float, is_numeric, roundoff, widened
+from layerglass.base.arrays import (
+    FLOAT32_FLOOR,
+    FLOAT32_OUTPUT,
+    PLAIN_FLOAT32,
+    Array,
+    dtype_name,
+    is_float,
+    is_numeric,
+    roundoff,
+    widened,
+)
 from layerglass.base.distance import MASKED_BELOW
 from layerglass.graph import ABSENT
 from layerglass.locating.layouts import SAME_ORDER
-from layerglass.locating.noise.judge import FLOAT32_FLOOR, PLAIN_FLOAT32
 from layerglass.locating.outputs import OutputPair, Outputs, output_errors
-from layerglass.locating.replay.random_draws import random_draws
 from layerglass.runtimes.dataflow import Dataflow
-from layerglass.runtimes.trace import StepError
+from layerglass.runtimes.trace import StepError, Trace
 
 _SIMULATIONS = 3
 _MARGIN = 4.0
@@ -39,24 +47,30 @@ def deviation(
     flow: Dataflow, deployed: Mapping[str, Any], padding: Array | None, tolerance: float | None = None
 ) -> Deviation | None:
     """The first output of the run as deployed that rounding cannot have moved so far from the trace's."""
-    traced = Outputs.of_run(flow.trace)
-    errors = _errors(traced, deployed, padding)
+    errors = errors_against(flow.trace, deployed, padding)
     expected = dict.fromkeys(errors, 0.0)
 
     def unexplained() -> list[str]:
-        floor = max(FLOAT32_FLOOR, tolerance or 0.0)
+        # Where no step can run again, rounding cannot be simulated, and the usual sum has to do.
+        floor = max(FLOAT32_FLOOR if flow.can_rerun else max(FLOAT32_OUTPUT, _MARGIN * flow.roundoff), tolerance or 0.0)
         return [name for name, error in errors.items() if not error <= max(floor, _MARGIN * expected[name])]
 
     for seed in range(_SIMULATIONS):
-        if unexplained():
+        if unexplained() and flow.can_rerun:
             with contextlib.suppress(StepError):  # Rounding sent a token to another expert, say.
-                for name, error in _errors(traced, _rounded_anew(flow, seed), padding).items():
+                for name, error in errors_against(flow.trace, _rounded_anew(flow, seed), padding).items():
                     expected[name] = max(expected[name], error if math.isfinite(error) else 0.0)
     return next((Deviation(name, errors[name], expected[name]) for name in unexplained()), None)
 
 
-def _errors(traced: Outputs, other: Mapping[str, Any], padding: Array | None) -> dict[str, float]:
+def drift(trace: Trace, other: Mapping[str, Any]) -> float:
+    """The largest error of any output, between a trace and another way to run the same model."""
+    return max(errors_against(trace, other).values(), default=0.0)
+
+
+def errors_against(trace: Trace, other: Mapping[str, Any], padding: Array | None = None) -> dict[str, float]:
     """An output that is missing or has another shape is infinitely far off."""
+    traced = Outputs.of_run(trace)
     same = [name for name, shape in traced.shapes.items() if np.shape(other.get(name, ())) == shape and name in other]
     _, each = output_errors(traced, Outputs.of(other), [OutputPair(name, name, SAME_ORDER) for name in same], padding)
     return {name: each.get(name, math.inf) or 0.0 for name in traced.shapes}
@@ -65,7 +79,7 @@ def _errors(traced: Outputs, other: Mapping[str, Any], padding: Array | None) ->
 def _rounded_anew(flow: Dataflow, seed: int) -> dict[str, Any]:
     """The outputs when every step rounds in its own way, as the kernels of another back end do."""
     generator = np.random.default_rng(seed)
-    outputs, draws = flow.trace.graph.outputs, set(random_draws(flow))
+    outputs, draws = flow.trace.graph.outputs, set(flow.random_draws)
     steps = [step for step in sorted(flow.used_steps) if flow.reads[step]]
     readers = Counter([*(value for step in steps for value in flow.reads[step]), *outputs.values()])
     changed: dict[int, Any] = {ABSENT: None}

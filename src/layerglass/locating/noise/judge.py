@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from layerglass.base.arrays import FLOAT32_ROUNDOFF, Array, roundoff, widened
+from layerglass.base.arrays import FLOAT32_FLOOR, FLOAT32_ROUNDOFF, PLAIN_FLOAT32, Array, roundoff, widened
 from layerglass.base.distance import gain, relative_error, without_padding
 from layerglass.graph import ABSENT
 from layerglass.locating.anchors import Anchor, Replay
@@ -16,10 +16,6 @@ from layerglass.locating.layouts import Layout
 from layerglass.locating.noise.rounding import Rounding, Shadow, magnification
 from layerglass.runtimes.trace import StepError
 
-PLAIN_FLOAT32 = 1e-6
-"""Two float32 kernels for one operator usually differ by less than this."""
-FLOAT32_FLOOR = 1e-5
-"""Nor is an error below this a fault, unless it is a steady factor."""
 _STEADY_FACTOR = 2e-6
 _FLOAT_MARGIN = 6.0
 _NARROW_MARGIN = 4.0  # For 16-bit floats, once a tensor is large enough for its noise to vary little.

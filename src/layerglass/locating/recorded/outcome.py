@@ -11,7 +11,7 @@ from layerglass.formats.calls import Part, Place
 from layerglass.graph import Graph
 from layerglass.locating.recorded.findings import Cause
 from layerglass.locating.recorded.mapping import Overrides
-from layerglass.report.result import Culprit, Output, Step, Verdict
+from layerglass.report.result import Culprit, Output, Proof, Step, Verdict
 
 MOST_LISTED = 100
 
@@ -68,6 +68,7 @@ class Outcome:
     outputs: list[Output] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
     graph: Graph | None = None
+    proof: Proof | None = None
     written_report: str | None = None
 
 

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layerglass.base.arrays import LARGEST_FLOAT16, is_numeric, roundoff, widened
+from layerglass.base.arrays import FLOAT32_FLOOR, LARGEST_FLOAT16, Array, is_numeric, roundoff, widened
 from layerglass.base.distance import gain, norm, relative_error
 from layerglass.graph import ABSENT
 from layerglass.locating.anchors import Replay
-from layerglass.locating.noise.judge import FLOAT32_FLOOR
 from layerglass.locating.replay.narrowing import Origin, is_transposed
 from layerglass.locating.replay.nonfinite import count_broken, count_unusable, first_broken
 from layerglass.locating.replay.resync import Pair
@@ -56,6 +55,8 @@ class Finding:
     """The pair at which the replay met the difference, at or after the origin."""
     explained: Extent | None = None
     """Where a cause reproduced the suspect's result."""
+    predicted: Array | None = None
+    """What the golden gives there once that cause is put into it."""
     weights: tuple[Pair, ...] = ()
     """All the stored tensors that differ at the origin."""
 
@@ -67,9 +68,8 @@ def blame(replay: Replay, origin: Origin) -> Finding:
     region = _region(replay, own_steps, value, counterpart)
     working = [step for step in region if suspect.works[step]]
     own_work = [step for step in own_steps if golden.works[step]]
-    counterpart = golden.steps[(own_work or own_steps)[-1]] if own_steps else None
     finding = Finding(ABSENT, (), region, origin.judgement.error, origin.judgement.expected, "")
-    finding.golden_node = counterpart.name if counterpart else None
+    finding.golden_node = golden.steps[(own_work or own_steps)[-1]].name if own_steps else None
     finding.precision = origin.judgement.precision
     scope = None
     broken = first_broken(suspect, suspect.cone([counterpart], replay.taken))
@@ -247,7 +247,7 @@ def _omission(replay: Replay, own_work: list[int], counterpart: int) -> tuple[in
     has_bias = any(map(golden.is_weight, golden.reads[own_work[0]])) and maker != ABSENT and suspect.is_layer(maker)
     if has_bias and any(node.scope == first.scope for node in before):
         return maker, None
-    if suspect.steps[reader].domain != "aten":
+    if not suspect.trace.scopes_are_calls:
         return reader, None
     owed = replay.golden.steps[own_work[0]].scope
     last = reader if readers else len(suspect.steps)

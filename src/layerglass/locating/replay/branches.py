@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from layerglass.base.arrays import Array
+from layerglass.base.arrays import PLAIN_FLOAT32, Array
 from layerglass.base.distance import relative_error
-from layerglass.base.errors import LayerglassError
 from layerglass.graph import ABSENT
 from layerglass.locating.anchors import Replay
-from layerglass.locating.noise.judge import PLAIN_FLOAT32
 from layerglass.runtimes.dataflow import Dataflow
 
 _MOST_RERUNS = 400
@@ -24,20 +22,18 @@ class Decisions:
         now, traced = replay.tensor(guard), golden.trace.store.get(guard)
         if now.shape != traced.shape or relative_error(traced, now) <= (PLAIN_FLOAT32 if golden.real[guard] else 0):
             return None
-        if golden.trace.rerun is None or self._reruns >= _MOST_RERUNS:
+        if self._reruns >= _MOST_RERUNS:
             return None
         self._reruns += 1
         pins = {pinned: tensor for pinned, tensor in self._pins.items() if pinned < guard}
         pins.update((choice, replay.tensor(choice)) for choice in _choices_behind(golden, guard))
-        try:
-            trace = golden.trace.rerun(pins)
-        except LayerglassError:
+        if (retraced := golden.retraced(pins)) is None:
             return None
         shared = golden.producer[guard] + 1
-        if [node.op for node in trace.graph.nodes[:shared]] != [node.op for node in golden.steps[:shared]]:
+        if [node.op for node in retraced.steps[:shared]] != [node.op for node in golden.steps[:shared]]:
             return None
         self._pins = pins
-        return Dataflow(trace)
+        return retraced
 
 
 def _choices_behind(golden: Dataflow, guard: int) -> set[int]:

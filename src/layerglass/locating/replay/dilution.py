@@ -7,10 +7,10 @@ import math
 
 import numpy as np
 
-from layerglass.base.arrays import Array, widened
+from layerglass.base.arrays import PLAIN_FLOAT32, Array, widened
 from layerglass.base.distance import norm, relative_error
 from layerglass.locating.anchors import Replay
-from layerglass.locating.noise.judge import PLAIN_FLOAT32, Judge
+from layerglass.locating.noise.judge import Judge
 from layerglass.locating.replay.resync import Pair, ranked_pairs
 from layerglass.locating.replay.search import Match
 from layerglass.runtimes.dataflow import Dataflow

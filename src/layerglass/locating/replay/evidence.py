@@ -7,9 +7,9 @@ import math
 from collections import Counter
 from typing import Any
 
+from layerglass.base.arrays import FLOAT32_FLOOR
 from layerglass.graph import ABSENT, Graph, Node, Value
 from layerglass.locating.anchors import Anchor
-from layerglass.locating.noise.judge import FLOAT32_FLOOR
 from layerglass.locating.overrides import Ignored
 from layerglass.locating.replay.blame import Finding
 from layerglass.locating.replay.ledger import Ledger
@@ -164,14 +164,13 @@ class Evidence:
         """A quantizer writes nodes without their module, which the golden still knows."""
         replay, node = self._ledger.replay, self._suspect.steps[step]
         value = replay.taken.get(anchor.counterpart)
-        counterpart = None if value is None or node.domain == "aten" else replay.golden.node_of(value)
+        counterpart = None if value is None or self._suspect.trace.scopes_are_calls else replay.golden.node_of(value)
         return node.scope or (counterpart.scope if counterpart else ())
 
     def _where(self, step: int, scope: tuple[str, ...] | None = None) -> dict[str, Any]:
         node = self._suspect.steps[step]
         module = ".".join(node.scope if scope is None else scope)
-        # PyTorch calls the root module "", where an ONNX node with no scope has no known module.
-        known = module or node.domain == "aten"
+        known = module or self._suspect.trace.scopes_are_calls  # The root module's path is empty.
         return {"node": node.name, "module": module if known else None, "operator": node.op, "source": node.source}
 
     def _culprit(self, group: list[Finding]) -> Culprit:

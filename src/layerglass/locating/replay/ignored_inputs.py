@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from layerglass.runtimes.dataflow import Dataflow
-from layerglass.runtimes.inputs import generated as invention
+from layerglass.runtimes.inputs import generated
 from layerglass.runtimes.inputs.fitting import Feeds
 from layerglass.runtimes.model import InputSpec
 
@@ -34,5 +34,5 @@ def _read_inputs(flow: Dataflow) -> dict[str, np.ndarray]:
 def _is_default(name: str, tensors: dict[str, np.ndarray]) -> bool:
     tensor = tensors[name]
     others = {other: x for other, x in tensors.items() if other != name}
-    made = invention.derived(InputSpec(name, tensor.dtype.name, tensor.shape), others, {})
+    made = generated.derived(InputSpec(name, tensor.dtype.name, tensor.shape), others, {})
     return (made is not None and np.array_equal(made[0], tensor)) or ("mask" in name.lower() and bool(tensor.all()))

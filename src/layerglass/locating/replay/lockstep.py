@@ -20,7 +20,6 @@ from layerglass.locating.replay.dilution import find_diluted
 from layerglass.locating.replay.final_check import close
 from layerglass.locating.replay.ledger import Ledger
 from layerglass.locating.replay.narrowing import filled_in, first_of_several
-from layerglass.locating.replay.random_draws import random_draws
 from layerglass.locating.replay.resync import Pair, find_pair
 from layerglass.locating.replay.search import Search
 from layerglass.runtimes.dataflow import Dataflow
@@ -87,8 +86,8 @@ class _LockStep:
 
     def _share_random_draws(self) -> None:
         golden, suspect = self._replay.golden, self._replay.suspect
-        theirs = [counterpart for counterpart in random_draws(suspect) if counterpart not in self._replay.taken]
-        for value in (value for value in random_draws(golden) if value not in self._shared):
+        theirs = [counterpart for counterpart in suspect.random_draws if counterpart not in self._replay.taken]
+        for value in (value for value in golden.random_draws if value not in self._shared):
             counterpart = next(
                 (counterpart for counterpart in theirs if suspect.sizes[counterpart] == golden.sizes[value]), None
             )

@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerglass.base.arrays import Array, roundoff, widened
+from layerglass.base.arrays import FLOAT32_FLOOR, PLAIN_FLOAT32, Array, roundoff, widened
 from layerglass.base.distance import Sketch, estimated_error, relative_error, sketch
 from layerglass.graph import ABSENT
 from layerglass.locating.anchors import Replay
 from layerglass.locating.layouts import SAME_ORDER, Layout, layouts
-from layerglass.locating.noise.judge import FLOAT32_FLOOR, PLAIN_FLOAT32, Judge, Judgement, rounding_of, unrounded
+from layerglass.locating.noise.judge import Judge, Judgement, rounding_of, unrounded
 from layerglass.locating.noise.rounding import Shadow, magnification
 from layerglass.runtimes.dataflow import Dataflow
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 
+from layerglass.base.arrays import FLOAT32_FLOOR
 from layerglass.base.distance import relative_error
 from layerglass.locating.anchors import Replay
-from layerglass.locating.noise.judge import FLOAT32_FLOOR, Judgement
+from layerglass.locating.noise.judge import Judgement
 from layerglass.locating.replay.blame import Finding
 from layerglass.locating.replay.narrowing import Origin
 from layerglass.locating.replay.resync import Pair

@@ -49,14 +49,14 @@ def sample_layers(
     model: OnnxModel, feeds: Mapping[str, Any], graph: Graph, paths: list[str], layers: Mapping[str, Layer]
 ) -> None:
     """Fills in what each layer takes and gives, from one run of the graph as written."""
-    trace = model.run(feeds, record=True)
-    trace, known = Dataflow(trace), {value.name: at for at, value in enumerate(trace.graph.values)}
+    flow = Dataflow(model, feeds, keep_all=True)
+    known = {value.name: at for at, value in enumerate(flow.values)}
     samples: dict[int, Sample | None] = {}
 
     def sample(value: int) -> Sample | None:
         if value not in samples:
             at = known.get(graph.values[value].name)
-            samples[value] = _sample(trace.numbers(at)) if at is not None and is_numeric(trace.tensor(at)) else None
+            samples[value] = _sample(flow.numbers(at)) if at is not None and is_numeric(flow.tensor(at)) else None
         return samples[value]
 
     data, first, last = set(graph.inputs.values()), dict[str, int](), dict[str, int]()

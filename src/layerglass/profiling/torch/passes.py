@@ -10,10 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from layerglass.base.arrays import Array
 from layerglass.base.errors import LayerglassError, one_line
 from layerglass.base.printing import printable
-from layerglass.formats.pytorch.tensors import to_tensor
 from layerglass.graph import Graph
 from layerglass.profiling.measured import Measured
 from layerglass.profiling.pacing import step_count, warm_up
@@ -70,7 +68,10 @@ class _Step:
 
     def prepared(self) -> Callable[[], None]:
         """With fresh inputs, since a model may write to them."""
-        arguments = {name: rebuilt(name, feed, self._as_input) for name, feed in self._feeds.items()}
+        arguments = {
+            name: rebuilt(name, feed, lambda _, array: self._model.as_tensor(array))
+            for name, feed in self._feeds.items()
+        }
         return lambda: self._take(arguments)
 
     def timed(self) -> float:
@@ -81,14 +82,9 @@ class _Step:
         synchronize(self._device)
         return time.perf_counter() - started
 
-    def _as_input(self, _: str, array: Array) -> torch.Tensor:
-        tensor = to_tensor(array)
-        dtype = self._model._dtype or torch.float32 if tensor.is_floating_point() else tensor.dtype
-        return tensor.to(self._device, dtype, copy=True)
-
     def _take(self, arguments: dict[str, Any]) -> None:
         try:
-            result = self._model._forward(arguments)
+            result = self._model.forward(arguments)
             if self.backward:
                 self._learn([end for _, end in leaves("", result) if getattr(end, "requires_grad", False)])
         except LayerglassError:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,10 @@ from layerglass.base.distance import MASKED_BELOW
 from layerglass.base.errors import LayerglassError
 from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Call, CallTree, Slot, source_of
 from layerglass.formats.capture.lines import BY_HAND, EMPTY, WEIGHT
+from layerglass.formats.recordings import open_recording
 from layerglass.graph import Node, Value
-from layerglass.runtimes.model import InputSpec
-from layerglass.runtimes.trace import GRADIENT, Grid, Kind, Quantization, StepError, Trace
+from layerglass.runtimes.model import InputSpec, Model
+from layerglass.runtimes.trace import GRADIENT, Grid, Kind, Quantization, Trace
 
 _CACHE = re.compile(r"cache\.|past_key_value")
 _EFFECTS = {kind.name.lower(): kind for kind in Kind}
@@ -30,33 +32,42 @@ def model_calls(tree: CallTree) -> list[Call]:
     ]
 
 
-class CapturedModel:
-    """It has run already, so it takes its own inputs only."""
+def first_call(path: Path) -> CapturedModel:
+    tree = next(iter(open_recording(path).parts.values()))().suspect
+    if not tree.tensors or not (calls := model_calls(tree)):
+        raise LayerglassError(f"{path}: it holds no call of a whole model with its tensors; capture it with tensors")
+    return CapturedModel(tree, calls[0], str(path), backward=False)
 
-    folder: str | None = None
-    takes_any_keyword = names_its_tensors = differentiates = False
+
+class CapturedModel(Model):
+    """It has run already, so it takes only its own inputs, and its steps have no kernels."""
 
     def __init__(self, tree: CallTree, call: Call, label: str, backward: bool) -> None:
-        self.label = label
-        self.notes: list[str] = []
+        super().__init__(label)
         self._tree, self._call = tree, call
-        twins = (other for other in tree.root.children if other.backward and other.detail is call.detail)
-        self._twin = next(twins, None) if backward else None
+        backwards = (other for other in tree.root.children if other.backward and other.detail is call.detail)
+        self._backward = next(backwards, None) if backward else None
         self._inputs = {slot.key: slot for slot in call.inputs}
         if backward:
-            if not self._twin or not self._twin.inputs or all(c.kind != OPERATOR for c in self._twin.walk()):
+            if (
+                not self._backward
+                or not self._backward.inputs
+                or all(c.kind != OPERATOR for c in self._backward.walk())
+            ):
                 raise LayerglassError(f"{label}: it holds no backward pass at level 'op'; leave out --backward")
-            self._inputs.update({GRADIENT + slot.key: slot for slot in self._seeds(self._twin)})
-        self.example = {name: _array(slot) for name, slot in self._inputs.items()}
+            self._inputs.update({GRADIENT + slot.key: slot for slot in self._seeds(self._backward)})
+        arrays = {name: _array(slot) for name, slot in self._inputs.items()}
+        self.example = {name: array for name, array in arrays.items() if not name.startswith(GRADIENT)}
+        self.seeds = {name.removeprefix(GRADIENT): x for name, x in arrays.items() if name.startswith(GRADIENT)}
         self.settings = call.settings or {}
         self.has_operators = any(inner.kind == OPERATOR and inner.op != BY_HAND for inner in call.walk())
 
-    def _seeds(self, twin: Call) -> list[Slot]:
+    def _seeds(self, backward: Call) -> list[Slot]:
         """The gradients that come from the loss. An output that the model also uses gets one from inside."""
-        inside = {slot.value for call in twin.walk() for slot in call.outputs}
-        seeds = [slot for slot in twin.inputs if slot.value not in inside]
+        inside = {slot.value for call in backward.walk() for slot in call.outputs}
+        seeds = [slot for slot in backward.inputs if slot.value not in inside]
         of_loss = {s.value for call in self._tree.root.children if call.backward for s in call.outputs} - inside
-        read = {slot.value for call in twin.walk() for slot in call.inputs}
+        read = {slot.value for call in backward.walk() for slot in call.inputs}
         if not seeds or (read & of_loss) - {slot.value for slot in seeds}:
             raise LayerglassError(
                 f"{self.label}: its loss uses outputs that depend on each other; leave out --backward"
@@ -64,7 +75,7 @@ class CapturedModel:
         return seeds
 
     def input_specs(self) -> list[InputSpec]:
-        return [InputSpec(name, slot.dtype, slot.shape) for name, slot in self._inputs.items()]
+        return [InputSpec(name, slot.dtype, slot.shape) for name, slot in self._inputs.items() if name in self.example]
 
     def weights(self) -> dict[str, Slot]:
         """The parameters and buffers as this call found them, by their dotted names."""
@@ -75,19 +86,32 @@ class CapturedModel:
                     found.setdefault(slot.detail.name, slot)
         return found
 
-    def run(self, feeds: Mapping[str, Any], record: bool) -> Trace:
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """The job that was captured is the run as deployed."""
+        outputs = {slot.key: _array(slot) for slot in self._call.outputs}
+        return outputs | {name: _array(slot) for name, slot in self._gradients().items()}
+
+    def _gradients(self) -> dict[str, Slot]:
+        calls = [call for call in self._backward.walk() if call.kind == GRADIENTS] if self._backward else []
+        return {GRADIENT + f"{call.module}.{slot.key}".lstrip("."): slot for call in calls for slot in call.outputs}
+
+    def trace(self, feeds: Mapping[str, Any], keep_all: bool) -> Trace:
+        if any(
+            not np.array_equal(feeds.get(name, x), x, equal_nan=x.dtype.kind == "f")
+            for name, x in self.example.items()
+            if x.dtype.kind in "biuf"
+        ):
+            raise LayerglassError(f"{self.label}: a capture has run already, and takes no other inputs than its own")
         builder = _Builder(self._tree)
         trace, graph = builder.trace, builder.trace.graph
         graph.name = self._call.op
         graph.inputs = {name: builder.stored(name, slot) for name, slot in self._inputs.items()}
         builder.add_inside(self._call)
         graph.outputs = {slot.key: builder.result(slot) for slot in self._call.outputs}
-        if self._twin:
+        if self._backward:
             trace.backward_from = len(graph.nodes)
-            builder.add_inside(self._twin)
-            for call in (call for call in self._twin.walk() if call.kind == GRADIENTS):
-                for slot in call.outputs:
-                    graph.outputs[GRADIENT + f"{call.module}.{slot.key}".lstrip(".")] = builder.result(slot)
+            builder.add_inside(self._backward)
+            graph.outputs |= {name: builder.result(slot) for name, slot in self._gradients().items()}
         return trace
 
 
@@ -154,11 +178,12 @@ class _Builder:
             reads = [*reads, trace.graph.add_value(table)]
         made = [self.stored(f"{name}:{index}" if index else name, slot) for index, slot in enumerate(results)]
         scope = tuple(call.module.split(".")) if call.module else ()
-        domain = "aten" if call.module is not None and line.domain != "onnx" else ""
+        trace.scopes_are_calls = call.module is not None and line.domain != "onnx"
+        domain = "aten" if trace.scopes_are_calls else ""
         node = Node(
             name, call.op, tuple(reads), tuple(made), scope, domain, call.settings or {}, source=source_of(call)
         )
-        step = trace.add_step(node, _EFFECTS.get(line.effect, Kind.ARITHMETIC), _ran_elsewhere)
+        step = trace.add_step(node, _EFFECTS.get(line.effect, Kind.ARITHMETIC), None)
         if line.precision:
             trace.compute_dtypes[step] = line.precision
         if rounding := line.quantization:
@@ -178,10 +203,6 @@ def _makes_a_table(module: Call) -> bool:
     buffers = bool(module.parameters) and all(slot.detail.role != WEIGHT for slot in module.parameters)
     sizes = {slot.size for slot in module.inputs if not _is_static(slot)}
     return buffers and not module.children and sizes.isdisjoint(slot.size for slot in module.outputs)
-
-
-def _ran_elsewhere(inputs: Sequence[Any], exact: bool = False) -> Sequence[Any]:
-    raise StepError("a captured step cannot run again")
 
 
 def _array(slot: Slot) -> Array:

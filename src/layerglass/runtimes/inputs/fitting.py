@@ -12,7 +12,7 @@ import numpy as np
 from layerglass.base.arrays import Array, dtype_name, is_float, numpy_dtype
 from layerglass.base.errors import LayerglassError, require
 from layerglass.graph import Shape
-from layerglass.runtimes.inputs import generated as invention
+from layerglass.runtimes.inputs import generated
 from layerglass.runtimes.inputs.nesting import is_tensor, leaves, rebuilt
 from layerglass.runtimes.model import InputSpec, Model
 
@@ -88,12 +88,12 @@ def _seeded(models: Sequence[Model], specs: Sequence[list[InputSpec]], notes: li
         return sum(s.shape is not None for s in own), sum(isinstance(n, int) for s in own for n in s.shape or ())
 
     model, own = max(zip(models, specs, strict=True), key=lambda pair: certainty(pair[1]))
-    generator = np.random.default_rng(invention.SEED)
+    generator = np.random.default_rng(generated.SEED)
     required = [spec for spec in own if spec.required]
     sizes: dict[str, int] = {}
     given = {}
-    for spec in [spec for spec in required if not invention.is_derivable(spec)] or required:
-        given[spec.name] = invention.seeded(spec, sizes, generator)
+    for spec in [spec for spec in required if not generated.is_derivable(spec)] or required:
+        given[spec.name] = generated.seeded(spec, sizes, generator)
         if given[spec.name] is None:
             raise LayerglassError(f"{model.label}: cannot tell what its input {spec.name!r} looks like; give --input")
     shown = [f"{name} {list(np.shape(tensor))}" for name, tensor in given.items()]  # type: ignore[arg-type]
@@ -120,7 +120,7 @@ def _fit(
                 continue
             if not spec.required:
                 continue
-            made = invention.derived(spec, flat, sizes)
+            made = generated.derived(spec, flat, sizes)
             if made is None:
                 wanted = f"{spec.name!r} {_shown(spec.shape)}".strip()
                 raise LayerglassError(
@@ -133,12 +133,12 @@ def _fit(
         feeds.arguments[spec.name] = _conformed(model, spec, offered[source], sizes)
         feeds.origins.update({leaf: source + leaf[len(spec.name) :] for leaf, _ in leaves(spec.name, offered[source])})
         feeds.origins.setdefault(spec.name, source)
-    if model.takes_any_keyword:
+    if model.takes_other_settings:
         made_up = {name for names in derived.values() for name in names}
         placed = {*sources.values(), *feeds.origins.values(), *made_up}
         for name in [name for name in given if name not in placed]:
             tensors = [leaf for leaf, _ in leaves(name, given[name])]
-            if not tensors or not model.names_its_tensors:
+            if not tensors or model.takes_other_tensors:
                 feeds.arguments[name] = given[name]
                 feeds.origins.update({leaf: leaf for leaf in tensors})
     return feeds
@@ -182,7 +182,7 @@ def _would_be_a_guess(spec: InputSpec, name: str) -> bool:
     """Two names with known and different meanings, such as a mask and positions, never stand for each other."""
     if "past" in spec.name and "past" in name:
         return False
-    return invention.is_derivable(spec) and not ("mask" in spec.name and "mask" in name)
+    return generated.is_derivable(spec) and not ("mask" in spec.name and "mask" in name)
 
 
 def _suits(spec: InputSpec, tensor: Array) -> bool:

@@ -37,20 +37,16 @@ def kind_of(node: Node, inputs: Sequence[Any]) -> Kind:
 class NodeKernel:
     """Every result is rounded to the node's dtype, as on a device that really computes in it."""
 
-    __slots__ = ("_captured", "_node", "_proto", "_runner", "_signature")
+    __slots__ = ("_node", "_runner", "_signature", "captured", "proto")
 
     def __init__(self, node: Node, runner: NodeRunner, captured: Sequence[str]) -> None:
         self._node = node
         self._runner = runner
-        self._captured = captured
-        self._proto = proto = node.attributes.proto  # type: ignore[attr-defined]
+        self.captured = captured
+        """The outer values that its subgraphs read."""
+        self.proto = proto = node.attributes.proto  # type: ignore[attr-defined]
         head = f"{node.domain} {node.op} {[bool(name) for name in proto.output]}".encode()
         self._signature = b"".join([head, *(attribute.SerializeToString() for attribute in proto.attribute)])
-
-    @property
-    def call(self) -> tuple[pb.NodeProto, NodeRunner, Sequence[str]]:
-        """The node, what runs it, and the outer values that its subgraphs read."""
-        return self._proto, self._runner, self._captured
 
     def settings(self) -> dict[str, Any]:
         return {name: setting for name, setting in self._node.attributes.items() if not isinstance(setting, Value)}
@@ -58,12 +54,12 @@ class NodeKernel:
     def changed(self, settings: Mapping[str, Any]) -> NodeKernel:
         """None puts an attribute back to its default."""
         proto = pb.NodeProto()
-        proto.CopyFrom(self._proto)
+        proto.CopyFrom(self.proto)
         del proto.attribute[:]
-        proto.attribute.extend(attribute for attribute in self._proto.attribute if attribute.name not in settings)
+        proto.attribute.extend(attribute for attribute in self.proto.attribute if attribute.name not in settings)
         proto.attribute.extend(_attribute(name, setting) for name, setting in settings.items() if setting is not None)
         node = dataclasses.replace(self._node, attributes=Attributes(proto, self._runner.file))
-        return NodeKernel(node, self._runner, self._captured)
+        return NodeKernel(node, self._runner, self.captured)
 
     def __call__(self, inputs: Sequence[Any], exact: bool = False) -> Sequence[Any]:
         op = self._node.op
@@ -85,7 +81,7 @@ class NodeKernel:
         # ONNX Runtime has few bfloat16 kernels, and cannot exchange that dtype with NumPy.
         widen = _NARROW if exact else ("bfloat16",)
         wide = [x.astype(np.float32) if dtype in widen else x for x, dtype in zip(inputs, dtypes, strict=True)]
-        results = self._runner.run(self._proto, self._signature, wide, self._captured)
+        results = self._runner.run(self.proto, self._signature, wide, self.captured)
         if "bfloat16" in dtypes and not exact:
             narrow = numpy_dtype("bfloat16")
             return [x.astype(narrow) if getattr(x, "dtype", None) == np.float32 else x for x in results]

@@ -16,7 +16,8 @@ from layerglass.base.limits import lack_of_memory
 from layerglass.formats.onnx.file import OnnxFile
 from layerglass.formats.onnx.model import check_functions
 from layerglass.formats.onnx.reader import read_graph
-from layerglass.runtimes.model import InputSpec
+from layerglass.runtimes.cut import Cut
+from layerglass.runtimes.model import InputSpec, Model
 from layerglass.runtimes.onnx.pieces import PIECE, needs_pieces, run_in_pieces
 from layerglass.runtimes.onnx.sessions import NodeRunner, new_session, providers_for
 from layerglass.runtimes.onnx.tracer import Tracer
@@ -30,15 +31,13 @@ _KEEPS_INDICES = ("Cast", "Reshape", "Identity", "Unsqueeze", "Squeeze", "Flatte
 _TF32_OPS = ("MatMul", "Gemm", "Conv", "Attention", "Einsum", "LSTM", "GRU", "RNN")
 
 
-class OnnxModel:
-    example = None
-    takes_any_keyword = False
-    names_its_tensors = True
-    differentiates = False
+class OnnxModel(Model):
+    optimizer = "ONNX Runtime"
 
     def __init__(self, path: Path, provider: str | None = None) -> None:
-        self.label = str(path)
-        self.notes: list[str] = []
+        super().__init__(str(path))
+        self._has_run = False
+        self._session: Session | None = None
         self.path = path
         self._provider = provider
         self.providers = providers_for(provider)
@@ -68,25 +67,42 @@ class OnnxModel:
             for name, index in graph.inputs.items()
         ]
 
-    def run(self, feeds: Mapping[str, Any], record: bool, pins: Mapping[int, Array] | None = None) -> Trace:
+    def trace(self, feeds: Mapping[str, Any], keep_all: bool) -> Trace:
+        return self.trace_with(feeds, keep_all, {})
+
+    def trace_with(self, feeds: Mapping[str, Any], keep_all: bool, replaced: Mapping[int, Array]) -> Trace:
         try:
-            trace = Tracer(self._runner, record, pins or {}).trace(self.graph, feeds)
+            trace = Tracer(self._runner, keep_all, replaced).run(self.graph, feeds)
         except StepError as error:
             lacking = any(sign in str(error) for sign in _LACKING)
             remedy = "use an opset and operators that this ONNX Runtime has" if lacking else "check the inputs"
             raise LayerglassError(f"{self.label}: ONNX Runtime cannot run it {error}; {remedy}") from error
-        trace.rerun = lambda pinned: self.run(feeds, record, pinned)
         if self.providers[0].startswith(("CUDA", "Tensorrt")):  # These use TF32 unless told otherwise.
             steps = enumerate(trace.graph.nodes)
             trace.compute_dtypes = {i: "tfloat32" for i, node in steps if any(op in node.op for op in _TF32_OPS)}
         return trace
 
-    def run_optimized(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs of an ordinary session. Raises StepError if there can be none."""
         note = f"The optimizer was tried on pieces of {PIECE:,} nodes, so not on fusions across them."
         if needs_pieces(self.graph) and note not in self.notes:
             self.notes.append(note)
-        return self.session()(feeds)
+        session = self._session or self.session()
+        # A session holds a copy of the weights, so it is kept only for those who run the model again and again.
+        self._session, self._has_run = session if self._has_run else None, True
+        return session(feeds)
+
+    def find_cure(
+        self, feeds: Mapping[str, Any], error_of: Callable[[Mapping[str, Any]], float], rounding: float | None
+    ) -> dict[str, Any] | None:
+        from layerglass.runtimes.onnx.passes import find_cure
+
+        return find_cure(self, feeds, error_of, rounding)
+
+    def write_reproducer(self, cut: Cut, folder: Path, name: str, side: str, optimized: bool) -> str:
+        from layerglass.runtimes.onnx.reproducer import write
+
+        return write(cut, self._runner, folder, name, side, optimized)
 
     def session(self, options: Callable[[], ort.SessionOptions] = ort.SessionOptions) -> Session:
         """The whole model, ready to run many times. Making it and running it raise StepError."""

@@ -7,13 +7,15 @@ import re
 import subprocess
 import sys
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import onnxruntime as ort
 
 from layerglass.formats.onnx.schema import pb
-from layerglass.runtimes.onnx.model import OnnxModel
 from layerglass.runtimes.onnx.pieces import needs_pieces
+
+if TYPE_CHECKING:
+    from layerglass.runtimes.onnx.model import OnnxModel
 
 OPTION = "optimization.disable_specified_optimizers"
 SEPARATOR = ";"  # A list with commas is taken for one unknown name, and ignored.

@@ -6,15 +6,16 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnxruntime as ort
 
-from layerglass.diagnosis.optimized import drift
-from layerglass.locating.noise.judge import FLOAT32_FLOOR
+from layerglass.base.arrays import FLOAT32_FLOOR
 from layerglass.runtimes.onnx import optimizer
-from layerglass.runtimes.onnx.model import OnnxModel
 from layerglass.runtimes.trace import StepError
+
+if TYPE_CHECKING:
+    from layerglass.runtimes.onnx.model import OnnxModel
 
 Cures = Callable[[Sequence[str]], bool]
 
@@ -25,17 +26,12 @@ _ALL = "ORT_ENABLE_ALL"
 
 
 def find_cure(
-    model: OnnxModel, feeds: Mapping[str, Any], written: Mapping[str, Any], rounding: float | None
+    model: OnnxModel, feeds: Mapping[str, Any], error_of: Callable[[Mapping[str, Any]], float], rounding: float | None
 ) -> dict[str, Any] | None:
-    """The report's `optimizer`, or None if the model is as wrong with the optimizer off.
-
-    `written` holds the outputs of the graph as written, and `rounding` their error if it is not in float32.
-    """
-
     @functools.cache
     def error(passes: frozenset[str] = frozenset(), level: str = _ALL) -> float:
         try:
-            return drift(written, model.session(lambda: optimizer.options_without(passes, level))(feeds))
+            return error_of(model.session(lambda: optimizer.options_without(passes, level))(feeds))
         except StepError:
             return math.inf
 

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from layerglass.base.arrays import Array, dtype_name, is_numeric
+from layerglass.formats.onnx.file import OnnxFile
 from layerglass.formats.onnx.schema import ELEMENT_TYPES, pb
 from layerglass.graph import ABSENT
 from layerglass.runtimes.cut import Cut
 from layerglass.runtimes.onnx.kernels import NodeKernel
-from layerglass.runtimes.onnx.sessions import as_proto, restore_tensors
+from layerglass.runtimes.onnx.sessions import NodeRunner, as_proto, restore_tensors
 from layerglass.runtimes.trace import StepError
 
 _RUN = """def run_{side}():
@@ -22,16 +26,16 @@ _RUN = """def run_{side}():
 """
 
 
-def run_function(cut: Cut, side: str, name: str, optimized: bool) -> str:
-    providers = _any_kernel(cut).call[1].providers
-    return _RUN.format(
-        side=side, name=name, level="ORT_ENABLE_ALL" if optimized else "ORT_DISABLE_ALL", providers=providers
-    )
+def write(cut: Cut, runner: NodeRunner, folder: Path, name: str, side: str, optimized: bool) -> str:
+    model, inputs = _model_and_inputs(cut, runner.file)
+    (folder / f"{name}.onnx").write_bytes(model)
+    np.savez(folder / f"{name}_inputs.npz", **inputs)  # type: ignore[arg-type]
+    level = "ORT_ENABLE_ALL" if optimized else "ORT_DISABLE_ALL"
+    return _RUN.format(side=side, name=name, level=level, providers=runner.providers)
 
 
-def model_and_inputs(cut: Cut) -> tuple[bytes, dict[str, Array]]:
-    """Raises StepError."""
-    flow, file = cut.flow, _any_kernel(cut).call[1].file
+def _model_and_inputs(cut: Cut, file: OnnxFile) -> tuple[bytes, dict[str, Array]]:
+    flow = cut.flow
     model = pb.ModelProto(ir_version=max(file.proto.ir_version, 4), opset_import=file.proto.opset_import)
     graph = model.graph
     graph.name = "culprit"
@@ -51,10 +55,10 @@ def model_and_inputs(cut: Cut) -> tuple[bytes, dict[str, Array]]:
             graph.initializer.append(as_proto(tensor, names[value]))
     for step in cut.steps:
         kernel, node = flow.trace.kernels[step], flow.steps[step]
-        if not isinstance(kernel, NodeKernel) or kernel.call[2]:
+        if not isinstance(kernel, NodeKernel) or kernel.captured:
             raise StepError(f"{node.name} depends on the graph around it")
         repeated = any(earlier.name == node.name for earlier in graph.node)
-        proto = graph.node.add(op_type=node.op, domain=kernel.call[0].domain, attribute=kernel.call[0].attribute)
+        proto = graph.node.add(op_type=node.op, domain=kernel.proto.domain, attribute=kernel.proto.attribute)
         proto.name = f"{node.name}_{step}" if repeated else node.name
         proto.input.extend(names[value] for value in node.inputs)
         proto.output.extend(names[value] for value in node.outputs)
@@ -64,13 +68,6 @@ def model_and_inputs(cut: Cut) -> tuple[bytes, dict[str, Array]]:
         graph.node.add(op_type="Identity", input=[result], output=[result := f"{result}_unchanged"])
     _declare(graph.output.add(name=result), cut.tensor(cut.target))
     return model.SerializeToString(), inputs
-
-
-def _any_kernel(cut: Cut) -> NodeKernel:
-    kernel = next((kernel for kernel in cut.flow.trace.kernels if isinstance(kernel, NodeKernel)), None)
-    if kernel is None:
-        raise StepError("the model has no step that can run again")
-    return kernel
 
 
 def _declare(described: Any, tensor: Array) -> None:

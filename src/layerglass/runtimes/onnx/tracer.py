@@ -21,7 +21,7 @@ _SHAPED_BY = {"NonZero": 0, "Compress": 1, "Unique": 0}
 _SIZED_BY = {"Range": 1, "ConstantOfShape": 0, "Expand": 1, "Reshape": 1, "Tile": 1}
 
 Held = tuple[int, Any]
-"""A value's index in the execution, and its tensor."""
+"""A value's index in the trace, and its tensor."""
 
 _NOTHING: Held = (ABSENT, None)
 
@@ -38,7 +38,7 @@ class Tracer:
         self._constants: dict[int, Held] = {}
         self._branches_taken: dict[int, tuple[Node, set[str]]] = {}
 
-    def trace(self, graph: Graph, feeds: Mapping[str, Any]) -> Trace:
+    def run(self, graph: Graph, feeds: Mapping[str, Any]) -> Trace:
         trace = self.trace
         trace.graph.name = graph.name
         arguments = [self._kept((trace.add_tensor(name, feeds[name]), feeds[name])) for name in graph.inputs]

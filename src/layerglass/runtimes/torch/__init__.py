@@ -1,1 +1,16 @@
-"""PyTorch modules. Importing anything below this package imports torch, `loading` aside."""
+"""PyTorch modules. This file and `loading` import no PyTorch; every other file here does."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from layerglass.formats.builtin import is_instance
+from layerglass.runtimes.model import Runtime
+from layerglass.runtimes.torch.loading import is_hub_name, open_module
+
+
+def is_module(thing: Any) -> bool:
+    return is_instance(thing, "torch.nn", "Module")
+
+
+RUNTIME = Runtime("PyTorch", lambda x: is_module(x) or is_hub_name(x), open_module, ("device", "dtype", "weights"))

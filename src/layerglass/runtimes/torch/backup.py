@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import torch
 
 from layerglass.runtimes.torch.memory import window_of
 
 
 class Backup:
-    def __init__(self) -> None:
-        self._saved: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
+    def __init__(self, tensors: Iterable[torch.Tensor] = ()) -> None:
+        self._saved = [(tensor, tensor.detach(), tensor.detach().clone()) for tensor in tensors]
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [tensor for tensor, _, _ in self._saved]
 
     def add(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns a copy of what it holds now."""

@@ -15,4 +15,4 @@ def record_graph(module: nn.Module, inputs: Any = None) -> Graph:
     """Without inputs, seeded ones are made where the module shows what it takes."""
     model = TorchModel(module, type(module).__name__)
     (feeds,), _ = fit_inputs([model], inputs)
-    return model.run(feeds.arguments, record=False).graph
+    return model.trace(feeds.arguments, keep_all=False).graph

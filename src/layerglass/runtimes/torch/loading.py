@@ -1,68 +1,38 @@
-"""Finds the module behind `file.py:name` or `hf:NAME`, and readies it to run."""
+"""Readies a module to run: loads `hf:NAME`, and applies other weights, a dtype or a device to a copy."""
 
 from __future__ import annotations
 
-import hashlib
-import importlib.util
 import re
-import sys
 from collections.abc import Mapping
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from layerglass.base.errors import LayerglassError, one_line, require
+from layerglass.base.errors import LayerglassError, described, one_line, require
 from layerglass.runtimes.model import Model, Placement
 
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
 """What DataParallel, DistributedDataParallel and torch.compile put before each name."""
 
 
-def load_module(spec: str) -> tuple[Any, Any]:
-    """The module, and the inputs that came with it or None."""
-    if spec[:3].lower() == "hf:":
-        return _from_hugging_face(spec[3:]), None
-    torch = require("torch", "torch", spec)
-    file, _, name = spec.rpartition(":")
-    if not file.lower().endswith(".py") or not name:
-        raise LayerglassError(f"{spec}: say which model in the file, as in {spec.rstrip(':')}:model")
-    found = getattr(_imported(Path(file)), name, None)
-    if found is None:
-        raise LayerglassError(f"{file}: it defines no {name!r}; name a module, or a function that returns one")
-    if callable(found) and not isinstance(found, torch.nn.Module):
-        try:
-            with torch.random.fork_rng([]):
-                torch.default_generator.manual_seed(0)  # Two models built alike get the same random weights.
-                found = found()
-        except Exception as error:
-            raise LayerglassError(f"{spec}: calling it failed ({_described(error)}); fix it and try again") from error
-    module, inputs = found if isinstance(found, tuple) and len(found) == 2 else (found, None)
-    if not isinstance(module, torch.nn.Module):
-        raise LayerglassError(f"{spec}: it gives a {type(module).__name__}; give an nn.Module or (module, inputs)")
-    return module, inputs
+def is_hub_name(thing: Any) -> bool:
+    return isinstance(thing, str) and thing[:3].lower() == "hf:" and len(thing) > 3
 
 
-def open_module(model: Any, placement: Placement) -> Model:
-    if isinstance(model, str):
-        module, example = load_module(model)
-        label, folder = model, model[3:] if model[:3].lower() == "hf:" else None
-    else:
-        module, example, label, folder = model, None, type(getattr(model, "_orig_mod", model)).__name__, None
+def open_module(thing: Any, placement: Placement) -> Model:
+    module = from_hugging_face(thing[3:]) if is_hub_name(thing) else thing
+    label = thing if is_hub_name(thing) else type(getattr(module, "_orig_mod", module)).__name__
     from layerglass.runtimes.torch.model import TorchModel
 
     notes = []
-    if placement.weights or placement.dtype or placement.device:
-        module = module if folder else _copied(module, label)
-        if placement.weights:
-            notes = _load_weights(module, placement.weights)
-            label += f" with {placement.weights if isinstance(placement.weights, Path) else 'other weights'}"
+    if placement != Placement():
+        module = module if is_hub_name(thing) else _copied(module, label)
+        notes = _load_weights(module, placement.weights) if placement.weights else []
         module = _moved(module, placement, label)
-        label += "".join(f", {setting}" for setting in (placement.dtype, placement.device) if setting)
-    opened = TorchModel(module, label, folder, example)
-    opened.notes += notes
-    return opened
+    model = TorchModel(module, label)
+    model.notes += notes
+    return model
 
 
 def _copied(module: Any, label: str) -> Any:
@@ -72,7 +42,7 @@ def _copied(module: Any, label: str) -> Any:
         return copied(module)
     except Exception as error:  # A module may hold anything.
         raise LayerglassError(
-            f"{label}: cannot copy it ({_described(error)}); cast, move or load a second model yourself"
+            f"{label}: cannot copy it ({described(error)}); cast, move or load a second model yourself"
         ) from error
 
 
@@ -115,26 +85,7 @@ def _load_weights(module: Any, weights: Path | Mapping[str, Any]) -> list[str]:
     return [f"{subject} {verb} {len(names)} weights, such as {names[0]}." for verb, names in unloaded.items() if names]
 
 
-def _imported(file: Path) -> ModuleType:
-    """Two models from one file share one import of it."""
-    if not file.is_file():
-        raise LayerglassError(f"{file}: no such file; check the path")
-    name = "layerglass_model_" + hashlib.sha256(bytes(file.resolve()) + file.read_bytes()).hexdigest()[:16]
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, file.resolve())
-        if spec is None or spec.loader is None:
-            raise LayerglassError(f"{file}: Python imports only files that end in .py; rename it")
-        sys.modules[name] = module = importlib.util.module_from_spec(spec)
-        sys.path.insert(0, str(file.resolve().parent))  # As `python file.py` does, so that it finds its neighbours.
-        try:
-            spec.loader.exec_module(module)
-        except (Exception, SystemExit) as error:
-            del sys.modules[name]
-            raise LayerglassError(f"{file}: importing it failed ({_described(error)}); fix it and try again") from error
-    return sys.modules[name]
-
-
-def _from_hugging_face(name: str) -> Any:
+def from_hugging_face(name: str) -> Any:
     torch = require("torch", "transformers", f"hf:{name}")
     transformers = require("transformers", "transformers", f"hf:{name}")
     transformers.logging.disable_progress_bar()
@@ -146,7 +97,3 @@ def _from_hugging_face(name: str) -> Any:
         return (kind if known else transformers.AutoModel).from_pretrained(name, dtype=torch.float32)
     except Exception as error:
         raise LayerglassError(f"hf:{name}: cannot load it ({one_line(error, 160)}); check the name") from error
-
-
-def _described(error: BaseException) -> str:
-    return f"{type(error).__name__}: {one_line(error)}"

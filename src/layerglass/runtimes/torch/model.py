@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import functools
 import inspect
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -14,10 +17,11 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from layerglass.base.arrays import Array
-from layerglass.base.errors import LayerglassError, one_line
+from layerglass.base.errors import LayerglassError, described
 from layerglass.formats.pytorch.tensors import to_array, to_tensor
+from layerglass.runtimes.abilities import Parameter
 from layerglass.runtimes.inputs.nesting import leaves, non_tensors, rebuilt
-from layerglass.runtimes.model import InputSpec
+from layerglass.runtimes.model import InputSpec, Model
 from layerglass.runtimes.torch.backup import Backup
 from layerglass.runtimes.torch.compiled import is_compiled, uncompiled
 from layerglass.runtimes.torch.recorder import Recorder
@@ -25,130 +29,119 @@ from layerglass.runtimes.torch.specs import input_specs
 from layerglass.runtimes.torch.state import differentiable, preserved
 from layerglass.runtimes.trace import GRADIENT, StepError, Trace
 
+if TYPE_CHECKING:
+    from layerglass.runtimes.cut import Cut
+
 _Parameter = inspect.Parameter
+Tensors = dict[str, torch.Tensor]
 
 
-class TorchModel:
-    differentiates = True
-
-    def __init__(self, module: nn.Module, label: str, folder: str | None = None, example: Any = None) -> None:
+class TorchModel(Model):
+    def __init__(self, module: nn.Module, label: str) -> None:
+        super().__init__(label)
         self._outermost = module
         self.module = module = getattr(module, "_orig_mod", module)
         """Without the wrapper of `torch.compile`, which hides the signature and changes every name."""
-        self.compiled = [path for path, part in module.named_modules() if is_compiled(part)]
-        """The paths of the modules that are compiled."""
-        if self._outermost is not module:
-            self.compiled.insert(0, "")
-        self.label = label
-        self.folder = folder or getattr(module, "name_or_path", None) or None
-        self.example = example
-        self.notes: list[str] = []
+        self.compiled_modules = [""] * (self._outermost is not module)
+        self.compiled_modules += [path for path, part in module.named_modules() if is_compiled(part)]
+        self.folder = getattr(module, "name_or_path", None) or None
         try:
-            self._parameters = list(inspect.signature(module.forward).parameters.values())
+            self._signature = list(inspect.signature(module.forward).parameters.values())
         except ValueError:  # TorchScript's methods have no signature.
-            self._parameters = [_Parameter("args", _Parameter.VAR_POSITIONAL)]
-        self.takes_any_keyword = any(p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL) for p in self._parameters)
-        self.names_its_tensors = hasattr(module, "main_input_name")
-        stored = list(itertools.chain(module.parameters(), module.buffers()))
+            self._signature = [_Parameter("args", _Parameter.VAR_POSITIONAL)]
+        self.takes_other_settings = any(p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL) for p in self._signature)
+        # A Hugging Face model names all its tensors, and would silently drop any other.
+        self.takes_other_tensors = self.takes_other_settings and not hasattr(module, "main_input_name")
+        stored = list(self._stored().values())
         self._device = stored[0].device if stored else torch.device("cpu")
         self._dtype = next((tensor.dtype for tensor in stored if tensor.is_floating_point()), None)
+        self._seeds: Mapping[str, Array] | None = None
+        self._written: list[torch.Tensor] | None = None  # The user's tensors that the latest trace wrote to.
 
     def input_specs(self) -> list[InputSpec]:
-        return input_specs(self.module, self._parameters)
+        return input_specs(self.module, self._signature)
 
-    def run(
-        self,
-        feeds: Mapping[str, Any],
-        record: bool,
-        seeds: Mapping[str, Array] | None = None,
-        pins: Mapping[int, Array] | None = None,
-    ) -> Trace:
-        """With `seeds`, the gradient of each output named there, the backward pass is part of the execution."""
+    def parameters(self) -> dict[str, Parameter]:
+        return {name: Parameter(functools.partial(to_array, x), x.requires_grad) for name, x in self._stored().items()}
+
+    def with_backward(self, seeds: Mapping[str, Array]) -> TorchModel:
+        model = copy.copy(self)
+        model._seeds = seeds
+        return model
+
+    @contextlib.contextmanager
+    def using_weights(self, weights: Mapping[str, Array]) -> Iterator[None]:
+        stored = self._stored()
+        before = {name: stored[name].data for name in weights}
+        try:
+            for name, array in weights.items():
+                stored[name].data = to_tensor(array).to(before[name], copy=True)
+            yield
+        finally:
+            for name, tensor in before.items():
+                stored[name].data = tensor
+
+    def write_reproducer(self, cut: Cut, folder: Path, name: str, side: str, optimized: bool) -> str:
+        from layerglass.runtimes.torch.reproducer import function_and_inputs
+
+        function, inputs = function_and_inputs(cut, side)
+        np.savez(folder / f"{side}_inputs.npz", **inputs)  # type: ignore[arg-type]
+        return function
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        return self._run(feeds, fused=True)
+
+    def run_uncompiled(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        with uncompiled():
+            return self._run(feeds, fused=False)
+
+    def trace(self, feeds: Mapping[str, Any], keep_all: bool) -> Trace:
+        return self.trace_with(feeds, keep_all, {})
+
+    def trace_with(self, feeds: Mapping[str, Any], keep_all: bool, replaced: Mapping[int, Array]) -> Trace:
         backup = Backup()
-        recorder = Recorder(self.module, record, pins or {}, backup)
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(preserved(self.module))
-            stack.enter_context(uncompiled())
-            stack.callback(backup.restore)
-            stack.enter_context(torch.set_grad_enabled(seeds is not None))
-            wanted: dict[str, torch.Tensor] = {}
-            if seeds is not None:
-                wanted.update(stack.enter_context(differentiable(self.module)))
-
-            def as_input(name: str, array: Array) -> torch.Tensor:
-                tensor = self._as_tensor(array)
-                if seeds is not None and tensor.is_floating_point():
-                    wanted[name] = tensor.requires_grad_()
-                    tensor = tensor.clone()  # The model may write to its input, which a leaf does not allow.
-                    recorder.add_input(name, wanted[name])
-                    recorder.add_alias(tensor, wanted[name])
-                else:
-                    recorder.add_input(name, tensor)
-                return tensor
-
-            arguments = {name: rebuilt(name, feed, as_input) for name, feed in feeds.items()}
-            stack.enter_context(recorder.scopes.following(self.module))
-            result = self._call_model(recorder, lambda: self._forward(arguments), "does not run on these inputs")
-            outputs = {name: leaf for name, leaf in leaves("", result) if isinstance(leaf, torch.Tensor)}
-            if not outputs:
+        recorder = Recorder(self.module, keep_all, replaced, backup)
+        trace = recorder.trace
+        with (
+            uncompiled(),
+            self._prepared(feeds, backup, False, recorder) as (arguments, wanted),
+            recorder.scopes.following(self.module),
+        ):
+            result = self._call_model(recorder, lambda: self.forward(arguments), "does not run on these inputs")
+            if not (outputs := _tensors_in(result)):
                 raise LayerglassError(f"{self.label}: it returns no tensor, but {type(result).__name__}; wrap it")
             for name, other in non_tensors("", result):
-                recorder.trace.skipped.append((f"the output {name}, which is a Python {type(other).__name__}", 0))
+                trace.skipped.append((f"the output {name}, which is a Python {type(other).__name__}", 0))
             for name, tensor in outputs.items():
                 recorder.add_output(name, tensor)
-            if seeds is not None:
-                self._backward(recorder, outputs, seeds, wanted)
-        trace = recorder.trace
+            if self._seeds is not None:
+                seeds = self._seed_tensors(outputs)
+                for name, seed in seeds.items():
+                    recorder.add_input(GRADIENT + name, seed)
+                trace.backward_from = len(trace.kinds)
+                found = self._call_model(
+                    recorder, lambda: _gradients(outputs, seeds, wanted), "fails in its backward pass"
+                )
+                used = {value.name for value in trace.graph.values}
+                for name, gradient in found.items():
+                    if gradient is not None or name in used:  # Zeros show a gradient that only the other side has.
+                        recorder.add_output(
+                            GRADIENT + name, torch.zeros_like(wanted[name]) if gradient is None else gradient
+                        )
+        self._written = backup.tensors
         trace.graph.name = type(self.module).__name__
-        trace.rerun = lambda pinned: self.run(feeds, record, seeds, pinned)
-        trace.deployed = lambda eager: self._run_deployed(feeds, seeds, backup, eager)
         return trace
 
-    def _run_deployed(
-        self, feeds: Mapping[str, Any], seeds: Mapping[str, Array] | None, backup: Backup, eager: bool
-    ) -> dict[str, Array]:
-        """With no hook and no dispatch mode, so that compiled code runs. `backup` holds what a run overwrites."""
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(preserved(self.module, fused=not eager))
-            stack.enter_context(uncompiled() if eager else contextlib.nullcontext())
-            stack.callback(backup.restore)
-            stack.enter_context(torch.set_grad_enabled(seeds is not None))
-            for part in self.module.modules():
-                if isinstance(part, nn.TransformerEncoder):
-                    part.use_nested_tensor = False  # It would give zeros at padded positions, which is harmless.
-            wanted: dict[str, torch.Tensor] = {}
-            if seeds is not None:
-                wanted.update(stack.enter_context(differentiable(self.module)))
-
-            def as_input(name: str, array: Array) -> torch.Tensor:
-                tensor = self._as_tensor(array)
-                if seeds is not None and tensor.is_floating_point():
-                    wanted[name] = tensor.requires_grad_()
-                    return tensor.clone()
-                return tensor
-
-            try:
-                arguments = {name: rebuilt(name, feed, as_input) for name, feed in feeds.items()}
-                outputs = dict(leaves("", self._forward(arguments, self._outermost)))
-                if ends := {name: outputs[name] for name in seeds or () if outputs[name].requires_grad}:
-                    gradients = [to_tensor(np.array(seeds[name])).to(end) for name, end in ends.items()]  # type: ignore[index]
-                    found = torch.autograd.grad(
-                        list(ends.values()), list(wanted.values()), gradients, allow_unused=True
-                    )
-                    for (name, tensor), gradient in zip(wanted.items(), found, strict=True):
-                        outputs[GRADIENT + name] = torch.zeros_like(tensor) if gradient is None else gradient
-            except Exception as error:
-                raise StepError(f"{type(error).__name__}: {one_line(error)}") from error
-            return {name: to_array(x).copy() for name, x in outputs.items() if isinstance(x, torch.Tensor)}
-
-    def _as_tensor(self, array: Array) -> torch.Tensor:
+    def as_tensor(self, array: Array) -> torch.Tensor:
+        """A copy, on the model's device and in its dtype."""
         tensor = to_tensor(array)
         dtype = self._dtype or torch.float32 if tensor.is_floating_point() else tensor.dtype
         dtype = torch.complex128 if tensor.is_complex() and self._dtype == torch.float64 else dtype
         return tensor.to(self._device, dtype, copy=True)
 
-    def _forward(self, arguments: dict[str, Any], module: nn.Module | None = None) -> Any:
-        kinds = {parameter.name: parameter.kind for parameter in self._parameters}
+    def forward(self, arguments: dict[str, Any], as_deployed: bool = False) -> Any:
+        """Call the module, with each argument by position or by keyword as its signature asks."""
+        kinds = {parameter.name: parameter.kind for parameter in self._signature}
         keywords = dict(arguments)
         unnamed = [name for name in arguments if name not in kinds]
         spread = _Parameter.VAR_POSITIONAL in kinds.values() and unnamed
@@ -160,34 +153,66 @@ class TorchModel:
             ordered = [name for name, kind in kinds.items() if kind < _Parameter.VAR_POSITIONAL] + unnamed
         else:
             ordered = [name for name, kind in kinds.items() if kind is _Parameter.POSITIONAL_ONLY]
-        module = self.module if module is None else module
+        module = self._outermost if as_deployed else self.module
         return module(*[keywords.pop(name) for name in ordered if name in keywords], **keywords)
 
-    def _backward(
-        self,
-        recorder: Recorder,
-        outputs: Mapping[str, torch.Tensor],
-        seeds: Mapping[str, Array],
-        wanted: Mapping[str, torch.Tensor],
-    ) -> None:
-        ends = {name: outputs[name] for name in seeds if outputs[name].requires_grad}
-        if not ends:
+    def _run(self, feeds: Mapping[str, Any], fused: bool) -> dict[str, Any]:
+        """With no hook and no dispatch mode, either of which would keep compiled code from running."""
+        if self._written is None:
+            self.trace(feeds, keep_all=False)
+        backup = Backup(self._written or ())
+        with self._prepared(feeds, backup, fused, None) as (arguments, wanted):
+            for part in self.module.modules():
+                if isinstance(part, nn.TransformerEncoder):
+                    part.use_nested_tensor = False  # It would give zeros at padded positions, which is harmless.
+            try:
+                outputs = _tensors_in(self.forward(arguments, as_deployed=True))
+                found = {} if self._seeds is None else _gradients(outputs, self._seed_tensors(outputs), wanted)
+            except Exception as error:
+                raise StepError(described(error)) from error
+            outputs |= {
+                GRADIENT + name: torch.zeros_like(wanted[name]) if x is None else x for name, x in found.items()
+            }
+            return {name: to_array(tensor).copy() for name, tensor in outputs.items()}
+
+    @contextlib.contextmanager
+    def _prepared(
+        self, feeds: Mapping[str, Any], backup: Backup, fused: bool, recorder: Recorder | None
+    ) -> Iterator[tuple[dict[str, Any], Tensors]]:
+        """Gives the arguments and the tensors whose gradients are wanted. Afterwards the module is as it was."""
+        backward = self._seeds is not None
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(preserved(self.module, fused))
+            stack.callback(backup.restore)
+            stack.enter_context(torch.set_grad_enabled(backward))
+            wanted: Tensors = dict(stack.enter_context(differentiable(self.module))) if backward else {}
+
+            def as_input(name: str, array: Array) -> torch.Tensor:
+                tensor = self.as_tensor(array)
+                if recorder:
+                    recorder.add_input(name, tensor)
+                if backward and tensor.is_floating_point():
+                    wanted[name] = tensor.requires_grad_()
+                    tensor = tensor.clone()  # The model may write to its input, which a leaf does not allow.
+                    if recorder:
+                        recorder.add_alias(tensor, wanted[name])
+                return tensor
+
+            yield {name: rebuilt(name, feed, as_input) for name, feed in feeds.items()}, wanted
+
+    def _seed_tensors(self, outputs: Tensors) -> Tensors:
+        given = self._seeds or {}
+        if lacking := given.keys() - outputs.keys():
+            raise LayerglassError(f"{self.label}: it has no output {min(lacking)!r} to seed; leave out --backward")
+        seeds = {
+            name: to_tensor(np.array(x)).to(outputs[name]) for name, x in given.items() if outputs[name].requires_grad
+        }
+        if not seeds:
             raise LayerglassError(f"{self.label}: no output has a gradient; leave out --backward")
-        gradients = [to_tensor(np.array(seeds[name])).to(end.device, end.dtype) for name, end in ends.items()]
-        for name, gradient in zip(ends, gradients, strict=True):
-            recorder.add_input(GRADIENT + name, gradient)
-        recorder.trace.backward_from = len(recorder.trace.kinds)
+        return seeds
 
-        def differentiate() -> Sequence[torch.Tensor | None]:
-            return torch.autograd.grad(list(ends.values()), list(wanted.values()), gradients, allow_unused=True)
-
-        found = self._call_model(recorder, differentiate, "fails in its backward pass")
-        used = {value.name for value in recorder.trace.graph.values}
-        for name, result in zip(wanted, found, strict=True):
-            if result is not None:
-                recorder.add_output(GRADIENT + name, result)
-            elif name in used:  # Constant zeros, so that a gradient that only one side has shows as a difference.
-                recorder.add_output(GRADIENT + name, torch.zeros_like(wanted[name]))
+    def _stored(self) -> Tensors:
+        return dict(itertools.chain(self.module.named_parameters(), self.module.named_buffers()))
 
     def _call_model(self, recorder: Recorder, call: Callable[[], Any], failure: str) -> Any:
         try:
@@ -201,9 +226,17 @@ class TorchModel:
                     f"{self.label}: reentrant checkpointing hides its gradients; "
                     "pass use_reentrant=False to torch.utils.checkpoint, or switch checkpointing off"
                 ) from error
-            raise LayerglassError(
-                f"{self.label}: it {failure} ({type(error).__name__}: {one_line(error)}); check the inputs"
-            ) from error
+            raise LayerglassError(f"{self.label}: it {failure} ({described(error)}); check the inputs") from error
+
+
+def _tensors_in(result: Any) -> Tensors:
+    return {name: leaf for name, leaf in leaves("", result) if isinstance(leaf, torch.Tensor)}
+
+
+def _gradients(outputs: Tensors, seeds: Tensors, wanted: Tensors) -> dict[str, torch.Tensor | None]:
+    ends = [outputs[name] for name in seeds]
+    found = torch.autograd.grad(ends, list(wanted.values()), list(seeds.values()), allow_unused=True)
+    return dict(zip(wanted, found, strict=True))
 
 
 class _PythonReads(TorchFunctionMode):

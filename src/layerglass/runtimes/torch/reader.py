@@ -11,15 +11,18 @@ from layerglass.formats.name_tree import name_tree
 from layerglass.formats.pytorch.archive import read_archive
 from layerglass.formats.pytorch.program import read_program
 from layerglass.graph import Graph, Value
+from layerglass.runtimes.python_files import load_object
+from layerglass.runtimes.torch import is_module
+from layerglass.runtimes.torch.loading import from_hugging_face, is_hub_name
 
 
 def read(model: Any) -> Graph:
     if isinstance(model, Path):
         return read_archive(model)
+    if is_hub_name(model):
+        return _from_module(from_hugging_face(model[3:]), None)
     if isinstance(model, str):
-        from layerglass.runtimes.torch.loading import load_module
-
-        return _from_module(*load_module(model))
+        return _from_module(*load_object(model, is_module))
     if isinstance(model, tuple):
         return _from_module(*model)
     import torch

@@ -30,7 +30,7 @@ _MASKING = ("index", "masked_select")
 class Recorder(TorchDispatchMode):
     def __init__(self, model: torch.nn.Module, record: bool, pins: Mapping[int, Array], backup: Backup) -> None:
         super().__init__()
-        self.trace = Trace()
+        self.trace = Trace(scopes_are_calls=True)
         self.scopes = Scopes(self.trace)
         self._record = record
         self._pins = pins

@@ -50,8 +50,6 @@ def _statements(kernel: Any, reads: list[str], results: list[str]) -> list[str]:
         size = max(window.end for window in (*kernel.windows, kernel.target))
         writes = (f"    memory.{window}.copy_({read})" for window, read in zip(windows, reads, strict=False))
         return [f"    memory = {reads[0]}.new_zeros({size})", *writes, f"    {results[0]} = memory.{windows[-1]}"]
-    if not isinstance(kernel, AtenKernel):
-        raise StepError("the suspect is a recording, whose steps cannot run again")
     function, args, kwargs = kernel.call
     written = [_source(argument, reads) for argument in args]
     written += [f"{name}={_source(argument, reads)}" for name, argument in kwargs.items()]

@@ -32,7 +32,7 @@ from layerglass.runtimes.torch.capture.own_code import OwnCode
 from layerglass.runtimes.torch.capture.values import Values
 from layerglass.runtimes.torch.fast_math import inner_dtype
 
-_NOT_USER_CODE = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}", "<")
+_NOT_USER_CODE = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[3]}{os.sep}", "<")
 _FRAMES_KEPT = 8
 
 

@@ -1,4 +1,4 @@
-"""Runs two PyTorch models forward and backward, from the same output gradient."""
+"""Gives two models the same gradient of their outputs, and pairs the gradients of their parameters."""
 
 from __future__ import annotations
 
@@ -8,24 +8,29 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from layerglass.base.arrays import Array, dtype_name, is_float, roundoff, widened
+from layerglass.base.arrays import FLOAT32_FLOOR, Array, dtype_name, is_float, roundoff, widened
 from layerglass.base.distance import norm, relative_error
 from layerglass.base.errors import LayerglassError
-from layerglass.formats.pytorch.tensors import name_of, to_array
+from layerglass.graph.core import elements
 from layerglass.locating.layouts import SAME_ORDER, likely_layouts
-from layerglass.locating.noise.judge import FLOAT32_FLOOR
 from layerglass.locating.outputs import Outputs, pair_outputs
 from layerglass.report.wording import some
+from layerglass.runtimes.abilities import Differentiable
+from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.inputs.fitting import Feeds
-from layerglass.runtimes.torch.model import TorchModel
-from layerglass.runtimes.trace import GRADIENT, Trace
+from layerglass.runtimes.model import Model
+from layerglass.runtimes.trace import GRADIENT
 
 
-def run_both_ways(
-    models: tuple[TorchModel, TorchModel], feeds: list[Feeds], known: Mapping[str, str]
-) -> tuple[Trace, Trace, dict[str, str]]:
-    """Both executions, and the outputs and gradients that are known to be partners. Adds the seeds to `feeds`."""
-    own, theirs = (model.run(fed.arguments, record=False).outputs() for model, fed in zip(models, feeds, strict=True))
+def with_same_seeds(
+    models: Sequence[Model], feeds: Sequence[Feeds], known: Mapping[str, str]
+) -> tuple[Model, Model, dict[str, str]]:
+    """Both models with their backward passes, and the outputs known to be partners. Notes the seeds in `feeds`."""
+    golden, suspect = models
+    if not isinstance(golden, Differentiable) or not isinstance(suspect, Differentiable):
+        lacking = suspect if isinstance(golden, Differentiable) else golden
+        raise LayerglassError(f"{lacking.label}: its runtime has no backward pass; leave out --backward")
+    own, theirs = (model.trace(fed.arguments, False).outputs() for model, fed in zip(models, feeds, strict=True))
     pairs = pair_outputs(Outputs.of(own), Outputs.of(theirs), known)
     generator = np.random.default_rng(0)
     seeds: tuple[dict[str, Array], dict[str, Array]] = ({}, {})
@@ -39,25 +44,30 @@ def run_both_ways(
             )
     if not seeds[0]:
         raise LayerglassError("the models have no floating output of the same size; leave out --backward to see why")
-    golden = models[0].run(feeds[0].arguments, record=False, seeds=seeds[0])
-    suspect = models[1].run(feeds[1].arguments, record=True, seeds=seeds[1])
     partners = {pair.golden: pair.suspect for pair in pairs}
     by_origin = {origin: name for name, origin in feeds[1].origins.items()}
     partners.update({GRADIENT + n: GRADIENT + by_origin[o] for n, o in feeds[0].origins.items() if o in by_origin})
-    parameters = _Parameters(models[0], golden), _Parameters(models[1], suspect)
-    equal = _equal_parameters(*parameters)
-    for note in (*_notes_on_frozen(*parameters, equal), *_leave_out_unlike(parameters, known)):
-        models[1].notes += [note] * (note not in models[1].notes)
-    return golden, suspect, {**{GRADIENT + a: GRADIENT + b for a, b in equal.items()}, **partners, **known}
+    return golden.with_backward(seeds[0]), suspect.with_backward(seeds[1]), partners | dict(known)
+
+
+def gradient_partners(flows: Sequence[Dataflow], known: Mapping[str, str], notes: list[str]) -> dict[str, str]:
+    """The parameters' gradients that belong together. Takes those with no partner out of the outputs."""
+    golden, suspect = parameters = [_Parameters(flow) for flow in flows]
+    equal = _equal_parameters(golden, suspect)
+    notes += [*_notes_on_frozen(golden, suspect, equal), *_leave_out_unlike(parameters, known)]
+    return {GRADIENT + own: GRADIENT + theirs for own, theirs in equal.items()}
 
 
 class _Parameters:
-    """Those of one model that have a gradient among the execution's outputs."""
+    """Those of one model that have a gradient among the trace's outputs."""
 
-    def __init__(self, model: TorchModel, trace: Trace) -> None:
-        self.outputs = trace.graph.outputs
-        self.tensors = {name: x for name, x in model.module.named_parameters() if GRADIENT + name in self.outputs}
-        self.norms = {name: norm(widened(to_array(tensor))) for name, tensor in self.tensors.items()}
+    def __init__(self, flow: Dataflow) -> None:
+        assert isinstance(flow.model, Differentiable)
+        self.outputs = flow.trace.graph.outputs
+        self.tensors = {name: x for name, x in flow.model.parameters().items() if GRADIENT + name in self.outputs}
+        self.norms = {name: norm(widened(tensor.load())) for name, tensor in self.tensors.items()}
+        self.values = {name: flow.values[self.outputs[GRADIENT + name]] for name in self.tensors}
+        """Their gradients, which have their shapes and dtypes."""
         self.matched: set[str] = set()
         """Those that hold the values of one of the other model's."""
 
@@ -81,13 +91,12 @@ def _equal_parameters(golden: _Parameters, suspect: _Parameters) -> dict[str, st
 
 def _are_equal(golden: _Parameters, suspect: _Parameters, name: str, other: str) -> bool:
     """Up to rounding. Axes may be in another order if the shapes show it, as they then do for the gradients."""
-    tensors = golden.tensors[name], suspect.tensors[other]
-    close = max(FLOAT32_FLOOR, *(2 * roundoff(name_of(tensor.dtype)) for tensor in tensors))
-    if tensors[0].numel() != tensors[1].numel() or not math.isclose(
-        golden.norms[name], suspect.norms[other], rel_tol=close
-    ):
+    values = golden.values[name], suspect.values[other]
+    close = max(FLOAT32_FLOOR, *(2 * roundoff(value.dtype) for value in values))
+    same_size = elements(values[0].shape) == elements(values[1].shape)
+    if not same_size or not math.isclose(golden.norms[name], suspect.norms[other], rel_tol=close):
         return False
-    own, theirs = map(to_array, tensors)
+    own, theirs = golden.tensors[name].load(), suspect.tensors[other].load()
     found = likely_layouts(own, theirs) if own.shape != theirs.shape and own.size else [(0.0, SAME_ORDER)]
     return any(relative_error(own, layout.arrange(theirs, own.shape)) <= close for _, layout in found)
 
@@ -108,9 +117,7 @@ def _leave_out_unlike(parameters: Sequence[_Parameters], known: Mapping[str, str
 
 def _notes_on_frozen(golden: _Parameters, suspect: _Parameters, pairs: Mapping[str, str]) -> Iterator[str]:
     for role, learns in (("suspect", (True, False)), ("golden", (False, True))):
-        names = [
-            b for a, b in pairs.items() if (golden.tensors[a].requires_grad, suspect.tensors[b].requires_grad) == learns
-        ]
+        names = [b for a, b in pairs.items() if (golden.tensors[a].learns, suspect.tensors[b].learns) == learns]
         if names:
             verb = "are" if names[1:] else "is"
             yield f"{some(names)} {verb} frozen in the {role} alone, and would not learn there."

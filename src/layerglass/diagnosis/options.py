@@ -1,0 +1,40 @@
+"""What the user asks of one comparison."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import TYPE_CHECKING
+
+from layerglass.base.errors import LayerglassError
+
+if TYPE_CHECKING:
+    from layerglass.causes import Hypothesis
+    from layerglass.locating.anchors import Replay
+    from layerglass.locating.replay.blame import Finding
+    from layerglass.locating.replay.ledger import Ledger
+    from layerglass.report.result import Culprit, Report
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    backward: bool = False
+    mapping: Mapping[str, str] = field(default_factory=dict)
+    ignore: Sequence[str] = ()
+    tolerance: float | None = None
+    progress: Callable[[str, int, int], None] = lambda task, done, total: None
+    """Takes what is being done, and how many of how many steps are."""
+    hypotheses: Sequence[Hypothesis] = ()
+    """The user's own."""
+    reproduce: Callable[[Replay, Finding, Culprit], str | None] | None = None
+    """Writes a culprit's reproducer, and returns its path."""
+    adviser: Callable[[Ledger, Report], Report] | None = None
+    """Adds to a report what only the finished replay can tell."""
+    accumulates: bool = False
+    """Measure the accumulated error at every step, for the viewer."""
+
+    def __post_init__(self) -> None:
+        if self.tolerance is not None and not (isinstance(self.tolerance, Real) and 0 <= self.tolerance < math.inf):
+            raise LayerglassError(f"the tolerance is {self.tolerance!r}; give a relative error such as 1e-3")

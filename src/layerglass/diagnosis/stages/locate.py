@@ -1,0 +1,99 @@
+"""Stage 2: replays the golden on the suspect's tensors, to find the steps that rounding does not explain."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+from layerglass.base.arrays import FLOAT32_FLOOR, Array
+from layerglass.diagnosis.options import Options
+from layerglass.diagnosis.stages.run import Runs
+from layerglass.diagnosis.verdict import look_unrelated
+from layerglass.locating.outputs import Outputs, output_errors, pair_outputs
+from layerglass.locating.overrides import Ignored, mapped_values
+from layerglass.locating.replay.evidence import Evidence
+from layerglass.locating.replay.ignored_inputs import ignored_by_golden
+from layerglass.locating.replay.ledger import Ledger
+from layerglass.locating.replay.lockstep import Setup, replay_in_step
+from layerglass.locating.replay.random_draws import outputs_on_shared_draws
+from layerglass.report.wording import some
+
+_CORRELATED = 0.5
+"""Outputs that differ by less come from related models: independent ones differ by about 1.4."""
+
+
+@dataclass(slots=True)
+class Located:
+    setup: Setup
+    ledger: Ledger
+    evidence: Evidence
+    padding: Array | None
+    """The real positions, if the errors leave out the others."""
+    mismatch: str | None = None
+    """Why the two models cannot be compared at all."""
+    expected: Outputs | None = None
+    """The golden's traced outputs, on the suspect's random draws. None if it cannot take those."""
+    traced_error: float | None = None
+    error: float | None = None
+    """Between the runs as deployed."""
+    each: dict[str, float | None] = dataclasses.field(default_factory=dict)
+    """The same for each of the suspect's outputs."""
+
+
+def locate(runs: Runs, options: Options) -> Located:
+    own, theirs = Outputs.of_run(runs.golden.trace), Outputs.of_run(runs.suspect.trace)
+    first_error, _ = output_errors(own, theirs, pair_outputs(own, theirs, runs.partners), None)
+    setup = Setup(
+        inputs=runs.shared_inputs,
+        outputs=runs.partners,
+        mapped=mapped_values(runs.golden, runs.suspect, options.mapping),
+        tolerance=options.tolerance,
+        padding=runs.padding,
+        may_be_unrelated=first_error is None or first_error > _CORRELATED,
+        progress=lambda done, total: options.progress("Comparing", done, total),
+    )
+    found = _replayed(runs, setup, options)
+    if found.padding is not None and not found.ledger.findings and not found.evidence.rounds:
+        error, _ = output_errors(own, theirs, found.ledger.pairs, found.padding)
+        if (error or 0) > 100 * FLOAT32_FLOOR:  # What differs at the padded positions reaches the real ones.
+            found = _replayed(runs, dataclasses.replace(setup, padding=None), options)
+    found.mismatch = _mismatch(runs, found.ledger)
+    _measure_outputs(runs, found, own, theirs)
+    return found
+
+
+def _replayed(runs: Runs, setup: Setup, options: Options) -> Located:
+    ledger = replay_in_step(runs.golden, runs.suspect, setup)
+    padding = setup.padding if ledger.excused_padding else None
+    return Located(setup, ledger, Evidence(ledger, Ignored(options.ignore)), padding)
+
+
+def _mismatch(runs: Runs, ledger: Ledger) -> str | None:
+    if (ledger.findings or ledger.gave_up) and (names := ignored_by_golden(runs.golden, runs.suspect, runs.feeds)):
+        return (
+            f"The golden ignores the suspect's input {some(names)}, so the two compute different things. "
+            "Name the part of the golden that the suspect was made from, or pair the inputs with --map."
+        )
+    if look_unrelated(ledger):
+        return (
+            "No layer with weights gives the same result in both models. "
+            "Check that they are versions of one model, and that both have their weights loaded."
+        )
+    return None
+
+
+def _measure_outputs(runs: Runs, found: Located, own: Outputs, theirs: Outputs) -> None:
+    ledger = found.ledger
+    found.expected = outputs_on_shared_draws(ledger.replay) if ledger.random_differs else own
+    if ledger.random_differs:
+        runs.notes.append("The models draw different random numbers; the golden was given the suspect's.")
+    if found.expected is None:
+        found.each = {pair.suspect: None for pair in ledger.pairs}
+        return
+    found.error, found.each = output_errors(found.expected, theirs, ledger.pairs, found.padding)
+    found.traced_error = found.error
+    if not ledger.random_differs and any(side.outputs for side in runs.deployed):
+        own, theirs = (
+            Outputs.of(s.outputs) if s.outputs else x for s, x in zip(runs.deployed, (own, theirs), strict=True)
+        )
+        found.error, found.each = output_errors(own, theirs, ledger.pairs, found.padding)
