@@ -21,7 +21,7 @@ from random import Random
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path += [str(ROOT / "tests" / folder) for folder in ("", "formats", "recordings", "training")]
+sys.path += [str(ROOT / "tests" / folder) for folder in ("", "formats", "training")]
 os.environ["LAYERGLASS_CACHE"] = ""
 
 _SECONDS, _KILOBYTES, _ADDRESS_SPACE = 5, 400_000, 8 * 2**30

@@ -21,6 +21,8 @@ PUBLIC_MODULES = (
     "layerglass.integrations.lightning",
     "layerglass.integrations.transformers",
     "layerglass.profiling",
+    "layerglass.runtimes",
+    "layerglass.runtimes.conformance",
     "layerglass.training",
 )
 _INTRODUCTION = """# Reference
@@ -38,6 +40,7 @@ For completion in bash, add `eval "$(_LAYERGLASS_COMPLETE=bash_source layerglass
 | `LAYERGLASS_DATA` | Environment variable | [dashboard](dashboard.md#tags-and-notes) |
 | `LAYERGLASS_TOKEN` | Environment variable | [security](security.md) |
 | `layerglass.readers` | Entry point group | [formats](formats.md#adding-a-format) |
+| `layerglass.runtimes` | Entry point group | [runtimes](runtimes.md) |
 | `layerglass.causes` | Entry point group | [causes](causes.md#adding-a-hypothesis) |
 """
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from layerglass.base.display import DisplayedWithGraph
 from layerglass.base.errors import LayerglassError
 
 if TYPE_CHECKING:
-    from layerglass.api import assert_matches, diff
+    from layerglass.api import Report, assert_matches, diff
     from layerglass.capturing.session import capture
     from layerglass.drawing import render
     from layerglass.drawing.summary import summary
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from layerglass.formats.registry import open_graph
     from layerglass.op_support import analyze
     from layerglass.profiling import profile
-    from layerglass.report.result import Report
     from layerglass.training.log import read_run
     from layerglass.training.loop import watch
     from layerglass.training.run import Run
@@ -44,7 +44,7 @@ __all__ = [
 # Each is imported at its first use, so that `import layerglass` loads no other library.
 _HOMES = {
     "Reader": "formats.reader",
-    "Report": "report.result",
+    "Report": "api",
     "Run": "training.run",
     "analyze": "op_support",
     "assert_matches": "api",
@@ -64,6 +64,15 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def _html_of(caption: str, result: Any) -> str:
+    from layerglass.viewer.notebooks.cells import inline
+
+    return inline(caption, result)
+
+
+DisplayedWithGraph.html_of = _html_of
 
 
 def load_ipython_extension(shell: Any) -> None:

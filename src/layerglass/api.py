@@ -1,4 +1,4 @@
-"""`diff` and `assert_matches`."""
+"""`diff`, `assert_matches` and the `Report` that they return."""
 
 from __future__ import annotations
 
@@ -8,16 +8,52 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from layerglass.base.errors import LayerglassError
+from layerglass.base.files import write_atomically
 from layerglass.diagnosis.dispatch import Selection, compare
 from layerglass.diagnosis.extras import Extras
 from layerglass.diagnosis.options import Options
 from layerglass.diagnosis.user_inputs import Files, Tensors
-from layerglass.formats.recordings import is_recording
-from layerglass.report.result import Report
+from layerglass.formats.recordings import GRAPH_SUFFIXES, is_recording
+from layerglass.report import result
+from layerglass.report.redaction import without_values
+from layerglass.report.wording import report_text
 from layerglass.runtimes.model import Placement
 
 if TYPE_CHECKING:
     from layerglass.causes import Hypothesis
+
+
+_PICTURE_SUFFIXES = (".svg", ".png", ".pdf", ".dot", ".gv")
+
+
+class Report(result.Report):
+    """The result of a comparison. It adds saving to the plain data, since some forms need the viewer."""
+
+    def save(self, path: str | os.PathLike[str], *, with_values: bool = False) -> None:
+        """As JSON, unless the name ends in .html, .txt, a picture's suffix, or .vis or .vis.db for tb-graph-ascend.
+
+        `with_values` adds histograms, heat maps and elements of tensors, and attributes that hold data. Your inputs
+        and weights can be recovered from those.
+        """
+        report = self if with_values else without_values(self)
+        target = Path(path)
+        name = target.name.lower()
+        if name.endswith(".txt"):
+            write_atomically(target, f"{report_text(report)}\n".encode())
+        elif name.endswith((".html", ".htm")):
+            from layerglass.viewer.standalone import standalone_page
+
+            write_atomically(target, standalone_page(report, with_values).encode())
+        elif name.endswith(_PICTURE_SUFFIXES):
+            from layerglass.drawing import render
+
+            render(report, target)
+        elif name.endswith(GRAPH_SUFFIXES):
+            from layerglass.diagnosis.recordings.vis_export import export
+
+            export(report, target, report.to_stored())
+        else:
+            write_atomically(target, report.to_stored().encode())
 
 
 def diff(
@@ -64,7 +100,7 @@ def diff(
     )
     patterns = (ignore,) if isinstance(ignore, str) else tuple(ignore or ())
     folders = (Path(tensors),) if isinstance(tensors, str | os.PathLike) else tuple(map(Path, tensors))
-    return compare(
+    found = compare(
         (golden, suspect),
         placements,
         Files([os.fspath(inputs)]) if isinstance(inputs, str | os.PathLike) else Tensors(inputs),
@@ -73,6 +109,7 @@ def diff(
         Extras(sweep, Path(save_input) if save_input else None, advise, target_error, Path(repro) if repro else None),
         Selection(step, rank, folders, scheduler, jobs),
     )
+    return Report(**vars(found))
 
 
 def assert_matches(

@@ -1,8 +1,5 @@
 import pytest
 import torch
-from click.testing import CliRunner
-
-from layerglass.cli import main
 
 
 @pytest.fixture(autouse=True)
@@ -13,8 +10,3 @@ def one_thread(tmp_path_factory, monkeypatch):
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
-
-
-@pytest.fixture
-def cli():
-    return lambda *words: CliRunner().invoke(main, [str(word) for word in words], catch_exceptions=False)

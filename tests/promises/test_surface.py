@@ -21,6 +21,10 @@ def parameter_lines(name, thing):
         yield f"parameter {name} {parameter.name}{position}{'' if optional else ', required'}"
 
 
+def own_members(kind):
+    return [name for base in kind.__mro__ if base.__module__.startswith("layerglass") for name in vars(base)]
+
+
 def surface():
     pages = (page for page in (ROOT / "docs").glob("*.md") if page.name != "reference.md")
     manual = "".join(page.read_text(encoding="utf-8") for page in pages)
@@ -35,7 +39,7 @@ def surface():
             yield from parameter_lines(name, thing)
         if inspect.isclass(thing) and thing.__module__.startswith("layerglass"):
             fields = [field.name for field in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
-            for member in {*vars(thing), *fields} & code:
+            for member in {*own_members(thing), *fields} & code:
                 if not member.startswith("_"):
                     yield f"member {name}.{member}"
                     yield from parameter_lines(f"{name}.{member}", getattr(thing, member, None))

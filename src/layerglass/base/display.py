@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 
 class Displayed:
@@ -20,7 +21,8 @@ class Displayed:
 class DisplayedWithGraph(Displayed):
     __slots__ = ()
 
-    def _repr_html_(self) -> str:
-        from layerglass.viewer.notebooks.cells import inline
+    html_of: ClassVar[Callable[[str, Any], str]]
+    """Draws a result under its caption. The viewer does that, so the top package sets it."""
 
-        return inline(self._caption(), self)
+    def _repr_html_(self) -> str:
+        return DisplayedWithGraph.html_of(self._caption(), self)

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from layerglass.runtimes.trace import Trace
 from layerglass.base.arrays import is_numeric
 from layerglass.base.errors import LayerglassError, one_line
 from layerglass.base.files import strict
@@ -23,6 +22,7 @@ from layerglass.runtimes.inputs.fitting import fit_inputs
 from layerglass.runtimes.inputs.nesting import leaves, rebuilt
 from layerglass.runtimes.model import Model
 from layerglass.runtimes.torch import is_module
+from layerglass.runtimes.trace import Trace
 
 
 def capture_run(

@@ -12,11 +12,11 @@ from collections.abc import Iterable, Iterator
 
 from layerglass.base.arrays import Array, is_numeric, roundoff
 from layerglass.base.distance import relative_error
+from layerglass.base.layouts import SAME_ORDER
 from layerglass.causes.scene import Scene, Weight, label
 from layerglass.causes.segment import Budget, Segment, family_of
 from layerglass.graph import ABSENT
 from layerglass.locating.anchors import Replay
-from layerglass.locating.layouts import SAME_ORDER
 from layerglass.locating.noise.judge import Judge
 from layerglass.locating.replay.blame import Extent, Finding
 from layerglass.locating.replay.resync import Pair

@@ -14,7 +14,7 @@ from layerglass.cli._terminal import progress_bar, show
 from layerglass.formats.recordings import is_recording
 
 if TYPE_CHECKING:
-    from layerglass.report.result import Report
+    from layerglass.api import Report
 
 _EXIT_STATUS = {"match": 0, "noise": 0, "diverged": 1, "inconclusive": 2}
 _EXAMPLES = examples(
@@ -71,8 +71,8 @@ def command(
     The suspect, or both, may be a capture or an msprobe dump. A .vis or .vis.db file is given alone.
     Exit status: 0 for match and noise, 1 for diverged, 2 for inconclusive and errors.
     """
+    from layerglass.api import Report
     from layerglass.report.redaction import without_values
-    from layerglass.report.result import Report
 
     if suspect is None and not is_recording(golden):
         if any(settings.values()):
@@ -100,6 +100,7 @@ def command(
 
 
 def _compare(golden: str, suspect: str | None, settings: dict[str, Any], for_viewer: bool) -> Report:
+    from layerglass.api import Report
     from layerglass.diagnosis.dispatch import Selection, compare
     from layerglass.diagnosis.extras import Extras
     from layerglass.diagnosis.options import Options
@@ -115,7 +116,7 @@ def _compare(golden: str, suspect: str | None, settings: dict[str, Any], for_vie
         Placement(settings["suspect_device"], settings["suspect_provider"], *changes),
     )
     with progress_bar() as progress:
-        return compare(
+        found = compare(
             (golden, suspect),
             placements,
             Files(settings["files"], lambda folder: with_media({}, settings, folder)),
@@ -124,3 +125,4 @@ def _compare(golden: str, suspect: str | None, settings: dict[str, Any], for_vie
             Extras(**some("sweep", "save_input", "advise", "target_error", "repro")),
             Selection(**some("step", "rank", "tensors", "scheduler", "jobs")),
         )
+    return Report(**vars(found))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -80,11 +81,11 @@ def command(
 
 
 def _profiles(names: list[str], settings: dict[str, Any]) -> list[Profile]:
-    from layerglass.profiling.api import profile_models, saved_profile
+    from layerglass.profiling.api import profile_models
     from layerglass.runtimes.inputs.files import read_inputs
     from layerglass.runtimes.model import Placement
 
-    saved = [saved_profile(name) for name in names]
+    saved = [_saved_profile(name) for name in names]
     live = [name for name, found in zip(names, saved, strict=True) if found is None]
     if not live and any(settings.values()):
         raise LayerglassError(f"{names[0]}: it is profiled already, so these options do nothing; leave them out")
@@ -97,3 +98,17 @@ def _profiles(names: list[str], settings: dict[str, Any]) -> list[Profile]:
     with progress_bar():
         fresh = profile_models(live, inputs_for, placement, *work) if live else []
     return [found or fresh.pop(0) for found in saved]
+
+
+def _saved_profile(name: str) -> Profile | None:
+    """That of a file, or the last of a run. None if `name` is neither."""
+    from layerglass.formats.builtin import is_profile
+    from layerglass.profiling import Profile
+
+    if "://" in name or os.path.isdir(name):  # noqa: PTH112 (Path.is_dir raises for long names)
+        from layerglass.training.log import read_run
+
+        if (found := read_run(name).profile()) is None:
+            raise LayerglassError(f"{name}: the run holds no profile; add a ProfileListener to its listeners")
+        return found
+    return Profile.load(name) if os.path.isfile(name) and is_profile(Path(name)) else None  # noqa: PTH113

@@ -39,7 +39,7 @@ class Extras:
             )
 
 
-def inquire(models: Sequence[Model], sets: Mapping[str, Any], options: Options, extras: Extras) -> Report:
+def compare_models(models: Sequence[Model], sets: Mapping[str, Any], options: Options, extras: Extras) -> Report:
     inputs, report = next(iter(sets.values())), None
     folder = None
     if extras.repro:

@@ -62,7 +62,7 @@ def _is_safetensors(model: Any) -> bool:
     return start[4:9] == b"\0\0\0\0{" or (start.lstrip(b"\xef\xbb\xbf \r\n")[:1] == b"{" and b'"weight_map"' in start)
 
 
-def _is_pytorch(model: Any) -> bool:
+def is_pytorch(model: Any) -> bool:
     if isinstance(model, str):
         return bool(_TORCH_SPEC.fullmatch(model))
     if isinstance(model, Path):
@@ -71,30 +71,27 @@ def _is_pytorch(model: Any) -> bool:
     return is_instance(module, "torch.nn", "Module") or is_instance(model, "torch.export", "ExportedProgram")
 
 
-def _is_report(model: Any) -> bool:
+def is_report(model: Any) -> bool:
     if is_instance(model, "layerglass.report.result", "Report"):
         return True
     return bool(re.search(rb'"format"\s*:\s*"layerglass-report"', head(model)))
 
 
-def _is_profile(model: Any) -> bool:
+def is_profile(model: Any) -> bool:
     if is_instance(model, "layerglass.profiling.result", "Profile"):
         return True
     return bool(re.search(rb'"format"\s*:\s*"layerglass-profile"', head(model)))
 
 
-def _read_with(module: str) -> Callable[[Any], Graph]:
-    """Only the reader in play is imported. Those of our own results and of live models are with what makes them."""
+def read_with(module: str) -> Callable[[Any], Graph]:
+    """Only the reader in play is imported."""
     return lambda model: importlib.import_module(f"layerglass.{module}").read(model)
 
 
-CAFFE = Reader("caffe", _is_caffe, _read_with("formats.caffe.reader"), (".prototxt", ".caffemodel"))
-ONNX = Reader("onnx", _is_onnx, _read_with("formats.onnx.model"), (".onnx", ".onnxtxt", ".onnxtext", ".onnxjson"))
-PROFILE = Reader("profile", _is_profile, _read_with("profiling.reader"))
-PYTORCH = Reader("pytorch", _is_pytorch, _read_with("runtimes.torch.reader"), (".pt2",))
-RECORDING = Reader("recording", is_recording, _read_with("formats.call_graph"), (".vis", ".db"))
-RELAY = Reader("relay", _is_relay, _read_with("formats.relay.reader"), (".relay", ".rly"))
-REPORT = Reader("report", _is_report, _read_with("report.reader"))
-SAFETENSORS = Reader("safetensors", _is_safetensors, _read_with("formats.safetensors"), (".safetensors",))
-TENSORFLOW = Reader("tensorflow", _is_tensorflow, _read_with("formats.tensorflow.reader"), (".pb", ".pbtxt", ".meta"))
-TFLITE = Reader("tflite", _is_tflite, _read_with("formats.tflite.reader"), (".tflite",))
+CAFFE = Reader("caffe", _is_caffe, read_with("formats.caffe.reader"), (".prototxt", ".caffemodel"))
+ONNX = Reader("onnx", _is_onnx, read_with("formats.onnx.model"), (".onnx", ".onnxtxt", ".onnxtext", ".onnxjson"))
+RECORDING = Reader("recording", is_recording, read_with("formats.call_graph"), (".vis", ".db"))
+RELAY = Reader("relay", _is_relay, read_with("formats.relay.reader"), (".relay", ".rly"))
+SAFETENSORS = Reader("safetensors", _is_safetensors, read_with("formats.safetensors"), (".safetensors",))
+TENSORFLOW = Reader("tensorflow", _is_tensorflow, read_with("formats.tensorflow.reader"), (".pb", ".pbtxt", ".meta"))
+TFLITE = Reader("tflite", _is_tflite, read_with("formats.tflite.reader"), (".tflite",))

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from layerglass.base.errors import require
+from layerglass.base.failures import Warner
 from layerglass.integrations.callback import TrainerCallback
-from layerglass.training.failures import Warner
 from layerglass.training.loop import Training
 from layerglass.training.resuming import TrainerStart
 
@@ -29,7 +29,7 @@ class LayerglassCallback(TrainerCallback, _Callback):  # type: ignore[misc]
     _run_folder: Path | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        from layerglass.training.pytorch.hooks import Hook
+        from layerglass.runtimes.torch.hooks import Hook
 
         self._close(RuntimeError(_UNFINISHED))
         model, optimizer = given["model"], given["optimizer"]

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from layerglass.base.arrays import Array, numpy_dtype
+from layerglass.base.layouts import SAME_ORDER, Layout
 from layerglass.graph import ABSENT
-from layerglass.locating.layouts import SAME_ORDER, Layout
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.store import MEMORY_BUDGET, RecentTensors
 

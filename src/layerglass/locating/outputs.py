@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from layerglass.base.arrays import Array, dtype_name, is_float, is_numeric
 from layerglass.base.distance import comparable, norm, ratio, without_padding
-from layerglass.locating.layouts import SAME_ORDER, Layout, likely_layouts
+from layerglass.base.layouts import SAME_ORDER, Layout, likely_layouts
 from layerglass.runtimes.trace import GRADIENT, Trace
 
 _POSITIONAL = re.compile(r"(gradient of )?(output|out|y|t)?[\W_]*[\d\W_]*")

@@ -41,8 +41,8 @@ def mapped_values(golden: Dataflow, suspect: Dataflow, mapping: Mapping[str, str
         for value, counterpart in zip(_named(golden, name, "golden"), _named(suspect, other, "suspect"), strict=False):
             if golden.sizes[value] != suspect.sizes[counterpart]:
                 raise LayerglassError(
-                    f"--map {name}={other}: the shapes {list(golden.shapes[value])} and {list(suspect.shapes[counterpart])} "
-                    "differ in size; map two tensors that hold the same values"
+                    f"--map {name}={other}: the shapes {list(golden.shapes[value])} and "
+                    f"{list(suspect.shapes[counterpart])} differ in size; map two tensors that hold the same values"
                 )
             pairs[value] = counterpart
     return pairs

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from layerglass.base.errors import LayerglassError
-from layerglass.formats.builtin import PROFILE, is_instance
+from layerglass.formats.builtin import is_instance
 from layerglass.profiling.pacing import Neighbours
 from layerglass.profiling.result import Profile
 from layerglass.profiling.tally import tally
@@ -56,17 +54,6 @@ def profile_models(
     return [
         _run(model, own.arguments, notes, steps, backward, optimizer) for model, own in zip(opened, feeds, strict=True)
     ]
-
-
-def saved_profile(name: str) -> Profile | None:
-    """That of a file, or the last of a run. None if `name` is neither."""
-    if "://" in name or os.path.isdir(name):  # noqa: PTH112 (Path.is_dir raises for long names)
-        from layerglass.training.log import read_run
-
-        if (found := read_run(name).profile()) is None:
-            raise LayerglassError(f"{name}: the run holds no profile; add a ProfileListener to its listeners")
-        return found
-    return Profile.load(name) if os.path.isfile(name) and PROFILE.recognizes(Path(name)) else None  # noqa: PTH113
 
 
 def _run(

@@ -11,7 +11,7 @@ from layerglass.base.arrays import Array, is_numeric, widened
 from layerglass.base.distance import MASKED_BELOW, relative_error
 from layerglass.base.errors import LayerglassError
 from layerglass.base.files import strict
-from layerglass.locating.layouts import likely_layouts
+from layerglass.base.layouts import likely_layouts
 
 _BINS = 48
 _ROWS, _COLUMNS = 48, 96

@@ -8,13 +8,12 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from layerglass.base.display import DisplayedWithGraph
 from layerglass.base.errors import LayerglassError, one_line, refuse_newer
-from layerglass.base.files import strict, to_json, write_atomically
+from layerglass.base.files import strict, to_json
 from layerglass.base.limits import read_within
-from layerglass.formats.recordings import GRAPH_SUFFIXES
 from layerglass.graph import Graph
 from layerglass.graph.stored import from_stored, to_stored
 from layerglass.report.exhibit import Exhibit
@@ -22,7 +21,6 @@ from layerglass.report.redaction import without_values
 
 FORMAT = "layerglass-report"
 VERSION = 1
-_PICTURE_SUFFIXES = (".svg", ".png", ".pdf", ".dot", ".gv")
 
 Verdict = Literal["match", "noise", "diverged", "inconclusive"]
 
@@ -138,42 +136,15 @@ class Report(DisplayedWithGraph):
 
         return report_text(without_values(self))
 
-    def save(self, path: str | os.PathLike[str], *, with_values: bool = False) -> None:
-        """As JSON, unless the name ends in .html, .txt, a picture's suffix, or .vis or .vis.db for tb-graph-ascend.
-
-        `with_values` adds histograms, heat maps and elements of tensors, and attributes that hold data. Your inputs
-        and weights can be recovered from those.
-        """
-        report = self if with_values else without_values(self)
-        target = Path(path)
-        name = target.name.lower()
-        if name.endswith(".txt"):
-            from layerglass.report.wording import report_text
-
-            write_atomically(target, f"{report_text(report)}\n".encode())
-        elif name.endswith((".html", ".htm")):
-            from layerglass.viewer.standalone import standalone_page
-
-            write_atomically(target, standalone_page(report, with_values).encode())
-        elif name.endswith(_PICTURE_SUFFIXES):
-            from layerglass.drawing import render
-
-            render(report, target)
-        elif name.endswith(GRAPH_SUFFIXES):
-            from layerglass.diagnosis.recordings.vis_export import export
-
-            export(report, target, report._stored())
-        else:
-            write_atomically(target, report._stored().encode())
-
-    def _stored(self) -> str:
+    def to_stored(self) -> str:
+        """The saved form, with whatever values the report holds."""
         exhibit = self.exhibit.to_stored() if self.exhibit else None
         return to_json({**self.to_dict(with_values=True), "graph": to_stored(self.graph), "exhibit": exhibit})
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Report:
+    def load(cls, path: str | os.PathLike[str]) -> Self:
         try:
-            return parse_report(read_within(Path(path)), path)
+            return cls(**vars(parse_report(read_within(Path(path)), path)))
         except OSError as error:
             raise LayerglassError(f"{path}: {error.strerror}; check the path") from error
 

@@ -13,12 +13,12 @@ from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from layerglass.base.errors import LayerglassError
+from layerglass.base.failures import Warner
 from layerglass.runtimes.inputs.nesting import leaves
 from layerglass.training import checkpoints, lineage
 from layerglass.training.branches import Branches, Start, starts_from
 from layerglass.training.checkpoints import CHECKPOINTS, Checkpoint
 from layerglass.training.environment import current_rank
-from layerglass.training.failures import Warner
 from layerglass.training.holders import check_holders, restore, state_of, unwrapped
 from layerglass.training.listeners.base import Listener
 from layerglass.training.listeners.checkpoint import CheckpointListener
@@ -335,7 +335,7 @@ class Training:
     def _attach(self, loss_function: Any, parts: bool) -> None:
         if not hasattr(self.model, "named_parameters"):
             return
-        from layerglass.training.pytorch.hooks import Hook
+        from layerglass.runtimes.torch.hooks import Hook
         from layerglass.training.pytorch.leftovers import Leftovers
         from layerglass.training.pytorch.sentry import Sentry
 

@@ -17,9 +17,9 @@ from typing import Any, Self
 import numpy as np
 
 from layerglass.base.errors import LayerglassError, one_line
+from layerglass.base.failures import Warner
 from layerglass.formats.logs import native
 from layerglass.training import environment, payloads
-from layerglass.training.failures import Warner
 from layerglass.training.masking import masked_text, plain
 from layerglass.training.writer import Writer
 

@@ -12,10 +12,10 @@ import time
 from pathlib import Path
 from typing import Any
 
+from layerglass.base.failures import Warner
 from layerglass.formats.logs import native
 from layerglass.formats.logs.native import WIDTH
 from layerglass.training.environment import HEARTBEAT
-from layerglass.training.failures import Warner
 
 _INTERVAL = 0.25
 _SYNC_INTERVAL = 30.0

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from layerglass.base.errors import LayerglassError
-from layerglass.formats.builtin import PROFILE, REPORT
+from layerglass.formats.builtin import is_profile, is_report
 from layerglass.formats.recordings import CAPTURE_MARKER, GRAPH_SUFFIXES, graphs_in, is_recording, levels_in
 from layerglass.formats.registry import known_suffixes
 from layerglass.viewer import safety
@@ -133,7 +133,7 @@ def _is_model(path: Path) -> bool:
     name = path.name.lower()
     try:
         if name.endswith(".json"):
-            return REPORT.recognizes(path) or PROFILE.recognizes(path)
+            return is_report(path) or is_profile(path)
         return name.endswith(GRAPH_SUFFIXES if name.endswith(".db") else known_suffixes()) and path.is_file()
     except (LayerglassError, OSError):
         return False

@@ -20,7 +20,7 @@ _ROUNDING = 2.0**-10
 
 
 def next_pairs(replay: Replay, pair: Pair, output_pairs: Sequence[OutputPair]) -> list[Pair]:
-    """The first pairs after a golden value on each path to the outputs, leaving out those that share its counterpart."""
+    """The first pairs after a golden value on each path to the outputs, except those that share its counterpart."""
     golden, outputs = replay.golden, replay.suspect.trace.graph.outputs
     ends = {golden.trace.graph.outputs.get(output.golden): output for output in output_pairs}
     found, seen, stack = [], {pair.value}, [pair.value]

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from layerglass.base.errors import LayerglassError
 from layerglass.diagnosis.recordings.pool import examine_all
 from layerglass.diagnosis.recordings.reporting import leading, report_of, unless_skipped
 from layerglass.formats.calls import Place, Recording
 from layerglass.formats.mappings import MappingSpec
-from layerglass.formats.recordings import is_recording, open_recording
 from layerglass.locating.recorded.examination import examine
 from layerglass.locating.recorded.findings import Cause
 from layerglass.locating.recorded.mapping import read_overrides
@@ -22,8 +19,6 @@ from layerglass.locating.recorded.outcome import Outcome, Task
 from layerglass.locating.recorded.ranks import overflow_routes, rule
 from layerglass.report.result import Report, parse_report
 from layerglass.report.wording import counted
-from layerglass.runtimes.model import Placement
-from layerglass.runtimes.registry import open_model
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,42 +47,6 @@ class Request:
             asked = ", ".join(f"{k} {n}" for k, n in (("step", self.step), ("rank", self.rank)) if n is not None)
             raise LayerglassError(f"{recording.label}: it has no {asked}; it holds {_extent(recording)}")
         return places
-
-
-def diff_recordings(
-    golden: Any,
-    suspect: Any,
-    request: Request,
-    placements: tuple[Placement, Placement],
-    inputs_for: Callable[[str | None], Any],
-    backward: bool,
-) -> Report:
-    """With no `suspect`, the one recording has both sides or is checked for overflows.
-
-    `inputs_for` takes the folder of the golden's tokenizer.
-    """
-    if suspect is None:
-        golden, suspect = None, golden
-    if not is_recording(suspect):
-        name = suspect if isinstance(suspect, str | os.PathLike) else f"the {type(suspect).__name__}"
-        if isinstance(suspect, str | os.PathLike) and not os.path.lexists(suspect) and ":" not in str(suspect):
-            raise LayerglassError(f"{name}: no such file or folder; check the path")
-        if is_recording(golden):
-            raise LayerglassError(f"{name}: it is no recording, but the golden is; capture it too, or swap the two")
-        raise LayerglassError(f"{name}: it is no recording; name two models, without --step, --rank and the like")
-    if placements[1] != Placement():
-        raise LayerglassError(f"{suspect}: a recording has run already; leave out its device, dtype and weights")
-    if golden is not None and not is_recording(golden):
-        from layerglass.diagnosis.recordings.live_golden import diff_with_model
-
-        model = open_model(golden, placements[0], "golden")
-        return diff_with_model(model, suspect, inputs_for(model.folder), backward, request)
-    if placements[0] != Placement() or inputs_for(None) is not None:
-        raise LayerglassError(f"{suspect}: nothing runs when recordings are compared; leave out inputs and devices")
-    if golden is not None and request.tensors:
-        raise LayerglassError("--tensors is for one .vis or .vis.db file with both sides; leave it out")
-    own = None if golden is None else open_recording(golden)
-    return compare_recordings(own, open_recording(suspect, request.tensors), request)
 
 
 def compare_recordings(

@@ -35,8 +35,8 @@ from layerglass.runtimes.trace import GRADIENT
 _WRAPPERS = ("module.", "_orig_mod.")
 
 
-def diff_with_model(golden: Model, path: Any, inputs: Any, backward: bool, request: Request) -> Report:
-    suspect = open_recording(path, request.tensors)
+def diff_with_model(golden: Model, suspect: Recording, inputs: Any, request: Request, options: Options) -> Report:
+    backward = options.backward
     if request.scheduler:
         raise LayerglassError("--scheduler is for two recordings, since the golden runs here; leave it out")
     places = request.chosen(suspect)
@@ -47,7 +47,7 @@ def diff_with_model(golden: Model, path: Any, inputs: Any, backward: bool, reque
     if overrides.layers or overrides.optional:
         raise LayerglassError("--map: msprobe's mapping files are for two recordings; give GOLDEN=SUSPECT")
     mapping = {own: theirs for theirs, own in overrides.names.items()}
-    options = Options(False, mapping, request.ignore, request.tolerance, request.progress)
+    options = dataclasses.replace(options, backward=False, mapping=mapping, accumulates=False)
     rulings: list[Ruling] = []
     for place in places:
         tree = tree if place == places[0] else suspect.parts[place]().suspect

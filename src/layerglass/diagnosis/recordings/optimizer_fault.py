@@ -25,11 +25,14 @@ def add_optimizer_fault(model: Model, feeds: Mapping[str, Any], trace: Trace) ->
     except StepError as error:
         return [f"Its nodes run one by one, but {runtime} cannot run the whole model: {error}"]
     # In low precision the two runs round differently, and only a diagnosis can tell that from a fault.
-    if drift(trace, deployed) <= FLOAT32_FLOOR or diagnose(model, model, feeds, Options()).verdict in ("match", "noise"):
+    if drift(trace, deployed) <= FLOAT32_FLOOR or diagnose(model, model, feeds, Options()).verdict in (
+        "match",
+        "noise",
+    ):
         return []
     outputs = trace.graph.outputs
-    for name, error in errors_against(trace, deployed).items():
-        if error > FLOAT32_FLOOR:
+    for name, moved in errors_against(trace, deployed).items():
+        if moved > FLOAT32_FLOOR:
             step = f"{name}, once {runtime} optimizes"
             (outputs[name],) = trace.record(step, "OptimizedSession", [outputs[name]], [deployed[name]])
     return [

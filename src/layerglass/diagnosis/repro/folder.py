@@ -15,10 +15,10 @@ import numpy as np
 from layerglass.base.arrays import widened
 from layerglass.base.distance import comparable
 from layerglass.base.errors import LayerglassError, one_line
+from layerglass.base.layouts import SAME_ORDER
 from layerglass.diagnosis.options import Options
 from layerglass.diagnosis.repro.script import script
 from layerglass.locating.anchors import Replay
-from layerglass.locating.layouts import SAME_ORDER
 from layerglass.locating.noise.judge import Judge
 from layerglass.locating.replay.blame import Extent, Finding
 from layerglass.locating.replay.resync import Pair

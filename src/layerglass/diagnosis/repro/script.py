@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 
-from layerglass.locating.layouts import SAME_ORDER, Layout
+from layerglass.base.layouts import SAME_ORDER, Layout
 from layerglass.runtimes.trace import Grid
 
 _SCRIPT = '''"""Runs one part of a model on its real inputs, and fails while the result is wrong.

@@ -11,8 +11,8 @@ import numpy as np
 from layerglass.base.arrays import FLOAT32_FLOOR, Array, dtype_name, is_float, roundoff, widened
 from layerglass.base.distance import norm, relative_error
 from layerglass.base.errors import LayerglassError
+from layerglass.base.layouts import SAME_ORDER, likely_layouts
 from layerglass.graph.core import elements
-from layerglass.locating.layouts import SAME_ORDER, likely_layouts
 from layerglass.locating.outputs import Outputs, pair_outputs
 from layerglass.report.wording import some
 from layerglass.runtimes.abilities import Differentiable

@@ -69,7 +69,8 @@ def _replayed(runs: Runs, setup: Setup, options: Options) -> Located:
 
 
 def _mismatch(runs: Runs, ledger: Ledger) -> str | None:
-    if (ledger.findings or ledger.gave_up) and (names := ignored_by_golden(runs.golden, runs.suspect, runs.feeds)):
+    origins = [feeds.origins for feeds in runs.feeds]
+    if (ledger.findings or ledger.gave_up) and (names := ignored_by_golden(runs.golden, runs.suspect, origins)):
         return (
             f"The golden ignores the suspect's input {some(names)}, so the two compute different things. "
             "Name the part of the golden that the suspect was made from, or pair the inputs with --map."

@@ -23,8 +23,8 @@ from layerglass.base.arrays import (
     widened,
 )
 from layerglass.base.distance import MASKED_BELOW
+from layerglass.base.layouts import SAME_ORDER
 from layerglass.graph import ABSENT
-from layerglass.locating.layouts import SAME_ORDER
 from layerglass.locating.outputs import OutputPair, Outputs, output_errors
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.trace import StepError, Trace

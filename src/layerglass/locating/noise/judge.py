@@ -10,9 +10,9 @@ import numpy as np
 
 from layerglass.base.arrays import FLOAT32_FLOOR, FLOAT32_ROUNDOFF, PLAIN_FLOAT32, Array, roundoff, widened
 from layerglass.base.distance import gain, relative_error, without_padding
+from layerglass.base.layouts import Layout
 from layerglass.graph import ABSENT
 from layerglass.locating.anchors import Anchor, Replay
-from layerglass.locating.layouts import Layout
 from layerglass.locating.noise.rounding import Rounding, Shadow, magnification
 from layerglass.runtimes.trace import StepError
 

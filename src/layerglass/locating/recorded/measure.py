@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from layerglass.base.arrays import FLOAT32_ROUNDOFF, roundoff
 from layerglass.base.distance import MASKED_BELOW, relative_error
+from layerglass.base.layouts import SAME_ORDER
 from layerglass.formats.calls import Slot
-from layerglass.locating.layouts import SAME_ORDER
 
 FLOAT32_FLOOR = 2e-5
 """No smaller error is a fault. Statistics are sums in float32 themselves."""
@@ -57,7 +57,7 @@ class Gauge:
             return None
         layout = SAME_ORDER
         if own.shape != theirs.shape and own.size:
-            from layerglass.locating.layouts import likely_layouts
+            from layerglass.base.layouts import likely_layouts
 
             layout = likely_layouts(own, theirs)[0][1]
         error = relative_error(own, layout.arrange(theirs, own.shape))

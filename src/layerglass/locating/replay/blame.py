@@ -210,7 +210,7 @@ def _first_transposed(replay: Replay, counterpart: int) -> int:
 
 
 def _changes_nothing(replay: Replay, counterpart: int) -> int | None:
-    """An unmatched step that makes or reads the counterpart and, on these inputs, does nothing: a clip that cuts none."""
+    """An unmatched step that makes or reads the counterpart and changes nothing, as a clip may."""
     suspect = replay.suspect
     for step in (suspect.producer[suspect.source[counterpart]], *_readers(suspect, counterpart)):
         if step != ABSENT and suspect.works[step] and suspect.outputs_of(step)[0] not in replay.taken:

@@ -10,9 +10,9 @@ import numpy as np
 
 from layerglass.base.arrays import Array
 from layerglass.base.distance import is_mostly_finite, relative_error, sketch
+from layerglass.base.layouts import SAME_ORDER
 from layerglass.graph import ABSENT
 from layerglass.locating.anchors import Replay
-from layerglass.locating.layouts import SAME_ORDER
 from layerglass.locating.outputs import OutputPair, Outputs, pair_outputs
 from layerglass.locating.replay.blame import Finding
 from layerglass.locating.replay.dilution import find_diluted

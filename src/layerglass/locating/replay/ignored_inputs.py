@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.inputs import generated
-from layerglass.runtimes.inputs.fitting import Feeds
 from layerglass.runtimes.model import InputSpec
 
 
-def ignored_by_golden(golden: Dataflow, suspect: Dataflow, feeds: Sequence[Feeds]) -> list[str]:
+def ignored_by_golden(golden: Dataflow, suspect: Dataflow, origins: Sequence[Mapping[str, str]]) -> list[str]:
     """The suspect's names for them. A mask of ones or an empty cache changes nothing, and does not count."""
     unread = golden.trace.graph.inputs.keys() - _read_inputs(golden).keys()
-    taken = {origin for name, origin in feeds[0].origins.items() if name not in unread}
+    taken = {origin for name, origin in origins[0].items() if name not in unread}
     tensors = _read_inputs(suspect)
     return [
         name
         for name, tensor in tensors.items()
-        if feeds[1].origins.get(name, name) not in taken and tensor.size and not _is_default(name, tensors)
+        if origins[1].get(name, name) not in taken and tensor.size and not _is_default(name, tensors)
     ]
 
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from layerglass.base.arrays import Array, is_numeric
 from layerglass.base.distance import is_mostly_finite, relative_error
+from layerglass.base.layouts import SAME_ORDER, likely_layouts
 from layerglass.locating.anchors import Anchor, Replay
-from layerglass.locating.layouts import SAME_ORDER, likely_layouts
 from layerglass.locating.noise.judge import Judge
 from layerglass.locating.replay.branches import Decisions
 from layerglass.locating.replay.dilution import find_diluted

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from layerglass.base.arrays import FLOAT32_FLOOR
 from layerglass.base.distance import relative_error, sketch
+from layerglass.base.layouts import SAME_ORDER, likely_layouts
 from layerglass.graph import ABSENT
 from layerglass.locating.anchors import Replay
-from layerglass.locating.layouts import SAME_ORDER, likely_layouts
 from layerglass.locating.noise.judge import Judge, Judgement
 from layerglass.locating.replay.resync import Pair
 from layerglass.runtimes.dataflow import Dataflow

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from layerglass.base.arrays import widened
 from layerglass.base.distance import is_mostly_finite, norm
+from layerglass.base.layouts import SAME_ORDER, Layout, likely_layouts
 from layerglass.locating.anchors import Anchor, Replay
-from layerglass.locating.layouts import SAME_ORDER, Layout, likely_layouts
 from layerglass.locating.replay.search import Search, downstream
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.trace import StepError

@@ -14,9 +14,9 @@ import numpy as np
 
 from layerglass.base.arrays import FLOAT32_FLOOR, PLAIN_FLOAT32, Array, roundoff, widened
 from layerglass.base.distance import Sketch, estimated_error, relative_error, sketch
+from layerglass.base.layouts import SAME_ORDER, Layout, layouts
 from layerglass.graph import ABSENT
 from layerglass.locating.anchors import Replay
-from layerglass.locating.layouts import SAME_ORDER, Layout, layouts
 from layerglass.locating.noise.judge import Judge, Judgement, rounding_of, unrounded
 from layerglass.locating.noise.rounding import Shadow, magnification
 from layerglass.runtimes.dataflow import Dataflow
@@ -44,7 +44,7 @@ class Candidate(NamedTuple):
 
 
 def downstream(replay: Replay, starts: Iterable[int], deepest: int) -> Iterator[tuple[int, int]]:
-    """The suspect's values after `starts`, each with its level: the longest chain of arithmetic from the counterparts."""
+    """The suspect's values after `starts`, each with its level: the longest chain of arithmetic from the anchors."""
     suspect, taken = replay.suspect, replay.taken
     starts = set(starts)
     oldest = min(starts, default=0)

@@ -16,7 +16,7 @@ from layerglass.profiling.measured import Layer, Sample
 from layerglass.profiling.torch.trace import Reading
 from layerglass.runtimes.inputs.nesting import leaves
 from layerglass.runtimes.torch.describe import record_graph
-from layerglass.training.pytorch.hooks import local
+from layerglass.runtimes.torch.hooks import local
 
 
 def layers_of(model: nn.Module) -> dict[str, Layer]:

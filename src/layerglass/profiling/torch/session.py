@@ -18,7 +18,7 @@ from torch.profiler import ProfilerActivity, record_function
 
 from layerglass.base.errors import LayerglassError
 from layerglass.profiling.torch.trace import EVALUATION, MODULE, STEP
-from layerglass.training.pytorch.hooks import Hook
+from layerglass.runtimes.torch.hooks import Hook
 
 
 def device_of(module: nn.Module) -> torch.device:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from layerglass.base.errors import LayerglassError
+from layerglass.base.failures import Warner
 from layerglass.training.branches import BRANCHES, Branches
 from layerglass.training.checkpoints import (
     CHECKPOINTS,
@@ -21,7 +22,6 @@ from layerglass.training.checkpoints import (
     remove_partial,
     write_state,
 )
-from layerglass.training.failures import Warner
 from layerglass.training.holders import restore
 from layerglass.training.listeners.base import Listener, check_counts
 from layerglass.training.resuming import load_last

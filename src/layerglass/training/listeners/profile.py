@@ -9,8 +9,8 @@ from layerglass.training.listeners.base import Listener, check_counts
 
 if TYPE_CHECKING:
     from layerglass.profiling.result import Profile
-    from layerglass.profiling.torch.window import Window
     from layerglass.training.loop import Training
+    from layerglass.training.pytorch.profile_window import Window
 
 
 class ProfileListener(Listener):
@@ -40,7 +40,7 @@ class ProfileListener(Listener):
             else:
                 self._finish(training)
         elif training.steps == self._next:
-            from layerglass.profiling.torch.window import Window
+            from layerglass.training.pytorch.profile_window import Window
 
             self._next = self._every and training.steps + self._every
             with training.untimed():

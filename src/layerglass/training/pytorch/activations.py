@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from layerglass.runtimes.torch.hooks import Hook, local
 from layerglass.training.measuring import sample_of
-from layerglass.training.pytorch.hooks import Hook, local
 from layerglass.training.pytorch.shards import is_part, labelled
 
 _FUNCTIONS = ("relu", "relu6", "tanh", "sigmoid")

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from layerglass.runtimes.torch.hooks import Hook, local
 from layerglass.training.measuring import sample_of
-from layerglass.training.pytorch.hooks import Hook, local
 
 _TASK = "look for gradients that are not cleared"
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from layerglass.runtimes.torch.hooks import Hook, WithGradients, is_overflowing, local
 from layerglass.training import measuring, tags
 from layerglass.training.measuring import OF_STEP, OF_UPDATES, Collected, sample_of
 from layerglass.training.pytorch.activations import Activations, Silences
-from layerglass.training.pytorch.hooks import Hook, WithGradients, is_overflowing, local
 from layerglass.training.pytorch.shards import labelled, labelled_parameters
 
 if TYPE_CHECKING:

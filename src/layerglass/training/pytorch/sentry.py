@@ -19,11 +19,11 @@ from torch import nn
 from layerglass.base.errors import one_line
 from layerglass.base.files import write_atomically
 from layerglass.runtimes.inputs.nesting import leaves, rebuilt
+from layerglass.runtimes.torch.hooks import Alone, Hook, WithGradients, is_overflowing, local
 from layerglass.runtimes.torch.state import preserved
 from layerglass.training.holders import unwrapped
 from layerglass.training.masking import masked_text
 from layerglass.training.payloads import as_array
-from layerglass.training.pytorch.hooks import Alone, Hook, WithGradients, is_overflowing, local
 from layerglass.training.pytorch.nonfinite import Origin, risky_operators, tensors_in, tracing
 from layerglass.training.pytorch.shards import is_sharded
 

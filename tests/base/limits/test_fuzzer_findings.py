@@ -37,21 +37,21 @@ def run_with(folder, kind, tag, data):
 
 
 def test_a_report_with_a_number_beyond_floats_is_refused(tmp_path):
-    stored = json.loads((Path(__file__).parents[1] / "compare/report_v1.json").read_bytes())
+    stored = json.loads((Path(__file__).parents[2] / "cli/report_v1.json").read_bytes())
     with pytest.raises(LayerglassError, match="damaged"):
         layerglass.Report.load(written(tmp_path / "report.json", stored | {"coverage": HUGE}))
 
 
 @pytest.mark.parametrize("change", [{"node": []}, {"golden_node": 1}, {"region": [{}]}, {"step": "a"}])
 def test_a_report_whose_culprit_has_a_field_of_another_type_is_refused(tmp_path, change):
-    stored = json.loads((Path(__file__).parents[1] / "compare/report_v1.json").read_bytes())
+    stored = json.loads((Path(__file__).parents[2] / "cli/report_v1.json").read_bytes())
     stored["culprits"][0] |= change
     with pytest.raises(LayerglassError, match="damaged"):
         layerglass.Report.load(written(tmp_path / "report.json", stored))
 
 
 def test_a_report_with_named_axes_can_be_exported(tmp_path):
-    report = layerglass.Report.load(Path(__file__).parents[1] / "compare/report_v1.json")
+    report = layerglass.Report.load(Path(__file__).parents[2] / "cli/report_v1.json")
     for value in report.graph.values:
         value.shape = ("batch", None, "length")
     report.save(tmp_path / "report.vis")

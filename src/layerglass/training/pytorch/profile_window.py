@@ -13,8 +13,8 @@ from layerglass.profiling.torch.layers import as_called, layers_of, record_layer
 from layerglass.profiling.torch.passes import NO_KERNELS
 from layerglass.profiling.torch.session import Session, device_of
 from layerglass.profiling.torch.trace import Reading
+from layerglass.runtimes.torch.hooks import Alone
 from layerglass.training.masking import masked_text
-from layerglass.training.pytorch.hooks import Alone
 from layerglass.training.pytorch.shards import is_sharded
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ import onnx
 import pytest
 import torch
 import zoo
+from locating.test_two_captures import WrongSlope
 from recorded import captured, loss_of, ported
-from test_two_captures import WrongSlope
 
 import layerglass
 from layerglass import LayerglassError

@@ -11,8 +11,8 @@ import pytest
 import torch
 import zoo
 from click.testing import CliRunner
+from locating.test_precision import Calibration, lowered
 from onnxruntime import quantization as q
-from test_precision import Calibration, lowered
 from torch import nn
 
 import layerglass
