@@ -10,15 +10,14 @@ from layerglass.formats.calls import Place
 from layerglass.graph import Graph
 from layerglass.locating.recorded.outcome import Outcome, merged
 from layerglass.locating.recorded.ranks import Ruling
-from layerglass.report.result import Report, Verdict
+from layerglass.locating.verdict import PASSING, WORST_FIRST
+from layerglass.report.result import Report
 from layerglass.report.wording import counted
-
-_WORST_FIRST: tuple[Verdict, ...] = ("diverged", "inconclusive", "noise", "match")
 
 
 def leading(rulings: Sequence[Ruling]) -> Ruling:
     """The first step and rank with the worst verdict."""
-    return min(rulings, key=lambda ruling: (_WORST_FIRST.index(ruling.verdict), ruling.inherits))
+    return min(rulings, key=lambda ruling: (WORST_FIRST.index(ruling.verdict), ruling.inherits))
 
 
 def report_of(
@@ -63,7 +62,7 @@ def report_of(
 
 def unless_skipped(report: Report, skipped: Sequence[Place]) -> Report:
     """The suspect does not pass while one of its chosen steps and ranks had no golden."""
-    if not skipped or report.verdict not in ("match", "noise"):
+    if not skipped or report.verdict not in PASSING:
         return report
     more = f" and {counted(len(skipped) - 1, 'other')}" if skipped[1:] else ""
     headline = (

@@ -13,10 +13,11 @@ from layerglass.formats.calls import MODULE, OPERATOR, Call, Place, Slot
 from layerglass.formats.msprobe import writer
 from layerglass.formats.msprobe.writer import Marked
 from layerglass.graph import ABSENT, Graph, Shape
-from layerglass.locating.recorded.examination import CULPRIT, VERIFIED, Examination
+from layerglass.locating.recorded.examination import Examination
 from layerglass.locating.recorded.outcome import Task
 from layerglass.locating.recorded.overflow import overflow_level
 from layerglass.report.result import Report
+from layerglass.report.status import CULPRIT, VERIFIED
 
 
 def export(report: Report, path: Path, stored: str) -> None:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from layerglass.base.arrays import FLOAT32_FLOOR, Array
 from layerglass.diagnosis.options import Options
 from layerglass.diagnosis.stages.run import Runs
-from layerglass.diagnosis.verdict import look_unrelated
 from layerglass.locating.outputs import Outputs, output_errors, pair_outputs
 from layerglass.locating.overrides import Ignored, mapped_values
 from layerglass.locating.replay.evidence import Evidence
@@ -20,6 +19,8 @@ from layerglass.report.wording import some
 
 _CORRELATED = 0.5
 """Outputs that differ by less come from related models: independent ones differ by about 1.4."""
+
+_FEWEST_MATRICES = 3
 
 
 @dataclass(slots=True)
@@ -75,12 +76,21 @@ def _mismatch(runs: Runs, ledger: Ledger) -> str | None:
             f"The golden ignores the suspect's input {some(names)}, so the two compute different things. "
             "Name the part of the golden that the suspect was made from, or pair the inputs with --map."
         )
-    if look_unrelated(ledger):
+    if _look_unrelated(ledger):
         return (
             "No layer with weights gives the same result in both models. "
             "Check that they are versions of one model, and that both have their weights loaded."
         )
     return None
+
+
+def _look_unrelated(ledger: Ledger) -> bool:
+    if ledger.gave_up:
+        return True
+    if ledger.weights_agree or not ledger.may_be_unrelated or not ledger.findings or ledger.breaks:
+        return False
+    same_build = any(finding.constant is not None for finding in ledger.findings)
+    return len(ledger.matrices) >= (_FEWEST_MATRICES if same_build else _FEWEST_MATRICES - 1)
 
 
 def _measure_outputs(runs: Runs, found: Located, own: Outputs, theirs: Outputs) -> None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from layerglass.base.arrays import FLOAT32_OUTPUT
 from layerglass.diagnosis.options import Options
 from layerglass.diagnosis.stages.deployed import compiled_modules
@@ -11,16 +9,18 @@ from layerglass.diagnosis.stages.exhibit import with_exhibit
 from layerglass.diagnosis.stages.explain import Explained
 from layerglass.diagnosis.stages.locate import Located
 from layerglass.diagnosis.stages.run import Runs
-from layerglass.diagnosis.verdict import decide
 from layerglass.locating.outputs import Outputs, pairing_notes
-from layerglass.report.result import Output, Report, Verdict
+from layerglass.locating.replay.ledger import Ledger
+from layerglass.locating.verdict import Facts, decide
+from layerglass.report.result import Output, Report
 from layerglass.report.wording import percent, some
+from layerglass.runtimes.trace import GRADIENT
 
 
 def report_on(runs: Runs, located: Located, explained: Explained, options: Options) -> Report:
     ledger, evidence, compared = located.ledger, located.evidence, not located.mismatch
     golden, suspect = runs.golden.model, runs.suspect.model
-    verdict, headline = _verdict(runs, located, explained)
+    verdict, headline = decide(_facts(runs, located, explained))
     report = Report(
         verdict=verdict,
         headline=headline,
@@ -42,19 +42,54 @@ def report_on(runs: Runs, located: Located, explained: Explained, options: Optio
     return options.adviser(ledger, report) if options.adviser else report
 
 
-def _verdict(runs: Runs, located: Located, explained: Explained) -> tuple[Verdict, str]:
+def _facts(runs: Runs, located: Located, explained: Explained) -> Facts:
     if located.mismatch:
-        return "inconclusive", located.mismatch
-    if explained.doubts and not explained.culprits:
-        return "inconclusive", " ".join(explained.doubts)
-    error = located.error or 0.0
-    is_compiled = compiled_modules(runs.golden) or compiled_modules(runs.suspect)
-    is_exact = (
-        not explained.culprits and not located.ledger.unverified and (located.traced_error or 0) <= FLOAT32_OUTPUT
+        return Facts(doubt=located.mismatch)
+    ledger, evidence, proof = located.ledger, located.evidence, explained.proof
+    difference = _difference(located)
+    is_compiled = bool(compiled_modules(runs.golden) or compiled_modules(runs.suspect))
+    return Facts(
+        error=located.error,
+        difference=difference,
+        faults=len(explained.culprits),
+        rest_is_verified=evidence.coverage() >= 0.9 and (proof is None or proof.complete),
+        doubt=" ".join(explained.doubts) or _doubt_about_outputs(ledger, difference),
+        has_ignored_faults=bool(evidence.waived),
+        has_tolerance=ledger.judge.tolerance is not None,
+        low_precisions=evidence.precisions,
+        near_tie_flipped=bool(ledger.flipped),
+        only_compiled_differs=is_compiled and (located.traced_error or 0) <= FLOAT32_OUTPUT,
     )
-    if is_compiled and is_exact and FLOAT32_OUTPUT < error < math.inf:
-        return "noise", f"The outputs differ by {percent(error)}, because compiled code rounds in other places."
-    return decide(located.ledger, located.evidence, explained.culprits, located.error, located.each, explained.proof)
+
+
+def _doubt_about_outputs(ledger: Ledger, difference: str) -> str | None:
+    if not ledger.pairs:
+        return "No output of one model has a partner in the other. Pair them with --map."
+    suspect = ledger.replay.suspect
+    graph = suspect.trace.graph
+    ends = list(graph.inputs.values()), [graph.outputs[pair.suspect] for pair in ledger.pairs]
+    if any(values and all(0 in suspect.shapes[value] for value in values) for values in ends):
+        return "The inputs or the outputs are empty, so they show nothing. Give other inputs."
+    if ledger.unverified:
+        return (
+            f"The output {ledger.unverified[0]} could not be checked: the golden gives NaN or Inf for it too, "
+            f"or cannot be followed that far. {difference}"
+        ).strip()
+    return None
+
+
+def _difference(located: Located) -> str:
+    if located.error != 0:
+        return "" if located.error is None else f"The outputs differ by {percent(located.error)}."
+    # The output error leaves out integers beside floats, and outputs of another size.
+    replay = located.ledger.replay
+    own, theirs = (Outputs.of_run(side.trace).shapes for side in (replay.golden, replay.suspect))
+    for pair in located.ledger.pairs:
+        if located.each[pair.suspect]:
+            return f"The output {pair.suspect} differs."
+        if not pair.golden.startswith(GRADIENT) and own[pair.golden] != theirs[pair.suspect]:
+            return f"The output {pair.suspect} differs in shape."
+    return "The outputs are identical."
 
 
 def _notes(runs: Runs, located: Located, explained: Explained) -> list[str]:

@@ -8,7 +8,7 @@ from collections import Counter
 
 import numpy as np
 
-from layerglass.base.arrays import FLOAT32_ROUNDOFF, roundoff
+from layerglass.base.arrays import FLOAT32_FLOOR, FLOAT32_OUTPUT, FLOAT32_ROUNDOFF, roundoff
 from layerglass.formats.call_graph import graph_of
 from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Call, source_of
 from layerglass.formats.registry import no_garbage_collection
@@ -16,20 +16,22 @@ from layerglass.graph import Node
 from layerglass.locating.overrides import Ignored
 from layerglass.locating.recorded.alignment import Alignment
 from layerglass.locating.recorded.findings import Cause, Finding, of_overflow
-from layerglass.locating.recorded.measure import FLOAT32_FLOOR, Gauge, OverflowGauge, paired
+from layerglass.locating.recorded.measure import Gauge, OverflowGauge, paired
 from layerglass.locating.recorded.outcome import MOST_LISTED, Exchange, Outcome, Task, merged
 from layerglass.locating.recorded.overflow import LEVELS, overflow_level, overflow_origin, sent
 from layerglass.locating.recorded.unchecked import Side, first_unchecked, outside_of
 from layerglass.locating.recorded.walk import Walk
-from layerglass.report.result import Output, Step, Verdict, parse_report
+from layerglass.locating.verdict import Facts, decide
+from layerglass.report.result import Output, Step, parse_report
+from layerglass.report.status import CULPRIT, IGNORED, NOT_COMPARED, VERIFIED
 from layerglass.report.wording import counted, percent
 
-CULPRIT, VERIFIED, IGNORED, NOT_COMPARED = "culprit", "vouched", "ignored", "not compared"
-_FLOAT32_OUTPUT = 1e-4
-_UNEXPLAINED = 1e-2
-_NARROW_UNEXPLAINED = 0.25
+_MOST_LOW_PRECISION_ERROR = 0.25
+"""Between recordings no call is checked by itself, so beyond this error rounding cannot be told from a fault."""
 _ENOUGH = 0.5
+"""The share of the calls that must be compared for the suspect to pass."""
 _RELATED = 0.25
+"""With a smaller share of their calls paired, two recordings are of different models."""
 _parsed = functools.lru_cache(1)(parse_report)  # All steps and ranks of a file share one.
 
 
@@ -82,7 +84,7 @@ class Examination:
         off = sum(error > FLOAT32_FLOOR for error in walk.weights.values())
         result.weights_agree = not any(walk.weights.values())
         result.weights_apart = off >= 3 and 2 * off > len(walk.weights)
-        result.verdict, result.reason = self._verdict(result.coverage, innermost)
+        result.verdict, result.reason = decide(self._facts(result.coverage, innermost))
         result.unused_names = self._alignment.unused if self._alignment else set()
         named = [*self.calls, *self.golden.root.walk()] if task.ignore and self.golden else self.calls
         result.unused_patterns = {p for p in task.ignore if not any(_is_covered(c, Ignored([p])) for c in named)}
@@ -136,48 +138,51 @@ class Examination:
             status.update({call: IGNORED for call in self.calls if _is_covered(call, self._ignored)})
         return status
 
-    def _verdict(self, coverage: float, innermost: list[str]) -> tuple[Verdict, str]:
+    def _facts(self, coverage: float, innermost: list[str]) -> Facts:
+        """They leave the findings out, since only all steps and ranks together show which of those are faults."""
+        walk = self.walk
+        is_narrow = roundoff(walk.precision) > FLOAT32_ROUNDOFF
+        return Facts(
+            error=walk.level,
+            difference=f"The largest difference is {percent(walk.level)}." if walk.level else "",
+            unit="call",
+            doubt=self._doubt(coverage, innermost, is_narrow),
+            has_ignored_faults=bool(self._waived),
+            has_tolerance=self._task.tolerance is not None,
+            low_precisions=[walk.precision] if is_narrow and walk.level > FLOAT32_OUTPUT else [],
+            most_rounding=_MOST_LOW_PRECISION_ERROR,
+        )
+
+    def _doubt(self, coverage: float, innermost: list[str], is_narrow: bool) -> str | None:
         walk = self.walk
         if self.unprovable:
-            return "inconclusive", (
+            return (
                 f"{self.unprovable[0].name} was at fault, and this file leaves out its statistics. "
                 "Compare the recordings, or write the file with --with-values."
             )
         if self.golden is None:
-            return "inconclusive", "No call makes NaN or Inf. With no golden, nothing else can be checked."
+            return "No call makes NaN or Inf. With no golden, nothing else can be checked."
         if not self.suspect.finished or not self.golden.finished:
-            return "inconclusive", "The recording breaks off in the middle of the step. What it holds shows no fault."
+            return "The recording breaks off in the middle of the step. What it holds shows no fault."
         if self._one_is_quantized and self._task.tolerance is None:
-            return "inconclusive", (
+            return (
                 "Only one side is quantized, and two recordings cannot tell that rounding from a fault. "
                 "Give the golden model in place of its recording."
             )
-        narrow = roundoff(walk.precision) > FLOAT32_ROUNDOFF
         unchecked = self._unchecked()
         if self._waived and not unchecked:
-            return "noise" if narrow else "match", "No fault, apart from what you ignore."
+            return None
         excused = innermost.count(IGNORED) + sum(not call.children for call in walk.swamped)
         if self._unrelated or not walk.errors or coverage < _ENOUGH * (1 - excused / (len(innermost) or 1)):
-            return "inconclusive", "Too few calls could be compared. Check that both are runs of one model."
+            return "Too few calls could be compared. Check that both are runs of one model."
         if walk.reshaped:
-            return "inconclusive", f"The result of {walk.reshaped[0].name} has another size than the golden's."
-        if unchecked:
-            return "inconclusive", unchecked
-        if not walk.level:
-            return "match", "Every call compared agrees."
-        largest = f"The largest difference is {percent(walk.level)}"
-        if walk.first_bits and not narrow:
-            return "inconclusive", (
+            return f"The result of {walk.reshaped[0].name} has another size than the golden's."
+        if walk.level and walk.first_bits and not is_narrow and not unchecked:
+            return (
                 f"The checksums differ from {walk.first_bits.name} on, but the statistics show no fault. "
                 "That can be rounding or reordered values: record tensors to tell."
             )
-        if walk.level <= _FLOAT32_OUTPUT:
-            return "match", "Every call compared agrees to float32 rounding."
-        if self._task.tolerance is not None and walk.level < math.inf:
-            return "noise", f"{largest}, and no call adds more than your tolerance."
-        if walk.level <= (_NARROW_UNEXPLAINED if narrow else _UNEXPLAINED):
-            return "noise", f"{largest}, and it builds up as rounding to {walk.precision} does."
-        return "inconclusive", f"{largest}, but it grows so gradually that no call stands out."
+        return unchecked
 
     def _unchecked(self) -> str | None:
         """Says where a fault could hide, if it could."""

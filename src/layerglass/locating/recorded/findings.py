@@ -8,12 +8,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from layerglass.base.arrays import roundoff
+from layerglass.base.arrays import LARGEST_FLOAT16, roundoff
 from layerglass.formats.calls import MODULE, OPERATOR, Call, Slot, source_of
 from layerglass.report.result import Culprit
 from layerglass.report.wording import percent
-
-_FLOAT16_MAX = 65504.0
 
 
 class Cause(enum.Enum):
@@ -96,7 +94,7 @@ def of_output(golden: Call, suspect: Call, error: float, inherited: float, exact
 def of_overflow(call: Call, result: Slot) -> str:
     what = "NaN" if result.max is not None and math.isnan(result.max) else "Inf"
     reach = _reach(call.inputs)
-    if result.dtype == "float16" and reach > _FLOAT16_MAX:
+    if result.dtype == "float16" and reach > LARGEST_FLOAT16:
         return f"It overflows: its input reaches {reach:.3g}, and float16 ends at 65,504."
     return f"It makes {what} in {result.dtype} from finite inputs" + (f" that reach {reach:.3g}." if reach else ".")
 

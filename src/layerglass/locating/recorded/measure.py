@@ -5,13 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from layerglass.base.arrays import FLOAT32_ROUNDOFF, roundoff
+from layerglass.base.arrays import FLOAT32_FLOOR, FLOAT32_ROUNDOFF, roundoff
 from layerglass.base.distance import MASKED_BELOW, relative_error
 from layerglass.base.layouts import SAME_ORDER
 from layerglass.formats.calls import Slot
 
-FLOAT32_FLOOR = 2e-5
-"""No smaller error is a fault. Statistics are sums in float32 themselves."""
 _ROUNDINGS = 6
 
 
@@ -123,7 +121,7 @@ def paired(golden: Sequence[Slot], suspect: Sequence[Slot]) -> list[tuple[Slot, 
 
 
 def floor_of(golden: Slot, suspect: Slot) -> float:
-    """The error that rounding alone can give."""
+    """The error that rounding alone can give. Statistics are float32 sums, whose own error grows as √size."""
     narrow = max(rounding_to(golden.dtype), rounding_to(suspect.dtype))
     return max(narrow, FLOAT32_FLOOR + FLOAT32_ROUNDOFF * math.sqrt(golden.size) / 2)
 

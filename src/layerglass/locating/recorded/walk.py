@@ -11,11 +11,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from layerglass.base.arrays import roundoff
+from layerglass.base.arrays import FLOAT32_FLOOR, roundoff
 from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Call, Slot
 from layerglass.locating.recorded import findings as words
 from layerglass.locating.recorded.findings import Cause, Finding
-from layerglass.locating.recorded.measure import FLOAT32_FLOOR, Gauge, floor_of, paired, rounding_to, typical
+from layerglass.locating.recorded.measure import Gauge, floor_of, paired, rounding_to, typical
 from layerglass.locating.recorded.overflow import is_uninitialized, overflow_origin
 from layerglass.locating.recorded.traits import (
     changes_nothing,

@@ -16,11 +16,11 @@ from layerglass.locating.replay.ledger import Ledger
 from layerglass.locating.replay.merging import merge
 from layerglass.locating.replay.nonfinite import count_broken
 from layerglass.report.result import Culprit, Step
+from layerglass.report.status import CULPRIT, IGNORED, NOT_COMPARED, VERIFIED
 from layerglass.report.wording import counted, percent
 from layerglass.runtimes.dataflow import common_scope
 
 _CONTRIBUTORS = 5
-CULPRIT, VERIFIED, IGNORED, NOT_COMPARED = "culprit", "vouched", "ignored", "not compared"
 
 
 class Evidence:

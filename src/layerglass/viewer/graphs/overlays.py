@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
-STATUSES = {"vouched": 0, "ignored": 1, "not compared": 2, "culprit": 3}
-NOT_COMPARED, CULPRIT = STATUSES["not compared"], STATUSES["culprit"]
+from layerglass.report import status
+
+STATUSES = {status.VERIFIED: 0, status.IGNORED: 1, status.NOT_COMPARED: 2, status.CULPRIT: 3}
+NOT_COMPARED, CULPRIT = STATUSES[status.NOT_COMPARED], STATUSES[status.CULPRIT]
 OVERFLOWS = {"medium": 1, "high": 2, "critical": 3}
 _SUPPORT = {"supported": 0, "unknown": 1, "unsupported": 2}
 

@@ -1,0 +1,72 @@
+"""Turns the facts of a comparison, live or recorded, into its verdict and its headline."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from layerglass.base.arrays import FLOAT32_OUTPUT, PLAIN_FLOAT32
+from layerglass.report.result import Verdict
+from layerglass.report.wording import counted
+
+WORST_FIRST: tuple[Verdict, ...] = ("diverged", "inconclusive", "noise", "match")
+PASSING: tuple[Verdict, ...] = ("noise", "match")
+_MOST_AMPLIFIED = 1e-2
+"""The largest error that is put down to a model amplifying float32 rounding."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Facts:
+    error: float | None = None
+    """The error of the outputs or, between recordings, the largest of any call."""
+    difference: str = ""
+    """A sentence that gives that error."""
+    unit: str = "step"
+    """What the headline calls the things that were compared."""
+    faults: int = 0
+    rest_is_verified: bool = False
+    doubt: str | None = None
+    """Why a fault could have been missed. With a doubt, the suspect never passes."""
+    has_ignored_faults: bool = False
+    has_tolerance: bool = False
+    low_precisions: Sequence[str] = ()
+    """The types narrower than float32 whose rounding was seen, the commonest first."""
+    most_rounding: float = math.inf
+    """The largest error that their rounding can explain. There is no limit if each step was checked by itself."""
+    near_tie_flipped: bool = False
+    only_compiled_differs: bool = False
+    """The traces agree, and the error comes from running a model as compiled."""
+
+
+def decide(facts: Facts) -> tuple[Verdict, str]:
+    verdict, *sentences = _verdict_and_sentences(facts)
+    return verdict, " ".join(filter(None, sentences))
+
+
+def _verdict_and_sentences(facts: Facts) -> tuple[Verdict, *tuple[str, ...]]:
+    error, difference, unit = facts.error or 0.0, facts.difference, facts.unit
+    if facts.faults:
+        rest = "Nothing else that was compared is wrong." if facts.rest_is_verified else ""
+        return "diverged", f"{counted(facts.faults, 'fault')}.", difference, rest
+    if facts.doubt:
+        return "inconclusive", facts.doubt
+    if facts.only_compiled_differs and FLOAT32_OUTPUT < error < math.inf:
+        return "noise", f"{difference.removesuffix('.')}, because compiled code rounds in other places."
+    if facts.has_ignored_faults:
+        return "noise" if facts.low_precisions else "match", "No fault, apart from what you ignore.", difference
+    if not math.isfinite(error):
+        return "inconclusive", f"No {unit} was found at fault.", difference
+    if facts.has_tolerance and error > FLOAT32_OUTPUT:
+        return "noise", f"No {unit} is off by more than your tolerance.", difference
+    if facts.low_precisions and (facts.error is None or error > PLAIN_FLOAT32):
+        rounding = f"Rounding to {' and '.join(facts.low_precisions[:2])} explains every {unit}, but"
+        if error > facts.most_rounding:
+            return "inconclusive", difference, rounding, "the error grows so large that a fault could hide in it."
+        return "noise", difference, rounding, "that does not make the error harmless: check it against your own metric."
+    if error <= FLOAT32_OUTPUT:
+        return "match", f"Every {unit} compared agrees to float32 rounding.", difference
+    if error <= _MOST_AMPLIFIED or facts.near_tie_flipped:
+        return "noise", difference, f"Every {unit} agrees to float32 rounding, which this model amplifies."
+    reasons = "the model amplifies it, or differs from run to run."
+    return "inconclusive", difference, f"Yet every {unit} agrees to float32 rounding:", reasons
