@@ -9,10 +9,10 @@ import numpy as np
 
 from layerglass.base.arrays import Array, widened
 from layerglass.base.distance import MASKED_BELOW, gain, relative_error
+from layerglass.base.printing import counted
 from layerglass.causes.scene import Guess, Scene
 from layerglass.causes.segment import Operation, Segment
 from layerglass.causes.turns import as_large_as, turns_between, unturned
-from layerglass.report.wording import counted
 
 _PRODUCTS = ("bmm", "matmul")
 _MOST_SCORES = 1 << 26

@@ -6,9 +6,9 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
+from layerglass.base.printing import percent
 from layerglass.drawing.diagram import Finding
 from layerglass.graph import Graph
-from layerglass.report.wording import percent
 
 CULPRIT, NOT_COMPARED, IGNORED, VERIFIED = _WORST_FIRST = "culprit", "not compared", "ignored", "vouched"
 

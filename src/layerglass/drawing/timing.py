@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from layerglass.base.units import duration
+from layerglass.base.printing import duration
 from layerglass.drawing.diagram import Part
 
 _BANDS = (

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from layerglass.base.printing import shortened
+from layerglass.base.printing import counted, shortened
 from layerglass.graph import Node, Value
 from layerglass.graph.literals import literal_in
 from layerglass.graph.spelling import size_of, spelled
@@ -37,7 +37,7 @@ def amount(count: int, noun: str) -> str:
     for power, suffix in ((9, "B"), (6, "M"), (3, "k")):
         if count >= max(10**power, 10_000):
             return f"{count / 10**power:,.1f} {suffix} {noun}s"
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return counted(count, noun)
 
 
 def all_attributes(node: Node) -> list[str]:

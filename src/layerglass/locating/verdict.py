@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from layerglass.base.arrays import FLOAT32_OUTPUT, PLAIN_FLOAT32
+from layerglass.base.printing import counted
 from layerglass.report.result import Verdict
-from layerglass.report.wording import counted
 
 WORST_FIRST: tuple[Verdict, ...] = ("diverged", "inconclusive", "noise", "match")
 PASSING: tuple[Verdict, ...] = ("noise", "match")

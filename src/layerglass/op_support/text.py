@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from layerglass.base.printing import printable
+from layerglass.base.printing import first_few, printable, table
 from layerglass.op_support.answers import Verdict
 from layerglass.op_support.outcome import Outcome
 
@@ -18,10 +18,10 @@ _CELLS = {Verdict.SUPPORTED: "yes", Verdict.UNSUPPORTED: "NO", Verdict.UNKNOWN: 
 
 
 def as_text(title: str, outcomes: Sequence[Outcome]) -> str:
-    blocks = [list(_target(title, outcome.facts)) for outcome in outcomes]
+    blocks = ["\n".join(_target(title, outcome.facts)) for outcome in outcomes]
     if len(outcomes) > 1:
-        blocks.append(list(_matrix(outcomes)))
-    return "\n\n".join("\n".join(block) for block in blocks)
+        blocks.append(_matrix(outcomes))
+    return "\n\n".join(blocks)
 
 
 def _target(title: str, facts: Mapping[str, Any]) -> Iterator[str]:
@@ -50,21 +50,18 @@ def _target(title: str, facts: Mapping[str, Any]) -> Iterator[str]:
         yield _entry("", f"Cures {_ops(remedy['cures'])}. {left}. Checked on {remedy['checked']}.")
 
 
-def _matrix(outcomes: Sequence[Outcome]) -> Iterator[str]:
+def _matrix(outcomes: Sequence[Outcome]) -> str:
     """A row for each operator type. A cell gives the worst verdict, and to how many it applies if not to all."""
     totals = Counter(site.node.op for site in outcomes[0].answers)
-    table = [["Operator", "Count"], *([printable(op), f"{count:,}"] for op, count in totals.most_common())]
+    rows = [["Operator", "Count"], *([op, f"{count:,}"] for op, count in totals.most_common())]
     for outcome in outcomes:
         verdicts = {answer: answer.verdict for answer in set(outcome.answers.values())}
         tally = Counter((site.node.op, verdicts[answer]) for site, answer in outcome.answers.items())
-        table[0].append(printable(outcome.name))
-        for row, (op, total) in zip(table[1:], totals.most_common(), strict=True):
+        rows[0].append(outcome.name)
+        for row, (op, total) in zip(rows[1:], totals.most_common(), strict=True):
             worst = next(verdict for verdict in Verdict if tally[op, verdict])
             row.append(_CELLS[worst] + f" ({tally[op, worst]:,})" * (tally[op, worst] < total))
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for row in table:
-        cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
-        yield "  ".join([cells[0], row[1].rjust(widths[1]), *cells[2:]]).rstrip()
+    return table(rows, numbers=[1])
 
 
 def _pieces(pieces: Mapping[str, int]) -> str:
@@ -76,7 +73,7 @@ def _ops(counts: Mapping[str, int]) -> str:
 
 
 def _listed(items: Sequence[str]) -> str:
-    return ", ".join(items[:_MOST_OPS]) + f" and {len(items) - _MOST_OPS:,} more types" * (len(items) > _MOST_OPS)
+    return first_few(items, _MOST_OPS, "more types")
 
 
 def _sentence(text: str) -> str:

@@ -12,7 +12,7 @@ import msgspec
 
 from layerglass.base.display import Displayed
 from layerglass.base.errors import LayerglassError
-from layerglass.base.units import duration
+from layerglass.base.printing import duration
 from layerglass.formats.calls import DEEPEST, MODULE, Call, CallTree, Slot
 from layerglass.locating.recorded.alignment import Alignment
 from layerglass.locating.recorded.mapping import read_overrides

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import psutil
 
-from layerglass.base.units import duration
+from layerglass.base.printing import duration
 
 _FEWEST, _MOST, _SECONDS = 3, 20, 2.0
 _NOTABLE_OVERHEAD = 1.25

@@ -6,7 +6,7 @@ import dataclasses
 from pathlib import Path
 
 from layerglass.base.errors import LayerglassError
-from layerglass.base.units import duration
+from layerglass.base.printing import duration
 from layerglass.graph import Graph
 from layerglass.profiling.result import Profile
 

@@ -5,9 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Callable, Iterable
 
-from layerglass.base.printing import printable
-from layerglass.base.units import duration, size
-from layerglass.drawing.summary.text import table
+from layerglass.base.printing import duration, printable, size, table
 from layerglass.profiling.comparison import Both, Comparison, change
 from layerglass.profiling.measured import BACKWARD
 from layerglass.profiling.result import ModuleRow, Profile
@@ -80,7 +78,7 @@ def comparison_text(comparison: Comparison, top: int = _TOP) -> str:
     layers = sorted(comparison.layers, key=lambda pair: -abs(change(pair.self_seconds)))[:top]
     return _joined(
         _wrapped("", [comparison.headline]),
-        table([["First", comparison.models[0]], ["Second", comparison.models[1]]], left=2),
+        table([["First", comparison.models[0]], ["Second", comparison.models[1]]]),
         _table(whole),
         _table([["Layer (own time)", *columns], *(row(pair.name, pair.self_seconds) for pair in layers)]),
         _table([["Operator", *columns], *(row(op["operator"], op["seconds"]) for op in comparison.operators[:top])]),
@@ -107,7 +105,7 @@ def _cell(amount: float | None, unit: Callable[[float], str]) -> str:
 def _table(rows: list[list[str]], words: int = 1) -> str:
     """Without its empty columns."""
     kept = [at for at in range(len(rows[0])) if any(row[at] for row in rows[1:])]
-    return table([[row[at] for at in kept] for row in rows], sum(at < words for at in kept)) if kept else ""
+    return table([[row[at] for at in kept] for row in rows], range(sum(at < words for at in kept), len(kept)))
 
 
 def _wrapped(label: str, sentences: Iterable[str]) -> str:

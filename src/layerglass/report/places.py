@@ -6,7 +6,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from layerglass.report.wording import Line, percent
+from layerglass.base.printing import percent
+from layerglass.report.wording import Line
 
 _MOST_ROWS = 12
 

@@ -8,7 +8,8 @@ import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from layerglass.report.wording import Line, counted, percent, some
+from layerglass.base.printing import counted, first_few, percent
+from layerglass.report.wording import Line
 
 if TYPE_CHECKING:
     from layerglass.report.result import Report
@@ -64,7 +65,7 @@ def _sweep(sweep: Entry, width: int) -> Iterator[Line]:
     for fixed in sweep["fixed_sizes"]:
         if not sweep["diagnosed"].startswith(fixed["dimension"]) or fixed["how"] == "declared":
             yield from _wrapped(fixed["explanation"], width)
-    shapes = some([f"{name} {shape}" for name, shape in sweep["shapes"].items()], _MOST_NAMED)
+    shapes = first_few([f"{name} {shape}" for name, shape in sweep["shapes"].items()], _MOST_NAMED)
     yield from _wrapped(f"This report is on {sweep['diagnosed']}: {shapes}.", width)
 
 

@@ -7,11 +7,11 @@ import os
 import re
 import shlex
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from layerglass.base.printing import printable
+from layerglass.base.printing import first_few, percent, printable
 from layerglass.report.folding import folded
 
 if TYPE_CHECKING:
@@ -25,24 +25,6 @@ _STYLES = {"match": "bold green", "noise": "bold yellow", "diverged": "bold red"
 _CULPRITS_IN_FULL = 3
 _CULPRITS_IN_BRIEF = 5
 _MOST_LISTED = 4
-
-
-def percent(error: float) -> str:
-    """An error as people read it: a percentage, or a power of ten once that gets small."""
-    if not math.isfinite(error):
-        return "NaN or Inf"
-    if error >= 0.995:
-        return f"{error:,.0%}"
-    return f"{100 * error:.2g}%" if error >= 1e-3 else f"{error:.1e}" if error else "0"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def some(names: Sequence[str], shown: int = 1) -> str:
-    """The first few, and how many more there are."""
-    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if names[shown:] else "")
 
 
 def report_text(report: Report) -> str:
@@ -119,7 +101,7 @@ def _lines(report: Report, width: int) -> Iterator[Line]:
 
 
 def _again(alike: list[Culprit]) -> str:
-    places = some([other.module or other.node for other in alike], _MOST_LISTED)
+    places = first_few([other.module or other.node for other in alike], _MOST_LISTED)
     if alike[0].cause:
         return f"the same cause in {places}"
     errors = sorted(other.error for other in alike if not math.isnan(other.error))
@@ -149,4 +131,4 @@ def _facts(culprit: Culprit) -> Iterator[tuple[str, str]]:
     if not math.isnan(culprit.error):
         yield "error", f"introduces {percent(culprit.error)}{noise}"
     if culprit.repeats:
-        yield "also at", culprit.repeats[0] + (f" and {len(culprit.repeats) - 1} more" if culprit.repeats[1:] else "")
+        yield "also at", first_few(culprit.repeats)

@@ -7,8 +7,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from layerglass.base.printing import printable
-from layerglass.drawing.summary.text import table
+from layerglass.base.printing import printable, table
 from layerglass.training.diagnoses.finding import KINDS, Finding
 from layerglass.training.listing import Entry, column_named, columns_of, differing, flat, is_latest, metric_columns
 from layerglass.training.tags import is_internal
@@ -33,7 +32,7 @@ def listing(entries: Sequence[Entry], wanted: Sequence[str], is_folded: bool) ->
     notes = [_about_attempt(entry, is_folded) for entry in entries]
     if any(notes):
         lines = [[*line[:3], note, *line[3:]] for line, note in zip(lines, ["Attempts", *notes], strict=True)]
-    parts = [_table(lines)]
+    parts = [table(lines)]
     if is_folded and (earlier := sum(entry["attempt"]["count"] - 1 for entry in entries if is_latest(entry))):
         parts[0] += f"\nEarlier attempts left out: {earlier}. Show them with --attempts."
     if not wanted and (hidden := len(settings) + len(metrics) - len(picked)):
@@ -49,9 +48,7 @@ def listing(entries: Sequence[Entry], wanted: Sequence[str], is_folded: bool) ->
 def comparison(found: Mapping[str, Any]) -> str:
     facts = {key: _stages(*sides) if key == "pipeline" else sides for key, sides in found["lineage"].items()}
     rows = [[key, *(_shown(side, 60) for side in sides)] for key, sides in facts.items()]
-    parts = [
-        _table([["Differs", *found["runs"]], *rows]) if rows else "Nothing that is known of their lineage differs."
-    ]
+    parts = [table([["Differs", *found["runs"]], *rows]) if rows else "Nothing that is known of their lineage differs."]
     shared = {tag: curve for tag, curve in found["curves"].items() if curve["shared_steps"]}
     if not shared:
         return "\n\n".join([*parts, "They share no curve with a step in common, so it is unknown where they part."])
@@ -64,7 +61,7 @@ def comparison(found: Mapping[str, Any]) -> str:
         curve = shared[tag]
         values = " and ".join(f"{float(value):.7g}" for value in curve["values"] or ())
         lines.append([tag, _shown(curve["parts_at"]) or "never", values, _shown(curve["apart_at"]) or "never"])
-    parts.append(_table(lines))
+    parts.append(table(lines))
     for run, tags in zip(found["runs"], found["only"], strict=True):
         if own := [tag for tag in tags if not is_internal(tag)]:
             parts.append(printable(f"Only in {run}: {', '.join(own)}", 100))
@@ -96,16 +93,12 @@ def _details(entry: Entry) -> list[str]:
     facts = flat({"config": entry["config"], **lineage})
     rows = [[key, _shown(fact)] for key, fact in facts.items() if fact not in (None, {})]
     files = [[_shown(each.get("step")), _shown(each.get("metrics")), str(each.get("path"))] for each in saved]
-    return [_table(rows)] * bool(rows) + [_table([["Step", "Metrics", "Checkpoint"], *files])] * bool(files)
+    return [table(rows)] * bool(rows) + [table([["Step", "Metrics", "Checkpoint"], *files])] * bool(files)
 
 
 def _finding(prefix: str, stored: Mapping[str, Any]) -> str:
     finding = Finding(**{key: fact for key, fact in stored.items() if key not in ("title", "advice")})
     return "\n  ".join(printable(line, 1000) for line in f"{prefix}{finding}".split("\n  "))
-
-
-def _table(rows: list[list[str]]) -> str:
-    return table(rows, left=len(rows[0])) if rows else ""
 
 
 def _shown(item: Any, longest: int = 100) -> str:

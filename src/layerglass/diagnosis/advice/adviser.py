@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from layerglass.base.errors import LayerglassError
+from layerglass.base.printing import percent
 from layerglass.diagnosis.advice.building import Sample, Workshop
 from layerglass.diagnosis.advice.choice import cheapest, ladder, remaining, weight_of
 from layerglass.diagnosis.advice.lowering import Lowering
@@ -20,7 +21,6 @@ from layerglass.diagnosis.options import Options
 from layerglass.diagnosis.pipeline import diagnose
 from layerglass.locating.replay.ledger import Ledger
 from layerglass.report.result import Report
-from layerglass.report.wording import percent
 from layerglass.runtimes.model import Model
 from layerglass.runtimes.onnx.model import OnnxModel
 from layerglass.runtimes.trace import StepError

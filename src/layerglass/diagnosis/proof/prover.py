@@ -8,13 +8,13 @@ import math
 
 from layerglass.base.arrays import FLOAT32_OUTPUT
 from layerglass.base.errors import LayerglassError
+from layerglass.base.printing import percent
 from layerglass.diagnosis.proof.on_golden import faulty_values, outputs_with
 from layerglass.diagnosis.proof.on_suspect import FixedRun, next_pairs
 from layerglass.diagnosis.stages.locate import Located
 from layerglass.locating.outputs import Outputs, output_errors
 from layerglass.locating.replay.blame import Extent, Finding
 from layerglass.report.result import Culprit, Proof, Remainder
-from layerglass.report.wording import percent
 from layerglass.runtimes.trace import StepError
 
 _MOST_RUNS = 8

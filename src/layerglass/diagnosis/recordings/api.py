@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from layerglass.base.errors import LayerglassError
+from layerglass.base.printing import counted
 from layerglass.diagnosis.recordings.pool import examine_all
 from layerglass.diagnosis.recordings.reporting import leading, report_of, unless_skipped
 from layerglass.formats.calls import Place, Recording
@@ -18,7 +19,6 @@ from layerglass.locating.recorded.mapping import read_overrides
 from layerglass.locating.recorded.outcome import Outcome, Task
 from layerglass.locating.recorded.ranks import overflow_routes, rule
 from layerglass.report.result import Report, parse_report
-from layerglass.report.wording import counted
 
 
 @dataclass(frozen=True, slots=True)

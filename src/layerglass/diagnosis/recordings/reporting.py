@@ -6,13 +6,13 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from layerglass.base.printing import counted
 from layerglass.formats.calls import Place
 from layerglass.graph import Graph
 from layerglass.locating.recorded.outcome import Outcome, merged
 from layerglass.locating.recorded.ranks import Ruling
 from layerglass.locating.verdict import PASSING, WORST_FIRST
 from layerglass.report.result import Report
-from layerglass.report.wording import counted
 
 
 def leading(rulings: Sequence[Ruling]) -> Ruling:

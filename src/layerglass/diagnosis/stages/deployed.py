@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from layerglass.base.arrays import Array
+from layerglass.base.printing import percent
 from layerglass.locating.noise.deployed import deviation, drift
 from layerglass.report.result import Culprit
-from layerglass.report.wording import percent
 from layerglass.runtimes.abilities import Compiled, Optimizing
 from layerglass.runtimes.dataflow import Dataflow, common_scope
 from layerglass.runtimes.trace import GRADIENT, StepError

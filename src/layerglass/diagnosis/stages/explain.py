@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from layerglass.base.arrays import FLOAT32_FLOOR
+from layerglass.base.printing import percent
 from layerglass.diagnosis.options import Options
 from layerglass.diagnosis.stages.culprits import culprits_of
 from layerglass.diagnosis.stages.deployed import account_for
@@ -15,7 +16,6 @@ from layerglass.diagnosis.stages.optimized import optimizer_culprits
 from layerglass.diagnosis.stages.run import Runs
 from layerglass.locating.noise.deployed import deviation, drift
 from layerglass.report.result import Culprit, Proof
-from layerglass.report.wording import percent
 from layerglass.runtimes.abilities import Optimizing
 
 _OTHER_ROUNDING = 1.5

@@ -12,9 +12,9 @@ from layerglass.base.arrays import FLOAT32_FLOOR, Array, dtype_name, is_float, r
 from layerglass.base.distance import norm, relative_error
 from layerglass.base.errors import LayerglassError
 from layerglass.base.layouts import SAME_ORDER, likely_layouts
+from layerglass.base.printing import first_few
 from layerglass.graph.core import elements
 from layerglass.locating.outputs import Outputs, pair_outputs
-from layerglass.report.wording import some
 from layerglass.runtimes.abilities import Differentiable
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.inputs.fitting import Feeds
@@ -112,7 +112,11 @@ def _leave_out_unlike(parameters: Sequence[_Parameters], known: Mapping[str, str
         for name in names:
             del own.outputs[GRADIENT + name]
     names = unlike[1] or unlike[0]
-    return [f"The gradient of {some(names)} was not compared: the other model has no equal parameter."] if names else []
+    return (
+        [f"The gradient of {first_few(names)} was not compared: the other model has no equal parameter."]
+        if names
+        else []
+    )
 
 
 def _notes_on_frozen(golden: _Parameters, suspect: _Parameters, pairs: Mapping[str, str]) -> Iterator[str]:
@@ -120,4 +124,4 @@ def _notes_on_frozen(golden: _Parameters, suspect: _Parameters, pairs: Mapping[s
         names = [b for a, b in pairs.items() if (golden.tensors[a].learns, suspect.tensors[b].learns) == learns]
         if names:
             verb = "are" if names[1:] else "is"
-            yield f"{some(names)} {verb} frozen in the {role} alone, and would not learn there."
+            yield f"{first_few(names)} {verb} frozen in the {role} alone, and would not learn there."

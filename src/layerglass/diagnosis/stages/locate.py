@@ -6,6 +6,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from layerglass.base.arrays import FLOAT32_FLOOR, Array
+from layerglass.base.printing import first_few
 from layerglass.diagnosis.options import Options
 from layerglass.diagnosis.stages.run import Runs
 from layerglass.locating.outputs import Outputs, output_errors, pair_outputs
@@ -15,7 +16,6 @@ from layerglass.locating.replay.ignored_inputs import ignored_by_golden
 from layerglass.locating.replay.ledger import Ledger
 from layerglass.locating.replay.lockstep import Setup, replay_in_step
 from layerglass.locating.replay.random_draws import outputs_on_shared_draws
-from layerglass.report.wording import some
 
 _CORRELATED = 0.5
 """Outputs that differ by less come from related models: independent ones differ by about 1.4."""
@@ -73,7 +73,7 @@ def _mismatch(runs: Runs, ledger: Ledger) -> str | None:
     origins = [feeds.origins for feeds in runs.feeds]
     if (ledger.findings or ledger.gave_up) and (names := ignored_by_golden(runs.golden, runs.suspect, origins)):
         return (
-            f"The golden ignores the suspect's input {some(names)}, so the two compute different things. "
+            f"The golden ignores the suspect's input {first_few(names)}, so the two compute different things. "
             "Name the part of the golden that the suspect was made from, or pair the inputs with --map."
         )
     if _look_unrelated(ledger):

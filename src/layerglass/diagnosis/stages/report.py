@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from layerglass.base.arrays import FLOAT32_OUTPUT
+from layerglass.base.printing import first_few, percent
 from layerglass.diagnosis.options import Options
 from layerglass.diagnosis.stages.deployed import compiled_modules
 from layerglass.diagnosis.stages.exhibit import with_exhibit
@@ -13,7 +14,6 @@ from layerglass.locating.outputs import Outputs, pairing_notes
 from layerglass.locating.replay.ledger import Ledger
 from layerglass.locating.verdict import Facts, decide
 from layerglass.report.result import Output, Report
-from layerglass.report.wording import percent, some
 from layerglass.runtimes.trace import GRADIENT
 
 
@@ -106,5 +106,5 @@ def _unpaired(runs: Runs, located: Located) -> list[str]:
     for side, (role, flow) in enumerate((("golden", runs.golden), ("suspect", runs.suspect))):
         paired = {pair[side] for pair in located.ledger.pairs}
         if alone := [name for name in flow.trace.graph.outputs if name not in paired]:
-            parts.append(f"the {role}'s output {some(alone)}, with no partner")
+            parts.append(f"the {role}'s output {first_few(alone)}, with no partner")
     return parts

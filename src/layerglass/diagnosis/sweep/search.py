@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from layerglass.base.errors import LayerglassError
+from layerglass.base.printing import counted
 from layerglass.diagnosis.options import Options
 from layerglass.diagnosis.pipeline import diagnose
 from layerglass.diagnosis.sweep import variations
@@ -20,7 +21,6 @@ from layerglass.diagnosis.sweep.ladders import climb
 from layerglass.diagnosis.sweep.start import Start, tensors_of
 from layerglass.diagnosis.sweep.trials import Bench, Outcome, Trial
 from layerglass.report.result import Report
-from layerglass.report.wording import counted
 from layerglass.runtimes.inputs.fitting import given_inputs
 from layerglass.runtimes.model import Model
 

@@ -9,26 +9,25 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rich.cells import cell_len
-
-from layerglass.base.printing import printable
+from layerglass.base.printing import table
+from layerglass.graph.spelling import size_of
 
 _Row = Mapping[str, Any]
 
-_LONGEST_CELL = 100
 _MOST_ENDS = 20
+_NUMBERS = (1, 2, 3)
 _DIGITS = re.compile(r"\d+")
 _COUNTED = {"ops": "Count", "function_ops": "In functions", "subgraph_ops": "In subgraphs"}
 
 
 def as_text(facts: Mapping[str, Any]) -> str:
     tables = [
-        table(_heading(facts), left=2),
-        table(_ends("Input", facts["inputs"]), left=4),
-        table(_ends("Output", facts["outputs"]), left=4),
-        table(_operators(facts)),
-        table(_dtypes(facts["dtypes"])),
-        table(_scopes(facts["scopes"])),
+        table(_heading(facts)),
+        table(_ends("Input", facts["inputs"])),
+        table(_ends("Output", facts["outputs"])),
+        table(_operators(facts), _NUMBERS),
+        table(_dtypes(facts["dtypes"]), _NUMBERS),
+        table(_scopes(facts["scopes"]), _NUMBERS),
     ]
     return "\n\n".join(filter(None, tables))
 
@@ -118,20 +117,8 @@ def _folded(branches: list[_Branch]) -> Iterator[tuple[_Row, list[_Row]]]:
         yield from _folded(first.members)
 
 
-def table(rows: list[list[str]], left: int = 1) -> str:
-    """The first `left` columns hold words, and the others numbers."""
-    cells = [[printable(cell, _LONGEST_CELL) for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-
-    def padded(cell: str, column: int) -> str:
-        padding = " " * (widths[column] - cell_len(cell))
-        return cell + padding if column < left else padding + cell
-
-    return "\n".join("  ".join(map(padded, row, itertools.count())).rstrip() for row in cells)
-
-
 def _shape(shape: Sequence[Any] | None) -> str:
-    return "?" if shape is None else f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
+    return "?" if shape is None else f"[{', '.join(map(size_of, shape))}]"
 
 
 def _number(count: int | None) -> str:

@@ -9,6 +9,7 @@ from collections import Counter
 import numpy as np
 
 from layerglass.base.arrays import FLOAT32_FLOOR, FLOAT32_OUTPUT, FLOAT32_ROUNDOFF, roundoff
+from layerglass.base.printing import counted, first_few, percent
 from layerglass.formats.call_graph import graph_of
 from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Call, source_of
 from layerglass.formats.registry import no_garbage_collection
@@ -24,7 +25,6 @@ from layerglass.locating.recorded.walk import Walk
 from layerglass.locating.verdict import Facts, decide
 from layerglass.report.result import Output, Step, parse_report
 from layerglass.report.status import CULPRIT, IGNORED, NOT_COMPARED, VERIFIED
-from layerglass.report.wording import counted, percent
 
 _MOST_LOW_PRECISION_ERROR = 0.25
 """Between recordings no call is checked by itself, so beyond this error rounding cannot be told from a fault."""
@@ -282,9 +282,9 @@ class Examination:
             )
         paths = ((call.module for call in calls) for calls in (golden.walk(), self.calls))
         if misfits := self._task.overrides.misfits(*paths):
-            result.notes.append(f"The layer mapping names what was not recorded: {_first_few(misfits)}.")
+            result.notes.append(f"The layer mapping names what was not recorded: {first_few(misfits, 3)}.")
         if pairs := [f"{theirs} with {own}" for theirs, own in renamed.items()]:
-            result.notes.append(f"Matched under other names: {_first_few(pairs)}.")
+            result.notes.append(f"Matched under other names: {first_few(pairs, 3)}.")
 
     def _describe_evidence(self, result: Outcome) -> None:
         gauge, errors = self._gauge, self.walk.errors
@@ -313,10 +313,6 @@ def _is_quantized(root: Call) -> bool:
     """Only the capture of an ONNX model says so, and it has all its nodes in one call."""
     calls = (call for model in root.children for call in model.children)
     return any(call.detail.quantization for call in calls if call.detail)
-
-
-def _first_few(items: list[str]) -> str:
-    return ", ".join(items[:3]) + (f" and {len(items) - 3} more" if items[3:] else "")
 
 
 def _outermost(parent: Call, matched: dict[Call, Call] | set[Call]) -> list[Call]:

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from layerglass.base.arrays import LARGEST_FLOAT16, roundoff
+from layerglass.base.printing import percent
 from layerglass.formats.calls import MODULE, OPERATOR, Call, Slot, source_of
 from layerglass.report.result import Culprit
-from layerglass.report.wording import percent
 
 
 class Cause(enum.Enum):

@@ -12,12 +12,12 @@ import numpy as np
 
 from layerglass.base.arrays import FLOAT32_FLOOR, LARGEST_FLOAT16, Array, is_numeric, roundoff, widened
 from layerglass.base.distance import gain, norm, relative_error
+from layerglass.base.printing import first_few, percent
 from layerglass.graph import ABSENT
 from layerglass.locating.anchors import Replay
 from layerglass.locating.replay.narrowing import Origin, is_transposed
 from layerglass.locating.replay.nonfinite import count_broken, count_unusable, first_broken
 from layerglass.locating.replay.resync import Pair
-from layerglass.report.wording import percent, some
 from layerglass.runtimes.dataflow import CONVERSIONS, Dataflow, common_scope
 from layerglass.runtimes.trace import Kind, StepError
 
@@ -97,13 +97,13 @@ def blame(replay: Replay, origin: Origin) -> Finding:
         finding.explanation = _describe_result(replay, origin, finding.step, working, bool(own_work))
     elif (idle := _changes_nothing(replay, counterpart)) is not None:
         finding.step, finding.region = idle, [idle]
-        applied = some([golden.steps[step].op for step in own_work] or ["rearrangement"], 3)
+        applied = first_few([golden.steps[step].op for step in own_work] or ["rearrangement"], 3)
         finding.explanation = f"{suspect.steps[idle].op} leaves its input as it is, where the golden applies {applied}."
     else:
         finding.step, scope = _omission(replay, own_work, counterpart)
         finding.omits = True
         finding.region = [finding.step]
-        lacking = some([golden.steps[step].op for step in own_work] or ["rearrangement"], 3)
+        lacking = first_few([golden.steps[step].op for step in own_work] or ["rearrangement"], 3)
         if len(own_work) > 3 and (module := common_scope(golden.steps[step].scope for step in own_work)):
             lacking += f" in {'.'.join(module)},"
         side = "after" if finding.step <= suspect.producer[counterpart] else "before"

@@ -11,6 +11,7 @@ import numpy as np
 
 from layerglass.base.arrays import Array, dtype_name, is_float, numpy_dtype
 from layerglass.base.errors import LayerglassError, require
+from layerglass.base.printing import first_few
 from layerglass.graph import Shape
 from layerglass.runtimes.inputs import generated
 from layerglass.runtimes.inputs.nesting import is_tensor, leaves, rebuilt
@@ -253,4 +254,4 @@ def _shown(shape: Shape | None) -> str:
 
 
 def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names) if len(names) <= 4 else f"{', '.join(names[:3])} and {len(names) - 3} more"
+    return first_few(names, 4 if len(names) == 4 else 3)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from layerglass.base.printing import first_few
 from layerglass.formats.logs.entries import Histogram
 from layerglass.training import tags
 from layerglass.training.diagnoses import losses
@@ -55,8 +56,7 @@ def _about(kind: str, layers: _Layers, names: Sequence[str], evidence: str) -> F
 
 
 def _likewise(names: Sequence[str]) -> str:
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return f" The same holds for {', '.join(names[1:3])}{more}." if len(names) > 1 else ""
+    return f" The same holds for {first_few(names[1:], 2)}." if len(names) > 1 else ""
 
 
 def _vanishing(run: RunLog, norms: _Layers, learning: bool) -> Finding | None:

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from layerglass.base.arrays import Array
+from layerglass.base.printing import first_few
 from layerglass.training import tags
 from layerglass.training.diagnoses.finding import Finding
 
@@ -139,8 +140,7 @@ def _spike(tag: str, steps: Array, values: Array) -> tuple[Finding, int] | None:
     at = (block + 1) * size + int(np.argmax(blocks[block + 1] > limits[block]))
     evidence = f"{tag} jumped from about {level[block]:.4g} to {peaks[block + 1]:.4g}."
     if others := [int(steps[(hit + 1) * size + int(blocks[hit + 1].argmax())]) for hit in hits[1:][np.diff(hits) > 1]]:
-        evidence += f" It spikes again at step {', '.join(map(str, others[:3]))}"
-        evidence += f" and {len(others) - 3} more." if len(others) > 3 else "."
+        evidence += f" It spikes again at step {first_few(list(map(str, others)), 3)}."
     return Finding("loss_spike", int(steps[at]), evidence, tag), at
 
 
