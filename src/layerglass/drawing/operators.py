@@ -6,6 +6,8 @@ import functools
 import re
 from enum import Enum
 
+from layerglass.graph.operators import plain_name
+
 
 class Family(Enum):
     """Each has its colour, light enough for dark text."""
@@ -39,13 +41,13 @@ _SIZE_QUERIES = re.compile(r"shape(of|n)?|(ndarray|sym)?size|rank|symnumel")
 
 @functools.lru_cache(maxsize=4096)
 def family_of(op: str) -> Family:
-    word = _word(op)
+    word = plain_name(op)
     return next((family for family, pattern in _PATTERNS.items() if re.fullmatch(pattern, word)), Family.OTHER)
 
 
 @functools.lru_cache(maxsize=4096)
 def reads_only_sizes(op: str) -> bool:
-    return bool(_SIZE_QUERIES.fullmatch(_word(op)))
+    return bool(_SIZE_QUERIES.fullmatch(plain_name(op)))
 
 
 def is_minor(op: str) -> bool:
@@ -55,15 +57,9 @@ def is_minor(op: str) -> bool:
 
 def is_quantized(op: str) -> bool:
     """Whether the operator makes, reads or computes with quantized tensors."""
-    return any(sign in _word(op) for sign in ("quantize", "integer", "qlinear"))
+    return any(sign in plain_name(op) for sign in ("quantize", "integer", "qlinear"))
 
 
 def sign_of(op: str) -> str:
     """As in "x / 8"; empty for an operator that has none."""
-    return next((sign for start, sign in _SIGNS.items() if _word(op).startswith(start)), "")
-
-
-def _word(op: str) -> str:
-    """From "nn.max_pool2d", "aten::add_" or "aten.add.Tensor", the part that names the operator."""
-    pieces = re.split(r"[.:]+", op[:200].lower())
-    return (pieces[1] if len(pieces) > 1 and pieces[0] == "aten" else pieces[-1]).replace("_", "")
+    return next((sign for start, sign in _SIGNS.items() if plain_name(op).startswith(start)), "")

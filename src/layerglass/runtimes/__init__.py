@@ -1,5 +1,6 @@
 """Stage 1 of `diff`: runs models. Each runtime has a folder here, and docs/runtimes.md shows how to add one."""
 
+from layerglass.graph.operators import Op, OperatorTable, Setting
 from layerglass.runtimes.abilities import (
     Compiled,
     Differentiable,
@@ -21,6 +22,8 @@ __all__ = [
     "Kernel",
     "Kind",
     "Model",
+    "Op",
+    "OperatorTable",
     "Optimizing",
     "Parameter",
     "Placement",
@@ -29,6 +32,7 @@ __all__ = [
     "Replacing",
     "Reproducing",
     "Runtime",
+    "Setting",
     "StepError",
     "Trace",
 ]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import re
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,14 +15,16 @@ from layerglass.base.distance import Sketch, sketch
 from layerglass.base.errors import LayerglassError
 from layerglass.base.limits import lack_of_memory
 from layerglass.graph import ABSENT, Node
+from layerglass.graph.operators import Op
 from layerglass.runtimes.abilities import Replacing
 from layerglass.runtimes.model import Model
 from layerglass.runtimes.store import MEMORY_BUDGET, RecentTensors
 from layerglass.runtimes.trace import Kind, StepError, Trace
 
-_PRODUCTS = re.compile(r"mm\b|matmul|conv|linear|einsum|attention|lstm|gru|rnn", re.IGNORECASE)
+_PRODUCTS = {Op.MATMUL, Op.LINEAR, Op.ADD_MATMUL, Op.INTEGER_MATMUL, Op.EINSUM, Op.OTHER_PRODUCT}
+_LAYERS = _PRODUCTS | {Op.CONV, Op.CONV_TRANSPOSE, Op.ATTENTION, Op.RECURRENT}
 _PIXELS = "uint8"
-CONVERSIONS = ("Cast", "_to_copy", "DequantizeLinear", "QuantizeLinear")
+CONVERSIONS = (Op.CAST, Op.QUANTIZE, Op.DEQUANTIZE)
 
 
 def common_scope(scopes: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
@@ -45,7 +46,7 @@ class Dataflow:
         self.can_rerun = None not in trace.kernels
         """Every step can run again, on other inputs."""
         graph = trace.graph
-        self.steps, self.values = graph.nodes, graph.values
+        self.steps, self.values, self.canonical = graph.nodes, graph.values, trace.canonical
         self.producer = graph.producers()
         self.consumers: list[list[int]] = [[] for _ in graph.values]
         self.reads: list[Sequence[int]] = []
@@ -94,8 +95,8 @@ class Dataflow:
             weighted = varying and any(self.is_matrix(value) for value in reads)
             is_signal = weighted or kind is Kind.RANDOM or any(signal[value] for value in reads)
             # Looking rows up in a table, or appending learned tokens, brings in values that can be wrong.
-            works = kind is Kind.ARITHMETIC or (weighted and node.op not in CONVERSIONS)
-            works = works or (is_signal and node.op in ("cat", "Concat") and any(map(self.is_weight, reads)))
+            works = kind is Kind.ARITHMETIC or (weighted and self.canonical[step] not in CONVERSIONS)
+            works = works or (is_signal and self.canonical[step] is Op.CONCAT and any(map(self.is_weight, reads)))
             self.works.append(works)
             carried = {source[value] for value in reads if signal[value]} or {source[value] for value in reads[:1]}
             for value in node.outputs:
@@ -128,7 +129,11 @@ class Dataflow:
 
     def is_layer(self, step: int) -> bool:
         """The step multiplies by a matrix of weights, rather than adding a table or picking rows from one."""
-        return _PRODUCTS.search(self.steps[step].op) is not None and any(map(self.is_matrix, self.reads[step]))
+        return self.canonical[step] in _LAYERS and any(map(self.is_matrix, self.reads[step]))
+
+    def label(self, step: int) -> str:
+        """The step's operator as people call it, such as "LayerNorm"."""
+        return self.trace.operators.label(self.steps[step].op)
 
     def cost(self, step: int) -> int:
         """A rough measure of work: the elements read, and some for making the call."""

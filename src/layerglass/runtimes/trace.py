@@ -11,6 +11,7 @@ import numpy as np
 
 from layerglass.base.arrays import Array, dtype_name
 from layerglass.graph import ABSENT, Graph, Node, Value
+from layerglass.graph.operators import Op, OperatorTable
 from layerglass.runtimes.store import TensorStore
 
 GRADIENT = "gradient of "
@@ -81,6 +82,10 @@ class Trace:
     """`graph` has one node per step taken: a loop's body appears once per turn, and a branch only if it ran."""
 
     graph: Graph = field(default_factory=Graph)
+    operators: OperatorTable = field(default=OperatorTable())
+    """How the framework spells the canonical operators and their settings."""
+    canonical: list[Op] = field(default_factory=list)
+    """Each step's canonical operator."""
     kinds: list[Kind] = field(default_factory=list)
     kernels: list[Kernel | None] = field(default_factory=list)
     """None for a step that cannot run again."""
@@ -106,8 +111,10 @@ class Trace:
             return self.graph.add_value(Value(name, dtype_name(tensor.dtype), tensor.shape))
         return self.graph.add_value(Value(name))
 
-    def add_step(self, node: Node, kind: Kind, kernel: Kernel | None) -> int:
+    def add_step(self, node: Node, kind: Kind, kernel: Kernel | None, canonical: Op | None = None) -> int:
+        """Without `canonical`, the step's operator is looked up in `operators`."""
         self.graph.nodes.append(node)
+        self.canonical.append(Op(canonical) if canonical else self.operators.canonical(node.op))
         self.kinds.append(kind)
         self.kernels.append(kernel)
         return len(self.kinds) - 1
@@ -132,6 +139,7 @@ class Trace:
         *,
         kernel: Kernel | None = None,
         kind: Kind = Kind.ARITHMETIC,
+        canonical: Op | None = None,
         module: str = "",
         source: str | None = None,
     ) -> tuple[int, ...]:
@@ -140,7 +148,7 @@ class Trace:
         for value, result in zip(made, results, strict=True):
             self.store.put(value, result)
         scope = tuple(module.split(".")) if module else ()
-        self.add_step(Node(name, op, tuple(inputs), made, scope, source=source), kind, kernel)
+        self.add_step(Node(name, op, tuple(inputs), made, scope, source=source), kind, kernel, canonical)
         return made
 
     def outputs(self) -> dict[str, Any]:

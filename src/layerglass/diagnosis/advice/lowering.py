@@ -75,7 +75,7 @@ class Lowering:
     def _is_lowered(self, step: int) -> bool:
         suspect = self.suspect
         op, reads, made = suspect.steps[step].op, suspect.reads[step], suspect.outputs_of(step)
-        if op in (*CONVERSIONS, "DynamicQuantizeLinear") or not reads:
+        if suspect.canonical[step] in CONVERSIONS or op == "DynamicQuantizeLinear" or not reads:
             return False
         if self.scheme is Scheme.QDQ:
             restored = [read for read in reads if (node := suspect.node_of(read)) and node.op == "DequantizeLinear"]

@@ -22,6 +22,7 @@ from layerglass.base.arrays import (
 )
 from layerglass.base.distance import MASKED_BELOW, norm
 from layerglass.graph import ABSENT
+from layerglass.graph.operators import Op
 from layerglass.locating.anchors import Replay
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.trace import OUTLIER_SHARE
@@ -29,7 +30,17 @@ from layerglass.runtimes.trace import OUTLIER_SHARE
 _ROUNDING_RMS = 0.43  # Of the roundoff, for values spread over many powers of two.
 _SMALLEST_FLOAT16 = 2.0**-24
 _UNDERFLOW_SHARE = 0.005  # Underflow that costs more of a tensor than this is a fault.
-_APPROXIMATED = ("sigmoid", "tanh", "erf", "gelu", "silu", "lstm", "gru", "rnn", "elu", "softplus")
+_APPROXIMATED = {
+    Op.RELU,
+    Op.LEAKY_RELU,
+    Op.GELU,
+    Op.SILU,
+    Op.SIGMOID,
+    Op.TANH,
+    Op.ERF,
+    Op.OTHER_ACTIVATION,
+    Op.RECURRENT,
+}
 _APPROXIMATION_ERROR = 1e-7
 _POOL_SIZE = 65537  # A prime, so that no axis lines up with the errors' period.
 MAGNIFIED = 32
@@ -122,9 +133,9 @@ class Shadow:
 
     def _take(self, step: int, inputs: list[Any], dtype: str, exact: bool) -> list[tuple[int, Any]]:
         golden = self._replay.golden
-        node = golden.steps[step]
-        results = zip(node.outputs, golden.take(step, inputs, exact), strict=False)
-        return [(v, self._result(node.op, x, dtype) if golden.works[step] else x) for v, x in results if v != ABSENT]
+        op = golden.canonical[step]
+        results = zip(golden.steps[step].outputs, golden.take(step, inputs, exact), strict=False)
+        return [(v, self._result(op, x, dtype) if golden.works[step] else x) for v, x in results if v != ABSENT]
 
     def _table(self, target: int, exact: bool) -> Any:
         """A value from outside the segment. If the model computes it, as it does rotary tables, that rounds too."""
@@ -160,8 +171,8 @@ class Shadow:
         whole = _is_float(tensor) and tensor.size == 1 and not golden.signal[value] and widened(tensor) % 1 == 0
         return tensor if whole else self._rounded(tensor, dtype)
 
-    def _result(self, op: str, tensor: Any, dtype: str) -> Any:
-        if _is_float(tensor) and any(word in op.lower() for word in _APPROXIMATED):
+    def _result(self, op: Op, tensor: Any, dtype: str) -> Any:
+        if _is_float(tensor) and op in _APPROXIMATED:
             tensor = self._added(tensor, _APPROXIMATION_ERROR)
         return self._rounded(tensor, dtype)
 

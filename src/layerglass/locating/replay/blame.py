@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from layerglass.base.arrays import FLOAT32_FLOOR, LARGEST_FLOAT16, Array, is_num
 from layerglass.base.distance import gain, norm, relative_error
 from layerglass.base.printing import first_few, percent
 from layerglass.graph import ABSENT
+from layerglass.graph.operators import Op, plain_name
 from layerglass.locating.anchors import Replay
 from layerglass.locating.replay.narrowing import Origin, is_transposed
 from layerglass.locating.replay.nonfinite import count_broken, count_unusable, first_broken
@@ -22,8 +22,6 @@ from layerglass.runtimes.dataflow import CONVERSIONS, Dataflow, common_scope
 from layerglass.runtimes.trace import Kind, StepError
 
 _MOST_COMPARED = 60
-_SWAP = re.compile("transpose|permute|t", re.IGNORECASE)
-_LOOKUP = re.compile("gather|embedding|index", re.IGNORECASE)
 
 
 class Extent(NamedTuple):
@@ -88,7 +86,7 @@ def blame(replay: Replay, origin: Origin) -> Finding:
         finding.constant = suspect.source[origin.weight.counterpart]
         whole = suspect.cone([counterpart], replay.taken, static=True)
         readers = [step for step in whole if any(suspect.source[v] == finding.constant for v in suspect.reads[step])]
-        users = (step for step in readers if suspect.works[step] or _LOOKUP.search(suspect.steps[step].op))
+        users = (step for step in readers if suspect.works[step] or suspect.canonical[step] is Op.GATHER)
         finding.step = next(users, (readers or whole)[-1])
         finding.region = [finding.step]
         finding.explanation = _describe_weight(replay, origin, finding.step)
@@ -158,12 +156,12 @@ def _likeliest(replay: Replay, own_steps: list[int], working: list[int]) -> int:
         for number in _numbers(suspect, step):
             if not any(math.isclose(number, other, rel_tol=1e-5 if suspect.is_float32 else 4e-3) for other in known):
                 return step
-    operators = {_plain(golden.steps[step].op) for step in own_steps}
+    operators = {plain_name(golden.steps[step].op) for step in own_steps}
     own_order = [golden.steps[step].op for step in own_steps if golden.works[step]]
     order = [suspect.steps[step].op for step in working]
     if order != own_order and sorted(order) == sorted(own_order):  # The module that calls them has set the order.
         return min(working, key=lambda step: len(suspect.steps[step].scope))
-    unlike = [step for step in working if _plain(suspect.steps[step].op) not in operators]
+    unlike = [step for step in working if plain_name(suspect.steps[step].op) not in operators]
     return (unlike or working)[0]
 
 
@@ -177,10 +175,6 @@ def _wrong_move(replay: Replay, own_steps: list[int], region: list[int]) -> int:
         return region[0]
     joining = (step for step in region if sum(suspect.signal[read] for read in suspect.reads[step]) > 1)
     return next(joining, region[0])
-
-
-def _plain(op: str) -> str:
-    return op.lower().replace("_", "")
 
 
 def _numbers(flow: Dataflow, step: int) -> list[float]:
@@ -205,8 +199,8 @@ def _first_transposed(replay: Replay, counterpart: int) -> int:
             break
         counterpart = earlier
     own = golden.cone(golden.reads[golden.producer[replay.taken[counterpart]]], replay.anchors)
-    swaps = [step for step in steps if _SWAP.fullmatch(suspect.steps[step].op)]
-    return swaps[0] if swaps and not any(_SWAP.fullmatch(golden.steps[step].op) for step in own) else maker
+    swaps = [step for step in steps if suspect.canonical[step] is Op.TRANSPOSE]
+    return swaps[0] if swaps and not any(golden.canonical[step] is Op.TRANSPOSE for step in own) else maker
 
 
 def _changes_nothing(replay: Replay, counterpart: int) -> int | None:
@@ -225,7 +219,7 @@ def _readers(flow: Dataflow, value: int) -> list[int]:
     """The steps that read a value, or a copy of it in another dtype."""
     readers = []
     for step in flow.consumers[value]:
-        readers += _readers(flow, flow.outputs_of(step)[0]) if flow.steps[step].op in CONVERSIONS else [step]
+        readers += _readers(flow, flow.outputs_of(step)[0]) if flow.canonical[step] in CONVERSIONS else [step]
     return readers
 
 
@@ -303,7 +297,7 @@ def _describe_result(replay: Replay, origin: Origin, step: int, working: list[in
     backward = suspect.trace.backward_from is not None and step >= suspect.trace.backward_from
     result = "gradient" if backward else "result"
     extent = _factor(own, theirs) or f"by {percent(judgement.error)}"
-    if op == "QuantizeLinear":
+    if suspect.canonical[step] is Op.QUANTIZE:
         return f"{op} cuts off more than outliers, which changes the {result} {extent}; check its scale and zero point."
     if suspect.trace.kinds[step] is Kind.SHAPE:
         return f"{op} puts constants in the place of the golden's {result}."

@@ -14,6 +14,8 @@ from layerglass.base.distance import MASKED_BELOW
 from layerglass.base.errors import LayerglassError
 from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Call, CallTree, Slot, source_of
 from layerglass.formats.capture.lines import BY_HAND, EMPTY, WEIGHT
+from layerglass.formats.onnx.operators import ONNX_OPERATORS
+from layerglass.formats.pytorch.operators import PYTORCH_OPERATORS
 from layerglass.formats.recordings import open_recording
 from layerglass.graph import Node, Value
 from layerglass.runtimes.model import InputSpec, Model
@@ -179,6 +181,7 @@ class _Builder:
         made = [self.stored(f"{name}:{index}" if index else name, slot) for index, slot in enumerate(results)]
         scope = tuple(call.module.split(".")) if call.module else ()
         trace.scopes_are_calls = call.module is not None and line.domain != "onnx"
+        trace.operators = ONNX_OPERATORS if line.domain == "onnx" else PYTORCH_OPERATORS
         domain = "aten" if trace.scopes_are_calls else ""
         node = Node(
             name, call.op, tuple(reads), tuple(made), scope, domain, call.settings or {}, source=source_of(call)

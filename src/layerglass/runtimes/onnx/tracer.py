@@ -10,6 +10,7 @@ import numpy as np
 
 from layerglass.base.arrays import Array, is_numeric, numpy_dtype
 from layerglass.formats.assembly import is_literal
+from layerglass.formats.onnx.operators import ONNX_OPERATORS
 from layerglass.graph import ABSENT, Graph, Node, Value
 from layerglass.runtimes.onnx.kernels import NodeKernel, kind_of
 from layerglass.runtimes.onnx.quantization import note_quantization
@@ -28,7 +29,7 @@ _NOTHING: Held = (ABSENT, None)
 
 class Tracer:
     def __init__(self, runner: NodeRunner, record: bool, pins: Mapping[int, Array]) -> None:
-        self.trace = Trace()
+        self.trace = Trace(operators=ONNX_OPERATORS)
         self._runner = runner
         self._record = record
         self._pins = pins

@@ -1,7 +1,8 @@
-"""Writes down each ATen operator that PyTorch runs."""
+"""The tracer of `diff`: records each ATen operator that PyTorch runs, with a kernel that can run it again."""
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,43 +12,48 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from layerglass.base.arrays import Array
+from layerglass.formats.pytorch.operators import PYTORCH_OPERATORS
 from layerglass.formats.pytorch.tensors import name_of, to_array, to_tensor
 from layerglass.graph import Node, Value
 from layerglass.runtimes.torch.backup import Backup
-from layerglass.runtimes.torch.kernels import AtenKernel, Operator, Slot, describe, map_arguments, results_of
-from layerglass.runtimes.torch.memory import Memory, Overlay, window_of
+from layerglass.runtimes.torch.dispatch import Operator, describe, is_setting
+from layerglass.runtimes.torch.kernels import AtenKernel, Slot, map_arguments
+from layerglass.runtimes.torch.memory import Memory, Overlay, Sources, window_of
+from layerglass.runtimes.torch.modules import hook_modules
 from layerglass.runtimes.torch.precision import note_precision, packed_weights
 from layerglass.runtimes.torch.scopes import Scopes
 from layerglass.runtimes.trace import Kernel, Kind, Trace
 
-# What these return is a window of known memory, which `value_of` works out when it is read.
-_UNRECORDED = ("detach", "alias", "lift_fresh", "as_strided", "as_strided_", "set_", "resize_")
-_UNINITIALIZED = ("empty", "new_empty")
 _DECIDING = ("_local_scalar_dense", "nonzero", "equal", "is_nonzero", "_unique2", "unique_dim", "bincount")
 _MASKING = ("index", "masked_select")
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, model: torch.nn.Module, record: bool, pins: Mapping[int, Array], backup: Backup) -> None:
+    def __init__(self, model: torch.nn.Module, keep_all: bool, replaced: Mapping[int, Array], backup: Backup) -> None:
         super().__init__()
-        self.trace = Trace(scopes_are_calls=True)
-        self.scopes = Scopes(self.trace)
-        self._record = record
-        self._pins = pins
+        self.trace = Trace(operators=PYTORCH_OPERATORS, scopes_are_calls=True)
+        self._scopes = Scopes()
+        self._first_steps: list[int] = []  # Of each open call of a module.
+        self._keep_all = keep_all
+        self._replaced = replaced
         self._backup = backup
         self._memories: weakref.WeakKeyDictionary[Any, Memory] = weakref.WeakKeyDictionary()
+        self._sparse_memories = torch.utils.weak.WeakIdKeyDictionary()  # Sparse and opaque tensors have no storage.
         self._parameters = {id(tensor): name for name, tensor in model.named_parameters()}
         self._buffers = {id(tensor): name for name, tensor in model.named_buffers()}
         self._fixed: set[int] = set()  # Values that depend on no input can be computed again, and are not stored.
         self._calls: Counter[str] = Counter()
 
+    def following(self, model: torch.nn.Module) -> contextlib.ExitStack:
+        return hook_modules(list(model.named_modules())[1:], self._enter, self._leave, prepend=True)
+
     def add_input(self, name: str, tensor: torch.Tensor) -> None:
         value = self.trace.graph.inputs[name] = self._add_value(name, tensor)
-        self._memory(tensor, foreign=False).write(window_of(tensor), value)
+        self._memory(tensor, foreign=False).put(window_of(tensor), value)
         self._keep(value, tensor)
 
     def add_alias(self, copy: torch.Tensor, original: torch.Tensor) -> None:
-        self._memory(copy, foreign=False).write(window_of(copy), self.value_of(original))
+        self._memory(copy, foreign=False).put(window_of(copy), self.value_of(original))
 
     def add_output(self, name: str, tensor: torch.Tensor) -> None:
         value = self.trace.graph.outputs[name] = self.value_of(tensor)
@@ -60,25 +66,14 @@ class Recorder(TorchDispatchMode):
             self._keep(value, tensor)
 
     def value_of(self, tensor: torch.Tensor) -> int:
-        memory, window = self._memory(tensor, foreign=True), window_of(tensor)
-        sources = memory.sources(window)
-        if sources and sources[-1][0] == window:
-            value = sources[-1][1]
-        elif not sources or (memory.foreign and window not in memory.seen):
-            value = self._add_constant(tensor)
-        else:
-            kernel = Overlay([source for source, _ in sources], window)
-            read = [value for _, value in sources]
-            (value,) = self._add_step("view", Kind.MOVE, kernel, read, [tensor], {}, self._record)
-        memory.show(window, value)
-        return value
+        return self._memory(tensor, foreign=True).read(tensor, self._add_unknown)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         operator = describe(func)
-        if operator.name in _UNRECORDED:
+        if operator.is_ignored:
             return func(*args, **kwargs)
-        if operator.name.startswith(_UNINITIALIZED):
+        if operator.allocates:
             return self._allocated(func(*args, **kwargs))
         if operator.name == "equal" and not all(isinstance(argument, torch.Tensor) for argument in args):
             return func(*map(torch.as_tensor, args))  # TorchScript is pooling its constants, which come as numbers.
@@ -86,30 +81,45 @@ class Recorder(TorchDispatchMode):
         slots = [self._slots(operator, index, argument, read) for index, argument in enumerate(args)]
         keyword_slots = {name: self._slots(operator, name, argument, read) for name, argument in kwargs.items()}
         result = func(*args, **kwargs)
-        made = results_of(operator, result, args, kwargs)
+        made = operator.results(result, args, kwargs)
         if not made:
             return result
         named = {**dict(zip(operator.parameters, args, strict=False)), **kwargs}
-        attributes = {name: setting for name, setting in named.items() if _is_setting(setting)}
+        attributes = {name: setting for name, setting in named.items() if is_setting(setting)}
         kernel = AtenKernel(func, slots, keyword_slots)
-        kind = Kind.MOVE if operator.name == "native_dropout" and not named.get("train") else operator.kind
+        kind, changes_data = operator.effect(named)
         packed = packed_weights(func, args)
         if "embedding" in operator.name:  # Only a table among its inputs makes what a lookup gives an activation.
             read += map(self._add_constant, packed)
         values = self._add_step(
-            operator.name, kind, kernel, read, made, attributes, self._record and not operator.is_view
+            operator.name, kind, kernel, read, made, attributes, self._keep_all and not operator.is_view
         )
         note_precision(self.trace, packed, args, made)
         for tensor, value in zip(made, values, strict=True):
-            memory = self._memory(tensor, foreign=False)
-            changes_data = (bool(operator.written) and kind is not Kind.MOVE) or operator.name == "copy_"
-            (memory.write if changes_data or not memory.seen else memory.show)(window_of(tensor), value)
+            self._memory(tensor, foreign=False).put(window_of(tensor), value, changes_data)
         return result
 
+    def _enter(self, path: str, *_: Any) -> None:
+        self._scopes.enter(path)
+        self._first_steps.append(len(self.trace.kinds))
+
+    def _leave(self, module: torch.nn.Module, *_: Any) -> None:
+        scope, first_step = self._scopes.pop(), self._first_steps.pop()
+        if first_step == len(self.trace.kinds) and "Drop" not in type(module).__name__:
+            self.trace.idle_modules.append((first_step, scope))
+
+    def _add_unknown(self, tensor: torch.Tensor, sources: Sources) -> int:
+        """A tensor that no step made as it is: one of the user's, or a view over several results."""
+        memory, window = self._memory(tensor, foreign=True), window_of(tensor)
+        if not sources or (memory.foreign and window not in memory.seen):
+            return self._add_constant(tensor)
+        windows, read = zip(*sources, strict=True)
+        return self._add_step("view", Kind.MOVE, Overlay(windows, window), read, [tensor], {}, self._keep_all)[0]
+
     def _allocated(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Fresh memory counts as constant zeros. Leftover bytes would differ between runs, and may read as NaN."""
+        """Fresh memory is filled with zeros, and counts as a constant."""
         if not tensor.is_quantized:
-            self._memory(tensor, foreign=False).write(window_of(tensor), self._add_constant(tensor.zero_().clone()))
+            self._memory(tensor, foreign=False).put(window_of(tensor), self._add_constant(tensor.zero_().clone()))
         return tensor
 
     def _slots(self, operator: Operator, place: int | str, argument: Any, read: list[int]) -> Any:
@@ -142,7 +152,7 @@ class Recorder(TorchDispatchMode):
         attributes: Mapping[str, Any],
         keep: bool,
     ) -> tuple[int, ...]:
-        scope, source = self.scopes.current()
+        scope, source = self._scopes.scope_and_source()
         stage = "" if self.trace.backward_from is None else "backward/"
         name = f"{'.'.join(scope)}/{stage}{op}".lstrip("/")
         self._calls[name] += 1
@@ -151,8 +161,8 @@ class Recorder(TorchDispatchMode):
         values = tuple(self._add_value(f"{name}:{index}" if index else name, x) for index, x in enumerate(made))
         fixed = kind is not Kind.RANDOM and self._fixed.issuperset(read)
         for value, tensor in zip(values, made, strict=True):
-            if value in self._pins and tensor.shape == self._pins[value].shape and 0 not in tensor.stride():
-                tensor.data.copy_(to_tensor(self._pins[value]))
+            if value in self._replaced and tensor.shape == self._replaced[value].shape and 0 not in tensor.stride():
+                tensor.data.copy_(to_tensor(self._replaced[value]))
             if kind in (Kind.SHAPE, Kind.RANDOM) or (keep and not fixed):
                 self._keep(value, tensor)
         if fixed:
@@ -179,24 +189,6 @@ class Recorder(TorchDispatchMode):
             self.trace.store.put(value, to_array(tensor).copy())
 
     def _memory(self, tensor: torch.Tensor, foreign: bool) -> Memory:
-        owner = tensor.untyped_storage() if tensor.layout == torch.strided else _Identity.of(tensor)
-        memory = self._memories.get(owner)
-        if memory is None:
-            memory = self._memories[owner] = Memory(foreign)
-        return memory
-
-
-class _Identity:
-    """A key for a sparse or opaque tensor, which has no storage. It lives as long as the tensor does."""
-
-    _known: torch.utils.weak.WeakIdKeyDictionary = torch.utils.weak.WeakIdKeyDictionary()
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> _Identity:
-        return cls._known.setdefault(tensor, cls())
-
-
-def _is_setting(argument: Any) -> bool:
-    if isinstance(argument, list | tuple):
-        return all(isinstance(item, int | float) for item in argument)
-    return isinstance(argument, int | float | str)
+        dense = tensor.layout == torch.strided
+        memories, key = (self._memories, tensor.untyped_storage()) if dense else (self._sparse_memories, tensor)
+        return memories.get(key) or memories.setdefault(key, Memory(foreign))

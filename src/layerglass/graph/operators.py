@@ -1,0 +1,72 @@
+"""Canonical operators and settings: one name for what each framework spells in its own way.
+
+docs/runtimes.md says what each stands for.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, TypeVar
+
+Op = StrEnum(
+    "Op",
+    """MATMUL LINEAR ADD_MATMUL INTEGER_MATMUL EINSUM CONV CONV_TRANSPOSE ATTENTION RECURRENT OTHER_PRODUCT
+    LAYER_NORM RMS_NORM BATCH_NORM GROUP_NORM INSTANCE_NORM
+    RELU LEAKY_RELU GELU SILU SIGMOID TANH ERF OTHER_ACTIVATION SOFTMAX CLIP
+    ADD SUB MUL DIV POW SQRT RSQRT WHERE MASKED_FILL COMPLEX AS_COMPLEX FFT
+    MAX_POOL POOL REDUCE_SUM REDUCE_MEAN REDUCE_MAX RESIZE PAD
+    GATHER TRANSPOSE CONCAT STACK SPLIT SLICE CAST QUANTIZE DEQUANTIZE
+    DROPOUT BERNOULLI RANDOM EMPTY OTHER""",
+)
+Setting = StrEnum(
+    "Setting",
+    """AXIS KERNEL_SIZE STRIDE PADDING PADDING_MODE TRANSPOSED CAUSAL INTERLEAVED DIAGONAL CORRECTION FFT_NORM
+    EPSILON SCALE OPERAND MINIMUM MAXIMUM TRAINING MOMENTUM PROBABILITY RESULT_FORM OTHER""",
+)
+_Key = TypeVar("_Key")
+
+
+@functools.lru_cache(maxsize=4096)
+def plain_name(op: str) -> str:
+    """In lower case, with no namespace or underscores: "add" for `aten::add_`, `aten.add.Tensor`, `Tensor.__radd__`."""
+    pieces = re.split(r"[.:]+", op[:200].lower())
+    name = pieces[1] if pieces[1:] and pieces[0] == "aten" else pieces[-1]
+    return re.sub(r"^__[ir](?=add|sub|mul)|_", "", name)
+
+
+_OPERATORS = {plain_name(op): op for op in Op}
+_SETTINGS = {plain_name(setting): setting for setting in Setting}
+
+
+@dataclass(frozen=True, eq=False)
+class OperatorTable:
+    """How one framework spells the canonical operators and settings.
+
+    Each pattern is a regular expression for a whole name in lower case, with no namespace and no underscores. The
+    first that matches counts. A name that is canonical already needs no entry.
+    """
+
+    operators: Mapping[Op, str] = field(default_factory=dict)
+    settings: Mapping[Setting, str] = field(default_factory=dict)
+    choices: Mapping[str, Mapping[str, tuple[Any, ...]]] = field(default_factory=dict)
+    """By the exact names of operator and setting: the values of a setting that a step may leave out, default first."""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """What people call the operators whose own names are hard to read, each with its pattern."""
+
+    @functools.lru_cache(maxsize=4096)  # noqa: B019 (a table lives as long as its runtime)
+    def canonical(self, op: str) -> Op:
+        return _matching(self.operators, op) or _OPERATORS.get(plain_name(op), Op.OTHER)
+
+    def setting(self, name: str) -> Setting:
+        return _matching(self.settings, name) or _SETTINGS.get(plain_name(name), Setting.OTHER)
+
+    def label(self, op: str) -> str:
+        return _matching(self.labels, op) or op
+
+
+def _matching(patterns: Mapping[_Key, str], name: str) -> _Key | None:
+    return next((key for key, pattern in patterns.items() if re.fullmatch(pattern, plain_name(name))), None)
