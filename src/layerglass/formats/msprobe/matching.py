@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from layerglass.base.errors import LayerglassError
 from layerglass.formats.msprobe import scoring
-from layerglass.formats.msprobe.stored import StoredGraph, StoredSide
-from layerglass.formats.msprobe.vis import BY_HAND
+from layerglass.formats.msprobe.stored import BY_HAND, StoredGraph, StoredSide
 
 CONFIG_SUFFIX = ".vis.config"
 _DIRECTION = re.compile(r"\.(forward|backward)(?=(\.\d+)?$)")

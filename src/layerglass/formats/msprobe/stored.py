@@ -1,16 +1,21 @@
-"""A `.vis` or `.vis.db` graph node by node, as its file has it, for showing and editing. Slots stay undecoded."""
+"""Reads and updates msprobe's graph files. A node's tensors stay JSON text until they are needed.
+
+A `.vis` file is JSON and holds one step of one rank. A `.vis.db` file is SQLite and holds them all.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import re
+import shutil
 import sqlite3
 import stat
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
@@ -20,23 +25,19 @@ from layerglass.base.files import write_atomically
 from layerglass.base.limits import read_within
 from layerglass.formats.calls import Place
 from layerglass.formats.contents import damaged
-from layerglass.formats.msprobe.vis import (
-    BY_HAND,
-    DAMAGE,
-    NO_PARENT,
-    checked_name,
-    decode_leniently,
-    is_database,
-    open_database,
-    refuse_own_queries,
-)
 
+REPORT_KEY = "layerglass"
+BY_HAND = "None"
+"""tb-graph-ascend starts a link with this if a user made it."""
+DAMAGE = (ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError, sqlite3.Error)
+_NO_PARENT = ("", "None", None)
 _SIDES = ("NPU", "Bench")
 _PREFIXES = ("N___", "B___")
 _NOTHING = Raw(b"null")
 _COLOUR = re.compile(r"#[0-9a-fA-F]{6}")
 
 Slots = dict[str, dict[str, Any]]
+_Decoded = TypeVar("_Decoded")
 
 
 class StoredNode(Struct, gc=False):
@@ -52,6 +53,10 @@ class StoredNode(Struct, gc=False):
     suggestions: Raw = _NOTHING
     matched_distributed: Raw = _NOTHING
     parallel_merge_info: Raw = _NOTHING
+
+    @property
+    def is_operator(self) -> bool:
+        return self.node_type in (1, "1")
 
     @property
     def partner(self) -> str | None:
@@ -75,6 +80,7 @@ class _File(StoredSide):
     task: Any = None
     Colors: Any = None
     ToolTip: Any = None
+    layerglass: str | None = None
 
 
 @dataclass(slots=True)
@@ -86,6 +92,8 @@ class StoredGraph:
     task: str
     colours: Any
     tips: Any
+    report: str | None
+    """The JSON of the report from which layerglass wrote the file."""
     changed: set[tuple[int, str]] = field(default_factory=set)
     """The side and name of each node that differs from the file."""
 
@@ -103,7 +111,7 @@ class StoredGraph:
         return sorted(found, key=lambda band: band["from"])
 
 
-def decoded(text: Raw | str | None) -> Any:
+def decoded(text: Raw | bytes | str | None) -> Any:
     """None where a field is empty or no JSON."""
     try:
         return json.loads(bytes(text) if isinstance(text, Raw) else text or "")
@@ -119,7 +127,7 @@ def slots_of(text: Raw) -> Slots:
 
 def read_stored(path: Path, place: Place) -> StoredGraph:
     graph = _from_database(path, place) if is_database(path) else _from_json(path)
-    if not graph.sides or any(side.root not in side.node for side in graph.sides):
+    if any(side.root not in side.node for side in graph.sides):
         raise damaged(path, "an msprobe graph", "it has no root node")
     return graph
 
@@ -134,7 +142,7 @@ def _from_json(path: Path) -> StoredGraph:
         raise damaged(path, "a .vis graph", error) from error
     sides = [file.NPU or file, *([file.Bench] if file.Bench else [])]
     tips = decoded(file.ToolTip) if isinstance(file.ToolTip, str) else file.ToolTip
-    return StoredGraph(sides, str(file.task or "summary"), file.Colors, tips)
+    return StoredGraph(sides, str(file.task or "summary"), file.Colors, tips, file.layerglass)
 
 
 def _from_database(path: Path, place: Place) -> StoredGraph:
@@ -142,7 +150,7 @@ def _from_database(path: Path, place: Place) -> StoredGraph:
     names = msgspec.json.Decoder(list[str]).decode
     with open_database(path) as database:
         task, colours, tips = database.execute("SELECT task, node_colors, tool_tip FROM tb_config").fetchone()
-        stacks = {key: Raw(frames or "") for key, frames in database.execute("SELECT id, stack_info FROM tb_stack")}
+        stacks: dict[Any, Raw] = {}
         rows = database.execute(
             "SELECT data_source, dump_data_dir, node_name, node_type, up_node, sub_nodes, matched_node_link, modified, "
             "precision_index, overflow_level, micro_step_id, input_data, output_data, stack_id, matched_distributed, "
@@ -153,7 +161,12 @@ def _from_database(path: Path, place: Place) -> StoredGraph:
             side = sides.get(source) or sides.setdefault(source, StoredSide("", {}, folder))
             inputs, outputs, stack, peers, merged = (text or "" for text in texts)
             link = names(link or "[]")
-            side.node[checked_name(name)] = StoredNode(
+            if not isinstance(name, str):  # SQLite keeps any type in any column.
+                raise TypeError("a node's name is not text")
+            if stack not in stacks:
+                row = database.execute("SELECT stack_info FROM tb_stack WHERE id = ?", (stack,)).fetchone()
+                stacks[stack] = Raw(row[0]) if row and row[0] else _NOTHING
+            side.node[name] = StoredNode(
                 kind,
                 parent,
                 names(children) if children else None,
@@ -162,13 +175,57 @@ def _from_database(path: Path, place: Place) -> StoredGraph:
                 micro,
                 Raw(inputs),
                 Raw(outputs),
-                stacks.get(stack, _NOTHING),
+                stacks[stack],
                 matched_distributed=Raw(peers),
                 parallel_merge_info=Raw(merged),
             )
-            if parent in NO_PARENT:
+            if parent in _NO_PARENT:
                 side.root = name
-    return StoredGraph([sides[s] for s in _SIDES if s in sides], task or "summary", decoded(colours), decoded(tips))
+        report = None
+        if database.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (REPORT_KEY,)).fetchone():
+            (report,) = database.execute(f"SELECT report FROM {REPORT_KEY}").fetchone()
+        found = [sides["NPU"], *([sides["Bench"]] if "Bench" in sides else [])]
+    return StoredGraph(found, task or "summary", decoded(colours), decoded(tips), report)
+
+
+def decode_leniently(content: Any, decoder: msgspec.json.Decoder[_Decoded]) -> _Decoded:
+    """Python's own parser is slower, but also takes a byte order mark, UTF-16 and a bare NaN."""
+    try:
+        return decoder.decode(content)
+    except msgspec.ValidationError:
+        raise
+    except msgspec.DecodeError:
+        return decoder.decode(json.dumps(json.loads(bytes(content), parse_constant=str)))
+
+
+def is_database(path: Path) -> bool:
+    return path.suffix.lower() == ".db"
+
+
+@contextlib.contextmanager
+def open_database(path: Path) -> Iterator[sqlite3.Connection]:
+    """SQLite puts files beside a database in WAL mode, even to read it, unless it is told that nothing changes."""
+    with contextlib.ExitStack() as stack:
+        address = f"{path.as_uri()}?immutable=1"
+        journals = [path.with_name(path.name + ending) for ending in ("-wal", "-journal")]
+        try:
+            # The latest edits may be only in a journal, as is the way back from a write that was cut off.
+            if journal := next((file for file in journals if file.is_file() and file.stat().st_size), None):
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="layerglass-")))
+                shutil.copyfile(journal, folder / journal.name)
+                address = shutil.copyfile(path, folder / path.name).as_uri()
+            database = stack.enter_context(contextlib.closing(sqlite3.connect(address, uri=True)))
+            database.set_authorizer(_refuse_own_queries)
+            yield database
+        except DAMAGE as error:
+            raise damaged(path, "a .vis.db graph", error) from error
+        except OSError as error:
+            raise LayerglassError(f"{path}: cannot copy it with its journal ({error.strerror}); set TMPDIR") from error
+
+
+def _refuse_own_queries(*asked: Any) -> int:
+    """A view or a trigger would run the file's own query, which need never end."""
+    return sqlite3.SQLITE_DENY if asked[-1] else sqlite3.SQLITE_OK
 
 
 def write_changes(path: Path, graphs: dict[Place, StoredGraph], check: Callable[[], None] = lambda: None) -> None:
@@ -212,7 +269,7 @@ def _update_database(path: Path, graphs: dict[Place, StoredGraph]) -> None:
             rows.append((link, (node.data or {}).get("precision_index"), *slots, *place, _SIDES[side], name))
     try:
         with contextlib.closing(sqlite3.connect(path, timeout=20)) as database, database:
-            database.set_authorizer(refuse_own_queries)
+            database.set_authorizer(_refuse_own_queries)
             database.executemany(
                 "UPDATE tb_nodes SET matched_node_link = ?, precision_index = ?, input_data = ?, output_data = ?, "
                 "modified = 1 WHERE step = ? AND rank = ? AND data_source = ? AND node_name = ?",

@@ -1,39 +1,35 @@
-"""msprobe's graphs: `.vis` is JSON and holds one step of one rank, `.vis.db` is SQLite and holds them all."""
+"""Turns msprobe's `.vis` and `.vis.db` graphs into trees of calls."""
 
 from __future__ import annotations
 
-import contextlib
-import json
+import functools
 import re
-import shutil
-import sqlite3
-import tempfile
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from layerglass.base.errors import LayerglassError
-from layerglass.base.limits import LARGEST_DOCUMENT, check_size
 from layerglass.formats.calls import DEEPEST, GRADIENTS, MODULE, Call, CallTree, Part, Place, Sides, Slot
-from layerglass.formats.contents import damaged, map_file
+from layerglass.formats.contents import damaged
 from layerglass.formats.msprobe.names import ROOT, call_named, dtype_named, number, setting, shape_written, tensor_in
+from layerglass.formats.msprobe.stored import (
+    DAMAGE,
+    StoredNode,
+    StoredSide,
+    decode_leniently,
+    decoded,
+    is_database,
+    open_database,
+    read_stored,
+)
 from layerglass.formats.recordings import graphs_in
 
-REPORT_KEY = "layerglass"
-BY_HAND = "None"
-"""tb-graph-ascend starts a link with this if a user made it."""
-NO_PARENT = ("", "None", None)
 _PLACE = re.compile(r"step(\d+)|rank(\d+)", re.IGNORECASE)
-_API, _COLLECTION = (1, "1"), (9, "9")
+_COLLECTION = (9, "9")
 _ROUNDING = 1e-6
-_NO_LINK = Raw(b"[]")
-_MADE_BY_HAND = re.compile(rb'\[\s*"%s"' % BY_HAND.encode())
-_Shape = TypeVar("_Shape")
-DAMAGE = (ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError, sqlite3.Error)
 
 
 # Only the fields named here are decoded, which is several times faster than decoding all.
@@ -50,28 +46,7 @@ class _Slot(Struct, gc=False):
     value: Any = None
 
 
-_Slots = dict[str, _Slot | list[Any] | str | float | None]
-
-
-class _Node(Struct, gc=False):
-    node_type: Any = 0
-    subnodes: list[str] | None = None
-    input_data: _Slots | None = None
-    output_data: _Slots | None = None
-    stack_info: Any = None
-    matched_node_link: Raw = _NO_LINK
-
-
-class _Graph(Struct):
-    root: str | None = None
-    node: dict[str, _Node] | None = None
-    dump_data_dir: str | None = None
-
-
-class _File(_Graph):
-    NPU: _Graph | None = None
-    Bench: _Graph | None = None
-    layerglass: str | None = None
+_SLOTS = msgspec.json.Decoder(dict[str, _Slot | list[Any] | str | float | None] | None)
 
 
 def graph_parts(path: Path, tensors: Sequence[Path]) -> dict[Place, Part]:
@@ -80,16 +55,13 @@ def graph_parts(path: Path, tensors: Sequence[Path]) -> dict[Place, Part]:
             raise LayerglassError(f"--tensors {folder}: no such folder; check the path")
     parts: dict[Place, Part] = {}
     for file in graphs_in(path) if path.is_dir() else [path]:
-        found: dict[Place, Part]
+        places = [place_named(file)]
         if is_database(file):
             with open_database(file) as database:
                 places = [Place(*map(int, row)) for row in database.execute("SELECT DISTINCT step, rank FROM tb_nodes")]
-            found = {place: partial(_read_database, file, place, tensors) for place in places}
-        else:
-            found = {place_named(file): partial(_read_json, file, tensors)}
-        if found.keys() & parts.keys():
+        if not parts.keys().isdisjoint(places):
             raise LayerglassError(f"{path}: several graphs there show the same step and rank; name one file")
-        parts.update(found)
+        parts |= {place: functools.partial(_read, file, place, tensors) for place in places}
     return parts
 
 
@@ -104,104 +76,22 @@ def series_of(path: Path) -> str:
     return _PLACE.sub("#", path.name)
 
 
-def _read_json(path: Path, tensors: Sequence[Path]) -> Sides:
-    check_size(path, path.stat().st_size, LARGEST_DOCUMENT)
-    content = map_file(path)
+def _read(path: Path, place: Place, tensors: Sequence[Path]) -> Sides:
+    graph = read_stored(path, place)
+    folders: list[Path | None] = [None, None]
+    if tensors:  # The golden's folder is given first, but its side comes last.
+        given = zip((tensors[-1], tensors[0]), graph.sides, strict=False)
+        folders = [tensor_folder(folder, side.dump_data_dir) for folder, side in given]
+        if folders[1:] == folders[:1]:
+            raise LayerglassError(
+                f"{path}: {folders[0]} cannot hold the tensors of both sides; "
+                "give --tensors twice, the golden's folder first"
+            )
     try:
-        file = decode_leniently(content, msgspec.json.Decoder(_File))
-        return _sides(path, file.NPU or file, file.Bench, tensors, file.layerglass)
+        suspect, *golden = map(_tree, graph.sides, folders)
     except DAMAGE as error:
-        raise damaged(path, "a .vis graph", error) from error
-
-
-def decode_leniently(content: Any, decoder: msgspec.json.Decoder[_Shape]) -> _Shape:
-    """Python's own parser is slower, but also takes a byte order mark, UTF-16 and a bare NaN."""
-    try:
-        return decoder.decode(content)
-    except msgspec.ValidationError:
-        raise
-    except msgspec.DecodeError:
-        return decoder.decode(json.dumps(json.loads(content[:], parse_constant=str)))
-
-
-def is_database(path: Path) -> bool:
-    return path.suffix.lower() == ".db"
-
-
-@contextlib.contextmanager
-def open_database(path: Path) -> Iterator[sqlite3.Connection]:
-    """SQLite puts files beside a database in WAL mode, even to read it, unless it is told that nothing changes."""
-    with contextlib.ExitStack() as stack:
-        address = f"{path.as_uri()}?immutable=1"
-        journals = [path.with_name(path.name + ending) for ending in ("-wal", "-journal")]
-        try:
-            # The latest edits may be only in a journal, as is the way back from a write that was cut off.
-            if journal := next((file for file in journals if file.is_file() and file.stat().st_size), None):
-                folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="layerglass-")))
-                shutil.copyfile(journal, folder / journal.name)
-                address = shutil.copyfile(path, folder / path.name).as_uri()
-            database = stack.enter_context(contextlib.closing(sqlite3.connect(address, uri=True)))
-            database.set_authorizer(refuse_own_queries)
-            yield database
-        except DAMAGE as error:
-            raise damaged(path, "a .vis.db graph", error) from error
-        except OSError as error:
-            raise LayerglassError(f"{path}: cannot copy it with its journal ({error.strerror}); set TMPDIR") from error
-
-
-def refuse_own_queries(*asked: Any) -> int:
-    """A view or a trigger would run the file's own query, which need never end."""
-    return sqlite3.SQLITE_DENY if asked[-1] else sqlite3.SQLITE_OK
-
-
-def checked_name(cell: Any) -> str:
-    """SQLite keeps any type in any column."""
-    if not isinstance(cell, str):
-        raise TypeError("a node's name is not text")
-    return cell
-
-
-def _read_database(path: Path, place: Place, tensors: Sequence[Path]) -> Sides:
-    decoder = msgspec.json.Decoder(_Slots | None)
-
-    def slots(text: str | None) -> Any:
-        return decode_leniently(text or "{}", decoder)
-
-    graphs: dict[str, _Graph] = {}
-    with open_database(path) as database:
-        stacks: dict[str, Any] = {}
-        rows = database.execute(
-            "SELECT data_source, node_name, node_type, up_node, sub_nodes, input_data, output_data, stack_id, "
-            "modified, matched_node_link, dump_data_dir FROM tb_nodes WHERE step = ? AND rank = ?",
-            place,
-        )
-        for side, name, kind, parent, children, inputs, outputs, stack, modified, link, folder in rows:
-            graph = graphs.get(side) or graphs.setdefault(side, _Graph(None, {}, folder))
-            if stack not in stacks:
-                row = database.execute("SELECT stack_info FROM tb_stack WHERE id = ?", (stack,)).fetchone()
-                stacks[stack] = json.loads(row[0]) if row and row[0] else None
-            node = _Node(kind, json.loads(children) if children else None, slots(inputs), slots(outputs), stacks[stack])
-            if modified and (partner := json.loads(link or "[]")):
-                node.matched_node_link = Raw(json.dumps([BY_HAND, partner[-1]]).encode())
-            graph.node[checked_name(name)] = node  # type: ignore[index]
-            if parent in NO_PARENT:
-                graph.root = name
-        report = None
-        if database.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (REPORT_KEY,)).fetchone():
-            (report,) = database.execute(f"SELECT report FROM {REPORT_KEY}").fetchone()
-        return _sides(path, graphs["NPU"], graphs.get("Bench"), tensors, report)
-
-
-def _sides(path: Path, suspect: _Graph, golden: _Graph | None, tensors: Sequence[Path], report: str | None) -> Sides:
-    if not tensors:
-        return Sides(_tree(suspect, None), _tree(golden, None) if golden else None, report)
-    theirs = tensor_folder(tensors[-1], suspect.dump_data_dir)
-    own = tensor_folder(tensors[0], golden.dump_data_dir) if golden else None
-    if own == theirs:
-        raise LayerglassError(
-            f"{path}: {theirs} cannot hold the tensors of both sides; give --tensors twice, the golden's folder first"
-        )
-    return Sides(_tree(suspect, theirs), _tree(golden, own) if golden else None, report)
+        raise damaged(path, "a .vis.db graph" if is_database(path) else "a .vis graph", error) from error
+    return Sides(suspect, golden[0] if golden else None, graph.report)
 
 
 def tensor_folder(given: Path, recorded: str | None) -> Path:
@@ -213,11 +103,10 @@ def tensor_folder(given: Path, recorded: str | None) -> Path:
     return given.resolve()
 
 
-def _tree(graph: _Graph, tensors: Path | None) -> CallTree:
-    if graph.node is None or graph.root not in graph.node:
-        raise ValueError("it has no root node")
+def _tree(graph: StoredSide, tensors: Path | None) -> CallTree:
+    stack_of = functools.cache(decoded)  # Many calls share a stack.
     nodes = graph.node
-    tree = CallTree(Call(graph.root or ROOT, MODULE, ROOT, ""), "msprobe graph", resolution=_ROUNDING)
+    tree = CallTree(Call(graph.root, MODULE, ROOT, ""), "msprobe graph", resolution=_ROUNDING)
 
     def add_children(parent: Call, names: list[str], depth: int) -> None:
         if depth > DEEPEST:
@@ -229,12 +118,14 @@ def _tree(graph: _Graph, tensors: Path | None) -> CallTree:
             if node.node_type in _COLLECTION and node.subnodes:
                 add_children(parent, node.subnodes, depth + 1)
                 continue
-            call = call_named(name, node.node_type in _API)
+            call = call_named(name, node.is_operator)
             if call.module is None:
                 call.module = parent.module
             _fill(call, node, tensors)
-            if _MADE_BY_HAND.match(node.matched_node_link):
-                tree.links[name] = str(json.loads(bytes(node.matched_node_link))[-1])
+            if isinstance(stack := stack_of(bytes(node.stack_info)), list):
+                call.stack = stack
+            if node.by_hand and node.partner:
+                tree.links[name] = node.partner
             parent.children.append(call)
             if node.subnodes:
                 add_children(call, node.subnodes, depth + 1)
@@ -243,11 +134,12 @@ def _tree(graph: _Graph, tensors: Path | None) -> CallTree:
     return tree
 
 
-def _fill(call: Call, node: _Node, tensors: Path | None) -> None:
+def _fill(call: Call, node: StoredNode, tensors: Path | None) -> None:
     start = len(call.name) + 1
     inputs: list[Slot] = []
     outputs: list[Slot] = []
-    for found, slots in ((inputs, node.input_data), (outputs, node.output_data)):
+    for found, text in ((inputs, node.input_data), (outputs, node.output_data)):
+        slots = decode_leniently(text, _SLOTS) if text else None
         for name, fields in slots.items() if slots else ():
             if not isinstance(fields, _Slot):
                 continue
@@ -276,5 +168,3 @@ def _fill(call: Call, node: _Node, tensors: Path | None) -> None:
             else:
                 found.append(slot)
     call.inputs, call.outputs = inputs, outputs
-    if isinstance(node.stack_info, list):
-        call.stack = node.stack_info

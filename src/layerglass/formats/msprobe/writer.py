@@ -15,7 +15,7 @@ from layerglass.base.files import write_atomically
 from layerglass.base.redaction import FEWEST_FOR_STATISTICS, LEFT_OUT, is_setting, redacted_statistics
 from layerglass.formats.calls import MODULE, OPERATOR, Call, Place, Slot
 from layerglass.formats.msprobe.names import ROOT
-from layerglass.formats.msprobe.vis import REPORT_KEY
+from layerglass.formats.msprobe.stored import REPORT_KEY
 
 CULPRIT, INHERITS, CONTAINS, AGREES = 1.0, 0.3, 0.7, 0.0
 """What we give as a node's `precision_index`, which the viewer turns into its colour."""

@@ -8,13 +8,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import pickle
-import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from layerglass.base.errors import LayerglassError
+from layerglass.base.processes import last_error_line, run_python
 from layerglass.formats.calls import Part, Place, Recording
 from layerglass.graph import Graph
 from layerglass.viewer.graphs.document import Choice
@@ -76,10 +76,9 @@ class Case:
         return Judgement(light, place, _overlays(found, report, place), partners)
 
     def judge_apart(self) -> Judgement | LayerglassError:
-        script = [sys.executable, "-P", "-c", f"import {__name__} as judging; judging._serve()"]
-        child = subprocess.run(script, input=pickle.dumps(self), capture_output=True, check=False)
+        child = run_python(f"import {__name__} as module; module._serve()", pickle.dumps(self))
         if child.returncode:
-            last = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            last = last_error_line(child)
             return LayerglassError(f"the comparison stopped ({last or 'perhaps for lack of memory'})")
         return pickle.loads(child.stdout)
 

@@ -16,8 +16,8 @@ from layerglass.base.files import locked, remove_partial_files, write_atomically
 from layerglass.formats.calls import Place
 from layerglass.formats.msprobe import matching, scoring
 from layerglass.formats.msprobe.matching import CONFIG_SUFFIX, Edit
-from layerglass.formats.msprobe.stored import StoredGraph, read_stored, slots_of, write_changes
-from layerglass.formats.msprobe.vis import graph_parts, is_database, place_named, series_of
+from layerglass.formats.msprobe.stored import StoredGraph, is_database, read_stored, slots_of, write_changes
+from layerglass.formats.msprobe.vis import graph_parts, place_named, series_of
 from layerglass.viewer.graphs.document import Choice, Sheet
 from layerglass.viewer.graphs.judging import Case
 from layerglass.viewer.graphs.recordings import PlacedDocument, Verdicts, pair_runs

@@ -15,7 +15,6 @@ from layerglass.viewer.graphs.calls import SequenceTree
 from layerglass.viewer.graphs.overlays import OVERFLOWS
 from layerglass.viewer.graphs.tree import ROOT, Tensor
 
-_API = (1, "1")
 _OWN_FIGURES = ("precision_index", "overflow_level")
 _UNSHOWN = ("data_name", "type")
 
@@ -44,7 +43,7 @@ class VisTree(SequenceTree):
         for name in node.subnodes or ():
             if name in nodes and name not in entries:
                 entries[name] = ROOT
-                calls.append(call_named(name, nodes[name].node_type in _API))
+                calls.append(call_named(name, nodes[name].is_operator))
         return calls
 
     def _add_node(self, parent: int, call: Call) -> None:
