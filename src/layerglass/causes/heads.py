@@ -13,8 +13,8 @@ from layerglass.base.printing import counted
 from layerglass.causes.scene import Guess, Scene
 from layerglass.causes.segment import Operation, Segment
 from layerglass.causes.turns import as_large_as, turns_between, unturned
+from layerglass.graph.operators import Op, Setting
 
-_PRODUCTS = ("bmm", "matmul")
 _MOST_SCORES = 1 << 26
 
 
@@ -108,11 +108,11 @@ def _attention(segment: Segment) -> Attention | None:
     """The segment's last one, as one operator or as two products around a softmax."""
     operations = segment.operations
     for index, operation in reversed(list(enumerate(operations))):
-        if "attention" in operation.family and operation.signals[:3] == [0, 1, 2]:
+        if operation.canonical is Op.ATTENTION and operation.signals[:3] == [0, 1, 2]:
             return _fused(operation)
-        if "softmax" in operation.family and operation.result.ndim == 4:
-            before = [other for other in operations[:index] if other.family in _PRODUCTS]
-            after = [other for other in operations[index:] if other.family in _PRODUCTS]
+        if operation.canonical is Op.SOFTMAX and operation.result.ndim == 4:
+            before = [other for other in operations[:index] if other.canonical is Op.MATMUL]
+            after = [other for other in operations[index:] if other.canonical is Op.MATMUL]
             return _spelled_out(before[-1], operation, after[0]) if before and after else None
     return None
 
@@ -123,9 +123,9 @@ def _fused(operation: Operation) -> Attention | None:
         return None
     mask = next((x for x in operation.inputs[3:4] if x is not None), np.zeros((), np.float32))
     bias = np.where(mask, 0, -np.inf) if mask.dtype == bool else widened(mask)
-    if operation.settings.get("is_causal"):
+    if operation.setting(Setting.CAUSAL):
         bias = np.where(np.tri(queries.shape[2], keys.shape[2], dtype=bool), bias, -np.inf)
-    scale = operation.settings.get("scale") or queries.shape[3] ** -0.5
+    scale = operation.setting(Setting.SCALE) or queries.shape[3] ** -0.5
     return Attention(queries, keys, values, scale, bias.astype(np.float32), operation)
 
 

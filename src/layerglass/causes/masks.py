@@ -9,19 +9,20 @@ import numpy as np
 from layerglass.base.arrays import Array, widened
 from layerglass.base.distance import MASKED_BELOW
 from layerglass.causes.scene import Guess, Scene
+from layerglass.graph.operators import Op
 from layerglass.runtimes.dataflow import Dataflow
 
-_READERS = ("add", "where", "maskedfill", "baddbmm")
+_READERS = (Op.ADD, Op.WHERE, Op.MASKED_FILL, Op.ADD_MATMUL, Op.ATTENTION)
 
 
 def other_mask(scene: Scene) -> Iterator[Guess]:
     for operation in scene.golden.operations:
-        if operation.family not in _READERS and "attention" not in operation.family:
+        if (op := operation.canonical) not in _READERS:
             continue
         for position in operation.positions(_may_be_mask):
             mask = operation.inputs[position]
             if mask.dtype == bool:
-                hides = operation.family == "maskedfill" or (operation.family == "where" and 1 not in operation.signals)
+                hides = op is Op.MASKED_FILL or (op is Op.WHERE and 1 not in operation.signals)
                 seen = mask != hides
             else:
                 seen = widened(mask) > MASKED_BELOW

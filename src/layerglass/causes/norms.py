@@ -13,8 +13,7 @@ from layerglass.base.distance import relative_error
 from layerglass.causes.numbers import knobs
 from layerglass.causes.scene import Guess, Scene
 from layerglass.causes.segment import Operation
-
-_WHOLE = ("layernorm", "rmsnorm", "simplifiedlayernorm")
+from layerglass.graph.operators import Op
 
 
 class Formula(NamedTuple):
@@ -43,8 +42,8 @@ def other_formula(scene: Scene) -> Iterator[Guess]:
         return
     for value, last in scene.golden.spans():
         x = widened(scene.golden.tensor(value))
-        whole = last.family in _WHOLE and value == last.node.inputs[0]
-        if x.ndim < 1 or x.shape[-1] < 2 or not (whole or last.family in ("mul", "div")):
+        whole = last.canonical in (Op.LAYER_NORM, Op.RMS_NORM) and value == last.node.inputs[0]
+        if x.ndim < 1 or x.shape[-1] < 2 or not (whole or last.canonical in (Op.MUL, Op.DIV)):
             continue
         close = max(2e-6, 3 * roundoff(dtype_name(last.result.dtype)))
         row = (0,) * (x.ndim - 1)

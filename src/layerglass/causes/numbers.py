@@ -11,22 +11,16 @@ import numpy as np
 from layerglass.base.arrays import Array, widened
 from layerglass.base.distance import MASKED_BELOW, gain
 from layerglass.causes.fitting import fit
-from layerglass.causes.scene import Guess, Scene, label, number
-from layerglass.causes.segment import Operation, Segment, family_of
+from layerglass.causes.scene import Guess, Scene, number
+from layerglass.causes.segment import Operation, Segment
+from layerglass.graph import ABSENT
+from layerglass.graph.operators import Op, Setting
 from layerglass.runtimes.dataflow import Dataflow
 
-_DEFAULTS: dict[str, dict[str, float]] = {
-    **{op: {"epsilon": 1e-5} for op in ("LayerNormalization", "BatchNormalization", "InstanceNormalization")},
-    **{op: {"epsilon": 1e-5} for op in ("GroupNormalization", "RMSNormalization", "SimplifiedLayerNormalization")},
-    "LeakyRelu": {"alpha": 0.01},
-    "Elu": {"alpha": 1.0},
-    "HardSigmoid": {"alpha": 0.2, "beta": 0.5},
-}
-_SCALAR_SETTINGS = ("other", "exponent", "min", "max", "min_val", "max_val", "value")
-_IDLE_SETTINGS = ("momentum", "dropout_p", "p")
-_ROLES = {"mul": "scale", "div": "divisor", "pow": "exponent", "add": "offset", "sub": "offset"}
-_ROOTS = ("sqrt", "rsqrt", "pow")
-_PRODUCTS = ("bmm", "matmul", "einsum")
+_SCALAR_SETTINGS = (Setting.OPERAND, Setting.MINIMUM, Setting.MAXIMUM)
+_IDLE_SETTINGS = (Setting.MOMENTUM, Setting.PROBABILITY)
+_ROLES = {Op.MUL: "scale", Op.DIV: "divisor", Op.POW: "exponent", Op.ADD: "offset", Op.SUB: "offset"}
+_ROOTS = {Op.SQRT, Op.RSQRT, Op.POW}
 _EXPONENTS = (2.0, 3.0, 4.0, 1.0)  # No fit finds these, since a negative number has no powers in between.
 _MOST_KNOBS = 10
 _STEPS_TO_SOFTMAX = 12
@@ -83,14 +77,16 @@ def knobs(segment: Segment) -> list[Knob]:
     found = []
     for operation in segment.operations:
         places: dict[str | int, float] = {}
-        for name, setting in (_DEFAULTS.get(operation.op, {}) | operation.settings).items():
-            whole = type(setting) is int and name in _SCALAR_SETTINGS
-            if (isinstance(setting, float) or whole) and name not in _IDLE_SETTINGS:
+        for name, setting in (operation.defaults | operation.settings).items():
+            meaning = operation.table.setting(name)
+            whole = type(setting) is int and meaning in _SCALAR_SETTINGS
+            if (isinstance(setting, float) or whole) and meaning not in _IDLE_SETTINGS:
                 places[name] = float(setting)
         if operation.works and segment.flow.real[operation.made]:
             places.update({i: float(widened(operation.inputs[i]).item()) for i in operation.positions(_is_scalar)})
-            if "scale" in operation.settings and operation.settings["scale"] is None and "attention" in operation.op:
-                places["scale"] = operation.inputs[0].shape[-1] ** -0.5
+            scale = operation.name_of(Setting.SCALE) if operation.canonical is Op.ATTENTION else None
+            if scale and operation.setting(Setting.SCALE) is None:
+                places[scale] = operation.inputs[0].shape[-1] ** -0.5
             found += [
                 Knob(operation, place, value, _role(segment.flow, operation, place, value))
                 for place, value in places.items()
@@ -109,18 +105,19 @@ def _short(value: float) -> float:
 
 
 def _role(flow: Dataflow, operation: Operation, place: str | int, value: float) -> str:
-    readers = {family_of(flow.steps[step].op) for step in flow.consumers[operation.made]}
+    readers = {flow.canonical[step] for step in flow.consumers[operation.made]}
+    op, meaning = operation.canonical, operation.table.setting(place) if isinstance(place, str) else None
     if value < MASKED_BELOW:
         return "mask value"
-    if "eps" in str(place) or (operation.family == "add" and 0 <= value <= 0.1 and readers.intersection(_ROOTS)):
+    if meaning is Setting.EPSILON or (op is Op.ADD and 0 <= value <= 0.1 and readers & _ROOTS):
         return "epsilon"
-    if operation.family in ("clip", "clamp", "clampmin", "clampmax", "hardtanh"):
-        return "lower bound" if place in (1, "min", "min_val") else "upper bound"
-    if operation.family == "leakyrelu":
+    if op is Op.CLIP:
+        return "lower bound" if place == 1 or meaning is Setting.MINIMUM else "upper bound"
+    if op is Op.LEAKY_RELU:
         return "slope"
-    if isinstance(place, str) and place not in _SCALAR_SETTINGS:
-        return place
-    return _ROLES.get(operation.family, "constant")
+    if isinstance(place, str) and meaning not in _SCALAR_SETTINGS:
+        return "scale" if meaning is Setting.SCALE else place
+    return _ROLES.get(op, "constant")
 
 
 def _with(scene: Scene, group: list[Knob], value: float) -> Array | None:
@@ -137,7 +134,7 @@ def _with(scene: Scene, group: list[Knob], value: float) -> Array | None:
 def _guess(scene: Scene, group: list[Knob], value: float, text: str, result: Array | None) -> Guess:
     knob = group[0]
     own, role = _short(knob.value), knob.role
-    subject = label(knob.operation.op)
+    subject = knob.operation.label
     flow = scene.golden.flow
     # Exporters split the scale between queries and keys.
     halves = [other for other in knobs(scene.golden) if (other.value, other.role) == (knob.value, role)]
@@ -149,7 +146,7 @@ def _guess(scene: Scene, group: list[Knob], value: float, text: str, result: Arr
         about = "about " if text.startswith("about") else ""
         sentence = f"Attention scales its scores by {about}{_as_root(value)} where the golden uses {_as_root(own)}."
         return Guess("scale", sentence, result, {"golden": own, "suspect": value})
-    if role == "epsilon" and knob.operation.family == "add":
+    if role == "epsilon" and knob.operation.canonical is Op.ADD:
         subject = "The normalization"
     elif role in ("scale", "divisor", "offset", "constant") and isinstance(knob.place, int):
         subject = scene.operator
@@ -161,8 +158,18 @@ def _guess(scene: Scene, group: list[Knob], value: float, text: str, result: Arr
 
 def _may_be_half(flow: Dataflow, knob: Knob) -> bool:
     """The factor comes before the product, where it may be only the queries' or the keys' half of the scale."""
-    maker = flow.node_of(flow.source[flow.reads[knob.operation.step][0]])
-    return "attention" not in knob.operation.family and not (maker and family_of(maker.op) in _PRODUCTS)
+    return knob.operation.canonical is not Op.ATTENTION and not _follows_product(flow, knob.operation)
+
+
+def _follows_product(flow: Dataflow, operation: Operation) -> bool:
+    maker = flow.producer[flow.source[flow.reads[operation.step][0]]]
+    return maker != ABSENT and _may_give_scores(flow, maker)
+
+
+def _may_give_scores(flow: Dataflow, step: int) -> bool:
+    """A product, other than that of two matrices of which one is a weight."""
+    is_projection = flow.is_layer(step) and len(flow.shapes[flow.outputs_of(step)[0]]) == 2
+    return flow.canonical[step] in (Op.MATMUL, Op.EINSUM) and not is_projection
 
 
 def _all_scale_scores(flow: Dataflow, group: list[Knob]) -> bool:
@@ -170,16 +177,14 @@ def _all_scale_scores(flow: Dataflow, group: list[Knob]) -> bool:
 
 
 def _scales_scores(flow: Dataflow, operation: Operation) -> bool:
-    if "attention" in operation.family:
+    if operation.canonical is Op.ATTENTION:
         return True
     frontier, products = {operation.made}, 0
     for _ in range(_STEPS_TO_SOFTMAX):
         steps = {step for value in frontier for step in flow.consumers[value] if not flow.is_layer(step)}
-        families = {family_of(flow.steps[step].op) for step in steps}
-        products += bool(families.intersection(_PRODUCTS))
-        if any("softmax" in family for family in families):
-            maker = flow.node_of(flow.source[flow.reads[operation.step][0]])
-            return bool(products) or (maker is not None and family_of(maker.op) in _PRODUCTS)
+        products += any(_may_give_scores(flow, step) for step in steps)
+        if any(flow.canonical[step] is Op.SOFTMAX for step in steps):
+            return bool(products) or _follows_product(flow, operation)
         frontier = {value for step in steps for value in flow.outputs_of(step)}
     return False
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from layerglass.base.arrays import LARGEST_FLOAT16, Array, dtype_name, is_float, is_numeric, numpy_dtype, widened
 from layerglass.base.distance import relative_error
-from layerglass.causes.scene import Guess, Scene, label
+from layerglass.causes.scene import Guess, Scene
 from layerglass.causes.segment import Operation
+from layerglass.graph.operators import Op
 
 _NARROW = ("float16", "bfloat16")
 _SMALLEST_NORMAL_FLOAT16 = 2.0**-14
@@ -75,14 +76,14 @@ def hidden_rounding(scene: Scene) -> Iterator[Guess]:
         for operation in (operation for operation in scene.golden.operations if operation.works):
             narrowed = operation.with_inputs(dict(enumerate(map(rounded, operation.inputs))))
             result = scene.golden.result_if({operation: narrowed})
-            text = f"{label(operation.op)} computes from inputs rounded to {dtype}."
+            text = f"{operation.label} computes from inputs rounded to {dtype}."
             yield Guess("low-precision", text, result, {"dtype": dtype})
             yield Guess("low-precision", text, rounded(result), {"dtype": dtype})
 
 
 def saturating_sums(scene: Scene) -> Iterator[Guess]:
     """Without VNNI, x86 adds each two products of a uint8 and an int8 in 16 bits."""
-    for operation in (operation for operation in scene.suspect.operations if operation.op == "MatMulInteger"):
+    for operation in (op for op in scene.suspect.operations if op.canonical is Op.INTEGER_MATMUL):
         inputs: list[Any] = [*operation.inputs, None, None]
         if inputs[0].dtype != np.uint8 or inputs[1].dtype != np.int8 or inputs[1].ndim != 2:
             continue
@@ -98,7 +99,7 @@ def saturating_sums(scene: Scene) -> Iterator[Guess]:
         corner = np.ix_(rows, columns)
         if lost.any() and np.array_equal(exact[corner] - lost, recorded[corner]):
             text = (
-                "MatMulInteger saturates: this processor adds products of uint8 and int8 in 16 bits. "
+                f"{operation.op} saturates: this processor adds products of uint8 and int8 in 16 bits. "
                 "Quantize with reduce_range=True, or with uint8 weights."
             )
             fixed = scene.suspect.result_if({}, {operation.made: exact.reshape(operation.result.shape)})
@@ -108,15 +109,15 @@ def saturating_sums(scene: Scene) -> Iterator[Guess]:
 def narrow_grid(scene: Scene) -> Iterator[Guess]:
     """A quantized input's range cuts off the values that the golden goes on with."""
     suspect, golden = scene.suspect, scene.golden
-    for operation in (op for op in suspect.operations if op.op == "QuantizeLinear" and op.signals == [0]):
-        grid = suspect.flow.trace.grids[operation.made]
-        if operation.result.dtype.kind not in "iu" or grid.scale.size > 1:
+    for operation in (op for op in suspect.operations if op.canonical is Op.QUANTIZE and op.signals == [0]):
+        grid = suspect.flow.trace.grids.get(operation.made)
+        if grid is None or operation.result.dtype.kind not in "iu" or grid.scale.size > 1:
             continue
         limits = np.iinfo(operation.result.dtype)
         low, high = (float(grid.real(np.array(limit))) for limit in (limits.min, limits.max))
         seen = [float(operation.inputs[0].min()), float(operation.inputs[0].max())]
         text = (
-            f"QuantizeLinear saturates: its scale covers {low:.3g} to {high:.3g}, "
+            f"{operation.op} saturates: its scale covers {low:.3g} to {high:.3g}, "
             f"but the values go from {seen[0]:.3g} to {seen[1]:.3g}. Calibrate it again."
         )
         values = {value for op in golden.operations for value in (*op.node.inputs[:2], op.made) if value >= 0}

@@ -12,6 +12,7 @@ from layerglass.causes.scene import Guess, Scene, Weight, number
 from layerglass.causes.segment import Operation, Segment
 from layerglass.causes.turns import Turns
 from layerglass.causes.weights import Change, weight_hypothesis
+from layerglass.graph.operators import Op
 
 _HALVES, _NEIGHBOURS = "the two halves of a head", "neighbouring channels (interleaved)"
 _BACKWARDS = "The rotary embedding turns the other way."
@@ -52,7 +53,7 @@ def other_pairing(scene: Scene) -> Iterator[Guess]:
     tables = {
         value: golden.tensor(value)
         for operation in golden.operations
-        if operation.family == "mul" and operation.result.shape in shapes
+        if operation.canonical is Op.MUL and operation.result.shape in shapes
         for value in golden.flow.reads[operation.step]
         if not golden.flow.signal[value] and golden.flow.real[value] and golden.flow.shapes[value][-1:] == (size,)
     }
@@ -108,14 +109,14 @@ def _base_of(table: Array) -> float | None:
 
 def _table_position(segment: Segment, operation: Operation) -> int | None:
     flow = segment.flow
-    if operation.family != "mul" or len(operation.inputs) != 2 or len(operation.signals) != 1:
+    if operation.canonical is not Op.MUL or len(operation.inputs) != 2 or len(operation.signals) != 1:
         return None
     (position,) = operation.signals
     value, x, table = operation.node.inputs[position], operation.inputs[position], operation.inputs[1 - position]
     if not is_complex(table) or table.shape[-1:] != x.shape[-1:] or x.shape != operation.result.shape:
         return None
     moves = flow.cone([value], {flow.source[value]})
-    is_viewed = any(flow.steps[step].op == "view_as_complex" for step in moves)
+    is_viewed = any(flow.canonical[step] is Op.AS_COMPLEX for step in moves)
     return 1 - position if is_viewed and table.ndim and np.allclose(np.abs(table), 1, atol=1e-2) else None
 
 

@@ -11,27 +11,11 @@ import numpy as np
 
 from layerglass.base.arrays import Array, is_numeric, widened
 from layerglass.base.distance import relative_error
-from layerglass.causes.segment import Segment, family_of, rejoined
+from layerglass.causes.segment import Segment, rejoined
 from layerglass.locating.noise.judge import Judgement
 from layerglass.locating.replay.blame import Extent
 
 _FLOAT32_NOISE = 3e-6
-_LABELS = {
-    "layernorm": "LayerNorm",
-    "skiplayernorm": "LayerNorm",
-    "batchnorm": "BatchNorm",
-    "groupnorm": "GroupNorm",
-    "instancenorm": "InstanceNorm",
-    "rmsnorm": "RMSNorm",
-    "simplifiedlayernorm": "RMSNorm",
-    "skipsimplifiedlayernorm": "RMSNorm",
-    "attention": "Attention",
-    "multiheadattention": "Attention",
-    "scaleddotproductflashattention": "Attention",
-    "scaleddotproductefficientattention": "Attention",
-    "convolution": "Conv",
-    "addmm": "Linear",
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,10 +80,6 @@ class Scene:
 
 
 Hypothesis = Callable[[Scene], Iterable[Guess]]
-
-
-def label(op: str) -> str:
-    return _LABELS.get(family_of(op), op)
 
 
 def number(value: float) -> str:

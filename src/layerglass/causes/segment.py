@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from layerglass.base.arrays import Array, is_complex, is_numeric
 from layerglass.graph import ABSENT
+from layerglass.graph.operators import Setting
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.trace import Adjustable, Kind, StepError
 
@@ -18,7 +18,6 @@ Replacement = Callable[[list[Any]], Any]
 """Takes an operation's inputs, and gives its first output or a list of all."""
 
 _MOST_OPERATIONS = 48
-_DECORATION = re.compile(r"^(native|cudnn|nhwc|fused)|(legit|notraining|forcpu|alization)")
 
 
 class OutOfWorkError(Exception):
@@ -35,13 +34,8 @@ class Budget:
             raise OutOfWorkError
 
 
-def family_of(op: str) -> str:
-    """One spelling for both frameworks, where they are close: "layernorm", "batchnorm", "add"."""
-    return _DECORATION.sub("", op.lower().replace("_", ""))
-
-
 class Operation:
-    """One step. `op` is spelled as its framework does: "native_layer_norm", "LayerNormalization"."""
+    """One step. `op` and `settings` are in its framework's words; `canonical` and `setting` are the same in all."""
 
     def __init__(self, segment: Segment, step: int) -> None:
         self._segment = segment
@@ -49,7 +43,9 @@ class Operation:
         self.step = step
         self.node = segment.flow.steps[step]
         self.op, self.name = self.node.op, self.node.name
-        self.family = family_of(self.op)
+        self.canonical, self.label = segment.flow.canonical[step], segment.flow.label(step)
+        self.table = segment.flow.trace.operators
+        self.choices = self.table.choices.get(self.op, {})
         self.takes_settings = isinstance(self._kernel, Adjustable)
         self.works = segment.flow.works[step]
         self.is_random = segment.flow.trace.kinds[step] is Kind.RANDOM
@@ -65,6 +61,18 @@ class Operation:
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
         return self._kernel.settings() if self.takes_settings else {}
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """The settings that the framework leaves out when they have these values."""
+        return {name: options[0] for name, options in self.choices.items()}
+
+    def name_of(self, setting: Setting) -> str | None:
+        """The framework's name for a canonical setting, if the step has it."""
+        return next((name for name in self.settings | self.defaults if self.table.setting(name) == setting), None)
+
+    def setting(self, setting: Setting, default: Any = None) -> Any:
+        return (self.defaults | self.settings).get(self.name_of(setting) or "", default)
 
     @property
     def made(self) -> int:

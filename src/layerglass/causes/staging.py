@@ -1,7 +1,7 @@
 """Cuts scenes out of a finished replay.
 
 The place where two values first differ is often inside something that people think of as one operator, such as the
-Erf of a GELU. So there are wider scenes too, which take in the weightless steps before and after it.
+error function of a GELU. So there are wider scenes too, which take in the weightless steps before and after it.
 """
 
 from __future__ import annotations
@@ -13,9 +13,10 @@ from collections.abc import Iterable, Iterator
 from layerglass.base.arrays import Array, is_numeric, roundoff
 from layerglass.base.distance import relative_error
 from layerglass.base.layouts import SAME_ORDER
-from layerglass.causes.scene import Scene, Weight, label
-from layerglass.causes.segment import Budget, Segment, family_of
+from layerglass.causes.scene import Scene, Weight
+from layerglass.causes.segment import Budget, Segment
 from layerglass.graph import ABSENT
+from layerglass.graph.operators import Op
 from layerglass.locating.anchors import Replay
 from layerglass.locating.noise.judge import Judge
 from layerglass.locating.replay.blame import Extent, Finding
@@ -36,6 +37,7 @@ class Stage:
         assert finding.origin and finding.noticed
         self._origin, self._noticed = finding.origin.pair, finding.noticed
         self._faulty = {pair.value for found in group if found.origin for pair in (found.origin.pair, found.noticed)}  # type: ignore[union-attr]
+        self.canonical = replay.suspect.canonical[finding.step]
 
     @functools.cached_property
     def narrow(self) -> Scene | None:
@@ -113,13 +115,13 @@ class Stage:
 
     def _is_plain(self, step: int) -> bool:
         golden = self._replay.golden
-        family, reads = family_of(golden.steps[step].op), golden.reads[step]
+        op, reads = golden.canonical[step], golden.reads[step]
         makers = [golden.producer[golden.source[read]] for read in reads if golden.signal[read]]
         weighted = [maker for maker in makers if maker != ABSENT and any(map(golden.is_weight, golden.reads[maker]))]
-        rotates = [family_of(golden.steps[maker].op) for maker in weighted] == ["mul", "mul"]  # By stored tables.
-        if family == "add" and weighted and not rotates:
+        rotates = [golden.canonical[maker] for maker in weighted] == [Op.MUL, Op.MUL]  # By stored tables.
+        if op is Op.ADD and weighted and not rotates:
             return False  # A residual connection, which leads back through every layer.
-        return family == "mul" or not any(map(golden.is_weight, reads))
+        return op is Op.MUL or not any(map(golden.is_weight, reads))
 
     def _scene(self, pair: Pair, released: Iterable[int]) -> Scene | None:
         replay = self._replay.without({pair.value, *released})
@@ -144,7 +146,7 @@ class Stage:
             return Scene(
                 Segment(golden, steps[0], pair.value, replay.tensor, lambda tensor: tensor, self._budget),
                 Segment(suspect, steps[1], pair.counterpart, suspect.tensor, arranged, self._budget),
-                label(suspect.steps[self._finding.step].op),
+                suspect.label(self._finding.step),
                 judgement,
                 self._weights(replay),
                 start is not None and self._finding.step >= start,
@@ -190,7 +192,7 @@ def _after_bias(replay: Replay, pair: Pair) -> Pair | None:
     suspect = replay.suspect
     for step in suspect.consumers[pair.counterpart][:1]:
         made = suspect.outputs_of(step)[0]
-        adds_bias = family_of(suspect.steps[step].op) == "add" and any(map(suspect.is_weight, suspect.reads[step]))
+        adds_bias = suspect.canonical[step] is Op.ADD and any(map(suspect.is_weight, suspect.reads[step]))
         if adds_bias and made not in replay.taken and suspect.shapes[made] == suspect.shapes[pair.counterpart]:
             return pair._replace(counterpart=made)
     return None

@@ -13,6 +13,7 @@ from layerglass.causes.patterns import describe
 from layerglass.causes.scene import Guess, Hypothesis, Scene
 from layerglass.causes.segment import Budget, OutOfWorkError
 from layerglass.causes.staging import Stage
+from layerglass.graph.operators import Op
 from layerglass.locating.anchors import Replay
 from layerglass.locating.replay.blame import Finding
 from layerglass.report.result import Cause, Culprit
@@ -83,7 +84,7 @@ def _trials(stage: Stage, own: Sequence[Hypothesis]) -> Iterator[tuple[Hypothesi
     if own:
         yield from each(own, stage.near + stage.wide)
     if stage.narrow and stage.narrow.weights:  # The weight alone is known to explain it.
-        if stage.narrow.operator.lower() == "mul" and stage.narrow.weights[0].golden.ndim > 1:
+        if stage.canonical is Op.MUL and stage.narrow.weights[0].golden.ndim > 1:
             yield from each(table.TABLES, stage.wide)
         yield from each(table.WEIGHTS, [stage.narrow])
         yield from each(table.installed(), [stage.narrow])

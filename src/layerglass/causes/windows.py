@@ -13,31 +13,35 @@ from numpy.lib.stride_tricks import sliding_window_view
 from layerglass.base.arrays import Array, as_numbers, dtype_name, roundoff, widened
 from layerglass.base.distance import relative_error
 from layerglass.causes.resizing import RESIZES
-from layerglass.causes.scene import Guess, Scene, label
+from layerglass.causes.scene import Guess, Scene
 from layerglass.causes.segment import Operation
+from layerglass.graph.operators import Op, Setting
 
 Widths = list[tuple[int, int]]
 
 _FILLINGS = {"constant": "zeros", "reflect": "a reflection", "edge": "the edge values", "wrap": "the opposite edge"}
 _REDUCTIONS: dict[str, Any] = {"average": np.mean, "sum": np.sum, "maximum": np.max, "minimum": np.min}
+_POOLS = (Op.MAX_POOL, Op.POOL)
 _MOST_PADDINGS = 27
 
 
 def other_padding(scene: Scene) -> Iterator[Guess]:
     for operation in scene.golden.operations:
-        is_window = operation.family in ("conv", "convolution") or "maxpool" in operation.family
-        if is_window and not operation.settings.get("transposed") and (own := _widths(operation)):
-            key, rank = ("pads", 2 * len(own)) if "pads" in operation.settings else ("padding", len(own))
-            for padded, text, details in _paddings(widened(operation.inputs[0]), own, "max" in operation.family):
-                result = scene.golden.result_if({operation: operation.with_inputs({0: padded}, {key: [0] * rank})})
-                yield Guess("padding", f"{label(operation.op)} {text}.", result, details)
-        elif "pad" in operation.family and operation.signals[:1] == [0]:
+        is_max = operation.canonical is Op.MAX_POOL
+        is_window = is_max or (operation.canonical is Op.CONV and not operation.setting(Setting.TRANSPOSED))
+        if is_window and (key := operation.name_of(Setting.PADDING)) and (own := _widths(operation)):
+            unpadded = {key: [0] * len(operation.settings[key])}
+            for padded, text, details in _paddings(widened(operation.inputs[0]), own, is_max):
+                result = scene.golden.result_if({operation: operation.with_inputs({0: padded}, unpadded)})
+                yield Guess("padding", f"{operation.label} {text}.", result, details)
+        elif operation.canonical is Op.PAD and operation.signals[:1] == [0]:
             yield from _other_pad(scene, operation)
 
 
 def _widths(operation: Operation) -> Widths:
     rank = operation.inputs[0].ndim - 2
-    pads = operation.settings.get("pads") or _per_axis(operation.settings.get("padding") or [0], rank) * 2
+    pads = operation.setting(Setting.PADDING) or [0]
+    pads = pads if len(pads) == 2 * rank else _per_axis(pads, rank) * 2
     return list(zip(pads[:rank], pads[rank:], strict=True)) if any(pads) and len(pads) == 2 * rank else []
 
 
@@ -90,15 +94,15 @@ def other_pooling(scene: Scene) -> Iterator[Guess]:
     for operation in scene.golden.operations:
         if operation.signals[:1] != [0] or scene.backward:
             continue
-        if operation.settings.keys() & {"kernel_size", "kernel_shape"} and "pool" in operation.family:
+        if operation.canonical in _POOLS and operation.setting(Setting.KERNEL_SIZE):
             yield from _other_of(scene, operation, "pooling", "Pooling takes", _poolings(operation))
-        elif any(word in operation.family for word in ("pool", "mean", "sum", "amax", "reducemax")):
+        elif operation.canonical in (*_POOLS, Op.REDUCE_MEAN, Op.REDUCE_SUM, Op.REDUCE_MAX):
             yield from _other_of(scene, operation, "pooling", "The reduction takes", _reductions(operation))
 
 
 def other_resize(scene: Scene) -> Iterator[Guess]:
     for operation in scene.golden.operations:
-        if ("upsample" in operation.family or operation.family == "resize") and not scene.backward:
+        if operation.canonical is Op.RESIZE and not scene.backward:
             x, shape = widened(operation.inputs[0]), operation.result.shape
             variants = {name: functools.partial(resize, x, shape) for name, resize in RESIZES.items()}
             yield from _other_of(scene, operation, "resize", "Resizing is", variants)
@@ -117,15 +121,10 @@ def _other_of(
 
 
 def _poolings(operation: Operation) -> dict[str, Callable[[], Array]]:
-    x, settings = widened(operation.inputs[0]), operation.settings
+    x = widened(operation.inputs[0])
     rank = x.ndim - 2
-    kernel = _per_axis(settings.get("kernel_size") or settings["kernel_shape"], rank)
-    strides = _per_axis(
-        settings.get("stride") or settings.get("strides") or kernel
-        if "stride" in settings
-        else settings.get("strides", [1]),
-        rank,
-    )
+    kernel = _per_axis(operation.setting(Setting.KERNEL_SIZE), rank)
+    strides = _per_axis(operation.setting(Setting.STRIDE, [1]) or kernel, rank)
     if len(kernel) != rank:
         return {}
     widths = [(0, 0), (0, 0), *(_widths(operation) or [(0, 0)] * rank)]

@@ -9,13 +9,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from layerglass.base.arrays import is_complex
-from layerglass.causes.scene import Guess, Scene, label
+from layerglass.causes.scene import Guess, Scene
 from layerglass.causes.segment import Operation, Replacement, Segment
+from layerglass.graph.operators import Op
 from layerglass.runtimes.dataflow import Dataflow
 
-_ORDERED = ("sub", "div", "pow", "cat", "concat", "stack", "matmul", "mm", "bmm", "where", "complex", "polar")
-_BIASES = {"addmm": 0, "gemm": 2, "conv": 2, "convolution": 2, "convtranspose": 2, "layernorm": 2, "groupnorm": 2}
-_LOOKUPS = ("embedding", "gather", "index", "indexselect")
+_ORDERED = (Op.SUB, Op.DIV, Op.POW, Op.CONCAT, Op.STACK, Op.MATMUL, Op.WHERE, Op.COMPLEX, Op.ATTENTION)
+_BIAS_POSITIONS: dict[Op, tuple[int, ...]] = {Op.ADD: (0, 1), Op.LINEAR: (0, 2)}
+_BIAS_POSITIONS |= dict.fromkeys((Op.CONV, Op.CONV_TRANSPOSE, Op.LAYER_NORM, Op.GROUP_NORM), (2,))
 _MOST_ROOTS = 6
 
 
@@ -24,7 +25,7 @@ def missing_bias(scene: Scene) -> Iterator[Guess]:
     for operation in scene.golden.operations:
         for position in operation.weights:
             value = operation.node.inputs[position]
-            if not flow.is_matrix(value) and (operation.family == "add" or _BIASES.get(operation.family) == position):
+            if not flow.is_matrix(value) and position in _BIAS_POSITIONS.get(operation.canonical, ()):
                 name = flow.values[flow.source[value]].name
                 zeros = operation.with_inputs({position: np.zeros_like(operation.inputs[position])})
                 text = f"The suspect does not add the golden's bias {name}."
@@ -35,8 +36,8 @@ def missing_step(scene: Scene) -> Iterator[Guess]:
     flow = scene.golden.flow
     for operation, position in _skippable(scene.golden):
         others = [value for i, value in enumerate(operation.node.inputs) if i != position and flow.signal[value]]
-        what = f"{label(operation.op)} {operation.name}"
-        if operation.family == "add" and others:
+        what = f"{operation.label} {operation.name}"
+        if operation.canonical is Op.ADD and others:
             earlier = flow.source[others[0]] < flow.source[operation.node.inputs[position]]
             what = f"residual connection, {operation.name}" if earlier else f"branch that {operation.name} adds"
         result = scene.golden.result_if({operation: operator.itemgetter(position)})
@@ -46,7 +47,7 @@ def missing_step(scene: Scene) -> Iterator[Guess]:
 def extra_step(scene: Scene) -> Iterator[Guess]:
     for operation, position in _skippable(scene.suspect):
         result = scene.suspect.result_if({operation: operator.itemgetter(position)})
-        text = f"The golden has nothing like this {label(operation.op)}; without {operation.name} the two agree."
+        text = f"The golden has nothing like this {operation.label}; without {operation.name} the two agree."
         yield Guess("extra-step", text, result, {"node": operation.name}, reference=scene.golden.result)
 
 
@@ -61,18 +62,18 @@ def _skippable(segment: Segment) -> Iterator[tuple[Operation, int]]:
 def operand_order(scene: Scene) -> Iterator[Guess]:
     golden, flow = scene.golden, scene.golden.flow
     for operation in golden.operations:
-        subject = label(operation.op)
+        subject = operation.label
         operands = operation.positions(lambda flow, value: flow.real[value])
-        if operation.family in _ORDERED or "attention" in operation.family:
+        if operation.canonical in _ORDERED:
             for first, second in itertools.combinations(operands[:4], 2):
                 swapped = operation.with_inputs({first: operation.inputs[second], second: operation.inputs[first]})
                 text = f"{subject} has its operands {first + 1} and {second + 1} in each other's place."
                 yield Guess(
                     "operand-order", text, golden.result_if({operation: swapped}), {"operands": [first, second]}
                 )
-        parts = flow.outputs_of(operation.step) if "split" in operation.family else []
-        if operation.family == "slice":
-            slices = (other for other in golden.operations if other.family == "slice")
+        parts = flow.outputs_of(operation.step) if operation.canonical is Op.SPLIT else []
+        if operation.canonical is Op.SLICE:
+            slices = (other for other in golden.operations if other.canonical is Op.SLICE)
             parts = [other.made for other in slices if other.node.inputs[0] == operation.node.inputs[0]]
         for first, second in itertools.combinations(range(len(parts)), 2):
             if second < 4 and flow.shapes[parts[first]] == flow.shapes[parts[second]]:
@@ -83,7 +84,7 @@ def operand_order(scene: Scene) -> Iterator[Guess]:
     for early, late in itertools.pairwise(working):
         if late.node.inputs[0] == early.made and early.result.shape == early.inputs[0].shape == late.result.shape:
             result = golden.result_if({early: _on_first(late), late: _on_first(early)})
-            text = f"The suspect applies {label(late.op)} before {label(early.op)}; the golden applies it after."
+            text = f"The suspect applies {late.label} before {early.label}; the golden applies it after."
             yield Guess("step-order", text, result, {"nodes": [late.name, early.name]})
 
 
@@ -133,7 +134,7 @@ def shifted_indices(scene: Scene) -> Iterator[Guess]:
 
 
 def _is_lookup(operation: Operation) -> bool:
-    if operation.family not in _LOOKUPS or len(operation.inputs) != 2:
+    if operation.canonical is not Op.GATHER or len(operation.inputs) != 2:
         return False
     return operation.inputs[1].dtype.kind == "i" and operation.inputs[1].size > 0
 
@@ -151,7 +152,7 @@ def _maker(flow: Dataflow, value: int) -> str:
 
 
 def _before_bias(flow: Dataflow, step: int) -> int:
-    if step < 0 or flow.steps[step].op.lower() != "add" or not any(map(flow.is_weight, flow.reads[step])):
+    if step < 0 or flow.canonical[step] is not Op.ADD or not any(map(flow.is_weight, flow.reads[step])):
         return step
     return next((flow.producer[flow.source[read]] for read in flow.reads[step] if flow.signal[read]), step)
 
