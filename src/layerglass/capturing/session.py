@@ -52,9 +52,9 @@ def capture(
     if model is not None:
         if "torch" not in sys.modules or not isinstance(model, sys.modules["torch"].nn.Module):
             raise LayerglassError(f"the model is a {type(model).__name__}; pass an nn.Module, or None to add arrays")
-        from layerglass.runtimes.torch.capture.watcher import Watcher
+        from layerglass.runtimes.torch.capture.steps import ModuleRecorder
 
-        watcher = Watcher(model, level == "op", [modules] if isinstance(modules, str) else modules)
+        watcher = ModuleRecorder(model, level == "op", [modules] if isinstance(modules, str) else modules)
     rank = _rank()
     header = {"level": level if watcher else BY_HAND, "tensors": tensors}
     home = rank_folder(folder, rank) if ranks is None or rank in ranks else None

@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from layerglass.graph import Graph
 from layerglass.profiling.advice import advise
 from layerglass.profiling.measured import BACKWARD, FORWARD, OTHER, PHASES, PYTHON, Cost, Layer, Measured, Place
 from layerglass.profiling.pacing import on_overhead
 from layerglass.profiling.result import ModuleRow, OperatorRow, Profile
+from layerglass.runtimes.inputs.nesting import enclosing_paths
 
 Costs = Mapping[Place, Cost]
 
@@ -41,14 +42,6 @@ def tally(measured: Measured) -> Profile:
     return dataclasses.replace(profile, advice=advise(profile, costs, measured.plain_seconds))
 
 
-def lineage_of(path: str) -> Iterator[str]:
-    """The path and those above it, innermost first."""
-    while path:
-        yield path
-        path = path.rpartition(".")[0]
-    yield ""
-
-
 def _typical(measured: Measured) -> Costs:
     """Of equal steps the median, so that a hiccup of the machine is put down to no layer. Of training the mean,
     since a loader that stalls now and then is just what is to be found."""
@@ -68,17 +61,17 @@ def _modules(costs: Costs, layers: Mapping[str, Layer], knows_frees: bool) -> li
     started = {place.module for place in costs}
     # A container such as a ModuleList is never called, and starts with its first member.
     for path in ("", *(path for path in layers if path in started), *filter(None, started)):
-        for above in reversed(list(lineage_of(path))):
+        for above in reversed(list(enclosing_paths(path))):
             sums.setdefault(above, defaultdict(float))
     for place, cost in costs.items():
         if place.module is not None:
             sums[place.module]["self"] += cost.seconds
-            for above in lineage_of(place.module):
+            for above in enclosing_paths(place.module):
                 sums[above][place.phase] += cost.seconds
                 sums[above]["bytes"] += cost.bytes
                 sums[above]["kept"] += (cost.bytes - cost.freed) * (place.phase == FORWARD)
     for path, layer in layers.items():
-        for above in filter(sums.__contains__, lineage_of(path)):
+        for above in filter(sums.__contains__, enclosing_paths(path)):
             sums[above]["weights"] += layer.weight_bytes
     position = {path: at for at, path in enumerate(sums)}
     return [
@@ -94,7 +87,7 @@ def _modules(costs: Costs, layers: Mapping[str, Layer], knows_frees: bool) -> li
             kept_bytes=max(round(total["kept"]), 0) if knows_frees else None,
             weight_bytes=round(total["weights"]),
         )
-        for path in sorted(sums, key=lambda path: [position[above] for above in lineage_of(path)][::-1])
+        for path in sorted(sums, key=lambda path: [position[above] for above in enclosing_paths(path)][::-1])
         for total, layer in [(sums[path], layers.get(path, Layer("")))]
     ]
 

@@ -12,8 +12,8 @@ import numpy as np
 from layerglass.base.arrays import is_numeric, numpy_dtype
 from layerglass.graph import ABSENT, Graph
 from layerglass.profiling.measured import Layer, Sample
-from layerglass.profiling.tally import lineage_of
 from layerglass.runtimes.dataflow import Dataflow
+from layerglass.runtimes.inputs.nesting import enclosing_paths
 from layerglass.runtimes.onnx.model import OnnxModel
 
 
@@ -27,7 +27,7 @@ def layers_of(graph: Graph, paths: list[str]) -> dict[str, Layer]:
     layers, counted = {"": Layer("", 1)}, set[int]()
     operators = defaultdict(set)
     for node, path in zip(graph.nodes, paths, strict=True):
-        for above in reversed(list(lineage_of(path))):
+        for above in reversed(list(enclosing_paths(path))):
             layers.setdefault(above, Layer("", 1))
             operators[above].add(node.op)
         for index in set(graph.reads(node)) - counted:
@@ -64,7 +64,7 @@ def sample_layers(
         read = [value for value in graph.reads(node) if value in data]
         if read and node.outputs and node.outputs[0] != ABSENT and node.op not in ("Shape", "Size"):
             data.update(node.outputs)
-            for above in lineage_of(path):
+            for above in enclosing_paths(path):
                 first.setdefault(above, read[0])
                 last[above] = node.outputs[0]
     for path in first:

@@ -48,14 +48,22 @@ def rebuilt(name: str, thing: Any, change: Callable[[str, Any], Any]) -> Any:
         return type(thing)(*parts.values()) if hasattr(thing, "_fields") else type(thing)(parts.values())
     if not parts:
         return copy.deepcopy(thing) if _is_cache(thing) else thing
-    twin = copy.copy(thing)
+    copied = copy.copy(thing)
     if isinstance(getattr(thing, "layers", None), list):
-        twin.layers = list(parts.values())
+        copied.layers = list(parts.values())
     else:
         attributes = {short: long for long, short in (_CACHE_PARTS | _CACHE_HALVES).items() if hasattr(thing, long)}
         for key, part in parts.items():
-            object.__setattr__(twin, attributes.get(key, key), part)
-    return twin
+            object.__setattr__(copied, attributes.get(key, key), part)
+    return copied
+
+
+def enclosing_paths(path: str) -> Iterator[str]:
+    """A dotted path and those above it, innermost first. The last is "", the whole."""
+    while path:
+        yield path
+        path = path.rpartition(".")[0]
+    yield ""
 
 
 def _parts(thing: Any) -> list[tuple[str, Any]]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 from torch import nn
 
 from layerglass.base.errors import LayerglassError
+from layerglass.runtimes.torch.modules import stored_tensors
 
 _NICKNAMES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp64": "float64"}
 
@@ -55,20 +55,16 @@ def _dtypes_as_loaded(model: Any, dtype: torch.dtype) -> dict[int, torch.dtype]:
     # A subclass may take other arguments. On the meta device the constructor allocates nothing.
     with contextlib.suppress(Exception), torch.device("meta"), torch.random.fork_rng([]):
         empty = type(model)._from_config(copy.deepcopy(model.config), dtype=dtype)
-        built = {name: tensor.dtype for name, tensor in _stored(empty) if tensor.is_floating_point()}
+        built = {name: x.dtype for name, x in stored_tensors(empty).items() if x.is_floating_point()}
     kept = [
         *((model._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()),
         *((getattr(model, "_keep_in_fp32_modules_strict", None) or ()) if dtype.itemsize == 2 else ()),
     ]
     saved = model.state_dict().keys()
     dtypes = {}
-    for name, tensor in _stored(model):
+    for name, tensor in stored_tensors(model).items():
         if name in saved and any(re.search(pattern.replace("*", ".*"), name) for pattern in kept):
             dtypes[id(tensor)] = torch.float32
         elif name in built or name not in saved:
             dtypes[id(tensor)] = built.get(name, tensor.dtype)
     return dtypes
-
-
-def _stored(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    return itertools.chain(module.named_parameters(), module.named_buffers())

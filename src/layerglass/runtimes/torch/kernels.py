@@ -1,8 +1,7 @@
-"""One ATen call as a step that can run again, and what kind of step it is."""
+"""One ATen call as a step that can run again."""
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,41 +11,15 @@ import torch
 
 from layerglass.base.errors import one_line
 from layerglass.formats.pytorch.tensors import to_array, to_tensor
-from layerglass.runtimes.trace import Kind, StepError
+from layerglass.runtimes.torch.dispatch import describe, is_setting
+from layerglass.runtimes.trace import StepError
 
 aten = torch.ops.aten
 
-_MOVES = """_to_copy _unsafe_view cat clone constant_pad_nd copy embedding flip gather index index_select masked_select
-pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d repeat replication_pad1d replication_pad2d roll
-select_backward slice_backward stack unsafe_split unsafe_split_with_sizes squeeze unsqueeze transpose t"""
-_SHAPES = "full_like new_full new_ones new_zeros ones_like zeros_like zero"
-_KINDS = {**dict.fromkeys(_MOVES.split(), Kind.MOVE), **dict.fromkeys(_SHAPES.split(), Kind.SHAPE)}
 _NEED_CONTIGUOUS = (aten.view.default, aten._unsafe_view.default)
 _UNCHECKED = re.compile("attention|rnn|lstm|gru|batch_norm")
 """These kernels leave it to their callers to check shapes, and kill the process on some that do not fit."""
 _NARROW = (torch.float16, torch.bfloat16)
-
-
-@dataclass(frozen=True, slots=True)
-class Operator:
-    name: str
-    kind: Kind
-    is_view: bool
-    written: tuple[tuple[int, str], ...]
-    """The position and name of each argument that is changed in place."""
-    parameters: tuple[str, ...]
-
-
-@functools.cache
-def describe(function: Any) -> Operator:
-    arguments = function._schema.arguments
-    name = function._schema.name.partition("::")[2]
-    written = tuple((i, a.name) for i, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write)
-    kind = Kind.MOVE if function.is_view else _KINDS.get(name.rstrip("_"), Kind.ARITHMETIC)
-    # Attention and recurrent operators are tagged as random for the sake of a dropout that is usually off.
-    if torch.Tag.nondeterministic_seeded in function.tags and not any(w in name for w in ("attention", "rnn", "lstm")):
-        kind = Kind.RANDOM
-    return Operator(name, kind, function.is_view, written, tuple(argument.name for argument in arguments))
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,21 +36,6 @@ class Slot:
 def map_arguments(argument: Any, change: Callable[[Any], Any]) -> Any:
     """An ATen argument is a single thing or a flat list."""
     return [change(item) for item in argument] if isinstance(argument, list | tuple) else change(argument)
-
-
-def tensors_in(result: Any) -> list[torch.Tensor]:
-    if isinstance(result, list | tuple):
-        return [tensor for item in result for tensor in tensors_in(item)]
-    return [result] if isinstance(result, torch.Tensor) else []
-
-
-def results_of(operator: Operator, result: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    """What a call returned, and what it wrote without returning it."""
-    made = tensors_in(result)
-    for position, name in operator.written:
-        written = tensors_in(args[position] if position < len(args) else kwargs.get(name))
-        made += [tensor for tensor in written if not any(tensor is other for other in made)]
-    return made
 
 
 class AtenKernel:
@@ -99,15 +57,26 @@ class AtenKernel:
         arguments = self._function._schema.arguments
         named = {argument.name: argument.default_value for argument in arguments if argument.has_default_value()}
         named |= dict(zip(describe(self._function).parameters, self._args, strict=False)) | self._kwargs
-        return {name: setting for name, setting in named.items() if _is_plain(setting)}
+        return {name: setting for name, setting in named.items() if setting is None or is_setting(setting)}
 
     def changed(self, settings: Mapping[str, Any]) -> AtenKernel:
+        if describe(self._function).name.startswith("_fft_") and not self._is_safe_transform(settings):
+            raise StepError("a Fourier transform cannot run with these settings")
         names = describe(self._function).parameters[: len(self._args)]
         args = [settings.get(name, argument) for name, argument in zip(names, self._args, strict=True)]
         kwargs = self._kwargs | {name: setting for name, setting in settings.items() if name not in names}
         kernel = AtenKernel(self._function, args, kwargs)
         kernel._with_grad = self._with_grad
         return kernel
+
+    def _is_safe_transform(self, changed: Mapping[str, Any]) -> bool:
+        """The inner Fourier transforms trust their axes and sizes, and wrong ones can kill the process."""
+        shape, own = self._args[0].shape, self.settings()["dim"]
+        axes = changed.get("dim", own)
+        if changed.keys() - {"dim", "normalization", "forward"} or not axes:
+            return False
+        keeps_length = describe(self._function).name == "_fft_c2r"
+        return all(0 <= x < len(shape) for x in axes) and (not keeps_length or shape[axes[-1]] == shape[own[-1]])
 
     def __call__(self, inputs: Sequence[Any], exact: bool = False) -> Sequence[Any]:
         operator = describe(self._function)
@@ -131,13 +100,9 @@ class AtenKernel:
                 args = [map_arguments(argument, filled) for argument in self._args]
                 kwargs = {name: map_arguments(argument, filled) for name, argument in self._kwargs.items()}
                 result = (aten.reshape if self._function in _NEED_CONTIGUOUS else self._function)(*args, **kwargs)
-                return [to_array(tensor) for tensor in results_of(operator, result, args, kwargs)]
+                return [to_array(tensor) for tensor in operator.results(result, args, kwargs)]
         except (RuntimeError, IndexError, ValueError, TypeError) as error:
             raise StepError(one_line(error)) from error
-
-
-def _is_plain(setting: Any) -> bool:
-    return all(map(_is_plain, setting)) if isinstance(setting, list) else isinstance(setting, int | float | str | None)
 
 
 def _laid_out(tensor: torch.Tensor, slot: Slot) -> torch.Tensor:

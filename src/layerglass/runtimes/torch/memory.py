@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,11 +23,6 @@ class Window(Struct, frozen=True, gc=False):  # A Struct, since one is made for 
     negated: bool = False
     """PyTorch conjugates and negates by a flag on the view, and leaves the storage as it is."""
 
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> Window:
-        place = int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
-        return cls(*place, tensor.dtype, tensor.is_conj(), tensor.is_neg())
-
     def flipped(self, array: Any) -> Any:
         """From what is stored to what the window shows, or back."""
         array = array.conj() if self.conjugated else array
@@ -42,33 +37,41 @@ class Window(Struct, frozen=True, gc=False):  # A Struct, since one is made for 
 
 
 def window_of(tensor: torch.Tensor) -> Window:
-    if tensor.layout == torch.strided:
-        return Window.of(tensor)
-    return Window(0, (), (), tensor.dtype)
+    if tensor.layout is not torch.strided:
+        return Window(0, (), (), tensor.dtype)
+    offset = int(tensor.storage_offset())
+    return Window(offset, tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg())
+
+
+Sources = list[tuple[Window, int]]
+"""Values that, laid over each other in order, give what a window shows."""
 
 
 @dataclass(slots=True)
 class Memory:
     """The history of one storage."""
 
-    foreign: bool
+    foreign: bool = False
     """It existed before the run, so it belongs to the user."""
-    writes: list[tuple[Window, int]] = field(default_factory=list)
+    writes: Sources = field(default_factory=list)
     seen: dict[Window, tuple[int, int]] = field(default_factory=dict)
     """The value that each window last held, and how many writes had been made by then."""
 
-    def show(self, window: Window, value: int) -> None:
-        self.seen[window] = (value, len(self.writes))
-
-    def write(self, window: Window, value: int) -> None:
-        self.writes.append((window, value))
-        self.show(window, value)
-
-    def sources(self, window: Window) -> list[tuple[Window, int]]:
-        """The values that, laid over each other in order, give what the window shows now."""
+    def read(self, tensor: torch.Tensor, add_value: Callable[[torch.Tensor, Sources], int]) -> int:
+        """The value that a tensor holds now. `add_value` is called if that is not exactly one known value."""
+        window = window_of(tensor)
         value, since = self.seen.get(window, (None, 0))
         later = [(written, made) for written, made in self.writes[since:] if written.overlaps(window)]
-        return later if value is None else [(window, value), *later]
+        sources = later if value is None else [(window, value), *later]
+        value = sources[-1][1] if sources and sources[-1][0] == window else add_value(tensor, sources)
+        self.seen[window] = (value, len(self.writes))
+        return value
+
+    def put(self, window: Window, value: int, changes_data: bool = True) -> None:
+        """Note that a window holds a value. The first value in a storage always counts as a write."""
+        if changes_data or not self.seen:
+            self.writes.append((window, value))
+        self.seen[window] = (value, len(self.writes))
 
 
 class Overlay:

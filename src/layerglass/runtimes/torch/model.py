@@ -6,7 +6,6 @@ import contextlib
 import copy
 import functools
 import inspect
-import itertools
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,11 +19,13 @@ from layerglass.base.arrays import Array
 from layerglass.base.errors import LayerglassError, described
 from layerglass.formats.pytorch.tensors import to_array, to_tensor
 from layerglass.runtimes.abilities import Parameter
-from layerglass.runtimes.inputs.nesting import leaves, non_tensors, rebuilt
+from layerglass.runtimes.inputs.nesting import non_tensors, rebuilt
 from layerglass.runtimes.model import InputSpec, Model
 from layerglass.runtimes.torch.backup import Backup
 from layerglass.runtimes.torch.compiled import is_compiled, uncompiled
+from layerglass.runtimes.torch.modules import Tensors, named_tensors, signature_of, stored_tensors
 from layerglass.runtimes.torch.recorder import Recorder
+from layerglass.runtimes.torch.scopes import call_model
 from layerglass.runtimes.torch.specs import input_specs
 from layerglass.runtimes.torch.state import differentiable, preserved
 from layerglass.runtimes.trace import GRADIENT, StepError, Trace
@@ -33,7 +34,6 @@ if TYPE_CHECKING:
     from layerglass.runtimes.cut import Cut
 
 _Parameter = inspect.Parameter
-Tensors = dict[str, torch.Tensor]
 
 
 class TorchModel(Model):
@@ -45,14 +45,11 @@ class TorchModel(Model):
         self.compiled_modules = [""] * (self._outermost is not module)
         self.compiled_modules += [path for path, part in module.named_modules() if is_compiled(part)]
         self.folder = getattr(module, "name_or_path", None) or None
-        try:
-            self._signature = list(inspect.signature(module.forward).parameters.values())
-        except ValueError:  # TorchScript's methods have no signature.
-            self._signature = [_Parameter("args", _Parameter.VAR_POSITIONAL)]
+        self._signature = signature_of(module)
         self.takes_other_settings = any(p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL) for p in self._signature)
         # A Hugging Face model names all its tensors, and would silently drop any other.
         self.takes_other_tensors = self.takes_other_settings and not hasattr(module, "main_input_name")
-        stored = list(self._stored().values())
+        stored = list(stored_tensors(self.module).values())
         self._device = stored[0].device if stored else torch.device("cpu")
         self._dtype = next((tensor.dtype for tensor in stored if tensor.is_floating_point()), None)
         self._seeds: Mapping[str, Array] | None = None
@@ -62,7 +59,8 @@ class TorchModel(Model):
         return input_specs(self.module, self._signature)
 
     def parameters(self) -> dict[str, Parameter]:
-        return {name: Parameter(functools.partial(to_array, x), x.requires_grad) for name, x in self._stored().items()}
+        stored = stored_tensors(self.module)
+        return {name: Parameter(functools.partial(to_array, x), x.requires_grad) for name, x in stored.items()}
 
     def with_backward(self, seeds: Mapping[str, Array]) -> TorchModel:
         model = copy.copy(self)
@@ -71,7 +69,7 @@ class TorchModel(Model):
 
     @contextlib.contextmanager
     def using_weights(self, weights: Mapping[str, Array]) -> Iterator[None]:
-        stored = self._stored()
+        stored = stored_tensors(self.module)
         before = {name: stored[name].data for name in weights}
         try:
             for name, array in weights.items():
@@ -105,10 +103,10 @@ class TorchModel(Model):
         with (
             uncompiled(),
             self._prepared(feeds, backup, False, recorder) as (arguments, wanted),
-            recorder.scopes.following(self.module),
+            recorder.following(self.module),
         ):
-            result = self._call_model(recorder, lambda: self.forward(arguments), "does not run on these inputs")
-            if not (outputs := _tensors_in(result)):
+            result = self._recorded(recorder, lambda: self.forward(arguments), "does not run on these inputs")
+            if not (outputs := named_tensors(result)):
                 raise LayerglassError(f"{self.label}: it returns no tensor, but {type(result).__name__}; wrap it")
             for name, other in non_tensors("", result):
                 trace.skipped.append((f"the output {name}, which is a Python {type(other).__name__}", 0))
@@ -119,7 +117,7 @@ class TorchModel(Model):
                 for name, seed in seeds.items():
                     recorder.add_input(GRADIENT + name, seed)
                 trace.backward_from = len(trace.kinds)
-                found = self._call_model(
+                found = self._recorded(
                     recorder, lambda: _gradients(outputs, seeds, wanted), "fails in its backward pass"
                 )
                 used = {value.name for value in trace.graph.values}
@@ -166,7 +164,7 @@ class TorchModel(Model):
                 if isinstance(part, nn.TransformerEncoder):
                     part.use_nested_tensor = False  # It would give zeros at padded positions, which is harmless.
             try:
-                outputs = _tensors_in(self.forward(arguments, as_deployed=True))
+                outputs = named_tensors(self.forward(arguments, as_deployed=True))
                 found = {} if self._seeds is None else _gradients(outputs, self._seed_tensors(outputs), wanted)
             except Exception as error:
                 raise StepError(described(error)) from error
@@ -183,7 +181,7 @@ class TorchModel(Model):
         backward = self._seeds is not None
         with contextlib.ExitStack() as stack:
             stack.enter_context(preserved(self.module, fused))
-            stack.callback(backup.restore)
+            stack.enter_context(backup)
             stack.enter_context(torch.set_grad_enabled(backward))
             wanted: Tensors = dict(stack.enter_context(differentiable(self.module))) if backward else {}
 
@@ -211,13 +209,10 @@ class TorchModel(Model):
             raise LayerglassError(f"{self.label}: no output has a gradient; leave out --backward")
         return seeds
 
-    def _stored(self) -> Tensors:
-        return dict(itertools.chain(self.module.named_parameters(), self.module.named_buffers()))
-
-    def _call_model(self, recorder: Recorder, call: Callable[[], Any], failure: str) -> Any:
+    def _recorded(self, recorder: Recorder, call: Callable[[], Any], failure: str) -> Any:
         try:
             with _PythonReads(recorder), recorder:
-                return call()
+                return call_model(call)
         except LayerglassError:
             raise
         except Exception as error:
@@ -227,10 +222,6 @@ class TorchModel(Model):
                     "pass use_reentrant=False to torch.utils.checkpoint, or switch checkpointing off"
                 ) from error
             raise LayerglassError(f"{self.label}: it {failure} ({described(error)}); check the inputs") from error
-
-
-def _tensors_in(result: Any) -> Tensors:
-    return {name: leaf for name, leaf in leaves("", result) if isinstance(leaf, torch.Tensor)}
 
 
 def _gradients(outputs: Tensors, seeds: Tensors, wanted: Tensors) -> dict[str, torch.Tensor | None]:

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from layerglass.runtimes.torch.dispatch import tensors_in
 from layerglass.runtimes.torch.fast_math import narrower_dtype
-from layerglass.runtimes.torch.kernels import tensors_in
 from layerglass.runtimes.trace import UNIFORM_ERROR, Quantization, Trace
 
 _ACTIVATION_LEVELS = 127  # Activations get 7 bits, so that x86 kernels do not saturate.

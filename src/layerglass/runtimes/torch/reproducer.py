@@ -10,7 +10,8 @@ import torch
 
 from layerglass.base.arrays import Array, dtype_name, widened
 from layerglass.runtimes.cut import Cut
-from layerglass.runtimes.torch.kernels import AtenKernel, Slot, describe
+from layerglass.runtimes.torch.dispatch import describe
+from layerglass.runtimes.torch.kernels import AtenKernel, Slot
 from layerglass.runtimes.torch.memory import Overlay
 from layerglass.runtimes.trace import StepError
 

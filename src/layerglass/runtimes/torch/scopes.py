@@ -1,80 +1,100 @@
-"""Which module, and which line of its code, is behind the operator that runs now."""
+"""Which call of a module, and which line of the user's code, is behind the operator that runs now."""
 
 from __future__ import annotations
 
 import bisect
-import contextlib
 import functools
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
-from torch import nn
-
-from layerglass.runtimes.trace import Trace
 
 Scope = tuple[str, ...]
-_NOT_MODEL_CODE = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}", "<")
+PACKAGE = Path(__file__).parents[2]
+_NOT_USER_CODE = (f"{Path(torch.__file__).parent}{os.sep}", f"{PACKAGE}{os.sep}", "<")
+_Call = TypeVar("_Call")
+
+next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
 
 
-class Scopes:
-    def __init__(self, trace: Trace) -> None:
-        self._trace = trace
-        self._open: list[tuple[Scope, int]] = [((), 0)]
-        # Autograd numbers its nodes as the forward pass makes them, which ties each to a module.
-        self._numbers = [0]
-        self._from_number: list[Scope] = [()]
+class CallStack(Generic[_Call]):
+    """The calls of modules that have begun and not ended, and the call that made each node of autograd's graph.
+
+    Autograd numbers its nodes as the forward pass makes them, so each call owns ranges of those numbers.
+    """
+
+    def __init__(self, outermost: _Call) -> None:
+        self.open = [outermost]
+        self._range_starts, self._owners = [0], [outermost]
+
+    def push(self, call: _Call) -> None:
+        self.open.append(call)
+        self._start_range()
+
+    def pop(self) -> _Call:
+        call = self.open.pop()
+        self._start_range()
+        return call
+
+    def current(self) -> tuple[_Call, Any]:
+        """The call that the running operator belongs to, and its autograd node if it is of the backward pass."""
+        node = torch._C._current_autograd_node()
+        if node is None or len(self.open) > 1:  # Checkpointing calls modules again during the backward pass.
+            return self.open[-1], None
+        return self._owners[bisect.bisect_right(self._range_starts, node._sequence_nr()) - 1], node
+
+    def _start_range(self) -> None:
+        if (number := next_node_number()) >= self._range_starts[-1]:
+            self._range_starts.append(number)
+            self._owners.append(self.open[-1])
+
+
+class Scopes(CallStack[Scope]):
+    """A call stack of module paths, with the hooks that keep it up to date."""
+
+    def __init__(self) -> None:
+        super().__init__(())
         self._sources: dict[int, str | None] = {}
 
-    @contextlib.contextmanager
-    def following(self, model: nn.Module) -> Iterator[None]:
-        with contextlib.ExitStack() as hooks:
-            for path, module in model.named_modules():
-                if path and not isinstance(module, torch.jit.ScriptModule):
-                    enter = functools.partial(self._enter, tuple(path.split(".")))
-                    hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
-                    hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
-            yield
+    def enter(self, path: str, *_: Any) -> None:
+        self.push(tuple(path.split(".")))
 
-    def current(self) -> tuple[Scope, str | None]:
-        node = torch._C._current_autograd_node()
-        if node is None or len(self._open) > 1:  # Checkpointing calls modules again during the backward pass.
-            source = _model_line()
-            self._sources.setdefault(_next_number() - 1, source)
-            return self._open[-1][0], source
-        number = node._sequence_nr()
-        custom = isinstance(node, torch.autograd.function.BackwardCFunction)
-        scope = self._from_number[bisect.bisect_right(self._numbers, number) - 1]
-        return scope, _model_line() if custom else self._sources.get(number)
+    def leave(self, *_: Any) -> None:
+        self.pop()
 
-    def _enter(self, scope: Scope, *_: Any) -> None:
-        self._open.append((scope, len(self._trace.kinds)))
-        self._mark()
-
-    def _leave(self, module: nn.Module, *_: Any) -> None:
-        scope, first_step = self._open.pop()
-        if first_step == len(self._trace.kinds) and "Drop" not in type(module).__name__:
-            self._trace.idle_modules.append((first_step, scope))
-        self._mark()
-
-    def _mark(self) -> None:
-        if _next_number() >= self._numbers[-1]:
-            self._numbers.append(_next_number())
-            self._from_number.append(self._open[-1][0])
+    def scope_and_source(self) -> tuple[Scope, str | None]:
+        """An operator of the backward pass gets its forward operator's line, unless the user wrote that backward."""
+        scope, node = self.current()
+        if node is not None and not isinstance(node, torch.autograd.function.BackwardCFunction):
+            return scope, self._sources.get(node._sequence_nr())
+        (source,) = user_lines(1, call_model.__code__) or (None,)
+        if node is None:
+            self._sources.setdefault(next_node_number() - 1, source)
+        return scope, source
 
 
-def _next_number() -> int:
-    return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+def call_model(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`Scopes` looks for the model's line only inside this call, so that it never blames the code that called us."""
+    return function(*args, **kwargs)
 
 
-def _model_line() -> str | None:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name != "_call_model":
-        if not frame.f_code.co_filename.startswith(_NOT_MODEL_CODE):
-            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+def user_lines(most: int, stop_at: object = None) -> list[str]:
+    """The innermost "file:line" of the call stack that are not PyTorch's or ours. `stop_at` is a function's code."""
+    lines: list[str] = []
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and (code := frame.f_code) is not stop_at:
+        if is_user_code(code.co_filename):
+            lines.append(f"{code.co_filename}:{frame.f_lineno}")
+            if len(lines) == most:
+                break
         frame = frame.f_back
-    return None
+    return lines
+
+
+@functools.cache
+def is_user_code(file: str) -> bool:
+    return not file.startswith(_NOT_USER_CODE)

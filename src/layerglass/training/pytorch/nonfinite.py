@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from layerglass.runtimes.inputs.nesting import leaves
+from layerglass.runtimes.torch.dispatch import describe
+from layerglass.runtimes.torch.modules import hook_modules, named_tensors, stored_tensors
 from layerglass.runtimes.torch.scopes import Scopes
-from layerglass.runtimes.trace import Trace
 
-# Masks are filled with -inf on purpose, and new memory holds anything.
+# Masks are filled with -inf on purpose.
 _FILLING = ("full", "new_full", "fill", "masked_fill", "scalar_tensor", "where", "constant_pad", "lift_fresh")
-_UNINITIALIZED = ("empty", "new_empty")
 _RISKY = ("Log", "Div", "Sqrt", "Rsqrt", "Exp", "Pow", "Reciprocal", "Acos", "Asin", "Atanh", "Tan", "Xlogy", "Std")
 
 
@@ -29,65 +27,57 @@ class Origin(NamedTuple):
     """An infinity that was put there on purpose. Whatever turns it into a NaN is the origin of that."""
 
 
-class Tracer(TorchDispatchMode):
+class NanTracer(TorchDispatchMode):
     """Each non-finite tensor carries its origin, so a NaN that is masked away later takes no blame."""
 
-    def __init__(self, module: nn.Module, path: str) -> None:
+    def __init__(self, module: nn.Module, path: str, inputs: dict[str, Any]) -> None:
         super().__init__()
-        self.scopes = Scopes(Trace())
+        self._scopes = Scopes()
         self._path = path
         self._origins: dict[int, Origin] = {}
-        for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        for name, tensor in stored_tensors(module).items():
             if kind := _kind(tensor):
                 name = f"{path}.{name}".lstrip(".")
                 harmless = kind == "Inf" and not isinstance(tensor, nn.Parameter)
                 origin = Origin(None, name.rpartition(".")[0] or None, f"{name} already holds {kind}", None, harmless)
                 self._origins[_memory(tensor)] = origin
+        for name, tensor in named_tensors(inputs).items():
+            if kind := _kind(tensor):
+                sentence, harmless = f"the argument {name!r} holds {kind}", kind == "Inf" and "mask" in name
+                self._origins[_memory(tensor)] = Origin(None, None, sentence, None, harmless)
 
-    def add_input(self, name: str, tensor: torch.Tensor) -> None:
-        if kind := _kind(tensor):
-            harmless = kind == "Inf" and "mask" in name
-            self._origins[_memory(tensor)] = Origin(None, None, f"the argument {name!r} holds {kind}", None, harmless)
+    def following(self, module: nn.Module) -> contextlib.ExitStack:
+        return hook_modules(list(module.named_modules())[1:], self._scopes.enter, self._scopes.leave, prepend=True)
 
     def origin_of(self, result: Any) -> Origin | None:
-        found = (self._origins.get(_memory(tensor)) for tensor in tensors_in(result) if _kind(tensor))
+        found = (self._origins.get(_memory(tensor)) for tensor in dense_tensors(result) if _kind(tensor))
         return next((origin for origin in found if origin and not origin.harmless), None)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.overloadpacket.__name__
-        read = tensors_in((args, kwargs or {}))
+        name = describe(func).name
+        read = dense_tensors((args, kwargs or {}))
         kinds = [_kind(tensor) for tensor in read]  # Before the operator can overwrite them.
         extremes = [_extremes(tensor) for tensor in read]
         inherited = [self._origins.get(_memory(tensor)) for tensor, kind in zip(read, kinds, strict=True) if kind]
         result = func(*args, **(kwargs or {}))
-        for tensor in tensors_in(result):
-            kind = None if name.startswith(_UNINITIALIZED) else _kind(tensor)
+        for tensor in dense_tensors(result):
+            kind = None if describe(func).allocates else _kind(tensor)
             if kind is None:
                 if _memory(tensor) not in map(_memory, read):
                     self._origins.pop(_memory(tensor), None)
                 continue
             blamed = next((origin for origin in inherited if origin and not origin.harmless), None)
-            if blamed is None and kind == "Inf" and (inherited or name.startswith(_FILLING)) and not _is_loss(name):
+            if blamed is None and kind == "Inf" and (inherited or name.startswith(_FILLING)) and "loss" not in name:
                 blamed = Origin(None, None, "", None, True)
             self._origins[_memory(tensor)] = blamed or self._made_here(name, kind, tensor, extremes)
         return result
 
     def _made_here(self, operator: str, kind: str, made: torch.Tensor, extremes: list[str]) -> Origin:
-        scope, source = self.scopes.current()
+        scope, source = self._scopes.scope_and_source()
         layer = ".".join(filter(None, (self._path, *scope))) or None
         inputs = " and ".join(filter(None, extremes))
         sentence = f"{operator} makes {kind} in {str(made.dtype).removeprefix('torch.')}"
         return Origin(operator, layer, sentence + f" from inputs in {inputs}" * bool(inputs), source)
-
-
-@contextlib.contextmanager
-def tracing(module: nn.Module, path: str, inputs: dict[str, Any]) -> Iterator[Tracer]:
-    tracer = Tracer(module, path)
-    for name, tensor in leaves("", inputs):
-        if isinstance(tensor, torch.Tensor):
-            tracer.add_input(name, tensor)
-    with tracer.scopes.following(module), tracer:
-        yield tracer
 
 
 def risky_operators(loss: Any, ends: set[Any]) -> list[str]:
@@ -104,12 +94,8 @@ def risky_operators(loss: Any, ends: set[Any]) -> list[str]:
     return sorted(found)
 
 
-def tensors_in(thing: Any) -> list[torch.Tensor]:
-    return [leaf for _, leaf in leaves("", thing) if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided]
-
-
-def _is_loss(operator: str) -> bool:
-    return "loss" in operator
+def dense_tensors(thing: Any) -> list[torch.Tensor]:
+    return [tensor for tensor in named_tensors(thing).values() if tensor.layout == torch.strided]
 
 
 def _kind(tensor: torch.Tensor) -> str | None:

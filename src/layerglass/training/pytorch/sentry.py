@@ -5,10 +5,8 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import inspect
 import itertools
 import math
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,12 +17,15 @@ from torch import nn
 from layerglass.base.errors import one_line
 from layerglass.base.files import write_atomically
 from layerglass.runtimes.inputs.nesting import leaves, rebuilt
+from layerglass.runtimes.torch.backup import Backup
 from layerglass.runtimes.torch.hooks import Alone, Hook, WithGradients, is_overflowing, local
+from layerglass.runtimes.torch.modules import named_arguments, signature_of
+from layerglass.runtimes.torch.scopes import call_model
 from layerglass.runtimes.torch.state import preserved
 from layerglass.training.holders import unwrapped
 from layerglass.training.masking import masked_text
 from layerglass.training.payloads import as_array
-from layerglass.training.pytorch.nonfinite import Origin, risky_operators, tensors_in, tracing
+from layerglass.training.pytorch.nonfinite import NanTracer, Origin, dense_tensors, risky_operators
 from layerglass.training.pytorch.shards import is_sharded
 
 if TYPE_CHECKING:
@@ -44,12 +45,7 @@ class Call(NamedTuple):
     autocast: torch.dtype | None
 
     def named(self) -> dict[str, Any]:
-        try:
-            parameters = inspect.signature(self.module.forward).parameters.values()
-            names = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
-        except ValueError:  # TorchScript's methods have no signature.
-            names = []
-        return {names[at] if at < len(names) else str(at): item for at, item in enumerate(self.args)} | self.kwargs
+        return named_arguments(signature_of(self.module), self.args, self.kwargs)
 
 
 class Sentry:
@@ -90,7 +86,7 @@ class Sentry:
                 self._training.run.log_graph(call.module, inputs)
 
     def examples(self) -> int:
-        inputs = (tensors_in((call.args, call.kwargs)) for call in self._calls if not call.path)
+        inputs = (dense_tensors((call.args, call.kwargs)) for call in self._calls if not call.path)
         return sum(next((len(tensor) for tensor in tensors if tensor.ndim), 0) for tensors in inputs)
 
     def explain(self, loss: Any, value: float | None) -> dict[str, Any] | None:
@@ -136,7 +132,7 @@ class Sentry:
 
     def _note_ends(self, module: nn.Module, args: Any, output: Any) -> None:
         if not self._busy and torch.is_grad_enabled():
-            self._ends = {tensor.grad_fn for tensor in tensors_in(output)}
+            self._ends = {tensor.grad_fn for tensor in dense_tensors(output)}
 
     def _before_step(self, optimizer: Any) -> None:
         if self._done or is_overflowing(optimizer):
@@ -195,37 +191,21 @@ class Sentry:
 def _replay(call: Call, backward: bool) -> Origin | None:
     """A module's `forward` is called directly, which passes by the hooks on it."""
     args, kwargs = rebuilt("", (call.args, call.kwargs), lambda _, x: x.detach().clone() if torch.is_tensor(x) else x)
-    named = call._replace(args=args, kwargs=kwargs).named()
-    weights = [p for p in call.module.parameters() if p.requires_grad]
-    with _as_it_was(call), Alone(), tracing(call.module, call.path, named) as tracer:
-        with (
-            torch.autocast(call.device.type, call.autocast, call.autocast is not None),
-            torch.set_grad_enabled(backward),
-        ):
-            result = _call_model(call.module.forward, args, kwargs)
-        ends = [tensor for tensor in tensors_in(result) if tensor.requires_grad]
-        if backward and ends and weights:
-            seeds = [torch.ones_like(end) for end in ends]
-            with torch.autograd.set_multithreading_enabled(False):  # A capture knows our operators by the call stack.
-                result = _call_model(torch.autograd.grad, (ends, weights, seeds), {"allow_unused": True})
-        return tracer.origin_of(result)
-
-
-def _call_model(function: Any, args: Any, kwargs: Any) -> Any:
-    """The search for the model's line of code stops at a frame of this name."""
-    return function(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def _as_it_was(call: Call) -> Iterator[None]:
-    buffers = [(buffer, buffer.clone()) for buffer in call.module.buffers()]
-    try:
-        with preserved(call.module):
-            if call.device.type == "cuda":
-                torch.cuda.set_rng_state(call.random, call.device)
-            else:
-                torch.set_rng_state(call.random)
-            yield
-    finally:
-        for buffer, before in buffers:
-            buffer.data.copy_(before)
+    module = call.module
+    tracer = NanTracer(module, call.path, call._replace(args=args, kwargs=kwargs).named())
+    weights = [p for p in module.parameters() if p.requires_grad]
+    with Backup(module.buffers()), preserved(module):
+        if call.device.type == "cuda":
+            torch.cuda.set_rng_state(call.random, call.device)
+        else:
+            torch.set_rng_state(call.random)
+        with Alone(), tracer.following(module), tracer:
+            autocast = torch.autocast(call.device.type, call.autocast, call.autocast is not None)
+            with autocast, torch.set_grad_enabled(backward):
+                result = call_model(module.forward, *args, **kwargs)
+            ends = [tensor for tensor in dense_tensors(result) if tensor.requires_grad]
+            if backward and ends and weights:
+                seeds = [torch.ones_like(end) for end in ends]
+                with torch.autograd.set_multithreading_enabled(False):  # A capture knows us by the call stack.
+                    result = call_model(torch.autograd.grad, ends, weights, seeds, allow_unused=True)
+            return tracer.origin_of(result)

@@ -6,11 +6,11 @@ import functools
 import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
-from types import CodeType, FrameType
+from types import FrameType
 
-_PACKAGE = Path(__file__).parents[2]
-_OBSERVERS = tuple(f"{_PACKAGE / name}{os.sep}" for name in ("training", "integrations", "profiling"))
+from layerglass.runtimes.torch.scopes import PACKAGE
+
+_OBSERVERS = tuple(f"{PACKAGE / name}{os.sep}" for name in ("training", "integrations", "profiling"))
 _PASS_THROUGH = (
     "Training.batches",
     "DataPosition.start",
@@ -33,7 +33,7 @@ class OwnCode:
 def _observer_frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if _is_observer(frame.f_code.co_filename) and not _passes_through(frame.f_code):
+        if _is_observer(frame.f_code.co_filename) and frame.f_code.co_qualname not in _PASS_THROUGH:
             yield frame
         frame = frame.f_back
 
@@ -41,7 +41,3 @@ def _observer_frames() -> Iterator[FrameType]:
 @functools.cache
 def _is_observer(file: str) -> bool:
     return file.startswith(_OBSERVERS)
-
-
-def _passes_through(code: CodeType) -> bool:
-    return code.co_qualname in _PASS_THROUGH

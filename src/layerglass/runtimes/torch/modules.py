@@ -1,0 +1,58 @@
+"""Hooks a model's modules, and names their tensors and arguments."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from layerglass.runtimes.inputs.nesting import leaves
+
+Tensors = dict[str, torch.Tensor]
+
+
+def hook_modules(
+    modules: Iterable[tuple[str, nn.Module]], enter: Callable[..., Any], leave: Callable[..., Any], **options: bool
+) -> contextlib.ExitStack:
+    """Until the result is closed, calls `enter(path, module, args)` before each call and `leave` after it.
+
+    `leave` is called if the module raises, too. `options` are those of `register_forward_pre_hook`.
+    """
+    hooks = contextlib.ExitStack()
+    for path, module in modules:
+        if not isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
+            hooks.enter_context(module.register_forward_pre_hook(functools.partial(enter, path), **options))
+            hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+    return hooks
+
+
+def stored_tensors(module: nn.Module) -> Tensors:
+    return dict((*module.named_parameters(), *module.named_buffers()))
+
+
+def device_of(module: nn.Module) -> torch.device:
+    return next((tensor.device for tensor in stored_tensors(module).values()), torch.device("cpu"))
+
+
+def named_tensors(thing: Any, name: str = "") -> Tensors:
+    if isinstance(thing, torch.Tensor):  # The usual case, which a capture meets at every call.
+        return {name or "output": thing}
+    return {key: leaf for key, leaf in leaves(name, thing) if isinstance(leaf, torch.Tensor)}
+
+
+def signature_of(module: nn.Module) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(module.forward).parameters.values())
+    except ValueError:  # TorchScript's methods have no signature.
+        return [inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)]
+
+
+def named_arguments(signature: Iterable[inspect.Parameter], args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """An argument that the signature does not name gets its position as its name."""
+    names = [parameter.name for parameter in signature if parameter.kind < parameter.VAR_POSITIONAL]
+    return {names[at] if at < len(names) else str(at): item for at, item in enumerate(args)} | kwargs
