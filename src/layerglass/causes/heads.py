@@ -10,9 +10,9 @@ import numpy as np
 from layerglass.base.arrays import Array, widened
 from layerglass.base.distance import MASKED_BELOW, gain, relative_error
 from layerglass.base.printing import counted
+from layerglass.causes.rotations import as_large_as, before_rotation, rotation_between
 from layerglass.causes.scene import Guess, Scene
 from layerglass.causes.segment import Operation, Segment
-from layerglass.causes.turns import as_large_as, turns_between, unturned
 from layerglass.graph.operators import Op, Setting
 
 _MOST_SCORES = 1 << 26
@@ -70,7 +70,7 @@ def _split_anew(scene: Scene, own: Sequence[Array], theirs: Attention, key_heads
     counts = theirs.queries.shape[1], key_heads
     yield list(map(_regrouped, own, counts))
     close = max(scene.noise, 1e-4)
-    sources = [source for x in own if (source := unturned(scene.golden, x, close)) is not None]
+    sources = [source for x in own if (source := before_rotation(scene.golden, x, close)) is not None]
     if len(sources) < 2 or sources[0].shape[2] != sources[1].shape[2]:
         return
     split = list(map(_regrouped, sources, counts))
@@ -78,7 +78,7 @@ def _split_anew(scene: Scene, own: Sequence[Array], theirs: Attention, key_heads
     if [x.shape for x in seen] != [x.shape for x in split]:
         return
     turns, other = (
-        turns_between(np.concatenate(before, 1), np.concatenate(list(map(as_large_as, after, before)), 1), close)
+        rotation_between(np.concatenate(before, 1), np.concatenate(list(map(as_large_as, after, before)), 1), close)
         for before, after in ((sources, own), (split, seen))
     )
     for resized in turns.resized(other) if turns and other else ():

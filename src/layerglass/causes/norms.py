@@ -10,7 +10,7 @@ import numpy as np
 
 from layerglass.base.arrays import Array, dtype_name, roundoff, widened
 from layerglass.base.distance import relative_error
-from layerglass.causes.numbers import knobs
+from layerglass.causes.numbers import scalars
 from layerglass.causes.scene import Guess, Scene
 from layerglass.causes.segment import Operation
 from layerglass.graph.operators import Op
@@ -37,7 +37,7 @@ _WORDS = (
 
 
 def other_formula(scene: Scene) -> Iterator[Guess]:
-    epsilon = next((knob.value for knob in knobs(scene.golden) if knob.role == "epsilon"), None)
+    epsilon = next((scalar.value for scalar in scalars(scene.golden) if scalar.role == "epsilon"), None)
     if epsilon is None:
         return
     for value, last in scene.golden.spans():

@@ -10,7 +10,7 @@ import numpy as np
 
 from layerglass.base.arrays import Array, widened
 from layerglass.base.distance import MASKED_BELOW, gain
-from layerglass.causes.fitting import fit
+from layerglass.causes.number_fit import fit
 from layerglass.causes.scene import Guess, Scene, number
 from layerglass.causes.segment import Operation, Segment
 from layerglass.graph import ABSENT
@@ -22,12 +22,14 @@ _IDLE_SETTINGS = (Setting.MOMENTUM, Setting.PROBABILITY)
 _ROLES = {Op.MUL: "scale", Op.DIV: "divisor", Op.POW: "exponent", Op.ADD: "offset", Op.SUB: "offset"}
 _ROOTS = {Op.SQRT, Op.RSQRT, Op.POW}
 _EXPONENTS = (2.0, 3.0, 4.0, 1.0)  # No fit finds these, since a negative number has no powers in between.
-_MOST_KNOBS = 10
+_MOST_SCALARS = 10
 _STEPS_TO_SOFTMAX = 12
 
 
 @dataclass(frozen=True, slots=True)
-class Knob:
+class Scalar:
+    """A single number that a step computes with."""
+
     operation: Operation
     place: str | int
     """A setting's name, or an input's position."""
@@ -37,20 +39,20 @@ class Knob:
 
 def other_number(scene: Scene) -> Iterator[Guess]:
     """The numbers that the suspect holds come first, since those need no fitting."""
-    own, theirs = knobs(scene.golden), knobs(scene.suspect)
+    own, theirs = scalars(scene.golden), scalars(scene.suspect)
     close = 1e-3 if scene.rounds else 1e-6
 
-    def count(among: list[Knob], value: float) -> int:
-        return sum(math.isclose(knob.value, value, rel_tol=close) for knob in among)
+    def count(among: list[Scalar], value: float) -> int:
+        return sum(math.isclose(scalar.value, value, rel_tol=close) for scalar in among)
 
-    groups: dict[tuple[float, str], list[Knob]] = {}
-    for knob in own:
-        if count(theirs, knob.value) != count(own, knob.value):
-            groups.setdefault((knob.value, knob.role), []).append(knob)
-    sets = [*groups.values(), *([knob] for group in groups.values() if group[1:] for knob in group)][:_MOST_KNOBS]
-    foreign = [knob for knob in theirs if count(own, knob.value) < count(theirs, knob.value)]
+    groups: dict[tuple[float, str], list[Scalar]] = {}
+    for scalar in own:
+        if count(theirs, scalar.value) != count(own, scalar.value):
+            groups.setdefault((scalar.value, scalar.role), []).append(scalar)
+    sets = [*groups.values(), *([scalar] for group in groups.values() if group[1:] for scalar in group)][:_MOST_SCALARS]
+    foreign = [scalar for scalar in theirs if count(own, scalar.value) < count(theirs, scalar.value)]
     for group in sets:
-        held = [_short(knob.value) for knob in foreign if knob.role == group[0].role]
+        held = [_short(scalar.value) for scalar in foreign if scalar.role == group[0].role]
         for value in dict.fromkeys((*held, *(_EXPONENTS if group[0].role == "exponent" else ()))):
             yield _guess(scene, group, value, number(value), _with(scene, group, value))
     for group in sets:
@@ -63,17 +65,17 @@ def other_number(scene: Scene) -> Iterator[Guess]:
 def extra_factor(scene: Scene) -> Iterator[Guess]:
     """Only if the suspect holds that number. A factor from nowhere is a pattern, and no cause."""
     factor = gain(scene.golden.result, scene.suspect.result)
-    for knob in knobs(scene.suspect):
-        if knob.role in ("scale", "divisor") and knob.value:
-            held = _short(knob.value) ** (1 if knob.role == "scale" else -1)
+    for scalar in scalars(scene.suspect):
+        if scalar.role in ("scale", "divisor") and scalar.value:
+            held = _short(scalar.value) ** (1 if scalar.role == "scale" else -1)
             if math.isclose(held, factor, rel_tol=0.05):
                 what = "gradient" if scene.backward else "result"
-                verb = "multiplies" if knob.role == "scale" else "divides"
-                text = f"{knob.operation.op} {verb} the {what} by {number(_short(knob.value))}, unlike the golden."
+                verb = "multiplies" if scalar.role == "scale" else "divides"
+                text = f"{scalar.operation.op} {verb} the {what} by {number(_short(scalar.value))}, unlike the golden."
                 yield Guess("scale", text, widened(scene.golden.result) * held, {"golden": 1.0, "suspect": held})
 
 
-def knobs(segment: Segment) -> list[Knob]:
+def scalars(segment: Segment) -> list[Scalar]:
     found = []
     for operation in segment.operations:
         places: dict[str | int, float] = {}
@@ -88,7 +90,7 @@ def knobs(segment: Segment) -> list[Knob]:
             if scale and operation.setting(Setting.SCALE) is None:
                 places[scale] = operation.inputs[0].shape[-1] ** -0.5
             found += [
-                Knob(operation, place, value, _role(segment.flow, operation, place, value))
+                Scalar(operation, place, value, _role(segment.flow, operation, place, value))
                 for place, value in places.items()
                 if not math.isnan(value)
             ]
@@ -120,35 +122,37 @@ def _role(flow: Dataflow, operation: Operation, place: str | int, value: float) 
     return _ROLES.get(op, "constant")
 
 
-def _with(scene: Scene, group: list[Knob], value: float) -> Array | None:
+def _with(scene: Scene, group: list[Scalar], value: float) -> Array | None:
     replaced = {}
-    for knob in group:
-        operation = knob.operation
-        if isinstance(knob.place, str):
-            replaced[operation] = operation.with_settings({knob.place: value})
+    for scalar in group:
+        operation = scalar.operation
+        if isinstance(scalar.place, str):
+            replaced[operation] = operation.with_settings({scalar.place: value})
         else:
-            replaced[operation] = operation.with_inputs({knob.place: np.full_like(operation.inputs[knob.place], value)})
+            replaced[operation] = operation.with_inputs(
+                {scalar.place: np.full_like(operation.inputs[scalar.place], value)}
+            )
     return scene.golden.result_if(replaced)
 
 
-def _guess(scene: Scene, group: list[Knob], value: float, text: str, result: Array | None) -> Guess:
-    knob = group[0]
-    own, role = _short(knob.value), knob.role
-    subject = knob.operation.label
+def _guess(scene: Scene, group: list[Scalar], value: float, text: str, result: Array | None) -> Guess:
+    scalar = group[0]
+    own, role = _short(scalar.value), scalar.role
+    subject = scalar.operation.label
     flow = scene.golden.flow
     # Exporters split the scale between queries and keys.
-    halves = [other for other in knobs(scene.golden) if (other.value, other.role) == (knob.value, role)]
-    whole = len(halves) == 2 or not _may_be_half(flow, knob)
-    parts = halves if _may_be_half(flow, knob) else group
+    halves = [other for other in scalars(scene.golden) if (other.value, other.role) == (scalar.value, role)]
+    whole = len(halves) == 2 or not _may_be_half(flow, scalar)
+    parts = halves if _may_be_half(flow, scalar) else group
     if role in ("scale", "divisor") and value and own and whole and _all_scale_scores(flow, parts):
         sign = 1 if role == "scale" else -1
         own, value = own ** (sign * len(parts)), (value ** len(group) * own ** (len(parts) - len(group))) ** sign
         about = "about " if text.startswith("about") else ""
         sentence = f"Attention scales its scores by {about}{_as_root(value)} where the golden uses {_as_root(own)}."
         return Guess("scale", sentence, result, {"golden": own, "suspect": value})
-    if role == "epsilon" and knob.operation.canonical is Op.ADD:
+    if role == "epsilon" and scalar.operation.canonical is Op.ADD:
         subject = "The normalization"
-    elif role in ("scale", "divisor", "offset", "constant") and isinstance(knob.place, int):
+    elif role in ("scale", "divisor", "offset", "constant") and isinstance(scalar.place, int):
         subject = scene.operator
     kind = {"epsilon": "epsilon", "scale": "scale", "divisor": "scale"}.get(role, "constant")
     name = role if role == "epsilon" else f"the {role}"
@@ -156,9 +160,9 @@ def _guess(scene: Scene, group: list[Knob], value: float, text: str, result: Arr
     return Guess(kind, sentence, result, {"setting": role, "golden": own, "suspect": value})
 
 
-def _may_be_half(flow: Dataflow, knob: Knob) -> bool:
+def _may_be_half(flow: Dataflow, scalar: Scalar) -> bool:
     """The factor comes before the product, where it may be only the queries' or the keys' half of the scale."""
-    return knob.operation.canonical is not Op.ATTENTION and not _follows_product(flow, knob.operation)
+    return scalar.operation.canonical is not Op.ATTENTION and not _follows_product(flow, scalar.operation)
 
 
 def _follows_product(flow: Dataflow, operation: Operation) -> bool:
@@ -172,8 +176,8 @@ def _may_give_scores(flow: Dataflow, step: int) -> bool:
     return flow.canonical[step] in (Op.MATMUL, Op.EINSUM) and not is_projection
 
 
-def _all_scale_scores(flow: Dataflow, group: list[Knob]) -> bool:
-    return all(_scales_scores(flow, knob.operation) for knob in group)
+def _all_scale_scores(flow: Dataflow, group: list[Scalar]) -> bool:
+    return all(_scales_scores(flow, scalar.operation) for scalar in group)
 
 
 def _scales_scores(flow: Dataflow, operation: Operation) -> bool:

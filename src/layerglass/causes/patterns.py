@@ -8,7 +8,7 @@ import numpy as np
 
 from layerglass.base.arrays import Array, as_numbers, widened
 from layerglass.base.distance import MASKED_BELOW, gain, norm, without_padding
-from layerglass.causes.fitting import FEWEST_VALUES
+from layerglass.causes.number_fit import FEWEST_VALUES
 from layerglass.causes.scene import Scene
 
 _WIDEST_BORDER = 3

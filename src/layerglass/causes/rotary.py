@@ -8,9 +8,9 @@ import numpy as np
 
 from layerglass.base.arrays import Array, is_complex, widened
 from layerglass.base.distance import relative_error
+from layerglass.causes.rotations import Rotation
 from layerglass.causes.scene import Guess, Scene, Weight, number
 from layerglass.causes.segment import Operation, Segment
-from layerglass.causes.turns import Turns
 from layerglass.causes.weights import Change, weight_hypothesis
 from layerglass.graph.operators import Op
 
@@ -67,7 +67,7 @@ def other_pairing(scene: Scene) -> Iterator[Guess]:
         yield Guess("operand-order", _SWAPPED, golden.result_if({}, swapped))
 
 
-def other_complex_turn(scene: Scene) -> Iterator[Guess]:
+def other_complex_rotation(scene: Scene) -> Iterator[Guess]:
     """The golden reads neighbouring channels as complex numbers, and multiplies them by factors of size one."""
     golden = scene.golden
     tables = {op: position for op in golden.operations if (position := _table_position(golden, op)) is not None}
@@ -82,7 +82,7 @@ def other_complex_turn(scene: Scene) -> Iterator[Guess]:
     turned = {}
     for operation, position in tables.items():
         x = widened(operation.inputs[1 - position])
-        turns = Turns(operation.inputs[position], interleaved=False)
+        turns = Rotation(operation.inputs[position], interleaved=False)
         turned[operation.made] = turns.apply(x.reshape(*x.shape[:-2], -1)).reshape(x.shape)
     yield _paired(_NEIGHBOURS, _HALVES, golden.result_if({}, turned))
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from layerglass.base.arrays import Array, is_numeric, widened
 from layerglass.base.distance import relative_error
-from layerglass.causes.segment import Segment, rejoined
+from layerglass.causes.segment import Segment, complex_like
 from layerglass.locating.noise.judge import Judgement
-from layerglass.locating.replay.blame import Extent
+from layerglass.locating.replay.faults import Extent
 
 _FLOAT32_NOISE = 3e-6
 
@@ -71,7 +71,11 @@ class Scene:
 
     def remaining(self, result: Array | None, reference: Array | None = None) -> float:
         reference = self.suspect.result if reference is None else reference
-        if result is None or not is_numeric(result) or (result := rejoined(result, reference)).shape != reference.shape:
+        if (
+            result is None
+            or not is_numeric(result)
+            or (result := complex_like(result, reference)).shape != reference.shape
+        ):
             return math.inf
         # Any number of wrong guesses give all NaN, or all zeros.
         finite = widened(reference)[np.isfinite(widened(reference))]

@@ -180,7 +180,7 @@ class Segment:
         return iter(sorted(found, key=lambda span: span[0] - span[1].made))
 
 
-def rejoined(tensor: Array, model: Array) -> Array:
+def complex_like(tensor: Array, model: Array) -> Array:
     """Complex again, if `tensor` holds the two parts of the model's numbers as `widened` lays them out."""
     is_split = is_complex(model) and not is_complex(tensor) and np.shape(tensor) == (*model.shape, 2)
     return np.asarray(tensor[..., 0] + 1j * tensor[..., 1]) if is_split else tensor
@@ -191,4 +191,4 @@ def _like(tensor: Any, model: Any) -> Any:
         return tensor
     if is_complex(tensor) and not is_complex(model):
         raise StepError("a complex tensor cannot take the place of a real one")
-    return np.asarray(rejoined(tensor, model), model.dtype, order="C")
+    return np.asarray(complex_like(tensor, model), model.dtype, order="C")

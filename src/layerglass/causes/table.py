@@ -33,14 +33,14 @@ WEIGHTS: tuple[Hypothesis, ...] = (
     weights.rounded,
     weights.never_loaded,
 )
-TABLES: tuple[Hypothesis, ...] = (rotary.other_pairing, rotary.other_complex_turn)
+TABLES: tuple[Hypothesis, ...] = (rotary.other_pairing, rotary.other_complex_rotation)
 """These explain why a stored table of factors differs."""
 FUNCTIONS: tuple[Hypothesis, ...] = (
     precision.out_of_range,
     wiring.swapped_inputs,  # One of two swapped inputs, seen alone, can look like a missing activation.
     activations.other_activation,
     rotary.other_pairing,
-    rotary.other_complex_turn,
+    rotary.other_complex_rotation,
     norms.other_formula,
 )
 """These concern more than one operator, so they are tried on the wide scenes first."""
@@ -76,6 +76,6 @@ def installed() -> tuple[Hypothesis, ...]:
             found.append(entry.load())
         except Exception as error:
             raise LayerglassError(
-                f"the hypothesis {entry.name} ({entry.value}) does not load: {one_line(error)}; mend or uninstall it"
+                f"the hypothesis {entry.name} ({entry.value}) does not load: {one_line(error)}; fix or uninstall it"
             ) from error
     return tuple(found)

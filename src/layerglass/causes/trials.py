@@ -11,11 +11,11 @@ from layerglass.base.files import strict
 from layerglass.causes import table
 from layerglass.causes.patterns import describe
 from layerglass.causes.scene import Guess, Hypothesis, Scene
+from layerglass.causes.scene_builder import SceneBuilder
 from layerglass.causes.segment import Budget, OutOfWorkError
-from layerglass.causes.staging import Stage
 from layerglass.graph.operators import Op
 from layerglass.locating.anchors import Replay
-from layerglass.locating.replay.blame import Finding
+from layerglass.locating.replay.faults import Fault
 from layerglass.report.result import Cause, Culprit
 from layerglass.runtimes.trace import StepError
 
@@ -26,74 +26,74 @@ _CLEARLY_BETTER = 0.8
 
 
 @dataclass(slots=True)
-class _Fault:
+class _Diagnosed:
     culprit: Culprit
-    findings: list[Finding]
+    faults: list[Fault]
     steps: set[int]
     """The golden's steps on which its cause was shown."""
 
 
 def find_causes(
-    replay: Replay, groups: list[list[Finding]], culprits: list[Culprit], own: Sequence[Hypothesis] = ()
-) -> tuple[list[Culprit], list[list[Finding]]]:
-    """Culprits with one cause in one place become one, as do their findings. `own` hypotheses come first."""
+    replay: Replay, groups: list[list[Fault]], culprits: list[Culprit], own: Sequence[Hypothesis] = ()
+) -> tuple[list[Culprit], list[list[Fault]]]:
+    """Culprits with one cause in one place become one, as do their faults. `own` hypotheses come first."""
     work = max(_LEAST_WORK, 2 * replay.golden.total_cost())
-    faults: list[_Fault] = []
+    entries: list[_Diagnosed] = []
     failures = 0
     for group, culprit in zip(groups, culprits, strict=True):
-        fault = _Fault(culprit, group, set())
-        if group[0].origin and failures < _MOST_FAILURES:  # Failing is what costs.
-            _explain(fault, Stage(replay, group, Budget(work)), own, replay)
-            failures += fault.culprit.cause is None
-        if same := next((earlier for earlier in faults if _is_same(earlier, fault)), None):
+        entry = _Diagnosed(culprit, group, set())
+        if group[0].origin and failures < _MOST_FAILURES:  # A search that finds nothing costs the most.
+            _explain(entry, SceneBuilder(replay, group, Budget(work)), own, replay)
+            failures += entry.culprit.cause is None
+        if same := next((earlier for earlier in entries if _is_same(earlier, entry)), None):
             repeats = dict.fromkeys((*same.culprit.repeats, culprit.node, *culprit.repeats))
             same.culprit = dataclasses.replace(same.culprit, repeats=[x for x in repeats if x != same.culprit.node])
-            same.findings, same.steps = same.findings + group, same.steps | fault.steps
+            same.faults, same.steps = same.faults + group, same.steps | entry.steps
         else:
-            faults.append(fault)
-    return [fault.culprit for fault in faults], [fault.findings for fault in faults]
+            entries.append(entry)
+    return [entry.culprit for entry in entries], [entry.faults for entry in entries]
 
 
-def _is_same(first: _Fault, second: _Fault) -> bool:
+def _is_same(first: _Diagnosed, second: _Diagnosed) -> bool:
     cause = first.culprit.cause
     if cause is None or cause != second.culprit.cause:
         return False
     # Queries and keys are turned side by side.
-    beside = cause.kind.startswith("rotary") and second.findings[0].step - first.findings[-1].step < _SIDE_BY_SIDE
+    beside = cause.kind.startswith("rotary") and second.faults[0].step - first.faults[-1].step < _SIDE_BY_SIDE
     return bool(first.steps & second.steps) or (beside and first.culprit.module == second.culprit.module)
 
 
-def _explain(fault: _Fault, stage: Stage, own: Sequence[Hypothesis], replay: Replay) -> None:
+def _explain(entry: _Diagnosed, builder: SceneBuilder, own: Sequence[Hypothesis], replay: Replay) -> None:
     with contextlib.suppress(OutOfWorkError):
-        for hypothesis, scene in _trials(stage, own):
+        for hypothesis, scene in _trials(builder, own):
             if guess := _best(hypothesis, scene):
                 cause = Cause(kind=guess.kind, text=guess.text, details=strict(dict(guess.details)))
-                fault.culprit = dataclasses.replace(fault.culprit, cause=cause, explanation=guess.text)
-                fault.findings[0].explained = scene.extent
-                fault.findings[0].predicted = guess.result if guess.reference is None else None
-                fault.steps = {operation.step for operation in scene.golden.operations}
+                entry.culprit = dataclasses.replace(entry.culprit, cause=cause, explanation=guess.text)
+                entry.faults[0].explained = scene.extent
+                entry.faults[0].predicted = guess.result if guess.reference is None else None
+                entry.steps = {operation.step for operation in scene.golden.operations}
                 return
-    if stage.narrow:
-        fault.culprit = dataclasses.replace(fault.culprit, pattern=describe(stage.narrow, replay.padding))
+    if builder.narrow:
+        entry.culprit = dataclasses.replace(entry.culprit, pattern=describe(builder.narrow, replay.padding))
 
 
-def _trials(stage: Stage, own: Sequence[Hypothesis]) -> Iterator[tuple[Hypothesis, Scene]]:
+def _trials(builder: SceneBuilder, own: Sequence[Hypothesis]) -> Iterator[tuple[Hypothesis, Scene]]:
     def each(hypotheses: Sequence[Hypothesis], scenes: Sequence[Scene]) -> Iterator[tuple[Hypothesis, Scene]]:
         return ((hypothesis, scene) for hypothesis in hypotheses for scene in scenes)
 
     if own:
-        yield from each(own, stage.near + stage.wide)
-    if stage.narrow and stage.narrow.weights:  # The weight alone is known to explain it.
-        if stage.canonical is Op.MUL and stage.narrow.weights[0].golden.ndim > 1:
-            yield from each(table.TABLES, stage.wide)
-        yield from each(table.WEIGHTS, [stage.narrow])
-        yield from each(table.installed(), [stage.narrow])
+        yield from each(own, builder.near + builder.wide)
+    if builder.narrow and builder.narrow.weights:  # The weight alone is known to explain it.
+        if builder.canonical is Op.MUL and builder.narrow.weights[0].golden.ndim > 1:
+            yield from each(table.TABLES, builder.wide)
+        yield from each(table.WEIGHTS, [builder.narrow])
+        yield from each(table.installed(), [builder.narrow])
         return
-    yield from each(table.FUNCTIONS, stage.wide + stage.near)
-    yield from each(table.OPERATORS, stage.near)
-    yield from each(table.installed(), stage.near + stage.wide)
-    yield from each(table.WEIGHTS, stage.near[:2])
-    yield from each(table.OPERATORS, stage.wide)
+    yield from each(table.FUNCTIONS, builder.wide + builder.near)
+    yield from each(table.OPERATORS, builder.near)
+    yield from each(table.installed(), builder.near + builder.wide)
+    yield from each(table.WEIGHTS, builder.near[:2])
+    yield from each(table.OPERATORS, builder.wide)
 
 
 def _best(hypothesis: Hypothesis, scene: Scene) -> Guess | None:

@@ -13,8 +13,8 @@ from layerglass.base.errors import LayerglassError
 if TYPE_CHECKING:
     from layerglass.causes import Hypothesis
     from layerglass.locating.anchors import Replay
-    from layerglass.locating.replay.blame import Finding
-    from layerglass.locating.replay.ledger import Ledger
+    from layerglass.locating.replay.faults import Fault
+    from layerglass.locating.replay.log import ReplayLog
     from layerglass.report.result import Culprit, Report
 
 
@@ -28,9 +28,9 @@ class Options:
     """Takes what is being done, and how many of how many steps are."""
     hypotheses: Sequence[Hypothesis] = ()
     """The user's own."""
-    reproduce: Callable[[Replay, Finding, Culprit], str | None] | None = None
+    reproduce: Callable[[Replay, Fault, Culprit], str | None] | None = None
     """Writes a culprit's reproducer, and returns its path."""
-    adviser: Callable[[Ledger, Report], Report] | None = None
+    adviser: Callable[[ReplayLog, Report], Report] | None = None
     """Adds to a report what only the finished replay can tell."""
     accumulates: bool = False
     """Measure the accumulated error at every step, for the viewer."""

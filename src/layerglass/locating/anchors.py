@@ -18,7 +18,7 @@ from layerglass.runtimes.store import MEMORY_BUDGET, RecentTensors
 
 @dataclass(frozen=True, slots=True)
 class Anchor:
-    """A suspect value that takes the place of a golden one."""
+    """A suspect value that takes the place of a golden one, its *counterpart*. Later steps are compared from it."""
 
     counterpart: int
     layout: Layout = SAME_ORDER
@@ -28,11 +28,11 @@ class Anchor:
     """The two were found equal, which clears the steps that made the counterpart."""
     precision: str = "float32"
     blames: bool = False
-    """The two were found to differ, and a finding says where among those steps."""
+    """The two were found to differ, and a fault says where among those steps."""
 
 
 class Replay:
-    """A golden value is *anchored*, or computed from anchored ones. It is *loose* if that takes arithmetic."""
+    """A golden value is *anchored*, or computed from anchored ones. It is *unmatched* if that takes arithmetic."""
 
     def __init__(self, golden: Dataflow, suspect: Dataflow, parent: Replay | None = None) -> None:
         """With a parent this is a trial: it sees the parent's state, and changes only its own."""
@@ -85,7 +85,7 @@ class Replay:
         self._recent = RecentTensors(MEMORY_BUDGET)
 
     def advance(self, step: int) -> None:
-        """Work out how loose the step's outputs are. Their tensors are computed when asked for."""
+        """Work out how far the step's outputs are from the anchors. Their tensors are computed when asked for."""
         golden = self.golden
         unmatched_depth, latest = 0, -1
         for value in golden.reads[step]:

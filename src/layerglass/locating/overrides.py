@@ -1,4 +1,4 @@
-"""The user's own word on what belongs together, and on what to leave out."""
+"""The options `--map` and `--ignore`: which tensors the user pairs by hand, and which steps to leave out."""
 
 from __future__ import annotations
 

@@ -10,13 +10,13 @@ import numpy as np
 from layerglass.base.arrays import Array, numpy_dtype
 from layerglass.locating.anchors import Replay
 from layerglass.locating.outputs import Outputs
-from layerglass.locating.replay.blame import Finding
+from layerglass.locating.replay.faults import Fault
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.store import MEMORY_BUDGET, RecentTensors
 from layerglass.runtimes.trace import StepError
 
 
-def faulty_values(replay: Replay, findings: Sequence[Finding]) -> Iterator[dict[int, Array]]:
+def faulty_values(replay: Replay, faults: Sequence[Fault]) -> Iterator[dict[int, Array]]:
     """What to put into the golden: each cause's result, or the suspect's own where no cause is known.
 
     A pair that differs need not be true counterparts, so the pairs at which the replay met the faults come next.
@@ -24,16 +24,14 @@ def faulty_values(replay: Replay, findings: Sequence[Finding]) -> Iterator[dict[
     draws = {value: replay.tensor(value) for value in replay.golden.random_draws if value in replay.anchors}
     for at_origin in (True, False):
         values = dict(draws)
-        for finding in findings:
-            if finding.origin is None or finding.noticed is None:
+        for fault in faults:
+            if fault.origin is None or fault.noticed is None:
                 return
-            if finding.explained and finding.predicted is not None:
-                value = finding.explained.pair.value
-                values[value] = np.asarray(
-                    finding.predicted, numpy_dtype(replay.golden.values[value].dtype or "float32")
-                )
+            if fault.explained and fault.predicted is not None:
+                value = fault.explained.pair.value
+                values[value] = np.asarray(fault.predicted, numpy_dtype(replay.golden.values[value].dtype or "float32"))
             else:
-                pair = finding.origin.pair if at_origin else finding.noticed
+                pair = fault.origin.pair if at_origin else fault.noticed
                 values[pair.value] = replay.as_golden(*pair)
         yield values
 

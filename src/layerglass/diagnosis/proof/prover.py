@@ -13,7 +13,7 @@ from layerglass.diagnosis.proof.on_golden import faulty_values, outputs_with
 from layerglass.diagnosis.proof.on_suspect import FixedRun, next_pairs
 from layerglass.diagnosis.stages.locate import Located
 from layerglass.locating.outputs import Outputs, output_errors
-from layerglass.locating.replay.blame import Extent, Finding
+from layerglass.locating.replay.faults import Extent, Fault
 from layerglass.report.result import Culprit, Proof, Remainder
 from layerglass.runtimes.trace import StepError
 
@@ -25,9 +25,9 @@ _SMALL_WORK = 1_000_000_000
 def prove(located: Located, culprits: list[Culprit]) -> tuple[list[Culprit], Proof | None]:
     """The culprits, each with its own figure, and the proof for all of them together."""
     prover, error = _Prover(located), located.error or 0.0
-    if located.ledger.replay.suspect.can_rerun:
+    if located.log.replay.suspect.can_rerun:
         return prover.on_suspect(culprits, error, located.traced_error or 0.0)
-    if len(culprits) > len(located.evidence.groups) or (proof := prover.on_golden(culprits, error)) is None:
+    if len(culprits) > len(located.results.groups) or (proof := prover.on_golden(culprits, error)) is None:
         return culprits, None
     alone = Remainder(output_error=proof.output_error) if len(culprits) == 1 else None
     return [dataclasses.replace(culprit, proof=alone) for culprit in culprits], proof
@@ -36,18 +36,18 @@ def prove(located: Located, culprits: list[Culprit]) -> tuple[list[Culprit], Pro
 class _Prover:
     def __init__(self, located: Located) -> None:
         assert located.expected is not None
-        self._ledger = located.ledger
-        self._evidence = located.evidence
+        self._log = located.log
+        self._results = located.results
         self._golden = located.expected
         self._padding = located.padding
-        self._noise = max(FLOAT32_OUTPUT, 2 * located.evidence.summed_rounding())
+        self._noise = max(FLOAT32_OUTPUT, 2 * located.results.summed_rounding())
 
     def on_golden(self, culprits: list[Culprit], error: float) -> Proof | None:
-        replay, errors = self._ledger.replay, []
+        replay, errors = self._log.replay, []
         theirs = Outputs.of_run(replay.suspect.trace)
         with contextlib.suppress(StepError):
-            for values in faulty_values(replay, [*self._evidence.findings, *self._evidence.waived]):
-                left, _ = output_errors(outputs_with(replay.golden, values), theirs, self._ledger.pairs, self._padding)
+            for values in faulty_values(replay, [*self._results.faults, *self._results.waived]):
+                left, _ = output_errors(outputs_with(replay.golden, values), theirs, self._log.pairs, self._padding)
                 errors += [] if left is None else [left]
                 if errors and errors[-1] <= self._noise:
                     break
@@ -61,12 +61,12 @@ class _Prover:
     def on_suspect(
         self, culprits: list[Culprit], error: float, written_error: float
     ) -> tuple[list[Culprit], Proof | None]:
-        """`culprits` are those of the evidence, then the optimizer's, which running the written graph fixes."""
-        groups = self._evidence.groups
+        """`culprits` are those of the replay, then the optimizer's, which running the written graph fixes."""
+        groups = self._results.groups
         optimizer_fails = len(culprits) > len(groups)
-        waived = self._evidence.waived
-        left = self._remaining([*self._evidence.findings, *waived]) if groups else written_error
-        suspect = self._ledger.replay.suspect
+        waived = self._results.waived
+        left = self._remaining([*self._results.faults, *waived]) if groups else written_error
+        suspect = self._log.replay.suspect
         runs = len(groups) if len(groups) * suspect.total_cost() <= _SMALL_WORK else _MOST_RUNS
         if len(culprits) == 1 and not waived:
             each = [left]
@@ -87,37 +87,35 @@ class _Prover:
         proof = None if left is None else self._proof(lead, written_error if hidden else error, left, "suspect")
         return proven + culprits[len(proven) :], proof
 
-    def _remaining(self, findings: list[Finding]) -> float | None:
+    def _remaining(self, faults: list[Fault]) -> float | None:
         errors = []
-        for extents in self._attempts(findings):
+        for extents in self._attempts(faults):
             try:
                 released = {value for extent in extents for value in extent.released}
-                outputs = FixedRun(self._ledger.replay, (extent.pair for extent in extents), released).outputs()
-                error, _ = output_errors(self._golden, outputs, self._ledger.pairs, self._padding)
+                outputs = FixedRun(self._log.replay, (extent.pair for extent in extents), released).outputs()
+                error, _ = output_errors(self._golden, outputs, self._log.pairs, self._padding)
             except (StepError, LayerglassError):
                 continue
             errors += [] if error is None else [error]
             # While other culprits remain, so does an error, and a second attempt would only hide their part of it.
-            if errors and (errors[-1] <= self._noise or len(findings) < len(self._evidence.findings)):
+            if errors and (errors[-1] <= self._noise or len(faults) < len(self._results.faults)):
                 break
         return min(errors, default=None)
 
-    def _attempts(self, findings: list[Finding]) -> list[list[Extent]]:
+    def _attempts(self, faults: list[Fault]) -> list[list[Extent]]:
         """A pair that differs need not be true counterparts, so there are several places at which to fix."""
         origins, explained, later = [], [], []
-        for finding in findings:
-            if finding.origin is None or finding.noticed is None:
+        for fault in faults:
+            if fault.origin is None or fault.noticed is None:
                 return []
-            origin = Extent(finding.origin.pair, frozenset([finding.origin.pair.value]))
-            faulty = origin.released | {finding.noticed.value}
-            after = [
-                Extent(pair, faulty) for pair in next_pairs(self._ledger.replay, finding.noticed, self._ledger.pairs)
-            ]
+            origin = Extent(fault.origin.pair, frozenset([fault.origin.pair.value]))
+            faulty = origin.released | {fault.noticed.value}
+            after = [Extent(pair, faulty) for pair in next_pairs(self._log.replay, fault.noticed, self._log.pairs)]
             # Where work is left out, one counterpart stands for the values before it and after it.
-            first = after if finding.omits else [origin]
+            first = after if fault.omits else [origin]
             origins += first
-            explained += [finding.explained] if finding.explained and not finding.omits else first
-            later += [origin] if finding.omits else after
+            explained += [fault.explained] if fault.explained and not fault.omits else first
+            later += [origin] if fault.omits else after
         attempts = (explained, origins, later)
         return [extents for index, extents in enumerate(attempts) if extents not in attempts[:index]]
 

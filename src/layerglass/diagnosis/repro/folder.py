@@ -20,7 +20,7 @@ from layerglass.diagnosis.options import Options
 from layerglass.diagnosis.repro.script import script
 from layerglass.locating.anchors import Replay
 from layerglass.locating.noise.judge import Judge
-from layerglass.locating.replay.blame import Extent, Finding
+from layerglass.locating.replay.faults import Extent, Fault
 from layerglass.locating.replay.resync import Pair
 from layerglass.report.result import Culprit, Report
 from layerglass.runtimes.abilities import Reproducing
@@ -59,13 +59,13 @@ class ReproFolder:
             report = dataclasses.replace(earlier, culprits=culprits)
         return dataclasses.replace(report, notes=report.notes + self._notes)
 
-    def _add(self, replay: Replay, finding: Finding, culprit: Culprit) -> str | None:
+    def _add(self, replay: Replay, fault: Fault, culprit: Culprit) -> str | None:
         """Culprits come in the report's order. Returns the script's path, or notes why there is none."""
         self._count += 1
         target = self._path / f"culprit_{self._count}"
         failure = "its result has no counterpart of the same size"
-        pairs = [finding.origin.pair, finding.noticed] if finding.origin and finding.noticed else []
-        extents = [finding.explained, *(Extent(pair, frozenset([pair.value])) for pair in pairs)]
+        pairs = [fault.origin.pair, fault.noticed] if fault.origin and fault.noticed else []
+        extents = [fault.explained, *(Extent(pair, frozenset([pair.value])) for pair in pairs)]
         for extent in dict.fromkeys(filter(None, extents)):
             try:
                 self._path.mkdir(parents=True, exist_ok=True)
@@ -108,8 +108,8 @@ def _write(folder: Path, replay: Replay, pair: Pair, culprit: Culprit) -> None:
     tolerance = min(max(judgement.allowed, _LEAST_TOLERANCE), judgement.error / 2 if judgement.error else math.inf)
     masked = comparable(expected, expected)[0].size < int(np.isfinite(widened(expected)).sum())
     layout = SAME_ORDER if optimizer else pair.layout
-    fault = f"{culprit.node}: {culprit.explanation}"
-    text = script(fault, functions, tolerance, layout, (found["golden"], found["suspect"]), masked, optimizer)
+    summary = f"{culprit.node}: {culprit.explanation}"
+    text = script(summary, functions, tolerance, layout, (found["golden"], found["suspect"]), masked, optimizer)
     (folder / "check.py").write_text(text, encoding="utf-8")
 
 

@@ -12,8 +12,8 @@ from layerglass.base.errors import LayerglassError
 from layerglass.graph import ABSENT
 from layerglass.graph.spelling import settings_of
 from layerglass.graph.stored import bare
-from layerglass.locating.replay.evidence import Evidence
-from layerglass.locating.replay.ledger import Ledger
+from layerglass.locating.replay.log import ReplayLog
+from layerglass.locating.replay.step_results import StepResults
 from layerglass.report.exhibit import Exhibit
 from layerglass.report.previews import inspect
 from layerglass.report.result import Report
@@ -23,39 +23,39 @@ from layerglass.runtimes.trace import StepError
 _MOST_LOOKS = 12
 
 
-def with_exhibit(report: Report, ledger: Ledger, evidence: Evidence, accumulates: bool) -> Report:
-    if accumulates and not ledger.random_differs:
-        report.graph.overlays["accumulated"] = _accumulated(ledger)
-    exhibit = _exhibit_of(ledger, evidence)
-    if blamed := {step for finding in evidence.findings for step in (finding.step, *finding.region)}:
+def with_exhibit(report: Report, log: ReplayLog, results: StepResults, accumulates: bool) -> Report:
+    if accumulates and not log.random_differs:
+        report.graph.overlays["accumulated"] = _accumulated(log)
+    exhibit = _exhibit_of(log, results)
+    if blamed := {step for fault in results.faults for step in (fault.step, *fault.region)}:
         partners = {exhibit.golden_of[step] for step in blamed if step in exhibit.golden_of}
-        report.graph.overlays["attributes"] = {step: settings_of(ledger.replay.suspect.steps[step]) for step in blamed}
-        exhibit.golden.overlays = {"attributes": {s: settings_of(ledger.replay.golden.steps[s]) for s in partners}}
+        report.graph.overlays["attributes"] = {step: settings_of(log.replay.suspect.steps[step]) for step in blamed}
+        exhibit.golden.overlays = {"attributes": {s: settings_of(log.replay.golden.steps[s]) for s in partners}}
     return replace(report, exhibit=exhibit)
 
 
-def _exhibit_of(ledger: Ledger, evidence: Evidence) -> Exhibit:
-    replay = ledger.replay
+def _exhibit_of(log: ReplayLog, results: StepResults) -> Exhibit:
+    replay = log.replay
     golden, suspect = replay.golden, replay.suspect
     golden_of: dict[int, int] = {}
     suspect_of: dict[int, int] = {}
     ends = [(value, anchor.counterpart) for value, anchor in replay.anchors.items()]
     outputs = [flow.trace.graph.outputs for flow in (golden, suspect)]
-    ends += [(outputs[0].get(pair.golden, ABSENT), outputs[1].get(pair.suspect, ABSENT)) for pair in ledger.pairs]
+    ends += [(outputs[0].get(pair.golden, ABSENT), outputs[1].get(pair.suspect, ABSENT)) for pair in log.pairs]
     for value, counterpart in sorted(end for end in ends if ABSENT not in end):
         own, theirs = _unpaired(golden, value, suspect_of), _unpaired(suspect, counterpart, golden_of)
         suspect_of |= _paired(golden, own, suspect, theirs, suspect.producer[counterpart])
         golden_of |= _paired(suspect, theirs, golden, own, golden.producer[value])
-    named = {node.name: step for step, node in enumerate(golden.steps)} if evidence.findings else {}
-    for finding in reversed(evidence.findings):  # The first is the one that the report names.
-        if finding.golden_node and (step := named.get(finding.golden_node)) is not None:
-            golden_of[finding.step], suspect_of[step] = step, finding.step
-    return Exhibit(bare(golden.trace.graph), golden_of, suspect_of, _looks(ledger, evidence))
+    named = {node.name: step for step, node in enumerate(golden.steps)} if results.faults else {}
+    for fault in reversed(results.faults):  # The first is the one that the report names.
+        if fault.golden_node and (step := named.get(fault.golden_node)) is not None:
+            golden_of[fault.step], suspect_of[step] = step, fault.step
+    return Exhibit(bare(golden.trace.graph), golden_of, suspect_of, _looks(log, results))
 
 
-def _accumulated(ledger: Ledger) -> dict[int, float]:
+def _accumulated(log: ReplayLog) -> dict[int, float]:
     """How far each matched step is from the golden left to itself. It costs another run of the golden."""
-    replay, errors = ledger.replay, {}
+    replay, errors = log.replay, {}
     for value, anchor in sorted(replay.anchors.items()):
         if replay.golden.signal[value] and (step := replay.suspect.producer[anchor.counterpart]) != ABSENT:
             with contextlib.suppress(StepError):
@@ -88,12 +88,12 @@ def _paired(flow: Dataflow, steps: list[int], other: Dataflow, candidates: list[
     return {step: partner for step, partner in pairs.items() if partner != ABSENT}
 
 
-def _looks(ledger: Ledger, evidence: Evidence) -> dict[int, dict[str, Any]]:
-    replay, looks = ledger.replay, {}
-    for finding in evidence.findings[:_MOST_LOOKS]:
-        if finding.origin and finding.step not in looks:
-            value, counterpart, layout = finding.origin.pair
+def _looks(log: ReplayLog, results: StepResults) -> dict[int, dict[str, Any]]:
+    replay, looks = log.replay, {}
+    for fault in results.faults[:_MOST_LOOKS]:
+        if fault.origin and fault.step not in looks:
+            value, counterpart, layout = fault.origin.pair
             with contextlib.suppress(StepError, LayerglassError):
                 own = replay.tensor_if(value, {}, [])
-                looks[finding.step] = inspect(layout.arrange(replay.suspect.numbers(counterpart), own.shape), own)
+                looks[fault.step] = inspect(layout.arrange(replay.suspect.numbers(counterpart), own.shape), own)
     return looks

@@ -35,7 +35,7 @@ def explain(runs: Runs, located: Located, options: Options) -> Explained:
     if located.mismatch:
         return Explained()
     options.progress("Looking for causes", 0, 0)
-    found = Explained(culprits_of(located.ledger, located.evidence, options))
+    found = Explained(culprits_of(located.log, located.results, options))
     # Two models that depart from their traces in the same way still agree.
     agree = all(side.outputs for side in runs.deployed) and all(
         e is not None and e <= FLOAT32_FLOOR for e in located.each.values()
@@ -72,9 +72,9 @@ def _explain_optimizer(model: Optimizing, runs: Runs, located: Located, options:
         found.cure = cure()
         sentence = f"The suspect's nodes run one by one, but {model.optimizer} cannot run it whole: {deployed.failure}"
         (found.doubts if found.cure else runs.notes).append(sentence)
-    elif deployed.outputs is None or located.ledger.random_differs:
+    elif deployed.outputs is None or located.log.random_differs:
         return
-    elif located.ledger.breaks:
+    elif located.log.breaks:
         if math.isfinite(error) and error < traced_error / 2:
             runs.notes.append(
                 f"On this provider {model.optimizer} computes that step in float32, which hides the fault."

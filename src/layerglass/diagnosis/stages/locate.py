@@ -11,11 +11,11 @@ from layerglass.diagnosis.options import Options
 from layerglass.diagnosis.stages.run import Runs
 from layerglass.locating.outputs import Outputs, output_errors, pair_outputs
 from layerglass.locating.overrides import Ignored, mapped_values
-from layerglass.locating.replay.evidence import Evidence
 from layerglass.locating.replay.ignored_inputs import ignored_by_golden
-from layerglass.locating.replay.ledger import Ledger
 from layerglass.locating.replay.lockstep import Setup, replay_in_step
+from layerglass.locating.replay.log import ReplayLog
 from layerglass.locating.replay.random_draws import outputs_on_shared_draws
+from layerglass.locating.replay.step_results import StepResults
 
 _CORRELATED = 0.5
 """Outputs that differ by less come from related models: independent ones differ by about 1.4."""
@@ -26,8 +26,8 @@ _FEWEST_MATRICES = 3
 @dataclass(slots=True)
 class Located:
     setup: Setup
-    ledger: Ledger
-    evidence: Evidence
+    log: ReplayLog
+    results: StepResults
     padding: Array | None
     """The real positions, if the errors leave out the others."""
     mismatch: str | None = None
@@ -54,29 +54,29 @@ def locate(runs: Runs, options: Options) -> Located:
         progress=lambda done, total: options.progress("Comparing", done, total),
     )
     found = _replayed(runs, setup, options)
-    if found.padding is not None and not found.ledger.findings and not found.evidence.rounds:
-        error, _ = output_errors(own, theirs, found.ledger.pairs, found.padding)
+    if found.padding is not None and not found.log.faults and not found.results.rounds:
+        error, _ = output_errors(own, theirs, found.log.pairs, found.padding)
         if (error or 0) > 100 * FLOAT32_FLOOR:  # What differs at the padded positions reaches the real ones.
             found = _replayed(runs, dataclasses.replace(setup, padding=None), options)
-    found.mismatch = _mismatch(runs, found.ledger)
+    found.mismatch = _mismatch(runs, found.log)
     _measure_outputs(runs, found, own, theirs)
     return found
 
 
 def _replayed(runs: Runs, setup: Setup, options: Options) -> Located:
-    ledger = replay_in_step(runs.golden, runs.suspect, setup)
-    padding = setup.padding if ledger.excused_padding else None
-    return Located(setup, ledger, Evidence(ledger, Ignored(options.ignore)), padding)
+    log = replay_in_step(runs.golden, runs.suspect, setup)
+    padding = setup.padding if log.excused_padding else None
+    return Located(setup, log, StepResults(log, Ignored(options.ignore)), padding)
 
 
-def _mismatch(runs: Runs, ledger: Ledger) -> str | None:
+def _mismatch(runs: Runs, log: ReplayLog) -> str | None:
     origins = [feeds.origins for feeds in runs.feeds]
-    if (ledger.findings or ledger.gave_up) and (names := ignored_by_golden(runs.golden, runs.suspect, origins)):
+    if (log.faults or log.gave_up) and (names := ignored_by_golden(runs.golden, runs.suspect, origins)):
         return (
             f"The golden ignores the suspect's input {first_few(names)}, so the two compute different things. "
             "Name the part of the golden that the suspect was made from, or pair the inputs with --map."
         )
-    if _look_unrelated(ledger):
+    if _look_unrelated(log):
         return (
             "No layer with weights gives the same result in both models. "
             "Check that they are versions of one model, and that both have their weights loaded."
@@ -84,27 +84,27 @@ def _mismatch(runs: Runs, ledger: Ledger) -> str | None:
     return None
 
 
-def _look_unrelated(ledger: Ledger) -> bool:
-    if ledger.gave_up:
+def _look_unrelated(log: ReplayLog) -> bool:
+    if log.gave_up:
         return True
-    if ledger.weights_agree or not ledger.may_be_unrelated or not ledger.findings or ledger.breaks:
+    if log.weights_agree or not log.may_be_unrelated or not log.faults or log.breaks:
         return False
-    same_build = any(finding.constant is not None for finding in ledger.findings)
-    return len(ledger.matrices) >= (_FEWEST_MATRICES if same_build else _FEWEST_MATRICES - 1)
+    same_build = any(fault.constant is not None for fault in log.faults)
+    return len(log.matrices) >= (_FEWEST_MATRICES if same_build else _FEWEST_MATRICES - 1)
 
 
 def _measure_outputs(runs: Runs, found: Located, own: Outputs, theirs: Outputs) -> None:
-    ledger = found.ledger
-    found.expected = outputs_on_shared_draws(ledger.replay) if ledger.random_differs else own
-    if ledger.random_differs:
+    log = found.log
+    found.expected = outputs_on_shared_draws(log.replay) if log.random_differs else own
+    if log.random_differs:
         runs.notes.append("The models draw different random numbers; the golden was given the suspect's.")
     if found.expected is None:
-        found.each = {pair.suspect: None for pair in ledger.pairs}
+        found.each = {pair.suspect: None for pair in log.pairs}
         return
-    found.error, found.each = output_errors(found.expected, theirs, ledger.pairs, found.padding)
+    found.error, found.each = output_errors(found.expected, theirs, log.pairs, found.padding)
     found.traced_error = found.error
-    if not ledger.random_differs and any(side.outputs for side in runs.deployed):
+    if not log.random_differs and any(side.outputs for side in runs.deployed):
         own, theirs = (
             Outputs.of(s.outputs) if s.outputs else x for s, x in zip(runs.deployed, (own, theirs), strict=True)
         )
-        found.error, found.each = output_errors(own, theirs, ledger.pairs, found.padding)
+        found.error, found.each = output_errors(own, theirs, log.pairs, found.padding)

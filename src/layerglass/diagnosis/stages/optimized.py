@@ -13,8 +13,8 @@ from layerglass.diagnosis.options import Options
 from layerglass.diagnosis.stages.culprits import culprits_of
 from layerglass.locating.noise.deployed import drift
 from layerglass.locating.overrides import Ignored
-from layerglass.locating.replay.evidence import Evidence
 from layerglass.locating.replay.lockstep import Setup, replay_in_step
+from layerglass.locating.replay.step_results import StepResults
 from layerglass.report.result import Culprit
 from layerglass.runtimes.abilities import Optimizing
 from layerglass.runtimes.dataflow import Dataflow
@@ -40,8 +40,8 @@ def optimizer_culprits(
             inputs = {value: optimized.trace.graph.inputs[name] for name, value in graph.inputs.items()}
             outputs = {name: name for name in graph.outputs}
             own = dataclasses.replace(setup, inputs=inputs, outputs=outputs, mapped={}, may_be_unrelated=False)
-            ledger = replay_in_step(written, optimized, own)
-            culprits = culprits_of(ledger, Evidence(ledger, Ignored(options.ignore)), options, reworded)
+            log = replay_in_step(written, optimized, own)
+            culprits = culprits_of(log, StepResults(log, Ignored(options.ignore)), options, reworded)
             if culprits or drift(optimized.trace, deployed) <= FLOAT32_FLOOR:
                 return culprits
     return None

@@ -11,68 +11,68 @@ from layerglass.diagnosis.stages.explain import Explained
 from layerglass.diagnosis.stages.locate import Located
 from layerglass.diagnosis.stages.run import Runs
 from layerglass.locating.outputs import Outputs, pairing_notes
-from layerglass.locating.replay.ledger import Ledger
+from layerglass.locating.replay.log import ReplayLog
 from layerglass.locating.verdict import Facts, decide
 from layerglass.report.result import Output, Report
 from layerglass.runtimes.trace import GRADIENT
 
 
 def report_on(runs: Runs, located: Located, explained: Explained, options: Options) -> Report:
-    ledger, evidence, compared = located.ledger, located.evidence, not located.mismatch
+    log, results, compared = located.log, located.results, not located.mismatch
     golden, suspect = runs.golden.model, runs.suspect.model
     verdict, headline = decide(_facts(runs, located, explained))
     report = Report(
         verdict=verdict,
         headline=headline,
         output_error=located.error,
-        coverage=evidence.coverage() if compared else 0.0,
+        coverage=results.coverage() if compared else 0.0,
         culprits=explained.culprits,
-        contributors=evidence.contributors() if compared else [],
-        not_compared=_unpaired(runs, located) + evidence.not_compared() if compared else [],
+        contributors=results.contributors() if compared else [],
+        not_compared=_unpaired(runs, located) + results.not_compared() if compared else [],
         notes=runs.notes + golden.notes + suspect.notes + (_notes(runs, located, explained) if compared else []),
-        outputs=[Output(golden=p.golden, suspect=p.suspect, error=located.each[p.suspect]) for p in ledger.pairs],
+        outputs=[Output(golden=p.golden, suspect=p.suspect, error=located.each[p.suspect]) for p in log.pairs],
         golden=golden.label,
         suspect=suspect.label,
-        graph=evidence.graph(blank=not compared),
+        graph=results.graph(blank=not compared),
         proof=explained.proof,
         optimizer=explained.cure,
     )
     if compared:
-        report = with_exhibit(report, ledger, evidence, options.accumulates)
-    return options.adviser(ledger, report) if options.adviser else report
+        report = with_exhibit(report, log, results, options.accumulates)
+    return options.adviser(log, report) if options.adviser else report
 
 
 def _facts(runs: Runs, located: Located, explained: Explained) -> Facts:
     if located.mismatch:
         return Facts(doubt=located.mismatch)
-    ledger, evidence, proof = located.ledger, located.evidence, explained.proof
+    log, results, proof = located.log, located.results, explained.proof
     difference = _difference(located)
     is_compiled = bool(compiled_modules(runs.golden) or compiled_modules(runs.suspect))
     return Facts(
         error=located.error,
         difference=difference,
         faults=len(explained.culprits),
-        rest_is_verified=evidence.coverage() >= 0.9 and (proof is None or proof.complete),
-        doubt=" ".join(explained.doubts) or _doubt_about_outputs(ledger, difference),
-        has_ignored_faults=bool(evidence.waived),
-        has_tolerance=ledger.judge.tolerance is not None,
-        low_precisions=evidence.precisions,
-        near_tie_flipped=bool(ledger.flipped),
+        rest_is_verified=results.coverage() >= 0.9 and (proof is None or proof.complete),
+        doubt=" ".join(explained.doubts) or _doubt_about_outputs(log, difference),
+        has_ignored_faults=bool(results.waived),
+        has_tolerance=log.judge.tolerance is not None,
+        low_precisions=results.precisions,
+        near_tie_flipped=bool(log.flipped),
         only_compiled_differs=is_compiled and (located.traced_error or 0) <= FLOAT32_OUTPUT,
     )
 
 
-def _doubt_about_outputs(ledger: Ledger, difference: str) -> str | None:
-    if not ledger.pairs:
+def _doubt_about_outputs(log: ReplayLog, difference: str) -> str | None:
+    if not log.pairs:
         return "No output of one model has a partner in the other. Pair them with --map."
-    suspect = ledger.replay.suspect
+    suspect = log.replay.suspect
     graph = suspect.trace.graph
-    ends = list(graph.inputs.values()), [graph.outputs[pair.suspect] for pair in ledger.pairs]
+    ends = list(graph.inputs.values()), [graph.outputs[pair.suspect] for pair in log.pairs]
     if any(values and all(0 in suspect.shapes[value] for value in values) for values in ends):
         return "The inputs or the outputs are empty, so they show nothing. Give other inputs."
-    if ledger.unverified:
+    if log.unverified:
         return (
-            f"The output {ledger.unverified[0]} could not be checked: the golden gives NaN or Inf for it too, "
+            f"The output {log.unverified[0]} could not be checked: the golden gives NaN or Inf for it too, "
             f"or cannot be followed that far. {difference}"
         ).strip()
     return None
@@ -82,9 +82,9 @@ def _difference(located: Located) -> str:
     if located.error != 0:
         return "" if located.error is None else f"The outputs differ by {percent(located.error)}."
     # The output error leaves out integers beside floats, and outputs of another size.
-    replay = located.ledger.replay
+    replay = located.log.replay
     own, theirs = (Outputs.of_run(side.trace).shapes for side in (replay.golden, replay.suspect))
-    for pair in located.ledger.pairs:
+    for pair in located.log.pairs:
         if located.each[pair.suspect]:
             return f"The output {pair.suspect} differs."
         if not pair.golden.startswith(GRADIENT) and own[pair.golden] != theirs[pair.suspect]:
@@ -94,17 +94,17 @@ def _difference(located: Located) -> str:
 
 def _notes(runs: Runs, located: Located, explained: Explained) -> list[str]:
     expected = located.expected or Outputs.of_run(runs.golden.trace)
-    notes = pairing_notes(expected, Outputs.of_run(runs.suspect.trace), located.ledger.pairs)
+    notes = pairing_notes(expected, Outputs.of_run(runs.suspect.trace), located.log.pairs)
     notes += explained.doubts if explained.culprits else []
     if not runs.suspect.can_rerun and any(culprit.cause is None for culprit in explained.culprits):
         notes.append("The suspect's steps cannot run again, so causes that need a change to them were not tried.")
-    return notes + located.evidence.notes()
+    return notes + located.results.notes()
 
 
 def _unpaired(runs: Runs, located: Located) -> list[str]:
     parts = []
     for side, (role, flow) in enumerate((("golden", runs.golden), ("suspect", runs.suspect))):
-        paired = {pair[side] for pair in located.ledger.pairs}
+        paired = {pair[side] for pair in located.log.pairs}
         if alone := [name for name in flow.trace.graph.outputs if name not in paired]:
             parts.append(f"the {role}'s output {first_few(alone)}, with no partner")
     return parts

@@ -13,7 +13,7 @@ from typing import Any
 from layerglass.base.errors import one_line
 from layerglass.diagnosis.sweep.dimensions import Dimension
 from layerglass.diagnosis.sweep.trials import Outcome, Trial
-from layerglass.locating.replay.evidence import CULPRIT, NOT_COMPARED
+from layerglass.locating.replay.step_results import CULPRIT, NOT_COMPARED
 from layerglass.report.result import Culprit, Report
 from layerglass.runtimes.model import Model
 

@@ -1,113 +1,77 @@
-"""Names the suspect's step behind a difference, and says in a sentence what was seen there."""
+"""Decides which of the suspect's steps to blame for a difference."""
 
 from __future__ import annotations
 
 import contextlib
 import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from layerglass.base.arrays import FLOAT32_FLOOR, LARGEST_FLOAT16, Array, is_numeric, roundoff, widened
-from layerglass.base.distance import gain, norm, relative_error
-from layerglass.base.printing import first_few, percent
+from layerglass.base.arrays import FLOAT32_FLOOR, is_numeric, roundoff, widened
+from layerglass.base.distance import norm, relative_error
+from layerglass.base.printing import first_few
 from layerglass.graph import ABSENT
 from layerglass.graph.operators import Op, plain_name
 from layerglass.locating.anchors import Replay
+from layerglass.locating.replay.descriptions import describe_breakage, describe_result, describe_weight
+from layerglass.locating.replay.faults import Fault
 from layerglass.locating.replay.narrowing import Origin, is_transposed
-from layerglass.locating.replay.nonfinite import count_broken, count_unusable, first_broken
-from layerglass.locating.replay.resync import Pair
+from layerglass.locating.replay.nonfinite import count_unusable, first_broken
 from layerglass.runtimes.dataflow import CONVERSIONS, Dataflow, common_scope
-from layerglass.runtimes.trace import Kind, StepError
+from layerglass.runtimes.trace import StepError
 
 _MOST_COMPARED = 60
 
 
-class Extent(NamedTuple):
-    """The steps that lead to a pair, once the golden computes the `released` values for itself."""
-
-    pair: Pair
-    released: frozenset[int]
-
-
-@dataclass(slots=True)
-class Finding:
-    step: int
-    scope: tuple[str, ...]
-    region: list[int]
-    """The suspect's steps that the evidence cannot tell apart. `step` is the likeliest."""
-    error: float
-    expected: float
-    explanation: str
-    golden_node: str | None = None
-    constant: int | None = None
-    """The suspect's stored tensor that differs, if that is the cause."""
-    precision: str = "float32"
-    omits: bool = False
-    """The suspect lacks work that the golden does."""
-    breaks: bool = False
-    """The step makes NaN or Inf."""
-    origin: Origin | None = None
-    noticed: Pair | None = None
-    """The pair at which the replay met the difference, at or after the origin."""
-    explained: Extent | None = None
-    """Where a cause reproduced the suspect's result."""
-    predicted: Array | None = None
-    """What the golden gives there once that cause is put into it."""
-    weights: tuple[Pair, ...] = ()
-    """All the stored tensors that differ at the origin."""
-
-
-def blame(replay: Replay, origin: Origin) -> Finding:
+def blame(replay: Replay, origin: Origin) -> Fault:
     golden, suspect = replay.golden, replay.suspect
     value, counterpart, _ = origin.pair
     own_steps = golden.cone([value], replay.anchors, static=not golden.signal[value])
     region = _region(replay, own_steps, value, counterpart)
     working = [step for step in region if suspect.works[step]]
     own_work = [step for step in own_steps if golden.works[step]]
-    finding = Finding(ABSENT, (), region, origin.judgement.error, origin.judgement.expected, "")
-    finding.golden_node = golden.steps[(own_work or own_steps)[-1]].name if own_steps else None
-    finding.precision = origin.judgement.precision
+    fault = Fault(ABSENT, (), region, origin.judgement.error, origin.judgement.expected, "")
+    fault.golden_node = golden.steps[(own_work or own_steps)[-1]].name if own_steps else None
+    fault.precision = origin.judgement.precision
     scope = None
     broken = first_broken(suspect, suspect.cone([counterpart], replay.taken))
     if broken is not None and not any(_is_unusable(replay, made) for s in own_steps for made in golden.outputs_of(s)):
-        finding.step, finding.breaks = broken, True
-        finding.explanation = _describe_breakage(suspect, broken)
+        fault.step, fault.breaks = broken, True
+        fault.explanation = describe_breakage(suspect, broken)
     elif (
         replay.taken.get(counterpart) == value
         and suspect.producer[counterpart] != ABSENT
         and is_transposed(replay, counterpart)
     ):
-        finding.step = _first_transposed(replay, counterpart)
-        finding.region = [finding.step]
-        finding.explanation = f"{suspect.steps[finding.step].op} gives the golden's values with axes swapped."
+        fault.step = _first_transposed(replay, counterpart)
+        fault.region = [fault.step]
+        fault.explanation = f"{suspect.steps[fault.step].op} gives the golden's values with axes swapped."
     elif origin.weight:
-        finding.constant = suspect.source[origin.weight.counterpart]
+        fault.constant = suspect.source[origin.weight.counterpart]
         whole = suspect.cone([counterpart], replay.taken, static=True)
-        readers = [step for step in whole if any(suspect.source[v] == finding.constant for v in suspect.reads[step])]
+        readers = [step for step in whole if any(suspect.source[v] == fault.constant for v in suspect.reads[step])]
         users = (step for step in readers if suspect.works[step] or suspect.canonical[step] is Op.GATHER)
-        finding.step = next(users, (readers or whole)[-1])
-        finding.region = [finding.step]
-        finding.explanation = _describe_weight(replay, origin, finding.step)
+        fault.step = next(users, (readers or whole)[-1])
+        fault.region = [fault.step]
+        fault.explanation = describe_weight(replay, origin, fault.step)
     elif working or (region and not own_work):
-        finding.step = _likeliest(replay, own_steps, working) if working else _wrong_move(replay, own_steps, region)
-        finding.explanation = _describe_result(replay, origin, finding.step, working, bool(own_work))
+        fault.step = _likeliest(replay, own_steps, working) if working else _wrong_move(replay, own_steps, region)
+        fault.explanation = describe_result(replay, origin, fault.step, working, bool(own_work))
     elif (idle := _changes_nothing(replay, counterpart)) is not None:
-        finding.step, finding.region = idle, [idle]
+        fault.step, fault.region = idle, [idle]
         applied = first_few([golden.steps[step].op for step in own_work] or ["rearrangement"], 3)
-        finding.explanation = f"{suspect.steps[idle].op} leaves its input as it is, where the golden applies {applied}."
+        fault.explanation = f"{suspect.steps[idle].op} leaves its input as it is, where the golden applies {applied}."
     else:
-        finding.step, scope = _omission(replay, own_work, counterpart)
-        finding.omits = True
-        finding.region = [finding.step]
+        fault.step, scope = _omission(replay, own_work, counterpart)
+        fault.omits = True
+        fault.region = [fault.step]
         lacking = first_few([golden.steps[step].op for step in own_work] or ["rearrangement"], 3)
         if len(own_work) > 3 and (module := common_scope(golden.steps[step].scope for step in own_work)):
             lacking += f" in {'.'.join(module)},"
-        side = "after" if finding.step <= suspect.producer[counterpart] else "before"
-        finding.explanation = f"The suspect lacks the golden's {lacking} {side} this {suspect.steps[finding.step].op}."
-    finding.scope = suspect.steps[finding.step].scope if scope is None else scope
-    return finding
+        side = "after" if fault.step <= suspect.producer[counterpart] else "before"
+        fault.explanation = f"The suspect lacks the golden's {lacking} {side} this {suspect.steps[fault.step].op}."
+    fault.scope = suspect.steps[fault.step].scope if scope is None else scope
+    return fault
 
 
 def _region(replay: Replay, own_steps: list[int], value: int, counterpart: int) -> list[int]:
@@ -173,8 +137,8 @@ def _wrong_move(replay: Replay, own_steps: list[int], region: list[int]) -> int:
     }
     if not any(read in replay.taken and read not in roots for read in suspect.reads[region[0]]):
         return region[0]
-    joining = (step for step in region if sum(suspect.signal[read] for read in suspect.reads[step]) > 1)
-    return next(joining, region[0])
+    combining = (step for step in region if sum(suspect.signal[read] for read in suspect.reads[step]) > 1)
+    return next(combining, region[0])
 
 
 def _numbers(flow: Dataflow, step: int) -> list[float]:
@@ -257,63 +221,3 @@ def _omission(replay: Replay, own_work: list[int], counterpart: int) -> tuple[in
     # Under other names, the module is as many levels above the last step as it is in the golden.
     depths = [len(node.scope) - len(owed) for node in before if node.scope[: len(owed)] == owed]
     return reader, around[0][: max(len(around[0]) - min(depths), 0)] if depths else common_scope(around)
-
-
-def _describe_breakage(suspect: Dataflow, step: int) -> str:
-    made = max(suspect.outputs_of(step), key=lambda value: count_broken(suspect, value))
-    tensor, node = widened(suspect.numbers(made)), suspect.steps[step]
-    what = "NaN" if np.isnan(tensor).any() else "Inf"
-    share = f"{count_broken(suspect, made):,} of {tensor.size:,} values"
-    if what == "Inf" and suspect.values[made].dtype == "float16":
-        with contextlib.suppress(StepError):
-            inputs: list[Any] = [suspect.tensor(value) if value != ABSENT else None for value in node.inputs]
-            wide = suspect.take(step, inputs, exact=True)[node.outputs.index(made)]
-            largest = float(np.abs(wide[np.isfinite(wide)]).max(initial=0))
-            if largest > LARGEST_FLOAT16:
-                return f"{node.op} overflows float16 in {share}: they reach {largest:.3g}, past {LARGEST_FLOAT16}."
-    return f"{node.op} is the first to make {what}, in {share}, where the golden's are finite."
-
-
-def _describe_weight(replay: Replay, origin: Origin, step: int) -> str:
-    assert origin.weight is not None
-    suspect = replay.suspect
-    own, theirs = replay.tensor(origin.weight.value), replay.as_golden(*origin.weight)
-    name = suspect.values[suspect.source[origin.weight.counterpart]].name
-    op = suspect.steps[step].op
-    if own.size == 1:
-        return f"{op} uses {float(theirs.item()):.6g} where the golden uses {float(own.item()):.6g}."
-    differing = int(np.count_nonzero(np.abs(widened(own) - widened(theirs)) > 0.01 * np.abs(widened(own))))
-    extent = f"in {differing:,} of {own.size:,} values" if 0 < differing < own.size / 2 else ""
-    extent = extent or _factor(own, theirs) or f"by {percent(relative_error(own, theirs))}"
-    partner = replay.golden.values[replay.golden.source[origin.weight.value]].name
-    partner = "" if partner in (name, "constant") else f" {partner}"
-    return f"The weight {name} differs from the golden's{partner} {extent}, and that alone explains the result of {op}."
-
-
-def _describe_result(replay: Replay, origin: Origin, step: int, working: list[int], has_counterpart: bool) -> str:
-    suspect, judgement = replay.suspect, origin.judgement
-    op = suspect.steps[step].op
-    own, theirs = replay.tensor(origin.pair.value), replay.as_golden(*origin.pair)
-    backward = suspect.trace.backward_from is not None and step >= suspect.trace.backward_from
-    result = "gradient" if backward else "result"
-    extent = _factor(own, theirs) or f"by {percent(judgement.error)}"
-    if suspect.canonical[step] is Op.QUANTIZE:
-        return f"{op} cuts off more than outliers, which changes the {result} {extent}; check its scale and zero point."
-    if suspect.trace.kinds[step] is Kind.SHAPE:
-        return f"{op} puts constants in the place of the golden's {result}."
-    if not working:
-        return f"{op} arranges or selects values otherwise than the golden, which changes the {result} {extent}."
-    subject = op if len(working) == 1 else f"{op}, or one of the {len(working) - 1} operators next to it,"
-    subject = subject.replace("one of the 1 operators", "the operator")
-    if not has_counterpart:
-        return f"{subject} has no counterpart in the golden, and changes the {result} {extent}."
-    if not replay.golden.real[origin.pair.value]:
-        return f"From the same inputs, {subject} differs from the golden in {np.count_nonzero(own != theirs):,} places."
-    return f"From the same inputs, {subject} gives a {result} that differs from the golden's {extent}."
-
-
-def _factor(own: Any, theirs: Any) -> str:
-    factor, error = gain(own, theirs), relative_error(own, theirs)
-    if math.isfinite(error) and own.size > 1 and relative_error(widened(own) * factor, theirs) < error / 5:
-        return f"by a factor of {factor:.{max(3, 2 - math.floor(math.log10(abs(factor - 1) or 1)))}g}"
-    return ""

@@ -16,7 +16,7 @@ from layerglass.locating.replay.search import Match
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.trace import StepError
 
-_MOST_JOINS = 16
+_MOST_PAIRS = 16
 _MOST_VALUES = 24
 _CLEAR_EXCESS = 3
 _SUREST = 6  # Standard errors; many, since a weight's rounding error repeats in every row.
@@ -32,15 +32,15 @@ def find_diluted(replay: Replay, judge: Judge, value: int, match: Match) -> Pair
     golden, suspect = replay.golden, replay.suspect
     steps = golden.cone([value], replay.anchors)
     theirs = suspect.cone([match.counterpart], replay.taken)
-    loose = [made for step in steps[:-1] for made in golden.outputs_of(step) if replay.unmatched_depth.get(made)]
+    unmatched = [made for step in steps[:-1] for made in golden.outputs_of(step) if replay.unmatched_depth.get(made)]
     working = [step for step in theirs if suspect.works[step]][:-1]
     window = [(rank + 1, made) for rank, step in enumerate(working[:_MOST_VALUES]) for made in suspect.outputs_of(step)]
-    if not loose or not window:
+    if not unmatched or not window:
         return None
     own = replay.tensor(value)
     target = match.layout.arrange(suspect.numbers(match.counterpart), golden.shapes[value])
     layer_inputs = _layer_inputs(golden, steps), _layer_inputs(suspect, theirs)
-    for pair in ranked_pairs(replay, loose[:_MOST_VALUES], window)[:_MOST_JOINS]:
+    for pair in ranked_pairs(replay, unmatched[:_MOST_VALUES], window)[:_MOST_PAIRS]:
         with contextlib.suppress(StepError):
             replacement = replay.as_golden(*pair)
             fixed = replay.tensor_if(value, {pair.value: replacement}, steps)

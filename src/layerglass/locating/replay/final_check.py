@@ -1,4 +1,4 @@
-"""Compares the outputs once the replay is through. A fault just before them has no later anchors to show it."""
+"""Compares the outputs at the end of the replay. A fault just before them has no later anchors to show it."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from layerglass.base.layouts import SAME_ORDER
 from layerglass.graph import ABSENT
 from layerglass.locating.anchors import Replay
 from layerglass.locating.outputs import OutputPair, Outputs, pair_outputs
-from layerglass.locating.replay.blame import Finding
 from layerglass.locating.replay.dilution import find_diluted
-from layerglass.locating.replay.ledger import Ledger
+from layerglass.locating.replay.faults import Fault
+from layerglass.locating.replay.log import ReplayLog
 from layerglass.locating.replay.resync import Pair
 from layerglass.locating.replay.search import WEAKEST_ANCHOR, Match
 from layerglass.runtimes.trace import GRADIENT, StepError
@@ -24,44 +24,46 @@ from layerglass.runtimes.trace import GRADIENT, StepError
 _SHORT_SEGMENT = 8
 
 
-def close(ledger: Ledger, known: Mapping[str, str], fix: Callable[[int], bool]) -> list[int]:
+def check_outputs(log: ReplayLog, known: Mapping[str, str], fix: Callable[[int], bool]) -> list[int]:
     """`fix` looks for a fault before a golden value and replays past it. Returns the golden outputs that agree."""
-    replay = ledger.replay
-    ledger.pairs = _paired(replay, known)
+    replay = log.replay
+    log.pairs = _paired(replay, known)
     fixed = False
-    misplaced = _misplaced(ledger)
-    for pair in (pair for pair in ledger.pairs if pair.suspect not in misplaced):
+    misplaced = _misplaced(log)
+    for pair in (pair for pair in log.pairs if pair.suspect not in misplaced):
         while (value := replay.golden.trace.graph.outputs.get(pair.golden)) is not None:
             if _never_reached(replay, pair) or not replay.unmatched_depth.get(value):
                 break
-            if _agrees(ledger, pair, value) or not fix(value):
+            if _agrees(log, pair, value) or not fix(value):
                 break
             fixed = True
     if fixed:
-        ledger.pairs = _paired(replay, known)
-        misplaced = _misplaced(ledger)
+        log.pairs = _paired(replay, known)
+        misplaced = _misplaced(log)
     own, theirs = replay.golden.trace.graph.outputs, replay.suspect.trace.graph.outputs
     agreeing, cut_off = [], []
-    for pair in sorted(ledger.pairs, key=lambda pair: theirs[pair.suspect]):
+    for pair in sorted(log.pairs, key=lambda pair: theirs[pair.suspect]):
         try:
             if _never_reached(replay, pair) and replay.tensor(own[pair.golden]).any():
                 cut_off.append(pair.suspect.removeprefix(GRADIENT))
-            elif _settle(ledger, pair, value := own[misplaced.get(pair.suspect, pair.golden)], theirs[pair.suspect]):
+            elif _compare_output(
+                log, pair, value := own[misplaced.get(pair.suspect, pair.golden)], theirs[pair.suspect]
+            ):
                 agreeing.append(value)
         except StepError:
-            ledger.unverified.append(pair.suspect)
+            log.unverified.append(pair.suspect)
     if cut_off:
-        _blame_cut(ledger, cut_off)
+        _blame_cut(log, cut_off)
     if misplaced:
-        _blame_places(ledger, misplaced)
+        _blame_places(log, misplaced)
     return agreeing
 
 
-def _misplaced(ledger: Ledger) -> dict[str, str]:
+def _misplaced(log: ReplayLog) -> dict[str, str]:
     """The suspect's outputs that are right but stand in another's place, each with the golden's name for it."""
-    replay, suspect = ledger.replay, ledger.replay.suspect
+    replay, suspect = log.replay, log.replay.suspect
     own, theirs = replay.golden.trace.graph.outputs, suspect.trace.graph.outputs
-    pairs = [pair for pair in ledger.pairs if pair.layout is SAME_ORDER and not pair.golden.startswith(GRADIENT)]
+    pairs = [pair for pair in log.pairs if pair.layout is SAME_ORDER and not pair.golden.startswith(GRADIENT)]
     pairs = [pair for pair in pairs if suspect.real[theirs[pair.suspect]] and suspect.sizes[theirs[pair.suspect]]]
     found: dict[str, str] = {}
     if len(pairs) < 2:
@@ -73,22 +75,22 @@ def _misplaced(ledger: Ledger) -> dict[str, str]:
             sample = suspect.sketch(counterpart).sample
             errors = {name: relative_error(x, sample) for name, x in samples.items() if x.shape == sample.shape}
             name = min(errors, key=errors.__getitem__, default=pair.golden)
-            is_other = name != pair.golden and np.ptp(sample) and _fits(ledger, own[name], counterpart)
-            if is_other and not _fits(ledger, own[pair.golden], counterpart):
+            is_other = name != pair.golden and np.ptp(sample) and _fits(log, own[name], counterpart)
+            if is_other and not _fits(log, own[pair.golden], counterpart):
                 found[pair.suspect] = name
     return found
 
 
-def _fits(ledger: Ledger, value: int, counterpart: int) -> bool:
-    own, theirs = ledger.replay.tensor(value), ledger.replay.suspect.numbers(counterpart)
+def _fits(log: ReplayLog, value: int, counterpart: int) -> bool:
+    own, theirs = log.replay.tensor(value), log.replay.suspect.numbers(counterpart)
     close = own.shape == theirs.shape and relative_error(own, theirs) < WEAKEST_ANCHOR / 2
-    return close and ledger.judge.weigh(ledger.replay, value, counterpart, SAME_ORDER).passed
+    return close and log.judge.weigh(log.replay, value, counterpart, SAME_ORDER).passed
 
 
-def _blame_places(ledger: Ledger, misplaced: Mapping[str, str]) -> None:
+def _blame_places(log: ReplayLog, misplaced: Mapping[str, str]) -> None:
     """No step computes anything wrong, so the blame goes to the model as a whole, at the first of these outputs."""
-    replay, suspect = ledger.replay, ledger.replay.suspect
-    pair = next(pair for pair in ledger.pairs if pair.suspect in misplaced)
+    replay, suspect = log.replay, log.replay.suspect
+    pair = next(pair for pair in log.pairs if pair.suspect in misplaced)
     counterpart = suspect.trace.graph.outputs[pair.suspect]
     error = relative_error(replay.tensor(replay.golden.trace.graph.outputs[pair.golden]), suspect.numbers(counterpart))
     more = f", and {len(misplaced) - 1} more changed places" if len(misplaced) > 1 else ""
@@ -97,7 +99,7 @@ def _blame_places(ledger: Ledger, misplaced: Mapping[str, str]) -> None:
         f"holds the golden's {misplaced[pair.suspect]}{more}."
     )
     step = max(suspect.producer[counterpart], 0)
-    ledger.add(ABSENT, [Finding(step, (), [step], error, 0.0, explanation)])
+    log.add(ABSENT, [Fault(step, (), [step], error, 0.0, explanation)])
 
 
 def _never_reached(replay: Replay, pair: OutputPair) -> bool:
@@ -105,9 +107,9 @@ def _never_reached(replay: Replay, pair: OutputPair) -> bool:
     return pair.suspect.startswith(GRADIENT) and replay.suspect.values[counterpart].constant
 
 
-def _blame_cut(ledger: Ledger, names: list[str]) -> None:
+def _blame_cut(log: ReplayLog, names: list[str]) -> None:
     """The backward steps that the suspect lacks all go back to one cut, after the last of these tensors is used."""
-    suspect = ledger.replay.suspect
+    suspect = log.replay.suspect
     forward = suspect.trace.backward_from or 0
     wanted = set(names)
     uses = [
@@ -119,38 +121,38 @@ def _blame_cut(ledger: Ledger, names: list[str]) -> None:
     step, name = max(uses, default=(0, names[0]))
     more = f" and {len(names) - 1} more" if names[1:] else ""
     explanation = f"No gradient reaches {name}{more}, unlike in the golden: something after this step detaches it."
-    ledger.drop_omissions(forward)
-    ledger.add(ABSENT, [Finding(step, suspect.steps[step].scope, [step], 1.0, 0.0, explanation)])
+    log.drop_omissions(forward)
+    log.add(ABSENT, [Fault(step, suspect.steps[step].scope, [step], 1.0, 0.0, explanation)])
 
 
-def _agrees(ledger: Ledger, pair: OutputPair, value: int) -> bool:
-    replay = ledger.replay
+def _agrees(log: ReplayLog, pair: OutputPair, value: int) -> bool:
+    replay = log.replay
     counterpart = replay.suspect.trace.graph.outputs[pair.suspect]
     try:
         if pair.layout is None or replay.tensor(value).size != replay.suspect.sizes[counterpart]:
             return False
-        judgement = ledger.judge.weigh(replay, value, counterpart, pair.layout)
-        # A long segment can pass on the strength of its own noise, so a join is looked for first.
+        judgement = log.judge.weigh(replay, value, counterpart, pair.layout)
+        # A long segment can pass on the strength of its own noise, so a pair is looked for first.
         is_doubtful = judgement.error >= WEAKEST_ANCHOR / 10 and replay.unmatched_depth[value] > _SHORT_SEGMENT
         if not judgement.passed or is_doubtful:
             return False
-        return not find_diluted(replay, ledger.judge, value, Match(counterpart, pair.layout, judgement))
+        return not find_diluted(replay, log.judge, value, Match(counterpart, pair.layout, judgement))
     except StepError:
         return False
 
 
-def _settle(ledger: Ledger, pair: OutputPair, value: int, counterpart: int) -> bool:
-    replay, suspect = ledger.replay, ledger.replay.suspect
+def _compare_output(log: ReplayLog, pair: OutputPair, value: int, counterpart: int) -> bool:
+    replay, suspect = log.replay, log.replay.suspect
     own = replay.tensor(value)
     if pair.layout is None or own.size != suspect.sizes[counterpart]:
         region = [step for step in suspect.cone([counterpart], replay.taken) if suspect.works[step]]
         region = region or [max(suspect.producer[counterpart], 0)]
         shapes = f"{list(suspect.shapes[counterpart])} where the golden's is {list(own.shape)}"
         explanation = f"The output {pair.suspect} has the shape {shapes}; the two last agree before this operator."
-        ledger.add(value, [Finding(region[0], suspect.steps[region[0]].scope, region, math.nan, 0.0, explanation)])
+        log.add(value, [Fault(region[0], suspect.steps[region[0]].scope, region, math.nan, 0.0, explanation)])
         return False
     if own.size and replay.golden.real[value] and not is_mostly_finite(own):
-        ledger.unverified.append(pair.suspect)
+        log.unverified.append(pair.suspect)
     anchor = replay.anchors.get(value)
     if (
         anchor
@@ -158,8 +160,8 @@ def _settle(ledger: Ledger, pair: OutputPair, value: int, counterpart: int) -> b
         and (anchor.layout is SAME_ORDER or own.shape != suspect.shapes[counterpart])
     ):
         return False
-    judgement = ledger.examine(Pair(value, counterpart, pair.layout))
-    ledger.closing.append(judgement.anchor(counterpart, pair.layout, not own.size or is_mostly_finite(own)))
+    judgement = log.examine(Pair(value, counterpart, pair.layout))
+    log.closing.append(judgement.anchor(counterpart, pair.layout, not own.size or is_mostly_finite(own)))
     return judgement.passed
 
 

@@ -1,4 +1,4 @@
-"""Replays the golden in step with the suspect's recording."""
+"""Runs the golden step by step, and feeds it the suspect's tensors wherever the two match."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from layerglass.locating.anchors import Anchor, Replay
 from layerglass.locating.noise.judge import Judge
 from layerglass.locating.replay.branches import Decisions
 from layerglass.locating.replay.dilution import find_diluted
-from layerglass.locating.replay.final_check import close
-from layerglass.locating.replay.ledger import Ledger
+from layerglass.locating.replay.final_check import check_outputs
+from layerglass.locating.replay.log import ReplayLog
 from layerglass.locating.replay.narrowing import filled_in, first_of_several
 from layerglass.locating.replay.resync import Pair, find_pair
 from layerglass.locating.replay.search import Search
@@ -44,7 +44,7 @@ class Setup:
     progress: Callable[[int, int], None] = lambda done, total: None
 
 
-def replay_in_step(golden: Dataflow, suspect: Dataflow, setup: Setup) -> Ledger:
+def replay_in_step(golden: Dataflow, suspect: Dataflow, setup: Setup) -> ReplayLog:
     return _LockStep(golden, suspect, setup).run()
 
 
@@ -53,28 +53,28 @@ class _LockStep:
         self._replay = Replay(golden, suspect)
         self._replay.padding = setup.padding
         self._setup = setup
-        self._ledger = Ledger(self._replay, Judge(setup.tolerance))
-        self._ledger.may_be_unrelated = setup.may_be_unrelated
-        self._search = Search(golden, suspect, self._ledger.judge)
+        self._log = ReplayLog(self._replay, Judge(setup.tolerance))
+        self._log.may_be_unrelated = setup.may_be_unrelated
+        self._search = Search(golden, suspect, self._log.judge)
         self._decisions = Decisions()
         self._inputs = {name: setup.inputs.get(value) for name, value in golden.trace.graph.inputs.items()}
         self._cursor = 0
         self._redo: list[int] = []
         self._patience = _PATIENCE
-        self._doubt: dict[int, float] = {}  # How far a loose value, or an ancestor, was from its nearest miss.
-        self._weighted: set[int] = set()  # Loose values that depend on a weight.
+        self._doubt: dict[int, float] = {}  # How far an unmatched value, or an ancestor, was from its nearest miss.
+        self._weighted: set[int] = set()  # Unmatched values that depend on a weight.
         self._shared: set[int] = set()  # Inputs and random draws, whose anchors no change upstream undoes.
 
-    def run(self) -> Ledger:
+    def run(self) -> ReplayLog:
         for value, counterpart in self._setup.inputs.items():
             self._share(value, counterpart)
         self._share_random_draws()
         self._catch_up()
-        if not self._ledger.gave_up:
-            agreeing = close(self._ledger, self._setup.outputs, self._fix)
-            self._ledger.weights_agree |= not self._weighted.isdisjoint(agreeing)
-            self._ledger.reconsider()
-        return self._ledger
+        if not self._log.gave_up:
+            agreeing = check_outputs(self._log, self._setup.outputs, self._fix)
+            self._log.weights_agree |= not self._weighted.isdisjoint(agreeing)
+            self._log.reconsider()
+        return self._log
 
     def _share(self, value: int, counterpart: int) -> None:
         replay = self._replay
@@ -93,11 +93,11 @@ class _LockStep:
             )
             if counterpart is not None:
                 theirs.remove(counterpart)
-                self._ledger.random_differs |= relative_error(golden.tensor(value), suspect.tensor(counterpart)) > 0.01
+                self._log.random_differs |= relative_error(golden.tensor(value), suspect.tensor(counterpart)) > 0.01
                 self._share(value, counterpart)
 
     def _catch_up(self) -> None:
-        while not self._ledger.gave_up and (self._redo or self._cursor < len(self._replay.golden.steps)):
+        while not self._log.gave_up and (self._redo or self._cursor < len(self._replay.golden.steps)):
             if self._redo:
                 step = heapq.heappop(self._redo)
             else:
@@ -106,7 +106,7 @@ class _LockStep:
             self._take(step)
 
     def _take(self, step: int) -> None:
-        replay, golden, ledger = self._replay, self._replay.golden, self._ledger
+        replay, golden, log = self._replay, self._replay.golden, self._log
         made = golden.outputs_of(step)
         if self._shared.intersection(made):
             return
@@ -114,7 +114,7 @@ class _LockStep:
         if not made or not golden.signal[made[0]]:
             return
         doubt = min((self._doubt[read] for read in golden.reads[step] if read in self._doubt), default=math.inf)
-        weighted = not ledger.weights_agree and self._depends_on_weights(step)
+        weighted = not log.weights_agree and self._depends_on_weights(step)
         for value in made:
             self._doubt[value] = doubt
             (self._weighted.add if weighted else self._weighted.discard)(value)
@@ -127,21 +127,21 @@ class _LockStep:
         stuck = max(made, key=lambda value: replay.unmatched_depth.get(value, 0))
         if (unmatched_depth := replay.unmatched_depth.get(stuck, 0)) > self._patience:
             self._patience = _PATIENCE if self._repair(stuck) else 2 * unmatched_depth
-            tried_enough = len(ledger.matrices) >= _MATRICES_TO_GIVE_UP and self._patience > 2 * _PATIENCE
-            tried_enough |= len(ledger.findings) >= 2 * _MATRICES_TO_GIVE_UP
-            ledger.gave_up = self._setup.may_be_unrelated and not ledger.weights_agree and tried_enough
+            tried_enough = len(log.matrices) >= _MATRICES_TO_GIVE_UP and self._patience > 2 * _PATIENCE
+            tried_enough |= len(log.faults) >= 2 * _MATRICES_TO_GIVE_UP
+            log.gave_up = self._setup.may_be_unrelated and not log.weights_agree and tried_enough
 
     def _depends_on_weights(self, step: int) -> bool:
         """Gains of one and biases of zero do not count, since any two fresh models share them."""
         golden = self._replay.golden
         weights = [read for read in golden.reads[step] if golden.is_weight(read) and golden.sizes[read]]
-        self._ledger.matrices.update(golden.source[read] for read in weights if golden.is_matrix(read))
+        self._log.matrices.update(golden.source[read] for read in weights if golden.is_matrix(read))
         inherited = not self._weighted.isdisjoint(golden.reads[step])
         return inherited or any(np.ptp(golden.sketch(read).sample) for read in weights)
 
     def _look_up(self, value: int) -> bool:
-        """True if a join sent the replay back to an earlier step."""
-        replay, golden, ledger = self._replay, self._replay.golden, self._ledger
+        """True if a pair sent the replay back to an earlier step."""
+        replay, golden, log = self._replay, self._replay.golden, self._log
         if (counterpart := self._setup.mapped.get(value)) is not None:
             self._pair(
                 Pair(
@@ -152,21 +152,21 @@ class _LockStep:
         if not golden.real[value] or value in golden.trace.grids:
             if (counterpart := self._search.other_choice(replay, value)) is not None:
                 replay.anchor(value, Anchor(counterpart, verifies=False))
-                ledger.flipped.append(counterpart)
+                log.flipped.append(counterpart)
             return False
         match = self._search.nearby(replay, value, self._doubt[value] / 4)
         if match and not match.judgement.passed:
             self._doubt[value], match = min(self._doubt[value], match.judgement.error), None
         match = match or self._search.anywhere(replay, value)
         if match is None:
-            if ledger.breaks and not is_mostly_finite(replay.tensor(value)):
+            if log.breaks and not is_mostly_finite(replay.tensor(value)):
                 replay.unmatched_depth[value] = 0  # Nothing is left to compare.
             return False
-        if pair := find_diluted(replay, ledger.judge, value, match):
+        if pair := find_diluted(replay, log.judge, value, match):
             self._pair(find_pair(replay, self._search, value, inside=True) or pair)
             return True
         informative = not replay.suspect.sketch(match.counterpart).extreme or is_mostly_finite(replay.tensor(value))
-        ledger.excused_padding |= match.judgement.only_padding_differs
+        log.excused_padding |= match.judgement.only_padding_differs
         self._anchor(value, match.judgement.anchor(match.counterpart, match.layout, informative))
         return False
 
@@ -175,7 +175,7 @@ class _LockStep:
             self._patience = _PATIENCE
         golden = self._replay.golden
         is_result = golden.steps[golden.producer[value]].outputs[0] == value  # A norm's statistics ignore its weights.
-        self._ledger.weights_agree |= anchor.verifies and is_result and value in self._weighted
+        self._log.weights_agree |= anchor.verifies and is_result and value in self._weighted
         self._replay.anchor(value, anchor)
         self._doubt.pop(value, None)
         self._weighted.discard(value)
@@ -203,7 +203,7 @@ class _LockStep:
     def _repair(self, stuck: int) -> bool:
         with contextlib.suppress(StepError):
             if pair := find_pair(self._replay, self._search, stuck):
-                pair = first_of_several(self._replay, self._ledger.judge, pair) or pair
+                pair = first_of_several(self._replay, self._log.judge, pair) or pair
                 self._pair(filled_in(self._replay, pair) or pair)
                 return True
         return False
@@ -211,7 +211,7 @@ class _LockStep:
     def _pair(self, pair: Pair) -> None:
         """Give the golden the suspect's value, and take the steps that follow from it again."""
         golden = self._replay.golden
-        self._anchor(pair.value, self._ledger.examine(pair).anchor(pair.counterpart, pair.layout))
+        self._anchor(pair.value, self._log.examine(pair).anchor(pair.counterpart, pair.layout))
         self._replay.forget_tensors()
         queued = set(self._redo)
         stack = [pair.value]
@@ -226,4 +226,4 @@ class _LockStep:
 
     def _release(self, value: int) -> None:
         self._replay.release(value)
-        self._ledger.withdraw(value)
+        self._log.withdraw(value)

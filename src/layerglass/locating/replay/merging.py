@@ -1,51 +1,51 @@
-"""One entry per fault: findings that are the same mistake, met more than once, become one."""
+"""Groups the faults that are one mistake, met more than once. Each group becomes one culprit."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable
 
-from layerglass.locating.replay.blame import Finding
+from layerglass.locating.replay.faults import Fault
 from layerglass.runtimes.dataflow import Dataflow
 
 _SIDE_BY_SIDE = 60
 
 
-def merge(suspect: Dataflow, findings: list[Finding]) -> list[list[Finding]]:
-    """Groups in execution order, each led by its first finding."""
-    groups: list[list[Finding]] = []
-    by_key: dict[Hashable, list[Finding]] = {}
-    for finding in sorted(findings, key=lambda found: found.step):
-        keys = _keys(suspect, finding)
+def merge(suspect: Dataflow, faults: list[Fault]) -> list[list[Fault]]:
+    """Groups in execution order, each led by its first fault."""
+    groups: list[list[Fault]] = []
+    by_key: dict[Hashable, list[Fault]] = {}
+    for fault in sorted(faults, key=lambda found: found.step):
+        keys = _keys(suspect, fault)
         group = next((by_key[key] for key in keys if key in by_key), None)
-        if group is None and _is_backward(suspect, finding):
-            group = by_key.get(("module", finding.scope))
-        if group is None and groups and _is_companion(suspect, groups[-1][-1], finding):
+        if group is None and _is_backward(suspect, fault):
+            group = by_key.get(("module", fault.scope))
+        if group is None and groups and _is_companion(suspect, groups[-1][-1], fault):
             group = groups[-1]
         if group is None:
             groups.append(group := [])
-        if all(finding.step != other.step for other in group):
-            group.append(finding)
-        for key in (*keys, ("module", finding.scope)):
+        if all(fault.step != other.step for other in group):
+            group.append(fault)
+        for key in (*keys, ("module", fault.scope)):
             by_key.setdefault(key, group)
     return groups
 
 
-def _keys(suspect: Dataflow, finding: Finding) -> list[Hashable]:
-    node = suspect.steps[finding.step]
+def _keys(suspect: Dataflow, fault: Fault) -> list[Hashable]:
+    node = suspect.steps[fault.step]
     keys: list[Hashable] = [("node", node.name)]  # Each turn of a loop runs the same node.
-    if finding.constant is not None and suspect.sizes[finding.constant] > 1:
-        keys.append(("constant", finding.constant))
-    elif node.source or finding.scope:
-        keys.append(("place", finding.scope, node.source or node.op))
+    if fault.constant is not None and suspect.sizes[fault.constant] > 1:
+        keys.append(("constant", fault.constant))
+    elif node.source or fault.scope:
+        keys.append(("place", fault.scope, node.source or node.op))
     return keys
 
 
-def _is_backward(suspect: Dataflow, finding: Finding) -> bool:
+def _is_backward(suspect: Dataflow, fault: Fault) -> bool:
     start = suspect.trace.backward_from
-    return start is not None and finding.step >= start
+    return start is not None and fault.step >= start
 
 
-def _is_companion(suspect: Dataflow, first: Finding, second: Finding) -> bool:
+def _is_companion(suspect: Dataflow, first: Fault, second: Fault) -> bool:
     """The next step of the same module, or the same steps on a parallel path, as with queries and keys."""
     if first.scope != second.scope or second.step - first.step > _SIDE_BY_SIDE:
         return False
@@ -58,5 +58,5 @@ def _is_companion(suspect: Dataflow, first: Finding, second: Finding) -> bool:
         if earlier.intersection(suspect.reads[step]):
             earlier.update(suspect.outputs_of(step))
     parallel = not earlier.intersection(suspect.outputs_of(second.step))
-    operators = [[suspect.steps[step].op for step in finding.region] for finding in (first, second)]
+    operators = [[suspect.steps[step].op for step in fault.region] for fault in (first, second)]
     return parallel and operators[0] == operators[1]

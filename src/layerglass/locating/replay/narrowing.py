@@ -57,7 +57,7 @@ def narrow(replay: Replay, judge: Judge, pair: Pair, judgement: Judgement) -> li
 
 
 def first_of_several(replay: Replay, judge: Judge, pair: Pair) -> Pair | None:
-    """Where both sides take as many steps to the join: the first pair, if other weights explain its difference.
+    """Where both sides take as many steps to `pair`: their first results, if other weights explain the difference.
 
     A second fault right behind it leaves no anchor between the two.
     """
@@ -75,7 +75,7 @@ def first_of_several(replay: Replay, judge: Judge, pair: Pair) -> Pair | None:
 
 
 def filled_in(replay: Replay, pair: Pair) -> Pair | None:
-    """A pair before the join at which the suspect puts constants in the place of signal, as `zeros_like` does.
+    """An earlier pair, at which the suspect puts constants in the place of signal, such as zeros of the same shape.
 
     No search finds it, since constants are not matched, and each of its readers would be blamed in turn.
     """
@@ -223,7 +223,7 @@ class _Causes:
 
 
 def _is_filled(flow: Dataflow, value: int) -> bool:
-    """Made by the likes of `zeros_like`, which may stand where signal should."""
+    """Filled with a constant in the shape of another tensor, so it may stand where signal should."""
     maker = flow.producer[flow.source[value]]
     return maker != ABSENT and flow.trace.kinds[maker] is Kind.SHAPE and flow.real[value]
 

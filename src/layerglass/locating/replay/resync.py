@@ -1,4 +1,4 @@
-"""When anchors stop: finds a golden and a suspect value that, once joined, make them resume."""
+"""When tensors stop matching: tries suspect tensors in the golden, to find one after which they match again."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ _LATE_TRIALS = 30
 _RIVALS = 10
 _TRIAL_STEPS = 14
 _STEPS_TO_RESUME = 9
-_MOST_TWINS = 60
-_MOST_LOOSE_VALUES = 80
+_MOST_COUNTERPARTS = 60
+_MOST_UNMATCHED_VALUES = 80
 
 
 class Pair(NamedTuple):
@@ -33,31 +33,34 @@ class Pair(NamedTuple):
 
 
 def find_pair(replay: Replay, search: Search, stuck: int, inside: bool = False) -> Pair | None:
-    """The join that blames least, among the loose ancestors of `stuck`. With `inside`, only they may vote."""
+    """The pair after which most tensors match again, among the unmatched ancestors of `stuck`.
+
+    With `inside`, only matches among those ancestors count.
+    """
     golden = replay.golden
     steps = golden.cone([stuck], replay.anchors)
-    loose = [value for step in steps for value in golden.outputs_of(step) if replay.unmatched_depth.get(value)]
-    loose = sorted(loose, key=replay.unmatched_depth.__getitem__)[:_MOST_LOOSE_VALUES]
+    unmatched = [value for step in steps for value in golden.outputs_of(step) if replay.unmatched_depth.get(value)]
+    unmatched = sorted(unmatched, key=replay.unmatched_depth.__getitem__)[:_MOST_UNMATCHED_VALUES]
     roots = {
         replay.anchors[value].counterpart for step in steps for value in golden.reads[step] if value in replay.anchors
     }
     # Not from every root: a mask feeds all the layers, and its readers would fill the window.
-    starts = {start for value in loose for start in search.starts(replay, value)}
+    starts = {start for value in unmatched for start in search.starts(replay, value)}
     window = [(0, counterpart) for counterpart in roots | starts] + list(
         downstream(replay, starts, 16 + replay.unmatched_depth[stuck])
     )
-    # A wrong join can win an anchor or two, say behind a norm that cancels its error. The right one wins most.
+    # A wrong pair can win an anchor or two, say behind a norm that cancels its error. The right one wins most.
     best: Pair | None = None
     most, last = 0, _MOST_TRIALS + _LATE_TRIALS
-    for index, pair in enumerate(_with_late_values(golden, ranked_pairs(replay, loose, window))):
+    for index, pair in enumerate(_with_late_values(golden, ranked_pairs(replay, unmatched, window))):
         if index >= last:
             break
         found, tried = _anchors_after(replay, search, pair, golden.producer[stuck] if inside else len(golden.steps))
-        # Near the outputs few anchors are left to win, so a join that wins them all needs no clear lead.
+        # Near the outputs few anchors are left to win, so a pair that wins them all needs no clear lead.
         lead = 0 if best is None or found == tried else 1
         if found > most + lead:
             best, most = pair, found
-            # One anchor can be chance: a tanh follows many values. The right join may then be far down the list.
+            # One anchor can be chance: a tanh follows many values. The right pair may then be far down the list.
             last = min(last, index + _RIVALS) if found > 1 else last
             if found >= tried - 1 and (found > 2 or found == tried):
                 break
@@ -65,9 +68,9 @@ def find_pair(replay: Replay, search: Search, stuck: int, inside: bool = False) 
 
 
 def _with_late_values(golden: Dataflow, pairs: list[Pair]) -> list[Pair]:
-    """The likeliest joins, and then the best for each value that those leave out.
+    """The likeliest pairs, and then the best for each value that those leave out.
 
-    With a fault on each of two paths, as with queries and keys, only a join after the paths meet wins anchors.
+    With a fault on each of two paths, as with queries and keys, only a pair after the paths meet wins anchors.
     """
     tried = {golden.whole(pair.value) for pair in pairs[:_MOST_TRIALS]}
     late: dict[int, Pair] = {}
@@ -77,25 +80,27 @@ def _with_late_values(golden: Dataflow, pairs: list[Pair]) -> list[Pair]:
     return [*pairs[:_MOST_TRIALS], *late.values()]
 
 
-def ranked_pairs(replay: Replay, loose: list[int], window: list[tuple[int, int]]) -> list[Pair]:
+def ranked_pairs(replay: Replay, unmatched: list[int], window: list[tuple[int, int]]) -> list[Pair]:
     """Likely counterparts first: near the anchors, made from the same anchors, and alike in value."""
     golden, suspect = replay.golden, replay.suspect
     by_size: dict[int, list[tuple[int, int]]] = {}
     for level, counterpart in window:
         if suspect.real[counterpart] and suspect.signal[counterpart]:
             by_size.setdefault(suspect.sizes[counterpart], []).append((level, counterpart))
-    own_roots = _roots(golden, loose, {value: anchor.counterpart for value, anchor in _boundary(replay, loose).items()})
+    own_roots = _roots(
+        golden, unmatched, {value: anchor.counterpart for value, anchor in _boundary(replay, unmatched).items()}
+    )
     counterparts = [counterpart for entries in by_size.values() for _, counterpart in entries]
     their_roots = _roots(suspect, counterparts, replay.taken, own_names=True)
     ranked = []
-    for value in loose:
+    for value in unmatched:
         if not golden.real[value] or not golden.sizes[value]:
             continue
         depth = replay.unmatched_depth[value]
         with contextlib.suppress(StepError):
             own = replay.tensor(value)
             for level, counterpart in (
-                by_size.get(own.size, ())[:_MOST_TWINS] if own.shape == golden.shapes[value] else ()
+                by_size.get(own.size, ())[:_MOST_COUNTERPARTS] if own.shape == golden.shapes[value] else ()
             ):
                 strangers = min(len(own_roots[value] ^ their_roots[counterpart]), 2)
                 sizes = norm(widened(own)), suspect.sketch(counterpart).norm
@@ -105,7 +110,7 @@ def ranked_pairs(replay: Replay, loose: list[int], window: list[tuple[int, int]]
                     swaps = layout is not SAME_ORDER and own.shape == suspect.shapes[counterpart]
                     # Rounded, so that a value ties with its views on any processor, and comes before them.
                     ranked.append((round(base + 4 * (unlike + swaps), 4), value, counterpart, layout))
-    # Values that were only moved repeat the joins of their sources.
+    # Values that were only moved repeat the pairs of their sources.
     distinct: dict[tuple[int, int, bool], Pair] = {}
     for _, value, counterpart, layout in sorted(ranked):
         swaps = layout is not SAME_ORDER and golden.shapes[value] == suspect.shapes[counterpart]
@@ -122,9 +127,9 @@ def ranked_pairs(replay: Replay, loose: list[int], window: list[tuple[int, int]]
     return list(distinct.values())
 
 
-def _boundary(replay: Replay, loose: list[int]) -> dict[int, Anchor]:
+def _boundary(replay: Replay, unmatched: list[int]) -> dict[int, Anchor]:
     golden = replay.golden
-    reads = {read for step in golden.cone(loose, replay.anchors) for read in golden.reads[step]}
+    reads = {read for step in golden.cone(unmatched, replay.anchors) for read in golden.reads[step]}
     return {read: replay.anchors[read] for read in reads if read in replay.anchors}
 
 
@@ -145,7 +150,7 @@ def _roots(
 
 
 def _anchors_after(replay: Replay, search: Search, pair: Pair, end: int) -> tuple[int, int]:
-    """How many of the golden's next results find a new anchor once the join is made, and how many were tried."""
+    """How many of the golden's next results find a new anchor with this pair anchored, and how many were tried."""
     trial = replay.trial()
     trial.anchor(pair.value, Anchor(pair.counterpart, pair.layout))
     golden = replay.golden

@@ -8,7 +8,7 @@ from layerglass.base.arrays import FLOAT32_FLOOR
 from layerglass.base.distance import relative_error
 from layerglass.locating.anchors import Replay
 from layerglass.locating.noise.judge import Judgement
-from layerglass.locating.replay.blame import Finding
+from layerglass.locating.replay.faults import Fault
 from layerglass.locating.replay.narrowing import Origin
 from layerglass.locating.replay.resync import Pair
 from layerglass.runtimes.trace import StepError
@@ -17,12 +17,12 @@ _MOST_READERS = 4
 _CLEAR_HARM = 10
 
 
-def blame_the_reader(replay: Replay, finding: Finding, noticed: Pair, judgement: Judgement) -> None:
-    """If mending a static value would spoil a layer that agrees, the fault is that this layer reads it."""
+def blame_the_reader(replay: Replay, fault: Fault, noticed: Pair, judgement: Judgement) -> None:
+    """If fixing a static value would spoil a layer that agrees, the fault is that this layer reads it."""
     suspect = replay.suspect
-    if finding.origin is None or suspect.signal[finding.origin.pair.counterpart]:
+    if fault.origin is None or suspect.signal[fault.origin.pair.counterpart]:
         return
-    shared = finding.origin.pair
+    shared = fault.origin.pair
     after, right = _following(replay, shared.counterpart)
     with contextlib.suppress(StepError):
         right = [counterpart for counterpart in right[:_MOST_READERS] if _needs(replay, counterpart, shared, after)]
@@ -33,14 +33,14 @@ def blame_the_reader(replay: Replay, finding: Finding, noticed: Pair, judgement:
         readers = [step for step in own if after.intersection(suspect.reads[step])]
         if not readers:
             return
-        finding.step, finding.region, finding.constant, finding.weights = readers[0], readers[:1], None, ()
-        finding.scope = suspect.steps[readers[0]].scope
-        finding.origin = Origin(noticed, judgement)
-        finding.error, finding.expected, finding.precision = judgement.error, judgement.expected, judgement.precision
-        finding.golden_node = replay.golden.steps[replay.golden.producer[noticed.value]].name
+        fault.step, fault.region, fault.constant, fault.weights = readers[0], readers[:1], None, ()
+        fault.scope = suspect.steps[readers[0]].scope
+        fault.origin = Origin(noticed, judgement)
+        fault.error, fault.expected, fault.precision = judgement.error, judgement.expected, judgement.precision
+        fault.golden_node = replay.golden.steps[replay.golden.producer[noticed.value]].name
         other = suspect.steps[suspect.producer[suspect.source[right[0]]]]
         read = next(value for value in suspect.reads[readers[0]] if value in after)
-        finding.explanation = (
+        fault.explanation = (
             f"{suspect.steps[readers[0]].op} reads {suspect.values[read].name}, which is right for "
             f"{'.'.join(other.scope) or other.name}; here the golden reads another mask or table."
         )

@@ -1,4 +1,4 @@
-"""What a finished replay shows of each of the suspect's steps."""
+"""The status and the error of each of the suspect's steps after a replay, and the culprits among them."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from layerglass.base.printing import counted, percent
 from layerglass.graph import ABSENT, Graph, Node, Value
 from layerglass.locating.anchors import Anchor
 from layerglass.locating.overrides import Ignored
-from layerglass.locating.replay.blame import Finding
-from layerglass.locating.replay.ledger import Ledger
+from layerglass.locating.replay.faults import Fault
+from layerglass.locating.replay.log import ReplayLog
 from layerglass.locating.replay.merging import merge
 from layerglass.locating.replay.nonfinite import count_broken
 from layerglass.report.result import Culprit, Step
@@ -23,34 +23,34 @@ from layerglass.runtimes.dataflow import common_scope
 _CONTRIBUTORS = 5
 
 
-class Evidence:
-    def __init__(self, ledger: Ledger, ignored: Ignored) -> None:
-        self._ledger = ledger
-        self._suspect = suspect = ledger.replay.suspect
+class StepResults:
+    def __init__(self, log: ReplayLog, ignored: Ignored) -> None:
+        self._log = log
+        self._suspect = suspect = log.replay.suspect
         self._status = [NOT_COMPARED] * len(suspect.steps)
         self._measured: dict[int, Anchor] = {}
-        for anchor in sorted((*ledger.replay.anchors.values(), *ledger.closing), key=lambda anchor: anchor.counterpart):
+        for anchor in sorted((*log.replay.anchors.values(), *log.closing), key=lambda anchor: anchor.counterpart):
             if anchor.verifies or anchor.blames:
                 self._verify(anchor)
         # A check on a mask or a shape only picks the steps that follow, and those were compared.
         for step in suspect.cone([guard for guard in suspect.trace.guards if not suspect.signal[guard]], (), True):
             self._status[step] = VERIFIED
-        for step in suspect.cone(suspect.trace.guards, ledger.replay.taken):
+        for step in suspect.cone(suspect.trace.guards, log.replay.taken):
             if not any(suspect.real[made] for made in suspect.outputs_of(step)):
                 self._status[step] = VERIFIED
-        self.waived = [found for found in ledger.findings if ignored.covers(suspect.steps[found.step], found.scope)]
-        self.findings = [found for found in ledger.findings if not any(found is other for other in self.waived)]
-        self.groups = merge(suspect, self.findings)
+        self.waived = [found for found in log.faults if ignored.covers(suspect.steps[found.step], found.scope)]
+        self.faults = [found for found in log.faults if not any(found is other for other in self.waived)]
+        self.groups = merge(suspect, self.faults)
         """One for each culprit."""
         for step, node in enumerate(suspect.steps):
             if ignored.covers(node):
                 self._status[step] = IGNORED
-        for findings, status in ((self.waived, IGNORED), (self.findings, CULPRIT)):
-            for step in (step for finding in findings for step in (finding.step, *finding.region)):
+        for faults, status in ((self.waived, IGNORED), (self.faults, CULPRIT)):
+            for step in (step for fault in faults for step in (fault.step, *fault.region)):
                 self._status[step] = status
 
     def _verify(self, anchor: Anchor) -> None:
-        suspect, taken = self._suspect, self._ledger.replay.taken
+        suspect, taken = self._suspect, self._log.replay.taken
         steps, stack = [], [anchor.counterpart]
         while stack:
             value = stack.pop()
@@ -80,7 +80,7 @@ class Evidence:
 
     def summed_rounding(self) -> float:
         """The output error to expect if the steps' rounding errors neither grow nor fade on their way."""
-        exact = self._suspect.is_float32 and self._ledger.replay.golden.is_float32  # A tolerance lets more through.
+        exact = self._suspect.is_float32 and self._log.replay.golden.is_float32  # A tolerance lets more through.
         return math.hypot(*(min(a.error, FLOAT32_FLOOR) if exact else a.error for a in self._measured.values()))
 
     def coverage(self) -> float:
@@ -120,17 +120,17 @@ class Evidence:
         return parts + [part for part, _ in suspect.trace.skipped]
 
     def notes(self) -> list[str]:
-        ledger, suspect = self._ledger, self._suspect
+        log, suspect = self._log, self._suspect
         notes = []
         for group in merge(suspect, self.waived)[:3]:
             notes.append(
                 f"Ignored, as asked: {suspect.steps[group[0].step].name} introduces {percent(group[0].error)}."
             )
-        if flipped := [node.name for counterpart in ledger.flipped if (node := suspect.node_of(counterpart))]:
+        if flipped := [node.name for counterpart in log.flipped if (node := suspect.node_of(counterpart))]:
             notes.append(f"Near-ties went the other way at {flipped[0]}; the golden followed the suspect's choice.")
-        if ledger.excused_padding:
+        if log.excused_padding:
             notes.append("The models differ at padded positions, which are left out of the errors.")
-        if not ledger.breaks and (step := self._harmless_breakage()) is not None:
+        if not log.breaks and (step := self._harmless_breakage()) is not None:
             node = suspect.steps[step]
             notes.append(f"{node.name} ({node.op}) makes NaN or Inf that the golden lacks; here it does no harm.")
         return notes
@@ -140,7 +140,7 @@ class Evidence:
         source = self._suspect.trace.graph
         nodes = [Node(n.name, n.op, n.inputs, n.outputs, n.scope, n.domain, source=n.source) for n in source.nodes]
         values = [Value(v.name, v.dtype, v.shape, v.constant, auxiliary=v.auxiliary) for v in source.values]
-        measured: dict[int, Anchor | Finding] = {**self._measured, **{f.step: f for f in self._ledger.findings[::-1]}}
+        measured: dict[int, Anchor | Fault] = {**self._measured, **{f.step: f for f in self._log.faults[::-1]}}
         overlays: dict[str, dict[int, Any]] = {
             "status": dict(enumerate(self._status)),
             "error": {step: entry.error for step, entry in measured.items()},
@@ -151,7 +151,7 @@ class Evidence:
         return dataclasses.replace(source, nodes=nodes, values=values, overlays=overlays)
 
     def _harmless_breakage(self) -> int | None:
-        suspect, taken = self._suspect, self._ledger.replay.taken
+        suspect, taken = self._suspect, self._log.replay.taken
         for step, status in enumerate(self._status):
             made = [value for value in suspect.outputs_of(step) if suspect.signal[value] and value not in taken]
             if status == VERIFIED and suspect.works[step] and any(count_broken(suspect, value) for value in made):
@@ -162,7 +162,7 @@ class Evidence:
 
     def _scope_of(self, step: int, anchor: Anchor) -> tuple[str, ...]:
         """A quantizer writes nodes without their module, which the golden still knows."""
-        replay, node = self._ledger.replay, self._suspect.steps[step]
+        replay, node = self._log.replay, self._suspect.steps[step]
         value = replay.taken.get(anchor.counterpart)
         counterpart = None if value is None or self._suspect.trace.scopes_are_calls else replay.golden.node_of(value)
         return node.scope or (counterpart.scope if counterpart else ())
@@ -173,7 +173,7 @@ class Evidence:
         known = module or self._suspect.trace.scopes_are_calls  # The root module's path is empty.
         return {"node": node.name, "module": module if known else None, "operator": node.op, "source": node.source}
 
-    def _culprit(self, group: list[Finding]) -> Culprit:
+    def _culprit(self, group: list[Fault]) -> Culprit:
         first, steps = group[0], self._suspect.steps
         start = self._suspect.trace.backward_from
         return Culprit(

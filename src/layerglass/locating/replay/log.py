@@ -1,4 +1,4 @@
-"""What a replay has found so far."""
+"""What a replay has found so far: the faults, the comparisons of outputs, and what was excused."""
 
 from __future__ import annotations
 
@@ -7,14 +7,15 @@ import dataclasses
 from layerglass.locating.anchors import Anchor, Replay
 from layerglass.locating.noise.judge import Judge, Judgement
 from layerglass.locating.outputs import OutputPair
-from layerglass.locating.replay.blame import Finding, blame
+from layerglass.locating.replay.blame import blame
+from layerglass.locating.replay.faults import Fault
 from layerglass.locating.replay.narrowing import narrow
 from layerglass.locating.replay.nonfinite import count_broken
 from layerglass.locating.replay.resync import Pair
 from layerglass.locating.replay.shared_values import blame_the_reader
 
 
-class Ledger:
+class ReplayLog:
     def __init__(self, replay: Replay, judge: Judge) -> None:
         self.replay = replay
         self.judge = judge
@@ -35,32 +36,32 @@ class Ledger:
         """False if the outputs alone show that the models belong together."""
         self.gave_up = False
         self.breaks = False
-        """A finding makes NaN or Inf."""
-        self._findings: dict[int, list[Finding]] = {}
+        """A fault makes NaN or Inf."""
+        self._faults: dict[int, list[Fault]] = {}
         self._judgements: dict[Pair, Judgement] = {}
 
     @property
-    def findings(self) -> list[Finding]:
-        return [finding for found in self._findings.values() for finding in found]
+    def faults(self) -> list[Fault]:
+        return [fault for found in self._faults.values() for fault in found]
 
-    def add(self, value: int, findings: list[Finding]) -> None:
-        self._findings.setdefault(value, []).extend(findings)
-        self.breaks |= any(finding.breaks for finding in findings)
+    def add(self, value: int, faults: list[Fault]) -> None:
+        self._faults.setdefault(value, []).extend(faults)
+        self.breaks |= any(fault.breaks for fault in faults)
 
     def withdraw(self, value: int) -> None:
         """The golden value is about to be computed anew, so what was concluded from it no longer holds."""
-        if self._findings.pop(value, None):
-            self.breaks = any(finding.breaks for finding in self.findings)
+        if self._faults.pop(value, None):
+            self.breaks = any(fault.breaks for fault in self.faults)
 
     def drop_omissions(self, first_step: int) -> None:
-        for found in self._findings.values():
-            found[:] = [finding for finding in found if not finding.omits or finding.step < first_step]
+        for found in self._faults.values():
+            found[:] = [fault for fault in found if not fault.omits or fault.step < first_step]
 
     def reconsider(self) -> None:
         """Only a finished replay shows who else reads a value that was blamed."""
-        for finding in self.findings:
-            if finding.noticed:
-                blame_the_reader(self.replay, finding, finding.noticed, self._judgements[finding.noticed])
+        for fault in self.faults:
+            if fault.noticed:
+                blame_the_reader(self.replay, fault, fault.noticed, self._judgements[fault.noticed])
 
     def examine(self, pair: Pair) -> Judgement:
         """Judge a pair that must be counterparts, and note the faults if they differ. Raises StepError."""
@@ -73,11 +74,11 @@ class Ledger:
             return dataclasses.replace(judgement, inherited=True)
         origins = narrow(replay, self.judge, pair, judgement)
         for origin in origins:
-            finding = blame(replay, origin)
-            finding.origin, finding.noticed = origin, pair
+            fault = blame(replay, origin)
+            fault.origin, fault.noticed = origin, pair
             self._judgements[pair] = judgement
-            finding.weights = tuple(other.weight for other in origins if other.weight and other.pair == origin.pair)
-            self.add(pair.value, [finding])
+            fault.weights = tuple(other.weight for other in origins if other.weight and other.pair == origin.pair)
+            self.add(pair.value, [fault])
         return judgement
 
     def _reads_breakage(self, pair: Pair) -> bool:

@@ -1,4 +1,4 @@
-"""Finds the one number with which the golden gives the suspect's result."""
+"""Fits one of the golden's numbers, such as an epsilon, so that it gives the suspect's result."""
 
 from __future__ import annotations
 

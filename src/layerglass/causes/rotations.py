@@ -16,7 +16,7 @@ from layerglass.base.distance import norm, relative_error
 from layerglass.causes.segment import Segment
 
 
-class Turns(NamedTuple):
+class Rotation(NamedTuple):
     factors: Array
     """For each position and pair of channels, a complex number of size one. Later channels stay as they are."""
     interleaved: bool
@@ -27,8 +27,8 @@ class Turns(NamedTuple):
         result[..., first], result[..., second] = turned.real, turned.imag
         return result
 
-    def resized(self, other: Turns) -> Iterator[Turns]:
-        """These turns for heads of the other's size. Only the frequencies that these lack are taken from it."""
+    def resized(self, other: Rotation) -> Iterator[Rotation]:
+        """This rotation for heads of the other's size. Only the frequencies that these lack are taken from it."""
         own, theirs = self.factors.shape[-1], other.factors.shape[-1]
         shared, first = math.gcd(own, theirs), np.s_[: min(own, theirs)]
         # A frequency goes by the pair's relative place in the head, or by its index if a fixed number of pairs turn.
@@ -38,21 +38,21 @@ class Turns(NamedTuple):
             yield self._replace(factors=factors)
 
 
-def turns_between(before: Array, after: Array, close: float) -> Turns | None:
-    """All heads must turn alike."""
+def rotation_between(before: Array, after: Array, close: float) -> Rotation | None:
+    """The rotation that makes `after` from `before`, if it is the same for all heads."""
     for count in range(before.shape[-1] // 2, 0, -1):
         for interleaved in (False, True):
             first, second = _pairs(count, interleaved)
             start, end = (x[..., first] + 1j * x[..., second] for x in (before, after))
-            turns = Turns(np.exp(1j * np.angle((start.conj() * end).sum(1, keepdims=True))), interleaved)
-            if relative_error(after, turns.apply(before)) <= close:
-                return turns
+            rotation = Rotation(np.exp(1j * np.angle((start.conj() * end).sum(1, keepdims=True))), interleaved)
+            if relative_error(after, rotation.apply(before)) <= close:
+                return rotation
         if norm((after - before)[..., 2 * count - 2 :]) > close * norm(after):
             break  # These channels move, so fewer pairs cannot explain it.
     return None
 
 
-def unturned(segment: Segment, turned: Array, close: float) -> Array | None:
+def before_rotation(segment: Segment, turned: Array, close: float) -> Array | None:
     """The segment's earliest tensor whose heads are as long as these, but for one factor."""
     flow = segment.flow
     batch, heads, positions, size = turned.shape

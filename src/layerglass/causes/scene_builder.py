@@ -1,4 +1,4 @@
-"""Cuts scenes out of a finished replay.
+"""Builds the scenes on which hypotheses are tried: both models' steps around a fault.
 
 The place where two values first differ is often inside something that people think of as one operator, such as the
 error function of a GELU. So there are wider scenes too, which take in the weightless steps before and after it.
@@ -19,7 +19,7 @@ from layerglass.graph import ABSENT
 from layerglass.graph.operators import Op
 from layerglass.locating.anchors import Replay
 from layerglass.locating.noise.judge import Judge
-from layerglass.locating.replay.blame import Extent, Finding
+from layerglass.locating.replay.faults import Extent, Fault
 from layerglass.locating.replay.resync import Pair
 from layerglass.runtimes.trace import StepError
 
@@ -28,16 +28,16 @@ _STEPS_ON = 10
 _MOST_ENDS = 8
 
 
-class Stage:
-    def __init__(self, replay: Replay, group: list[Finding], budget: Budget) -> None:
-        """The first finding must have an origin."""
+class SceneBuilder:
+    def __init__(self, replay: Replay, group: list[Fault], budget: Budget) -> None:
+        """The first fault must have an origin."""
         self._replay = replay
         self._budget = budget
-        self._finding = finding = group[0]
-        assert finding.origin and finding.noticed
-        self._origin, self._noticed = finding.origin.pair, finding.noticed
+        self._fault = fault = group[0]
+        assert fault.origin and fault.noticed
+        self._origin, self._noticed = fault.origin.pair, fault.noticed
         self._faulty = {pair.value for found in group if found.origin for pair in (found.origin.pair, found.noticed)}  # type: ignore[union-attr]
-        self.canonical = replay.suspect.canonical[finding.step]
+        self.canonical = replay.suspect.canonical[fault.step]
 
     @functools.cached_property
     def narrow(self) -> Scene | None:
@@ -64,7 +64,7 @@ class Stage:
         scenes = []
         for pair, between in self._ends():
             before = self._before(pair)
-            # Another finding there may be another fault, or another sign of this one.
+            # Another fault there may be another fault, or another sign of this one.
             blamed = {value for value in before - between if value in anchors and not anchors[value].verifies}
             scenes += [
                 self._scene(pair, between | released) for released in (before - blamed, before)[: 1 + bool(blamed)]
@@ -146,10 +146,10 @@ class Stage:
             return Scene(
                 Segment(golden, steps[0], pair.value, replay.tensor, lambda tensor: tensor, self._budget),
                 Segment(suspect, steps[1], pair.counterpart, suspect.tensor, arranged, self._budget),
-                suspect.label(self._finding.step),
+                suspect.label(self._fault.step),
                 judgement,
                 self._weights(replay),
-                start is not None and self._finding.step >= start,
+                start is not None and self._fault.step >= start,
                 Extent(pair, frozenset({pair.value, *released})),
             )
         return None
@@ -164,12 +164,12 @@ class Stage:
     def _weights(self, replay: Replay) -> list[Weight]:
         suspect = replay.suspect
         weights = []
-        for pair in map(self._whole_table, self._finding.weights):
+        for pair in map(self._whole_table, self._fault.weights):
             stored = suspect.values[suspect.source[pair.counterpart]]
             if suspect.sizes[pair.counterpart] > 1 and suspect.real[pair.counterpart]:
                 rounding = max(roundoff(stored.dtype), roundoff(suspect.values[pair.counterpart].dtype))
                 if "int" in (stored.dtype or ""):
-                    rounding = self._finding.expected
+                    rounding = self._fault.expected
                 own, theirs = replay.tensor(pair.value), replay.as_golden(*pair)
                 weights.append(Weight(pair.value, stored.name, own, theirs, rounding))
         return sorted(weights, key=lambda weight: -weight.golden.size)
