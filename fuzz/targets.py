@@ -23,6 +23,7 @@ from seeds import as_json, samples
 
 import layerglass
 from layerglass.base.files import to_json
+from layerglass.base.processes import Worker
 from layerglass.formats.assembly import all_graphs
 from layerglass.formats.calls import Place
 from layerglass.formats.logs import native, records
@@ -33,7 +34,6 @@ from layerglass.formats.onnx.model import describe, open_file
 from layerglass.locating.recorded.mapping import read_overrides
 from layerglass.op_support.ascend import atc
 from layerglass.op_support.ascend.stores import Stores
-from layerglass.op_support.worker import Worker
 from layerglass.profiling.comparison import compare_profiles
 from layerglass.profiling.result import Profile
 from layerglass.runtimes.inputs.files import read_inputs
@@ -260,7 +260,7 @@ def _write_store(data: bytes, folder: Path) -> Path:
 def _use_store(folder: Path) -> None:
     with contextlib.suppress(ValueError):  # Its documented refusal, which becomes a note.
         stores = Stores(folder, "Ascend310")
-        _ = stores.kernels("Relu"), stores.kernels("Add"), stores.is_rewritten("Relu")
+        _ = stores.kernels("Relu"), stores.kernels("Add"), stores.is_rewritten(native.Relu)
 
 
 def _use_preferences(path: Path) -> None:

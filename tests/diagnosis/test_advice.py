@@ -19,8 +19,8 @@ import layerglass
 from layerglass.cli import main
 from layerglass.diagnosis.advice import shares
 from layerglass.diagnosis.advice.choice import cheapest, ladder
-from layerglass.diagnosis.advice.lowering import Scheme
-from layerglass.diagnosis.advice.recipes import Recipe
+from layerglass.runtimes.onnx.low_precision import Scheme
+from layerglass.runtimes.onnx.recipes import OnnxRecipe
 
 
 @pytest.fixture(autouse=True)
@@ -126,7 +126,7 @@ def test_settings_that_fail_to_build_leave_the_plain_advice(loud, monkeypatch):
     def refused(recipe):
         yield dataclasses.replace(recipe, settings=recipe.settings | {"no_such_setting": "True"})
 
-    monkeypatch.setattr(Recipe, "finer", refused)
+    monkeypatch.setattr(OnnxRecipe, "finer", refused)
     advice = layerglass.diff(*loud, advise=True).advice
     assert (advice["changed"], advice["keep"], advice["verified"]) == ({}, ["/wide/MatMul"], True)
 
@@ -143,7 +143,7 @@ def test_settings_that_fail_to_build_leave_the_plain_advice(loud, monkeypatch):
 )
 def test_seven_bits_are_tried_only_where_sums_can_saturate(dtype, per_channel, reduce_range, expected):
     settings = {"weight_type": f"QuantType.{dtype}", "per_channel": str(per_channel), "reduce_range": str(reduce_range)}
-    finer = Recipe(Scheme.DYNAMIC, settings, [], False).finer()
+    finer = OnnxRecipe(Scheme.DYNAMIC, settings, [], False, None, "cpu").finer()
     assert [(recipe.settings["per_channel"], recipe.settings["reduce_range"]) for recipe in finer] == expected
 
 

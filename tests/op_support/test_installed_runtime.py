@@ -7,6 +7,8 @@ import onnxruntime as ort
 import pytest
 from support_models import model, single
 
+from layerglass.base.processes import CrashError, Worker
+from layerglass.formats.onnx import native
 from layerglass.formats.onnx.model import open_file
 from layerglass.op_support.answers import Verdict
 from layerglass.op_support.ascend.target import Settings
@@ -14,7 +16,6 @@ from layerglass.op_support.judging import judge
 from layerglass.op_support.onnx.source import OnnxSource
 from layerglass.op_support.survey import Survey
 from layerglass.op_support.targets.names import find_target
-from layerglass.op_support.worker import CrashError, Worker
 
 PACKAGED = sorted((Path(onnx.__file__).parent / "backend" / "test" / "data").glob("[ls]*/**/*.onnx"))
 
@@ -88,5 +89,5 @@ def test_what_a_provider_leaves_to_the_cpu_is_unsupported(run):
 def test_a_crash_of_the_library_costs_one_answer(worker):
     worker.start().kill()
     with pytest.raises(CrashError):
-        worker.call("newest_opsets")
-    assert worker.call("newest_opsets")[""] == onnx.defs.onnx_opset_version()
+        worker.call(native.newest_opsets)
+    assert worker.call(native.newest_opsets)[""] == onnx.defs.onnx_opset_version()

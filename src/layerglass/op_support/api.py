@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from layerglass.base.errors import LayerglassError, one_line
+from layerglass.base.processes import ChildError, Worker
 from layerglass.formats.builtin import CAFFE, ONNX
 from layerglass.formats.onnx.model import open_file
-from layerglass.formats.onnx.native import NativeError
 from layerglass.formats.registry import no_garbage_collection, open_graph, reader_for
 from layerglass.graph import Graph
 from layerglass.op_support.analysis import Analysis
@@ -21,7 +21,6 @@ from layerglass.op_support.outcome import assess
 from layerglass.op_support.survey import Survey
 from layerglass.op_support.targets.base import Target
 from layerglass.op_support.targets.names import find_target
-from layerglass.op_support.worker import Worker
 
 _Path = str | os.PathLike[str]
 _TITLES = {"onnx": "ONNX", "caffe": "Caffe", "tensorflow": "TensorFlow"}
@@ -61,7 +60,7 @@ def analyze(
             return Analysis(os.fspath(model), survey, [assess(survey, target) for target in chosen])
         except OSError as error:
             raise LayerglassError(f"{error.filename or path}: {error.strerror}; check the path") from error
-        except NativeError as error:
+        except ChildError as error:
             raise LayerglassError(f"{path}: the onnx library fails ({one_line(error)}); reinstall it") from error
 
 

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from layerglass.base.errors import LayerglassError, one_line
-from layerglass.formats.onnx.native import NativeError
+from layerglass.base.processes import ChildError
+from layerglass.formats.onnx import native
 from layerglass.formats.onnx.schema import pb
 from layerglass.op_support.answers import Answer, Verdict
 from layerglass.op_support.cases import Site
@@ -27,7 +28,7 @@ _FLOATS = {"float64": "float32", "bfloat16": "float32", "float16": "float32", "f
 _INTEGERS = {"int64": "int32", "int32": "int64", "uint32": "int64", "uint64": "int64"}
 _INTEGERS |= dict.fromkeys(("bool", "int8", "uint8", "int16", "uint16"), "int32")
 _INLINE = "Inline the model's functions with onnx.inliner.inline_local_functions"
-_FAILURES = (NativeError, LayerglassError)
+_FAILURES = (ChildError, LayerglassError)
 
 
 class Remedy(NamedTuple):
@@ -88,7 +89,7 @@ class _Search:
             self._checked = f"a converted excerpt with each of the model's {len(cases):,} distinct nodes"
         if self._base.source.file.proto.functions:  # No other conversion looks into functions.
             calls = {site.node.op for site in self._base.having("function")}
-            self._base = self._check(self._base.source.rewritten("inline", self._base.source.file.proto))
+            self._base = self._check(self._base.source.rewritten(native.inline, self._base.source.file.proto))
             if calls and not self._base.having("function"):
                 self._record("inline", [_INLINE], calls, self._base)
             self._first_steps = [_INLINE]
@@ -134,7 +135,7 @@ class _Search:
             steps.append(f"Convert the model to opset {opset} with onnx.version_converter.convert_version")
             try:
                 model = source.expanded(late) if late else source.file.proto
-                if self._try("opset", steps, source.rewritten("convert", model, opset)):
+                if self._try("opset", steps, source.rewritten(native.convert, model, opset)):
                     return
             except _FAILURES as error:
                 failure = failure or f"ONNX's converter cannot take the model to opset {opset} ({_gist(error)})"

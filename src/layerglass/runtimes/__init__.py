@@ -4,11 +4,16 @@ from layerglass.graph.operators import Op, OperatorTable, Setting
 from layerglass.runtimes.abilities import (
     Compiled,
     Differentiable,
+    Hookable,
+    LocatingErrors,
     Optimizing,
     Parameter,
     Reloadable,
     Replacing,
     Reproducing,
+    Requantizing,
+    Seedable,
+    StepRecorder,
 )
 from layerglass.runtimes.model import InputSpec, Model, Placement, Runtime
 from layerglass.runtimes.trace import Adjustable, Grid, Kernel, Kind, Quantization, StepError, Trace
@@ -18,9 +23,11 @@ __all__ = [
     "Compiled",
     "Differentiable",
     "Grid",
+    "Hookable",
     "InputSpec",
     "Kernel",
     "Kind",
+    "LocatingErrors",
     "Model",
     "Op",
     "OperatorTable",
@@ -31,8 +38,11 @@ __all__ = [
     "Reloadable",
     "Replacing",
     "Reproducing",
+    "Requantizing",
     "Runtime",
+    "Seedable",
     "Setting",
     "StepError",
+    "StepRecorder",
     "Trace",
 ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,10 @@ from layerglass.runtimes.model import Model
 from layerglass.runtimes.trace import Trace
 
 if TYPE_CHECKING:
+    from layerglass.formats.capture.writer import StepWriter
     from layerglass.runtimes.cut import Cut
+    from layerglass.runtimes.dataflow import Dataflow
+    from layerglass.runtimes.low_precision import LowPrecision, Recipe
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +87,17 @@ class Optimizing(Protocol):
 
 
 @runtime_checkable
+class Requantizing(Protocol):
+    """Lets `--advise` build and run the model that it advises. Without this, the new error is only estimated."""
+
+    def low_precision(self, flow: Dataflow) -> LowPrecision:
+        """The parts of this model's trace that round, under the names that the runtime's quantizer takes."""
+
+    def recipe(self, parts: Any, golden: Model) -> Recipe | None:
+        """How to make this model from `golden`, or None if that is unknown. `parts` comes from `low_precision`."""
+
+
+@runtime_checkable
 class Reproducing(Protocol):
     """For `--repro`."""
 
@@ -92,3 +106,41 @@ class Reproducing(Protocol):
 
         That function finds the files in the folder `HERE`, and returns the cut's result. Raises StepError.
         """
+
+
+@runtime_checkable
+class LocatingErrors(Protocol):
+    """Lets `--sweep` say where a model stops, when the error's message names no step."""
+
+    def locate_error(self, error: BaseException) -> tuple[str | None, str | None]:
+        """The path of the module whose code raised the error, and the "file:line". Each is None if unknown."""
+
+
+@runtime_checkable
+class Seedable(Protocol):
+    """Makes two captures of a model draw the same random numbers, if its traces are not always seeded."""
+
+    def seeded(self) -> AbstractContextManager[None]:
+        """Inside the block, a trace draws from a fixed seed."""
+
+
+class StepRecorder(Protocol):
+    """Writes what a model does to one step of a capture."""
+
+    def start(self, writer: StepWriter) -> None: ...
+
+    def stop(self) -> bool:
+        """False if nothing was recorded."""
+
+
+@runtime_checkable
+class Hookable(Protocol):
+    """Lets `layerglass.capture` record the user's own calls. Without this, only the command works, from a trace."""
+
+    def step_recorder(self, operators: bool, modules: Sequence[str]) -> StepRecorder:
+        """`modules` are patterns for the paths to record, or none for all. Raises LayerglassError."""
+
+    def run_captured(
+        self, feeds: Mapping[str, Any], backward: bool, capture: Callable[[Any], AbstractContextManager[Any]]
+    ) -> None:
+        """Run once, seeded, inside `with capture(THING)`. THING is the framework's object, as a user would give it."""

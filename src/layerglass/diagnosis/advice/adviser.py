@@ -12,17 +12,16 @@ from typing import Any, NamedTuple
 
 from layerglass.base.errors import LayerglassError
 from layerglass.base.printing import percent
-from layerglass.diagnosis.advice.building import Sample, Workshop
 from layerglass.diagnosis.advice.choice import cheapest, ladder, remaining, weight_of
-from layerglass.diagnosis.advice.lowering import Lowering
-from layerglass.diagnosis.advice.recipes import Recipe, listed, read_recipe
+from layerglass.diagnosis.advice.measuring import ErrorMeter, Sample
 from layerglass.diagnosis.advice.shares import Layer, measure_layers
 from layerglass.diagnosis.options import Options
 from layerglass.diagnosis.pipeline import diagnose
-from layerglass.locating.replay.ledger import Ledger
+from layerglass.locating.replay.log import ReplayLog
 from layerglass.report.result import Report
+from layerglass.runtimes.abilities import Requantizing
+from layerglass.runtimes.low_precision import LowPrecision, Recipe, list_source
 from layerglass.runtimes.model import Model
-from layerglass.runtimes.onnx.model import OnnxModel
 from layerglass.runtimes.trace import StepError
 
 MARGIN = 0.9
@@ -34,7 +33,7 @@ _WORTH_A_CHANGE = 0.5
 """Other settings are advised if they need no more than this share of the weights in float."""
 _REFUSALS = {
     "match": "the models agree to float32 rounding",
-    "diverged": "a fault is no matter of precision. Mend it first, or set it aside with --ignore",
+    "diverged": "a fault is no matter of precision. Fix it first, or set it aside with --ignore",
     "inconclusive": "the comparison is inconclusive",
 }
 
@@ -90,16 +89,17 @@ class _Adviser:
         options = dataclasses.replace(self._options, adviser=functools.partial(self._measure, inputs))
         return diagnose(self._golden, self._suspect, inputs, options)
 
-    def _measure(self, inputs: Any, ledger: Ledger, report: Report) -> Report:
-        golden = ledger.replay.golden.trace
+    def _measure(self, inputs: Any, log: ReplayLog, report: Report) -> Report:
+        golden = log.replay.golden.trace
         if report.verdict != "noise" or not report.output_error:
             return report
         if golden.quantization:
             self._obstacle = "the golden is quantized. Make the float model the golden"
             return report
-        lowering = Lowering(ledger.replay.suspect, isinstance(self._suspect, OnnxModel))
+        suspect, flow = self._suspect, log.replay.suspect
+        low = suspect.low_precision(flow) if isinstance(suspect, Requantizing) else LowPrecision(flow)
         try:
-            layers = measure_layers(ledger, lowering, functools.partial(self._options.progress, "Ranking layers"))
+            layers = measure_layers(log, low, functools.partial(self._options.progress, "Ranking layers"))
         except StepError as error:
             self._obstacle = f"the golden does not run on the suspect's tensors ({error})"
             return report
@@ -109,12 +109,12 @@ class _Adviser:
             known = self._layers.setdefault(layer.needs, Layer(layer.part, layer.needs))
             known.energy += layer.energy / total * report.output_error**2
             known.error = max(known.error, layer.error)
-        self._scheme = lowering.scheme
-        self._weights |= lowering.weights
-        if isinstance(self._golden, OnnxModel) and isinstance(self._suspect, OnnxModel):
-            self._recipe = self._recipe or read_recipe(lowering, self._golden.graph)
-        padding = ledger.replay.padding if ledger.excused_padding else None
-        self._samples.append(Sample(inputs, golden.outputs(), ledger.pairs, padding))
+        self._scheme, self._keyword = str(low.scheme), low.keyword
+        self._weights |= low.weights
+        if isinstance(suspect, Requantizing):
+            self._recipe = self._recipe or suspect.recipe(low, self._golden)
+        padding = log.replay.padding if log.excused_padding else None
+        self._samples.append(Sample(inputs, golden.outputs(), log.pairs, padding))
         self._errors.append(report.output_error)
         return report
 
@@ -127,7 +127,7 @@ class _Adviser:
         outcome = self._built(target) or self._estimated(before, target or before / 2)
         ranked = sorted(self._layers.values(), key=lambda layer: -layer.energy)
         return {
-            "scheme": self._scheme.value,
+            "scheme": self._scheme,
             "changed": {},
             "unchanged": None,
             **outcome,
@@ -149,43 +149,43 @@ class _Adviser:
         kept = cheapest(self._shares, self._weights, most)
         after, keep = before * math.sqrt(remaining(self._shares, kept)), self._in_order(kept)
         errors = {"target": target, "error_before": before, "error_after": after}
-        return {**errors, "verified": False, "keep": keep, "code": listed(self._scheme, keep) if keep else None}
+        return {**errors, "verified": False, "keep": keep, "code": list_source(self._keyword, keep) if keep else None}
 
     def _built(self, target: float | None) -> dict[str, Any] | None:
         golden, suspect, recipe = self._golden, self._suspect, self._recipe
-        if not isinstance(suspect, OnnxModel):
+        if not isinstance(suspect, Requantizing):
             return None
-        if not isinstance(golden, OnnxModel) or recipe is None:
+        if recipe is None:
             self.notes.append(
                 "To have the advice built and run, compare the file that the quantizer or converter read, "
                 "in which every node needs a name, with the file that it wrote."
             )
             return None
-        workshop = Workshop((golden, suspect), recipe, self._samples, self._options.mapping)
+        meter = ErrorMeter((golden, suspect), recipe, self._samples, self._options.mapping)
         try:
-            before = workshop.error_of(suspect)
+            before = meter.error_of(suspect)
             # Half of an error is only as certain as that error.
-            margin = MARGIN if target else min(MARGIN, max(1 - 2 * workshop.uncertainty(), _WIDEST_MARGIN))
+            margin = MARGIN if target else min(MARGIN, max(1 - 2 * meter.uncertainty(), _WIDEST_MARGIN))
             target = target or before / 2
             plain = _Build(recipe, [], before)
             if before > target:
-                plain = self._search(workshop, recipe, before, margin * target)
+                plain = self._search(meter, recipe, before, margin * target)
         except (StepError, LayerglassError) as error:
-            self.notes.append(f"ONNX Runtime could not build or run the advised model: {error}")
+            self.notes.append(f"{recipe.runtime} could not build or run the advised model: {error}")
             return None
 
         def described(build: _Build) -> dict[str, Any]:
-            code = build.recipe.code(golden.label, build.keep) if build.keep or build.recipe is not recipe else None
+            code = build.recipe.code(build.keep) if build.keep or build.recipe is not recipe else None
             weights = weight_of(build.keep, self._weights)
             return {"keep": build.keep, "weights_kept": weights, "error_after": build.error, "code": code}
 
         outcome = {"target": target, "error_before": before, "verified": True}
-        if before <= target or not (best := self._with_other_settings(workshop, plain, target, margin * target)):
+        if before <= target or not (best := self._with_other_settings(meter, plain, target, margin * target)):
             return outcome | described(plain)
         changed = {key: text == "True" for key, text in best.recipe.settings.items() if text != recipe.settings[key]}
         return outcome | described(best) | {"changed": changed, "unchanged": described(plain)}
 
-    def _with_other_settings(self, workshop: Workshop, plain: _Build, target: float, aim: float) -> _Build | None:
+    def _with_other_settings(self, meter: ErrorMeter, plain: _Build, target: float, aim: float) -> _Build | None:
         best = plain
         for recipe in plain.recipe.finer():
             weights = weight_of(best.keep, self._weights)
@@ -193,17 +193,17 @@ class _Adviser:
                 break
             most = _WORTH_A_CHANGE * weights if best.error <= target else math.inf
             with contextlib.suppress(StepError, LayerglassError):  # An old opset has no scales per channel.
-                best = self._lowest_rung(workshop, recipe, ladder(self._shares, self._weights, most), aim) or best
+                best = self._lowest_rung(meter, recipe, ladder(self._shares, self._weights, most), aim) or best
         return None if best is plain else best
 
     def _lowest_rung(
-        self, workshop: Workshop, recipe: Recipe, rungs: Sequence[frozenset[str]], aim: float
+        self, meter: ErrorMeter, recipe: Recipe, rungs: Sequence[frozenset[str]], aim: float
     ) -> _Build | None:
         """The shares are those of the suspect's settings. Under others they give an order, but no forecast."""
 
         @functools.cache
         def built(kept: frozenset[str]) -> _Build:
-            return _Build(recipe, self._in_order(kept), workshop.error_keeping(self._in_order(kept), recipe))
+            return _Build(recipe, self._in_order(kept), meter.error_keeping(self._in_order(kept), recipe))
 
         def is_enough(kept: frozenset[str]) -> bool:
             return built(kept).error <= aim
@@ -212,10 +212,10 @@ class _Adviser:
             return None
         return built(rungs[bisect.bisect_left(rungs, True, hi=len(rungs) - 1, key=is_enough)])
 
-    def _search(self, workshop: Workshop, recipe: Recipe, before: float, aim: float) -> _Build:
+    def _search(self, meter: ErrorMeter, recipe: Recipe, before: float, aim: float) -> _Build:
         """Errors are taken to add up in squares. They do so only roughly, so each build corrects the next guess."""
         self._options.progress("Building the advised model", 0, 0)
-        tried: dict[frozenset[str], float] = {frozenset(): workshop.error_keeping([], recipe)}
+        tried: dict[frozenset[str], float] = {frozenset(): meter.error_keeping([], recipe)}
         if not abs(tried[frozenset()] - before) <= _SAME_MODEL * before:
             self.notes.append(
                 f"With nothing more kept in float, the advice's settings give {percent(tried[frozenset()])} where "
@@ -225,7 +225,7 @@ class _Adviser:
         for _ in range(_MOST_BUILDS):
             if (kept := cheapest(self._shares, self._weights, most)) in tried:
                 break
-            tried[kept] = error = workshop.error_keeping(self._in_order(kept), recipe)
+            tried[kept] = error = meter.error_keeping(self._in_order(kept), recipe)
             if not error:
                 break
             left = remaining(self._shares, kept)

@@ -15,10 +15,10 @@ import numpy as np
 
 from layerglass.base.arrays import PLAIN_FLOAT32, Array, widened
 from layerglass.base.distance import MASKED_BELOW, comparable, norm, ratio, without_padding
-from layerglass.diagnosis.advice.lowering import Lowering, Part
 from layerglass.graph import ABSENT
 from layerglass.locating.anchors import Anchor
-from layerglass.locating.replay.ledger import Ledger
+from layerglass.locating.replay.log import ReplayLog
+from layerglass.runtimes.low_precision import LowPrecision, Part
 from layerglass.runtimes.store import TensorStore
 
 MOST_RUNS = 200
@@ -38,10 +38,10 @@ class Layer:
     values: list[int] = field(default_factory=list)
 
 
-def measure_layers(ledger: Ledger, lowering: Lowering, progress: Callable[[int, int], None]) -> list[Layer]:
+def measure_layers(log: ReplayLog, low: LowPrecision, progress: Callable[[int, int], None]) -> list[Layer]:
     """In execution order. Raises StepError."""
-    run = _ErringRun(ledger)
-    layers = _layers(lowering, run)
+    run = _RunWithErrors(log)
+    layers = _layers(low, run)
     size = math.ceil(len(layers) / MOST_RUNS)
     for start in range(0, len(layers), size or 1):
         progress(start, len(layers))
@@ -52,17 +52,17 @@ def measure_layers(ledger: Ledger, lowering: Lowering, progress: Callable[[int, 
     return layers
 
 
-def _layers(lowering: Lowering, run: _ErringRun) -> list[Layer]:
-    suspect = lowering.suspect
+def _layers(low: LowPrecision, run: _RunWithErrors) -> list[Layer]:
+    suspect = low.suspect
     counterparts = {anchor.counterpart for anchor in run.anchors.values()}
     layers: dict[frozenset[str], Layer] = {}
     latest = None
     for value, error in run.sizes.items():
         counterpart = run.anchors[value].counterpart
         steps = suspect.cone([counterpart], counterparts - {counterpart}, static=True)
-        if needs := lowering.to_keep(steps):
-            own = [lowering.parts[step] for step in steps if step in lowering.parts]
-            own = own or [part for part in lowering.parts.values() if part.name in needs][:1]
+        if needs := low.to_keep(steps):
+            own = [low.parts[step] for step in steps if step in low.parts]
+            own = own or [part for part in low.parts.values() if part.name in needs][:1]
             latest = layers.setdefault(needs, Layer(max(own[::-1], key=lambda part: part.weights), needs))
         if latest:  # A step that does not round only makes up for a match that sits a little early or late.
             latest.values.append(value)
@@ -70,14 +70,14 @@ def _layers(lowering: Lowering, run: _ErringRun) -> list[Layer]:
     return list(layers.values())
 
 
-class _ErringRun:
-    def __init__(self, ledger: Ledger) -> None:
-        self._replay = replay = ledger.replay
+class _RunWithErrors:
+    def __init__(self, log: ReplayLog) -> None:
+        self._replay = replay = log.replay
         self._golden = golden = replay.golden
-        self._padding = replay.padding if ledger.excused_padding else None
+        self._padding = replay.padding if log.excused_padding else None
         self.anchors = dict(replay.anchors)
         self._outputs = []
-        for pair in ledger.pairs:
+        for pair in log.pairs:
             value, counterpart = (
                 golden.trace.graph.outputs[pair.golden],
                 replay.suspect.trace.graph.outputs[pair.suspect],

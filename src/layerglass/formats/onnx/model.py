@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from google.protobuf.message import DecodeError, EncodeError
 
 from layerglass.base.errors import one_line
+from layerglass.base.processes import PARSER_TIMEOUT, ChildError, Worker, call_once
 from layerglass.formats.assembly import all_graphs, is_literal, link_calls
 from layerglass.formats.contents import damaged, is_text
 from layerglass.formats.onnx import native, propagation
@@ -26,22 +25,26 @@ def read(model: Any) -> Graph:
     return describe(open_file(model))
 
 
-def describe(file: OnnxFile, infer: Callable[[bytes, bool], bytes] | None = None, tolerant: bool = False) -> Graph:
+def describe(file: OnnxFile, worker: Worker | None = None, tolerant: bool = False) -> Graph:
     """Leaves the inferred types in `file.proto` too."""
     metadata = _metadata(file.proto)
     check_functions(file, tolerant)
     untyped: list[Graph] = []
-    # The nodes are read while another process infers their types.
-    infer = infer or functools.partial(
-        native.infer_shapes, meanwhile=lambda: untyped.append(read_graph(file, tolerant=tolerant))
-    )
+
+    def read_nodes() -> None:
+        untyped.append(read_graph(file, tolerant=tolerant))
+
     try:
         serialized = file.proto.SerializeToString()
         propagate_data = propagation.is_affordable(file.proto, serialized)
-        file.proto = pb.ModelProto.FromString(infer(serialized, propagate_data))
+        if worker:
+            inferred = worker.call(native.infer, serialized, propagate_data, timeout=PARSER_TIMEOUT)
+        else:  # The nodes are read while another process infers their types.
+            inferred = call_once(native.infer, serialized, propagate_data, meanwhile=read_nodes)
+        file.proto = pb.ModelProto.FromString(inferred)
         if not propagate_data:
             metadata["shapes"] = "those that the model computes are not followed, as its chains of Concat are too long"
-    except (native.NativeError, DecodeError, EncodeError) as error:
+    except (ChildError, DecodeError, EncodeError) as error:
         metadata["shapes"] = f"only those in the file, since inference failed: {one_line(error)}"
     if untyped and not file.proto.functions and not any(node.subgraphs for node in untyped[0].nodes):
         add_types(graph := untyped[0], file.proto.graph)

@@ -8,6 +8,7 @@ from pathlib import Path
 from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
 
+from layerglass.base.processes import ChildError, call_once
 from layerglass.formats.contents import damaged, read_text
 from layerglass.formats.onnx import native
 from layerglass.formats.onnx.schema import pb
@@ -24,6 +25,6 @@ def parse_model(path: Path) -> pb.ModelProto:
             return json_format.Parse(text, pb.ModelProto(), ignore_unknown_fields=True)
         if re.match(r"\w+\s*[:{]", code):
             return parse_text(text, pb.ModelProto())
-        return pb.ModelProto.FromString(native.parse_model(text))
-    except (json_format.Error, text_format.Error, native.NativeError, DecodeError, RecursionError) as error:
+        return pb.ModelProto.FromString(call_once(native.parse, text))
+    except (json_format.Error, text_format.Error, ChildError, DecodeError, RecursionError) as error:
         raise damaged(path, "an ONNX model", error) from error

@@ -5,16 +5,16 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from layerglass.base.errors import one_line
-from layerglass.formats.onnx.native import NativeError
+from layerglass.base.processes import ChildError, CrashError, Worker
+from layerglass.formats.onnx import native
 from layerglass.formats.onnx.schema import pb
 from layerglass.graph import Value
 from layerglass.op_support.answers import Reason, unknown, unsupported
 from layerglass.op_support.cases import Case, own_domain
 from layerglass.op_support.dtypes import spelled
-from layerglass.op_support.worker import CrashError, Worker
 
 _MOST_OPSET = 2**31 - 1
 
@@ -56,7 +56,7 @@ class Schemas:
         self._worker = worker
         self._found: dict[tuple[str, str, int], Schema | None] = {}
         self._checked: dict[tuple[bytes, int], list[Reason]] = {}
-        self.newest: dict[str, int] = worker.call("newest_opsets")
+        self.newest: dict[str, int] = worker.call(native.newest_opsets)
         """For each standard domain, the last opset that the installed library knows."""
 
     def find(self, domain: str, op: str, opset: int | None) -> Schema | None:
@@ -64,7 +64,7 @@ class Schemas:
             return None
         key = (domain, op, opset)
         if key not in self._found:
-            found = self._worker.call("schema", *key)
+            found: Any = self._worker.call(native.schema, *key)
             self._found[key] = found and Schema(found[0], found[1], found[2], _ports(found[3]), _ports(found[4]))
         return self._found[key]
 
@@ -91,11 +91,11 @@ class Schemas:
 
     def _check(self, node: bytes, opsets: dict[str, int], ir_version: int) -> list[Reason]:
         try:
-            self._worker.call("check_node", node, opsets, ir_version)
+            self._worker.call(native.check_node, node, opsets, ir_version)
         except CrashError:
             return [unknown("schema", "ONNX's checker crashed on it.")]
-        except NativeError as error:
-            complaint = one_line(NativeError(str(error).partition("==> Context")[0]))
+        except ChildError as error:
+            complaint = one_line(ChildError(str(error).partition("==> Context")[0]))
             return [unsupported("schema", complaint.replace("Node() with schema", "Node with schema"))]
         return []
 

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from layerglass.base.processes import ChildError, Worker
+from layerglass.formats.onnx import native
 from layerglass.formats.onnx.file import OnnxFile
 from layerglass.formats.onnx.model import describe, qualified
-from layerglass.formats.onnx.native import NativeError
 from layerglass.formats.onnx.schema import DTYPES, ELEMENT_TYPES, pb
 from layerglass.graph import ABSENT, Graph, Node, Value
 from layerglass.op_support.cases import Case, own_domain
 from layerglass.op_support.onnx.schemas import Schemas
-from layerglass.op_support.worker import Worker
 
 
 class OnnxSource:
@@ -23,7 +22,7 @@ class OnnxSource:
         self.file, self.worker = file, worker
         self.written = file.proto
         """The model as its file has it, without the inferred types and the large tensors' bytes."""
-        self.graph = describe(file, functools.partial(worker.call, "infer", patience=20), tolerant=True)
+        self.graph = describe(file, worker, tolerant=True)
         self.graph.format = "onnx"
         self.schemas = schemas or Schemas(worker)
         self.opsets = _versions(file.proto.opset_import) or {"": 1}
@@ -102,13 +101,13 @@ class OnnxSource:
                 graph.value_info.append(
                     value_info(tensor.name, Value("", DTYPES.get(tensor.data_type), tuple(tensor.dims)))
                 )
-        return self.rewritten("expand", model, [("", op) for op in ops])
+        return self.rewritten(native.expand, model, [("", op) for op in ops])
 
-    def rewritten(self, task: str, model: pb.ModelProto, *arguments: Any) -> pb.ModelProto:
-        """The result of one of the library's conversions, or a NativeError."""
-        result = pb.ModelProto.FromString(self.worker.call(task, model.SerializeToString(), *arguments))
+    def rewritten(self, conversion: Callable[..., bytes], model: pb.ModelProto, *arguments: Any) -> pb.ModelProto:
+        """The result of one of the library's conversions, or a ChildError."""
+        result = pb.ModelProto.FromString(self.worker.call(conversion, model.SerializeToString(), *arguments))
         if not result.graph.node:
-            raise NativeError("nothing is left of the model")
+            raise ChildError("nothing is left of the model")
         return result
 
 

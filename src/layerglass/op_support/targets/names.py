@@ -9,14 +9,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from layerglass.base.errors import LayerglassError, one_line
-from layerglass.formats.onnx.native import NativeError
+from layerglass.base.processes import ChildError, Worker
 from layerglass.op_support.ascend.target import Ascend, Settings
+from layerglass.op_support.targets import ort_probe
 from layerglass.op_support.targets.base import Target
 from layerglass.op_support.targets.custom import read_table
 from layerglass.op_support.targets.kernels import KernelTarget
 from layerglass.op_support.targets.lists import NamesOnly, TensorRT
 from layerglass.op_support.targets.runtime import RuntimeTarget
-from layerglass.op_support.worker import Worker
 
 _FROM_TABLES: dict[str, Callable[[], Target]] = {
     "tensorrt": functools.partial(TensorRT, "10.15"),
@@ -51,8 +51,8 @@ def find_target(name: str, ascend: Settings, worker: Worker) -> Target:
 
 def _installed(name: str, short: str, worker: Worker) -> Target:
     try:
-        version, providers = worker.call("providers")
-    except NativeError as error:
+        version, providers = worker.call(ort_probe.providers)
+    except ChildError as error:
         raise LayerglassError(f"{name} needs onnxruntime, which does not load ({one_line(error)})") from error
     by_name = {provider.lower().removesuffix(_SUFFIX): provider for provider in providers}
     short = "dml" if short == "directml" else short

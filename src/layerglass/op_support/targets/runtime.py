@@ -5,20 +5,20 @@ from __future__ import annotations
 import re
 
 from layerglass.base.errors import LayerglassError, one_line
+from layerglass.base.processes import ChildError, CrashError, Worker
 from layerglass.formats.contents import is_text
-from layerglass.formats.onnx.native import NativeError
 from layerglass.op_support.answers import NO_SUCH_OPERATOR, Answer, Reason, unknown, unsupported
 from layerglass.op_support.cases import ANY_OP, SIZES, Case, Site
 from layerglass.op_support.onnx.excerpts import excerpt
 from layerglass.op_support.survey import Survey
+from layerglass.op_support.targets import ort_probe
 from layerglass.op_support.targets.base import Target
 from layerglass.op_support.targets.lists import UNKNOWN_DTYPE
-from layerglass.op_support.worker import CrashError, Worker
 
 CPU = "CPUExecutionProvider"
 _PROBE_IR_VERSION = 10
 """A runtime refuses a newer IR version than its own, which says nothing of the operators."""
-_PATIENCE = 1800
+_TIMEOUT = 1800
 _PREFIX = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:|\S+\.(?:cc|h):\d+ (?:.*?\) )?"
     r"|This is an invalid model\. |In Node, .*? , Error "
@@ -45,7 +45,7 @@ class RuntimeTarget(Target):
         )
         try:
             placed = dict(self._session(model, optimize=True))
-        except NativeError as error:
+        except ChildError as error:
             self.notes.append(f"No session opens for the whole model, so each operator was tried alone: {_gist(error)}")
             return {}
         sites = [site for site in survey.sites if site.reached]
@@ -67,7 +67,7 @@ class RuntimeTarget(Target):
             placed = self._session(model.SerializeToString(), optimize=False)
         except CrashError:
             return Answer((unknown("operator", "ONNX Runtime crashed on it."),), "runtime")
-        except NativeError as error:
+        except ChildError as error:
             return Answer((_refusal(case, error, typed),), "runtime")
         if not typed:
             return Answer((UNKNOWN_DTYPE,), "runtime", vouched=True)
@@ -76,13 +76,13 @@ class RuntimeTarget(Target):
         return _TAKEN if all(provider == self._provider for _, provider in placed) else self._passed_over
 
     def _session(self, model: str | bytes, optimize: bool) -> list[tuple[str, str]]:
-        placed = self._worker.call("session", model, self._provider, optimize, patience=_PATIENCE)
+        placed = self._worker.call(ort_probe.session, model, self._provider, optimize, timeout=_TIMEOUT)
         if placed is None:
             raise LayerglassError(f"{self._provider} did not start; check its drivers and libraries")
         return placed
 
 
-def _refusal(case: Case, error: NativeError, typed: bool) -> Reason:
+def _refusal(case: Case, error: ChildError, typed: bool) -> Reason:
     message = str(error)
     if re.search(r"official (released|support)|under development", message):
         return unsupported("opset", f"This ONNX Runtime does not take opset {case.opset}.")
@@ -104,5 +104,5 @@ def _refusal(case: Case, error: NativeError, typed: bool) -> Reason:
     return unsupported("constraint", f"ONNX Runtime refuses it: {_gist(error)}")
 
 
-def _gist(error: NativeError) -> str:
-    return one_line(NativeError(_PREFIX.sub("", str(error))))
+def _gist(error: ChildError) -> str:
+    return one_line(ChildError(_PREFIX.sub("", str(error))))

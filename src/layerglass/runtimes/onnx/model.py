@@ -6,7 +6,7 @@ import contextlib
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnxruntime as ort
 
@@ -22,6 +22,11 @@ from layerglass.runtimes.onnx.pieces import PIECE, needs_pieces, run_in_pieces
 from layerglass.runtimes.onnx.sessions import NodeRunner, new_session, providers_for
 from layerglass.runtimes.onnx.tracer import Tracer
 from layerglass.runtimes.trace import StepError, Trace
+
+if TYPE_CHECKING:
+    from layerglass.runtimes.dataflow import Dataflow
+    from layerglass.runtimes.low_precision import Recipe
+    from layerglass.runtimes.onnx.low_precision import LowPrecisionNodes
 
 Session = Callable[[Mapping[str, Any]], dict[str, Any]]
 
@@ -98,6 +103,16 @@ class OnnxModel(Model):
         from layerglass.runtimes.onnx.passes import find_cure
 
         return find_cure(self, feeds, error_of, rounding)
+
+    def low_precision(self, flow: Dataflow) -> LowPrecisionNodes:
+        from layerglass.runtimes.onnx.low_precision import LowPrecisionNodes
+
+        return LowPrecisionNodes(flow)
+
+    def recipe(self, parts: LowPrecisionNodes, golden: Model) -> Recipe | None:
+        from layerglass.runtimes.onnx.recipes import read_recipe
+
+        return read_recipe(parts, golden, self.providers[0]) if isinstance(golden, OnnxModel) else None
 
     def write_reproducer(self, cut: Cut, folder: Path, name: str, side: str, optimized: bool) -> str:
         from layerglass.runtimes.onnx.reproducer import write

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import json
 import re
-import subprocess
-import sys
 from collections.abc import Collection
 from typing import TYPE_CHECKING, NamedTuple
 
 import onnxruntime as ort
 
+from layerglass.base.processes import run_python
 from layerglass.formats.onnx.schema import pb
 from layerglass.runtimes.onnx.pieces import needs_pieces
 
@@ -51,14 +50,9 @@ class Passes(NamedTuple):
 def list_passes(model: OnnxModel) -> Passes:
     """A model of one node goes first, since the log of the real one ends early if a pass fails on it."""
     path = None if needs_pieces(model.graph) else str(model.path)
-    child = subprocess.run(
-        [sys.executable, "-P", "-c", _LOGGING_CHILD],
-        input=json.dumps([_one_node().hex(), path, model.providers]).encode(),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        check=False,
-    )
-    applied = _APPLIED.findall(child.stdout.replace(b"\0", b"").decode(errors="replace"))  # Windows logs UTF-16.
+    child = run_python(_LOGGING_CHILD, json.dumps([_one_node().hex(), path, model.providers]).encode())
+    log = (child.stdout + child.stderr).replace(b"\0", b"")  # Windows logs UTF-16.
+    applied = _APPLIED.findall(log.decode(errors="replace"))
     names = list(dict.fromkeys(name for name, _ in applied))
     known = path is not None and child.returncode == 0
     return Passes(names, {name for name, modified in applied if modified == "1" or not known})

@@ -21,8 +21,8 @@ from layerglass.viewer.graphs.document import Choice
 from layerglass.viewer.graphs.overlays import CULPRIT, NOT_COMPARED, STATUSES, as_numbers
 
 if TYPE_CHECKING:
-    from layerglass.locating.recorded.examination import Examination
-    from layerglass.locating.recorded.outcome import Task
+    from layerglass.locating.recorded.comparison import StepComparison
+    from layerglass.locating.recorded.step_result import Task
     from layerglass.report.result import Report
 
 
@@ -39,13 +39,13 @@ def chosen_place(places: Sequence[Place], choice: Choice, report: Report | None)
     if not fitting:
         raise LayerglassError("there is no such step and rank in this recording; choose another")
     facts = (report.recorded if report else None) or {}
-    leading = Place(facts.get("step", -1), facts.get("rank", -1))
-    return leading if leading in fitting else fitting[0]
+    shown = Place(facts.get("step", -1), facts.get("rank", -1))
+    return shown if shown in fitting else fitting[0]
 
 
 @dataclass(frozen=True)
-class Case:
-    """All that judging needs. It can be pickled."""
+class JudgingJob:
+    """All that is needed to reach a verdict. It can be pickled, so that a child process can do the work."""
 
     label: str
     tasks: Sequence[Task]
@@ -59,7 +59,7 @@ class Case:
         import numpy as np
 
         from layerglass.formats.registry import no_garbage_collection
-        from layerglass.locating.recorded.examination import Examination
+        from layerglass.locating.recorded.comparison import StepComparison
 
         tasks = {task.place: task for task in self.tasks}
         if len(tasks) == 1:  # The verdict and the colours both need the calls, which are read once for the two.
@@ -68,14 +68,14 @@ class Case:
             with no_garbage_collection(), np.errstate(all="ignore"):
                 report = self.report or self._report(tasks)
                 place = chosen_place(list(tasks), self.choice, report)
-                found = Examination(tasks[place])
+                found = StepComparison(tasks[place])
         except LayerglassError as error:
             return error
         partners = {call.name: own.name for call, own in found.partners.items()}
-        light = dataclasses.replace(report, graph=Graph(), tasks=(), exhibit=None)
+        light = dataclasses.replace(report, graph=Graph(), tasks=(), side_by_side=None)
         return Judgement(light, place, _overlays(found, report, place), partners)
 
-    def judge_apart(self) -> Judgement | LayerglassError:
+    def judge_in_child(self) -> Judgement | LayerglassError:
         child = run_python(f"import {__name__} as module; module._serve()", pickle.dumps(self))
         if child.returncode:
             last = last_error_line(child)
@@ -83,7 +83,7 @@ class Case:
         return pickle.loads(child.stdout)
 
     def _report(self, tasks: dict[Place, Task]) -> Report:
-        from layerglass.diagnosis.recordings.api import Request, compare_recordings
+        from layerglass.diagnosis.recordings.compare import Request, compare_recordings
 
         first = self.tasks[0]
         parts = {**self.others, **{place: task.suspect for place, task in tasks.items()}}
@@ -96,20 +96,19 @@ def _serve() -> None:
     sys.stdout.buffer.write(pickle.dumps(pickle.load(sys.stdin.buffer).judge()))
 
 
-def _overlays(found: Examination, report: Report, place: Place) -> dict[str, dict[str, float]]:
+def _overlays(found: StepComparison, report: Report, place: Place) -> dict[str, dict[str, float]]:
     from layerglass.locating.recorded.measure import floor_of
+    from layerglass.report.places import culprits_at
 
     walk = found.walk
     if not walk.errors and found.golden:  # A file that `diff -o` wrote from two models holds only its own report.
         names = [node.name for node in report.graph.nodes]
         return {k: {names[n]: v for n, v in marks.items()} for k, marks in as_numbers(report.graph.overlays).items()}
-    rows = (report.recorded or {}).get("places", [])
-    upheld = {name for row in rows if (row["step"], row["rank"]) == place for name in row["culprits"]}
-    upheld |= {name for culprit in report.culprits if culprit.node in upheld for name in culprit.repeats}
-    blamed = [finding for finding in walk.findings if finding.call.name in upheld]
+    confirmed = culprits_at(report, place)
+    blamed = [finding for finding in walk.findings if finding.call.name in confirmed]
     status = {call.name: min(STATUSES[word], NOT_COMPARED) for call, word in found.status.items()}
     # A file that `diff -o` wrote may lack the statistics by which its own report found a culprit.
-    named = {f.call.name for f in blamed} | {call.name for call in found.unprovable}
+    named = {f.call.name for f in blamed} | {call.name for call in found.redacted_culprits}
     marks: dict[str, dict[str, float]] = {"status": {**status, **dict.fromkeys(named, CULPRIT)}}
     if found.golden:
         clear = [call for call in walk.errors if not call.children and status[call.name] < NOT_COMPARED]

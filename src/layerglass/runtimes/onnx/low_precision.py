@@ -1,14 +1,13 @@
-"""How a suspect was lowered, as far as its steps tell, and to which nodes of the float model that was done."""
+"""Which of ONNX Runtime's tools made the suspect, as far as its steps tell, and which nodes the tool changed."""
 
 from __future__ import annotations
 
 import enum
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
 
-from layerglass.base.arrays import FLOAT32_ROUNDOFF, roundoff
-from layerglass.runtimes.dataflow import CONVERSIONS, Dataflow
+from layerglass.runtimes.dataflow import Dataflow
+from layerglass.runtimes.low_precision import LowPrecision, Part
 
 _DYNAMIC_OPS = ("MatMulInteger", "ConvInteger", "DynamicQuantizeLSTM", "QAttention", "QEmbedLayerNormalization")
 _FUSED_DYNAMIC_OPS = ("DynamicQuantizeMatMul", "MatMulIntegerToFloat")
@@ -22,37 +21,29 @@ class Scheme(enum.StrEnum):
     OPERATORS = "qoperator"
     BLOCKS = "blocks"
     FLOAT16 = "float16"
-    PYTORCH = "pytorch"
+
+    @property
+    def keyword(self) -> str:
+        """The tool's argument for the nodes that stay in float."""
+        return "node_block_list" if self is Scheme.FLOAT16 else "nodes_to_exclude"
 
 
-class Part(NamedTuple):
-    """What can be kept in float on its own: an ONNX node under its name in the float model, or a PyTorch module."""
+class LowPrecisionNodes(LowPrecision):
+    scheme: Scheme
 
-    name: str
-    operator: str
-    weights: int
-
-
-class Lowering:
-    def __init__(self, suspect: Dataflow, is_onnx: bool) -> None:
-        self.suspect = suspect
-        self.scheme = _scheme(suspect) if is_onnx else Scheme.PYTORCH
-        self.parts = {step: self._part(step) for step in range(len(suspect.steps)) if self._is_lowered(step)}
-        self.weights: dict[str, int] = {}
-        for part in self.parts.values():
-            self.weights[part.name] = max(part.weights, self.weights.get(part.name, 0))
+    def __init__(self, suspect: Dataflow) -> None:
+        self.scheme = _scheme(suspect)
+        self.keyword = self.scheme.keyword
+        super().__init__(suspect)
 
     def to_keep(self, steps: Iterable[int]) -> frozenset[str]:
-        """The parts to keep in float so that these steps do not round.
-
-        A tensor stays in low precision for as long as either the node that makes it or one that reads it does.
-        """
+        """A tensor stays in low precision for as long as either the node that makes it or one that reads it does."""
         suspect, needed = self.suspect, set(steps)
         if self.scheme in (Scheme.QDQ, Scheme.OPERATORS, Scheme.FLOAT16):
             for step in list(needed):
                 if any(suspect.signal[made] and self._is_low(made) for made in suspect.outputs_of(step)):
                     needed |= self._neighbours(step)
-        return frozenset(self.parts[step].name for step in needed if step in self.parts)
+        return super().to_keep(needed)
 
     def _neighbours(self, step: int) -> set[int]:
         """The steps that compute and use the step's result, and those that only move it in between."""
@@ -69,13 +60,10 @@ class Lowering:
             found |= readers
         return found
 
-    def _is_low(self, value: int) -> bool:
-        return value in self.suspect.trace.grids or roundoff(self.suspect.values[value].dtype) > FLOAT32_ROUNDOFF
-
-    def _is_lowered(self, step: int) -> bool:
+    def _rounds(self, step: int) -> bool:
         suspect = self.suspect
         op, reads, made = suspect.steps[step].op, suspect.reads[step], suspect.outputs_of(step)
-        if suspect.canonical[step] in CONVERSIONS or op == "DynamicQuantizeLinear" or not reads:
+        if op == "DynamicQuantizeLinear":
             return False
         if self.scheme is Scheme.QDQ:
             restored = [read for read in reads if (node := suspect.node_of(read)) and node.op == "DequantizeLinear"]
@@ -90,14 +78,8 @@ class Lowering:
         return any(map(self._is_low, made)) and (suspect.works[step] or self.scheme is Scheme.FLOAT16)
 
     def _part(self, step: int) -> Part:
-        suspect, node = self.suspect, self.suspect.steps[step]
-        quantization = suspect.trace.quantization.get(step)
-        stored = sum(suspect.sizes[suspect.source[read]] for read in suspect.reads[step] if suspect.is_matrix(read))
-        weights = sum(quantization.weights) if quantization and quantization.weights else stored
-        if self.scheme is Scheme.PYTORCH:
-            return Part(".".join(node.scope) or node.name, node.op, weights)
-        renamed = self.scheme not in (Scheme.QDQ, Scheme.FLOAT16)
-        return Part(_SUFFIX.sub("", node.name) if renamed else node.name, node.op, weights)
+        name, renamed = self.suspect.steps[step].name, self.scheme not in (Scheme.QDQ, Scheme.FLOAT16)
+        return super()._part(step)._replace(name=_SUFFIX.sub("", name) if renamed else name)
 
 
 def _scheme(suspect: Dataflow) -> Scheme:
