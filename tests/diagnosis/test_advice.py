@@ -18,7 +18,7 @@ from torch import nn
 import layerglass
 from layerglass.cli import main
 from layerglass.diagnosis.advice import shares
-from layerglass.diagnosis.advice.choice import cheapest, ladder
+from layerglass.diagnosis.advice.choice import cheapest, growing_choices
 from layerglass.runtimes.onnx.low_precision import Scheme
 from layerglass.runtimes.onnx.recipes import OnnxRecipe
 
@@ -214,4 +214,4 @@ def test_a_small_layer_that_finishes_the_job_beats_a_large_one_with_a_better_rat
 
 def test_a_ladder_climbs_in_weights_and_stops_at_the_limit():
     layers = {frozenset("a"): 0.3, frozenset("b"): 0.6, frozenset("c"): 0.1}
-    assert ladder(layers, {"a": 10, "b": 100, "c": 30}, 50) == [frozenset(), frozenset("a"), frozenset("ac")]
+    assert growing_choices(layers, {"a": 10, "b": 100, "c": 30}, 50) == [frozenset(), frozenset("a"), frozenset("ac")]

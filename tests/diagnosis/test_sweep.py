@@ -12,7 +12,7 @@ from torch import nn
 
 import layerglass
 from layerglass.cli import main
-from layerglass.diagnosis.sweep import ladders
+from layerglass.diagnosis.sweep import sizes as sweep_sizes
 
 TOKENS = {"input_ids": torch.arange(3, 13)[None], "attention_mask": torch.ones(1, 10, dtype=torch.long)}
 SEQUENCE = {0: "batch", 1: "length"}
@@ -156,7 +156,7 @@ def test_a_magnitude_at_which_a_clamp_bites():
 
 @pytest.mark.parametrize("name", ["decoder", "lstm", "moe", "cnn"])
 def test_rounding_is_no_fault_on_any_variation(name, monkeypatch):
-    monkeypatch.setattr(ladders, "LONGEST", 65)
+    monkeypatch.setattr(sweep_sizes, "LONGEST", 65)
     model, inputs = zoo.build(name)
     report = swept(model, model, inputs, suspect_dtype="bfloat16")
     assert report.verdict == "noise", str(report)

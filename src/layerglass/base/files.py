@@ -1,4 +1,4 @@
-"""Writing results: atomically, in turn with other writers, and as strict JSON."""
+"""Atomic writes, file locks and strict JSON."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A comparison of two models that run, with whatever was asked for around it: more inputs, and advice."""
+"""Compares two live models, with the optional extras: a sweep of inputs, advice on precision, and reproducers."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ from layerglass.runtimes.model import Model
 GIVEN = "the given input"
 
 
-class Given(Protocol):
+class UserInputs(Protocol):
     def as_one(self, folder: str | None) -> Any:
         """`folder` holds the model's tokenizer or processor."""
 
@@ -49,6 +49,6 @@ class Files:
         folder = models[0].folder or models[1].folder
         if len(self._specs) < 2:
             return {GIVEN: self.as_one(folder)}
-        from layerglass.diagnosis.sweep.sets import sets_of_files
+        from layerglass.diagnosis.sweep.input_sets import sets_of_files
 
         return sets_of_files(self._stored, self._media(folder) or {}, models, mapping)

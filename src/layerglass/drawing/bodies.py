@@ -19,12 +19,12 @@ def with_bodies(model: Graph, inline: bool) -> Graph:
     """With `inline`, each call is replaced by its function. Otherwise a body is there once and feeds all its users."""
     if not any(node.subgraphs for node in model.nodes):
         return model
-    joiner = _Joiner(model, inline and _inlined_size(model, {}) <= _MOST_INLINED)
-    joined = joiner.graph
-    values = joiner.add(model, (), {})
-    joined.inputs = {name: values[value] for name, value in model.inputs.items()}
-    joined.outputs = {name: values[value] for name, value in model.outputs.items()}
-    return joined
+    flattener = _Flattener(model, inline and _inlined_size(model, {}) <= _MOST_INLINED)
+    flat = flattener.graph
+    values = flattener.add(model, (), {})
+    flat.inputs = {name: values[value] for name, value in model.inputs.items()}
+    flat.outputs = {name: values[value] for name, value in model.outputs.items()}
+    return flat
 
 
 def is_boundary(part: Part) -> bool:
@@ -39,7 +39,7 @@ def _inlined_size(graph: Graph, known: dict[int, int]) -> int:
     return known[id(graph)]
 
 
-class _Joiner:
+class _Flattener:
     def __init__(self, model: Graph, inline: bool) -> None:
         self.graph = Graph(model.name, format=model.format, metadata=model.metadata)
         self._inline = inline

@@ -80,8 +80,8 @@ class Constants:
                 self.fixed.setdefault(value, largest)
 
 
-def without_gathering(tree: Graph) -> Graph:
-    """A tree of names joins each group to its members by edges. In a picture the frames say as much."""
+def without_group_edges(tree: Graph) -> Graph:
+    """A tree of names without the edges from members to their groups, since a picture's frames show the same."""
     nodes = []
     for node in tree.nodes:
         held = tuple(value for value in node.inputs if tree.values[value].constant)

@@ -44,15 +44,15 @@ def _statements(members: dict[int | None, list[Box]], frame: int | None, indent:
             continue
         colour, width, dashed = outline_of(box.part)
         style = "filled" + ",rounded" * (box.part.kind != "constant") + ",dashed" * dashed
-        looks = _list(
+        attributes = _list(
             label=label, style=style, fillcolor=box.color, color=colour, penwidth=f"{width:g}", tooltip=box.tooltip
         )
-        yield f"{indent}n{box.part.id} {looks}"
+        yield f"{indent}n{box.part.id} {attributes}"
 
 
 def _edge(edge: Edge) -> str:
-    looks = _list(label=printable(edge.label), style="dashed" * is_control(edge))
-    return f"  n{edge.source} -> n{edge.target} {looks}".removesuffix(" []")
+    attributes = _list(label=printable(edge.label), style="dashed" * is_control(edge))
+    return f"  n{edge.source} -> n{edge.target} {attributes}".removesuffix(" []")
 
 
 def _list(**attributes: str) -> str:

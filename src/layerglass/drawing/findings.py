@@ -48,8 +48,12 @@ def colour_of(finding: Finding) -> tuple[str, str]:
     if finding.status != VERIFIED:
         return _COLOURS[finding.status], finding.status
     if finding.error is None:
-        return _COLOURS[VERIFIED], "vouched for by a later tensor"
+        return _COLOURS[VERIFIED], "verified by a later tensor"
     return next((colour, meaning) for limit, colour, meaning in _BANDS if _size(finding.error) <= limit)
+
+
+def word_for(status: str) -> str:
+    return "verified" if status == VERIFIED else status
 
 
 def describe(finding: Finding) -> str:
@@ -64,7 +68,7 @@ def describe(finding: Finding) -> str:
 def notes_on(graph: Graph, findings: list[Finding]) -> list[str]:
     """They speak of the whole model, so that a picture of one part of it hides no fault and no gap."""
     counts = Counter(finding.status for finding in findings)
-    tally = ", ".join(f"{counts[status]:,} {status}" for status in _WORST_FIRST if counts[status])
+    tally = ", ".join(f"{counts[status]:,} {word_for(status)}" for status in _WORST_FIRST if counts[status])
     facts = graph.metadata
     notes = [f"{role.capitalize()}: {facts[role]}" for role in ("golden", "suspect") if role in facts]
     notes.append(f"Nodes: {tally}")

@@ -12,7 +12,7 @@ from layerglass.drawing.constants import elements_in
 from layerglass.drawing.diagram import Box, Edge, Part
 from layerglass.drawing.names import end_of
 from layerglass.drawing.operators import Family, family_of, is_minor, sign_of
-from layerglass.graph import CONTROL, Value, spelling
+from layerglass.graph import CONTROL, Value, formatting
 
 _LINE = 32
 _MOST_LINES = 2
@@ -25,10 +25,10 @@ class TextParser:
     """A part's full name, its types and all its attributes. The default for text."""
 
     def parse(self, part: Part) -> tuple[Box | None, Sequence[Edge]]:
-        details = [", ".join(filter(None, map(spelling.type_of, _data(part.outputs))))]
+        details = [", ".join(filter(None, map(formatting.type_of, _data(part.outputs))))]
         if part.kind == "call":
             details.append(", ".join(wording.all_attributes(part.nodes[0])))
-            details += [f"{value.name} {spelling.type_of(value)}".strip() for value in part.constants]
+            details += [f"{value.name} {formatting.type_of(value)}".strip() for value in part.constants]
         elif part.kind == "constant":
             details.append(wording.literal_of(part.outputs[0]))
         elif part.kind in ("group", "frame"):
@@ -36,7 +36,7 @@ class TextParser:
         if part.differs:
             details.append("differs from its siblings")
         if part.finding:
-            details += dict.fromkeys([part.finding.status, findings.describe(part.finding)])
+            details += dict.fromkeys([findings.word_for(part.finding.status), findings.describe(part.finding)])
         details += timing.describe(part)
         title = part.nodes[0].op if part.kind not in ("group", "frame") and part.nodes else part.kind
         name = part.name or next((value.name for value in part.outputs), "")

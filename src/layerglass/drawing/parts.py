@@ -1,4 +1,4 @@
-"""From the chosen nodes and their outline to the parts that a parser labels."""
+"""Turns the chosen nodes and their groups into the parts that a parser labels."""
 
 from __future__ import annotations
 
@@ -31,12 +31,12 @@ def parts_of(
     builder.add_outputs()
     covered: dict[int, list[int]] = {}
     for index in builder.chosen:
-        covered.setdefault(builder.part_of[builder.drawn_twin(index)].id, []).append(index)
+        covered.setdefault(builder.part_of[builder.drawn_original(index)].id, []).append(index)
     times = graph.overlays.get("time", {})
     total = sum(times.values())
     for number, nodes in covered.items():
         part = builder.parts[number]
-        part.differs, part.focus = not repeats.odd.isdisjoint(nodes), not focus.isdisjoint(nodes)
+        part.differs, part.focus = not repeats.differing.isdisjoint(nodes), not focus.isdisjoint(nodes)
         part.finding = worst(findings[index] for index in nodes) if findings else None
         if total:
             part.seconds = sum(times.get(index, 0.0) for index in nodes)
@@ -58,26 +58,26 @@ class _Builder:
         self._sources: dict[int, Part] = {}
         """For each value that no chosen node makes."""
         self._ports: dict[tuple[int, int], int] = {}
-        self._joined: set[tuple[int, int]] = set()
-        self._twins: dict[int, tuple[int, set[int]]] = {}
-        """For each node of a folded copy: its twin in the first block, and all the nodes of the run."""
+        self._connected: set[tuple[int, int]] = set()
+        self._originals: dict[int, tuple[int, set[int]]] = {}
+        """For each node of a folded copy: its original in the first block, and all the nodes of the run."""
         for first, *copies in repeats.runs:
             run = {index for block in (first, *copies) for index in block}
             for copy in copies:
-                self._twins.update({index: (twin, run) for index, twin in zip(copy, first, strict=True)})
+                self._originals.update({index: (original, run) for index, original in zip(copy, first, strict=True)})
 
-    def drawn_twin(self, index: int) -> int:
-        while index in self._twins:
-            index = self._twins[index][0]
+    def drawn_original(self, index: int) -> int:
+        while index in self._originals:
+            index = self._originals[index][0]
         return index
 
     def add_inputs(self) -> None:
         """In the model's order. One that only a folded copy reads is left for later, to be folded as well."""
         graph = self._graph
         drawn = {
-            value for index in self.chosen if index not in self._twins for value in graph.reads(graph.nodes[index])
+            value for index in self.chosen if index not in self._originals for value in graph.reads(graph.nodes[index])
         }
-        folded = {value for index in self._twins for value in graph.reads(graph.nodes[index])}
+        folded = {value for index in self._originals for value in graph.reads(graph.nodes[index])}
         for name, value in graph.inputs.items():
             listed = value == ABSENT or self._constants.producers[value] != ABSENT
             if not listed and (value in drawn or (self._whole and value not in folded)):
@@ -106,29 +106,29 @@ class _Builder:
 
     def connect(self) -> None:
         graph = self._graph
-        for index in sorted(self.chosen, key=self._twins.__contains__):
-            target = self.part_of[self.drawn_twin(index)]
+        for index in sorted(self.chosen, key=self._originals.__contains__):
+            target = self.part_of[self.drawn_original(index)]
             for position, value in enumerate(graph.reads(graph.nodes[index])):
-                if value in self._constants.fixed and (self._folds_constants(target) or index in self._twins):
+                if value in self._constants.fixed and (self._folds_constants(target) or index in self._originals):
                     continue
-                if index not in self._twins:
-                    self._join(value, target, position, again=target.kind != "group")
+                if index not in self._originals:
+                    self._add_edge(value, target, position, again=target.kind != "group")
                 elif self._comes_from_outside(value, index):
-                    self._share_input(value, graph.reads(graph.nodes[self.drawn_twin(index)])[position:][:1])
-                    self._join(value, target, position, again=False)
+                    self._share_input(value, graph.reads(graph.nodes[self.drawn_original(index)])[position:][:1])
+                    self._add_edge(value, target, position, again=False)
 
     def add_outputs(self) -> None:
-        """Twins' outputs share a box. So do those of a closed group that has very many, such as all its gradients."""
+        """Copies' outputs share a box. So do those of a closed group that has very many, such as all its gradients."""
         results = self._results()
-        crowds = Counter(self._closed_maker(value) for _, value in results)
+        output_counts = Counter(self._closed_maker(value) for _, value in results)
         shared: dict[Hashable, list[tuple[str, int]]] = {}
         for name, value in results:
             group = self._closed_maker(value)
-            key = group if group is not None and crowds[group] > _MOST_OUTPUTS else self._origin(value)
+            key = group if group is not None and output_counts[group] > _MOST_OUTPUTS else self._origin(value)
             is_alias = key in shared and shared[key][0][1] == value
             shared.setdefault(name if is_alias else key, []).append((name, value))
         for (name, value), *others in shared.values():
-            self._join(value, part := self._new("output", name, outputs=[value]), 0, again=False)
+            self._add_edge(value, part := self._new("output", name, outputs=[value]), 0, again=False)
             if all(self._origin(other) == self._origin(value) for _, other in others):
                 part.count += len(others)
             else:
@@ -147,11 +147,11 @@ class _Builder:
         return [(name, value) for name, value in results if self._constants.producers[value] in self.chosen]
 
     def _origin(self, value: int) -> tuple[int, int]:
-        """The same for a value and for its twins in folded copies."""
+        """The same for a value and for its counterparts in folded copies."""
         maker = self._constants.producers[value]
         if maker not in self.chosen:
             return ABSENT, value
-        return self.drawn_twin(maker), self._graph.nodes[maker].outputs.index(value)
+        return self.drawn_original(maker), self._graph.nodes[maker].outputs.index(value)
 
     def _closed_maker(self, value: int) -> int | None:
         part = self.part_of.get(self._origin(value)[0])
@@ -180,37 +180,37 @@ class _Builder:
 
     def _comes_from_outside(self, value: int, reader: int) -> bool:
         """An edge within a run is drawn in the first block already, or leads from one block to the next."""
-        while reader in self._twins:
-            reader, run = self._twins[reader]
+        while reader in self._originals:
+            reader, run = self._originals[reader]
             if self._constants.producers[value] in run:
                 return False
         return True
 
-    def _share_input(self, value: int, twins_read: list[int]) -> None:
+    def _share_input(self, value: int, original_reads: list[int]) -> None:
         """Each layer of a decoder has its own cache as an input, and one box can stand for all of those."""
         if value not in self._sources and self._constants.producers[value] not in self.chosen:
-            for usual in self._sources.keys() & twins_read:
+            for usual in self._sources.keys() & original_reads:
                 self._sources[value] = self._sources[usual]
                 self._sources[value].count += 1
 
-    def _join(self, value: int, target: Part, argument: int, again: bool) -> None:
+    def _add_edge(self, value: int, target: Part, argument: int, again: bool) -> None:
         maker = self._constants.producers[value]
         if maker not in self.chosen:
             source, port = self._source(value, target), 0
         else:
-            source = self.part_of[self.drawn_twin(maker)]
+            source = self.part_of[self.drawn_original(maker)]
             if source is target:
                 return
             port = self._port(source, value)
-        if again or (source.id, target.id) not in self._joined:
-            self._joined.add((source.id, target.id))
+        if again or (source.id, target.id) not in self._connected:
+            self._connected.add((source.id, target.id))
             target.edges.append(Edge(source.id, target.id, self._graph.values[value], port, argument))
 
     def _port(self, source: Part, value: int) -> int:
-        twin, position = self._origin(value)
+        original, position = self._origin(value)
         if source.kind != "group":
-            return position - self._graph.nodes[twin].outputs[:position].count(ABSENT)
-        port = self._ports.setdefault((twin, position), len(source.outputs))
+            return position - self._graph.nodes[original].outputs[:position].count(ABSENT)
+        port = self._ports.setdefault((original, position), len(source.outputs))
         if port == len(source.outputs):
             source.outputs.append(self._graph.values[value])
         return port

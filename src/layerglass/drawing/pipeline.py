@@ -1,4 +1,4 @@
-"""`render`: from a model to a document, by way of its parts and their labels."""
+"""`render`: splits a model into parts, labels them with a parser, and draws them with a plotter."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from layerglass.base.errors import LayerglassError
 from layerglass.base.files import write_atomically
 from layerglass.drawing import findings, outline, selection
 from layerglass.drawing.bodies import with_bodies
-from layerglass.drawing.constants import Constants, without_gathering
-from layerglass.drawing.converted import PdfPlotter, PngPlotter
+from layerglass.drawing.constants import Constants, without_group_edges
 from layerglass.drawing.diagram import Box, Diagram, Edge, Parser, Part, Plotter
 from layerglass.drawing.dot import DotPlotter
 from layerglass.drawing.parsers import PictureParser, TextParser
 from layerglass.drawing.parts import parts_of
+from layerglass.drawing.png_pdf import PdfPlotter, PngPlotter
 from layerglass.drawing.quantizers import with_quantizers_at_readers
 from layerglass.drawing.svg import SvgPlotter
 from layerglass.drawing.text import TextPlotter
@@ -110,7 +110,7 @@ def _parts(
     found = findings.findings_of(graph)
     notes = findings.notes_on(graph, found) if found else []
     if picture and is_name_tree(graph):
-        graph = without_gathering(graph)
+        graph = without_group_edges(graph)
     if not found and "time" not in graph.overlays:  # A comparison or a profile says nothing of the nodes inside a body.
         graph = with_bodies(graph, inline=picture)
     if picture:
@@ -133,7 +133,7 @@ def _parts(
         traits = {index: finding.status for index, finding in enumerate(found)}
         repeats = fold_repeats(graph, root, constants.fixed, traits)
         if found:  # Here it is the findings that set a block apart, and they have their own marks.
-            repeats.odd.clear()
+            repeats.differing.clear()
     if picture:
         groups = outline.to_fit(root, graph, constants, depth, centres or culprits)
     else:

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 
 from layerglass.base.printing import printable, shortened
 from layerglass.drawing import cards
-from layerglass.drawing.cards import DETAIL_HEIGHT, DETAIL_SIZE, GAP, PADDING, TITLE_SIZE, text_width
 from layerglass.drawing.diagram import Box, Diagram, Edge
 from layerglass.drawing.findings import NOT_COMPARED
 from layerglass.drawing.layout import Point, Rect, Route
+from layerglass.drawing.placement import DETAIL_HEIGHT, DETAIL_SIZE, GAP, PADDING, TITLE_SIZE, text_width
 from layerglass.drawing.style import (
     EAST_ASIAN_FONT,
     FAINT_INK,

@@ -9,8 +9,8 @@ from typing import Any
 
 from layerglass.base.printing import counted, shortened
 from layerglass.graph import Node, Value
+from layerglass.graph.formatting import size_of, spelled
 from layerglass.graph.literals import literal_in
-from layerglass.graph.spelling import size_of, spelled
 
 _NEUTRAL_AT_ONE = re.compile(r"stride|dilation|group|^alpha$|^beta$|multiplier|^rates$")
 _MEANINGFUL_AT_ZERO = re.compile(r"axis|axes|dim$|dims$|index|perm")

@@ -1,4 +1,4 @@
-"""A model file's bytes or text, and the errors of getting them."""
+"""Reads a model file's bytes or text, and turns each failure into a clear error."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ _HEAD = 65536
 _EMPTY = "the file is empty; copy or export it again"
 _CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 
-gatekeeper: ContextVar[Callable[[Path], object]] = ContextVar("gatekeeper", default=lambda path: None)
-"""Is shown each file before it is read, and may raise. A model can name other files, which a server must vet."""
+before_read: ContextVar[Callable[[Path], object]] = ContextVar("before_read", default=lambda path: None)
+"""Called with each file before it is read, and may raise. A model can name other files, which a server must check."""
 
 
 def map_file(path: Path, remedy: str = "check the path") -> mmap.mmap:
-    gatekeeper.get()(path)
+    before_read.get()(path)
     try:
         with path.open("rb") as file:
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -36,7 +36,7 @@ def head(model: Any) -> bytes:
     """The start of a file; empty for anything else."""
     if not isinstance(model, Path) or not model.is_file():
         return b""
-    gatekeeper.get()(model)
+    before_read.get()(model)
     try:
         with model.open("rb") as file:
             start = file.read(_HEAD)
@@ -53,7 +53,7 @@ def is_text(model: Any) -> bool:
 
 
 def read_text(path: Path, limit: int = LARGEST_DOCUMENT, errors: str = "strict") -> str:
-    gatekeeper.get()(path)
+    before_read.get()(path)
     try:
         return io.TextIOWrapper(io.BytesIO(read_within(path, limit)), "utf-8-sig", errors).read()
     except OSError as error:

@@ -1,4 +1,4 @@
-"""From whatever names a model to its Graph."""
+"""Finds the reader for a file, a name or a live model, and reads its Graph."""
 
 from __future__ import annotations
 

@@ -81,15 +81,15 @@ def _visits(units: list[list[int]], find_needs: Callable[[], dict[int, set[int]]
     unit_of = {index: number for number, unit in enumerate(units) for index in unit}
     before = [sorted({unit_of[need] for index in unit for need in needs[index] if need in unit_of}) for unit in units]
     visits = []
-    for knot in _knots(before):
-        if len(knot) == 1:
-            visits.append(units[knot[0]])
+    for component in _components(before):
+        if len(component) == 1:
+            visits.append(units[component[0]])
         else:
-            visits += _untangled(sorted(index for number in knot for index in units[number]), unit_of, needs)
+            visits += _split_cycle(sorted(index for number in component for index in units[number]), unit_of, needs)
     return visits
 
 
-def _knots(before: list[list[int]]) -> Iterator[list[int]]:
+def _components(before: list[list[int]]) -> Iterator[list[int]]:
     """Strongly connected components, each after those that it needs: Gabow's path-based search, with no recursion."""
     place: dict[int, int] = {}  # On `pending`, or ABSENT once finished.
     pending: list[int] = []
@@ -101,10 +101,10 @@ def _knots(before: list[list[int]]) -> Iterator[list[int]]:
         if other is None:
             path.pop()
             if path and starts[-1] == place[unit]:
-                knot = pending[starts.pop() :]
-                del pending[-len(knot) :]
-                place.update(dict.fromkeys(knot, ABSENT))
-                yield knot
+                component = pending[starts.pop() :]
+                del pending[-len(component) :]
+                place.update(dict.fromkeys(component, ABSENT))
+                yield component
         elif other not in place:
             place[other] = len(pending)
             starts.append(len(pending))
@@ -115,7 +115,7 @@ def _knots(before: list[list[int]]) -> Iterator[list[int]]:
                 starts.pop()
 
 
-def _untangled(nodes: list[int], unit_of: dict[int, int], needs: dict[int, set[int]]) -> list[list[int]]:
+def _split_cycle(nodes: list[int], unit_of: dict[int, int], needs: dict[int, set[int]]) -> list[list[int]]:
     """Enter the unit of the earliest node that is left, and stay in it for as long as it has nodes that can run."""
     needed_by: dict[int, list[int]] = {index: [] for index in nodes}
     waiting = dict.fromkeys(nodes, 0)

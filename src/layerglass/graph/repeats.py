@@ -10,8 +10,8 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from layerglass.graph.core import Graph
+from layerglass.graph.equality import Equality, Form
 from layerglass.graph.groups import Group, Member, nodes_of
-from layerglass.graph.likeness import Form, Likeness
 
 _MOST_PERIODS = 128
 _LEAST_SAVED = 3
@@ -23,8 +23,8 @@ _DIGITS = re.compile(r"\d+")
 
 class Repeats(NamedTuple):
     runs: list[list[list[int]]]
-    """For each run, outer ones first: each block's nodes. Nodes at the same position are twins."""
-    odd: set[int]
+    """For each run, outer ones first: each block's nodes. Nodes at the same position are counterparts."""
+    differing: set[int]
     """The nodes that set a block apart from its otherwise equal siblings."""
 
 
@@ -49,26 +49,26 @@ def fold_repeats(
     `fixed` has each value that is no data, with the stored constant behind it or ABSENT. Nodes whose `traits` differ
     are never equal.
     """
-    likeness = Likeness(graph, fixed, traits or {})
+    equality = Equality(graph, fixed, traits or {})
     found = Repeats([], set())
     pending = [root]
     while pending:
         group = pending.pop()
         if len(group.members) > 1:
-            search = max(_searches(group.members, likeness), key=lambda search: search.saved)
+            search = max(_searches(group.members, equality), key=lambda search: search.saved)
             found.runs.extend(map(search.nodes_of_blocks, search.runs))
-            found.odd.update(search.odd_nodes())
+            found.differing.update(search.differing_nodes())
             if search.runs:
                 group.members = search.folded(group.scope)
         pending += [member for member in group.members if isinstance(member, Group)]
     return found
 
 
-def _searches(members: list[Member], likeness: Likeness) -> Iterator[_Search]:
+def _searches(members: list[Member], equality: Equality) -> Iterator[_Search]:
     """Most files list each block's nodes together and in the same order. For the others, the wiring gives an order."""
-    yield (search := _Search(members, likeness))
+    yield (search := _Search(members, equality))
     if len(members) >= 2 * _LEAST_PARALLEL and 2 * search.saved < search.sizes[-1]:
-        yield _Search([members[position] for position in _depth_first(search.needs())], likeness)
+        yield _Search([members[position] for position in _depth_first(search.needs())], equality)
 
 
 def _depth_first(needs: list[list[int]]) -> list[int]:
@@ -89,17 +89,17 @@ def _depth_first(needs: list[list[int]]) -> list[int]:
 class _Search:
     """The runs among one group's members, taken in one order."""
 
-    def __init__(self, members: list[Member], likeness: Likeness) -> None:
+    def __init__(self, members: list[Member], equality: Equality) -> None:
         self._members = members
-        self._likeness = likeness
+        self._equality = equality
         self._nodes = [nodes_of([member]) for member in members]
-        self._forms = [likeness.form(nodes) for nodes in self._nodes]
+        self._forms = [equality.form(nodes) for nodes in self._nodes]
         self._outliers: set[int] = set()
         self.sizes = [0, *itertools.accumulate(map(len, self._nodes))]
         self.runs: list[_Run] = []
         self.saved = 0
 
-        stretches = sorted(_periodic([form.number for form in self._forms]), key=self._promise)
+        stretches = sorted(_periodic([form.number for form in self._forms]), key=self._most_saved_first)
         taken = bytearray(len(members))
         for start, end, period in stretches:
             if self.sizes[end] - self.sizes[start + period] < _LEAST_SAVED:
@@ -131,12 +131,12 @@ class _Search:
             done = run.end
         return members + self._members[done:]
 
-    def odd_nodes(self) -> set[int]:
-        odd = set(self._outliers)
+    def differing_nodes(self) -> set[int]:
+        differing = set(self._outliers)
         for before, after in itertools.pairwise(self.runs):
             if before.form == after.form and 0 < after.start - before.end <= 2 * before.period:
                 model = self._block(before.start, before.start + before.period)
-                odd |= self._likeness.differences(self._block(before.end, after.start), model)
+                differing |= self._equality.differences(self._block(before.end, after.start), model)
         families: dict[str, list[int]] = {}
         for position, member in enumerate(self._members if self.runs else ()):
             families.setdefault(_family(member), []).append(position)
@@ -146,13 +146,13 @@ class _Search:
             if 2 * count > len(siblings):
                 model = next(self._nodes[position] for position in siblings if self._forms[position].number == usual)
                 for position in (position for position in siblings if self._forms[position].number != usual):
-                    differences = self._likeness.differences(self._nodes[position], model)
+                    differences = self._equality.differences(self._nodes[position], model)
                     # The first block of a stage often adapts the sizes, which takes several changes and is no news.
                     if position != siblings[0] or (len(differences) == 1 and len(self._nodes[position]) == len(model)):
-                        odd |= differences
-        return odd
+                        differing |= differences
+        return differing
 
-    def _promise(self, stretch: tuple[int, int, int]) -> tuple[int, int]:
+    def _most_saved_first(self, stretch: tuple[int, int, int]) -> tuple[int, int]:
         start, end, period = stretch
         return self.sizes[start + period] - self.sizes[end], period
 
@@ -189,10 +189,10 @@ class _Search:
         """The members repeat here. Check the wiring between them, and the small constants."""
         starts = range(self._best_start(start, end, period), end - period + 1, period)
         blocks = {first: self._block(first, first + period) for first in starts}
-        forms = {first: self._forms[first] if period == 1 else self._likeness.form(blocks[first]) for first in starts}
+        forms = {first: self._forms[first] if period == 1 else self._equality.form(blocks[first]) for first in starts}
         for number, alike in itertools.groupby(starts, key=lambda first: forms[first].number):
             firsts = list(alike)
-            outliers = self._likeness.outliers([blocks[first] for first in firsts])
+            outliers = self._equality.outliers([blocks[first] for first in firsts])
             for usual, equal in itertools.groupby(firsts, key=lambda first: outliers.isdisjoint(blocks[first])):
                 together = list(equal)
                 run = _Run(together[0], period, len(together), number)

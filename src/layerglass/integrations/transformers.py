@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from layerglass.base.errors import require
-from layerglass.base.failures import Warner
+from layerglass.base.warn_once import Warner
 from layerglass.integrations.callback import TrainerCallback
 from layerglass.training.loop import Training
 from layerglass.training.resuming import TrainerStart

@@ -12,11 +12,11 @@ from typing import Any
 from layerglass.base.errors import LayerglassError
 from layerglass.base.files import write_atomically
 from layerglass.graph import Graph
-from layerglass.op_support import sheets
+from layerglass.op_support import csv_files
 from layerglass.op_support.answers import Answer, Verdict
 from layerglass.op_support.cases import Known
-from layerglass.op_support.outcome import Outcome
 from layerglass.op_support.survey import Survey
+from layerglass.op_support.target_result import TargetResult
 from layerglass.op_support.text import as_text
 
 _VERSION = 1
@@ -25,13 +25,13 @@ _VERSION = 1
 class Analysis:
     """Prints as the command does."""
 
-    def __init__(self, model: str, survey: Survey, outcomes: list[Outcome]) -> None:
-        self._model, self._survey, self._outcomes = model, survey, outcomes
+    def __init__(self, model: str, survey: Survey, results: list[TargetResult]) -> None:
+        self._model, self._survey, self._results = model, survey, results
 
     @property
     def unsupported(self) -> int:
         """How many operators are known not to run, summed over the targets."""
-        return sum(outcome.facts["counts"]["unsupported"] for outcome in self._outcomes)
+        return sum(result.facts["counts"]["unsupported"] for result in self._results)
 
     @functools.cached_property
     def graph(self) -> Graph:
@@ -41,10 +41,10 @@ class Analysis:
         functions have the same overlays. "reasons" has the sentences behind them.
         """
         for site in self._survey.sites:
-            verdicts = {f"support:{outcome.name}": outcome.deep[site] for outcome in self._outcomes}
+            verdicts = {f"support:{result.name}": result.deep[site] for result in self._results}
             for name, verdict in (verdicts | {"support": min(verdicts.values())}).items():
                 site.graph.overlays.setdefault(name, {})[site.index] = verdict.word
-            reasons = ((outcome.name, reason) for outcome in self._outcomes for reason in outcome.answers[site].reasons)
+            reasons = ((result.name, reason) for result in self._results for reason in result.answers[site].reasons)
             if texts := [f"{target}: {reason.text}" for target, reason in reasons]:
                 site.graph.overlays.setdefault("reasons", {})[site.index] = texts
         return self._survey.graph
@@ -55,14 +55,14 @@ class Analysis:
             "version": _VERSION,
             "model": self._model,
             "format": self._survey.graph.format,
-            "targets": [copy.deepcopy(outcome.facts) for outcome in self._outcomes],
+            "targets": [copy.deepcopy(result.facts) for result in self._results],
             "operators": [
                 {
                     "name": site.node.name,
                     "op": site.node.op,
                     "domain": site.cases[0].domain,
                     "inside": site.place or None,
-                    "targets": {outcome.name: _described(outcome.answers[site]) for outcome in self._outcomes},
+                    "targets": {result.name: _described(result.answers[site]) for result in self._results},
                 }
                 for site in self._survey.sites
             ],
@@ -70,9 +70,9 @@ class Analysis:
 
     def save(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Write result.csv, and matrix.csv for several targets. Returns their paths."""
-        contents = {"result.csv": sheets.result_sheet(self._outcomes)}
-        if len(self._outcomes) > 1:
-            contents["matrix.csv"] = sheets.matrix_sheet(self._survey.sites, self._outcomes)
+        contents = {"result.csv": csv_files.result_sheet(self._results)}
+        if len(self._results) > 1:
+            contents["matrix.csv"] = csv_files.matrix_sheet(self._survey.sites, self._results)
         made = _made(Path(folder))
         for name in reversed(contents):  # If anything fails, an earlier result.csv is still there.
             write_atomically(made / name, contents[name])
@@ -85,16 +85,16 @@ class Analysis:
 
         graph = dataclasses.replace(self._survey.graph, name=self.title)
         # Folding must hide no problem: neither in arithmetic on constants and shapes, nor in a block that looks alike.
-        flagged = (s for o in self._outcomes for s, answer in o.answers.items() if answer.verdict != Verdict.SUPPORTED)
+        flagged = (s for o in self._results for s, answer in o.answers.items() if answer.verdict != Verdict.SUPPORTED)
         folds = all(Known.AT_RUN_TIME in s.cases[0].known and s.node.op not in ("Shape", "Size") for s in flagged)
-        render(graph, path, parser=SupportParser(self._outcomes), fold_constants=folds, fold_repeats=False)
+        render(graph, path, parser=SupportParser(self._results), fold_constants=folds, fold_repeats=False)
 
     @property
     def title(self) -> str:
-        return f"{Path(self._model).name} on {', '.join(outcome.name for outcome in self._outcomes)}"
+        return f"{Path(self._model).name} on {', '.join(result.name for result in self._results)}"
 
     def __repr__(self) -> str:
-        return as_text(Path(self._model).name or self._model, self._outcomes)
+        return as_text(Path(self._model).name or self._model, self._results)
 
 
 def check_folder(folder: Path) -> None:

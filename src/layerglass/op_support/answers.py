@@ -46,7 +46,7 @@ class Answer:
     engine: str = "UNKNOWN"
     predicted: bool = False
     """The engine comes from a list, and not from a compilation."""
-    vouched: bool = False
+    accepted: bool = False
     """The target takes this very operator, whatever the format's standard says of it."""
 
     @property

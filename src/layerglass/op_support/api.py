@@ -1,4 +1,4 @@
-"""`analyze`: from a model's file and the names of targets to an Analysis."""
+"""`analyze`: checks a model's file against the named targets, and returns an Analysis."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from layerglass.op_support.analysis import Analysis
 from layerglass.op_support.ascend.atc import FRAMEWORKS
 from layerglass.op_support.ascend.target import Settings
 from layerglass.op_support.onnx.source import OnnxSource
-from layerglass.op_support.outcome import assess
 from layerglass.op_support.survey import Survey
+from layerglass.op_support.target_result import assess
 from layerglass.op_support.targets.base import Target
 from layerglass.op_support.targets.names import find_target
 

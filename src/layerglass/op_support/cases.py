@@ -1,4 +1,4 @@
-"""A model's operators, and the few distinct cases that they come down to."""
+"""A model's operators, and the groups of equal operators that need to be checked only once."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from layerglass.base.errors import LayerglassError
 from layerglass.graph import Graph, Node, Value
+from layerglass.graph.core import elements
 
 if TYPE_CHECKING:
     from layerglass.formats.onnx.schema import pb
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 SIZES, ANY_OP = -1, ""
 Watched = Collection[tuple[str, int]]
-"""What a target tells apart beyond dtypes and ranks: for an operator, a constant input by position, or all SIZES."""
+"""What a target checks besides dtypes and ranks: an operator, and the position of a constant input or else SIZES."""
 
 _MOST_ELEMENTS = 1 << 20
 
@@ -36,7 +37,7 @@ class Known(IntEnum):
 
 @dataclass(eq=False, slots=True)
 class Case:
-    """Operators that no check can tell apart, by way of the first of them. A large model has a few dozen."""
+    """Operators that every check treats alike, described by the first of them. A large model has a few dozen cases."""
 
     graph: Graph
     node: Node
@@ -86,10 +87,8 @@ class Site:
 
 def array_of(value: Value) -> Any:
     """A constant's contents, or None if they are large or not at hand."""
-    count = 1
-    for size in value.shape or ():
-        count *= size if isinstance(size, int) else _MOST_ELEMENTS
+    count = elements(value.shape or ())
     try:
-        return value.load() if value.load and count <= _MOST_ELEMENTS else None
+        return value.load() if value.load and count is not None and count <= _MOST_ELEMENTS else None
     except LayerglassError:  # External data need not be there.
         return None

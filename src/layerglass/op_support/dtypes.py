@@ -1,4 +1,4 @@
-"""One spelling for the dtypes of every table: the Graph's, with containers as "seq(float32)"."""
+"""Converts the dtype names of every table to those of a Graph. Containers are written as "seq(float32)"."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Joins the three checks of each operator: the target's, the format's own, and that no input is empty."""
+"""Combines the three checks of each operator: the target's, the format's own, and that no input is empty."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class _Judge:
             if answer.evidence in ("atc", "runtime") and answer.verdict == Verdict.SUPPORTED:
                 overruled |= {"schema", "opset"} | ({"input"} if settled else set())
             faults = [
-                caveat(fault.text) if answer.vouched and fault.kind in overruled else fault
+                caveat(fault.text) if answer.accepted and fault.kind in overruled else fault
                 for fault in self._faults[case]
             ]
             self._by_case[case, settled] = answer.adding(*faults)

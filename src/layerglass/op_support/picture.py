@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from layerglass.drawing import Box, Edge, Part, PictureParser
 from layerglass.op_support.answers import Verdict
-from layerglass.op_support.outcome import Outcome
+from layerglass.op_support.target_result import TargetResult
 
 # Blue, yellow and red can be told apart with every common kind of colour blindness.
 _COLOURS = {Verdict.SUPPORTED: "#dcebf8", Verdict.UNKNOWN: "#fbe9a7", Verdict.UNSUPPORTED: "#f6a89e"}
@@ -16,10 +16,10 @@ _COLOURS = {Verdict.SUPPORTED: "#dcebf8", Verdict.UNKNOWN: "#fbe9a7", Verdict.UN
 class SupportParser(PictureParser):
     """A part has the colour of its worst operator on any target."""
 
-    def __init__(self, outcomes: Sequence[Outcome]) -> None:
-        self._outcomes = outcomes
+    def __init__(self, results: Sequence[TargetResult]) -> None:
+        self._results = results
         # Drawing copies the nodes of a model with bodies, but each copy shares its attributes with the original.
-        self._sites = {id(site.node.attributes): site for site in outcomes[0].answers}
+        self._sites = {id(site.node.attributes): site for site in results[0].answers}
 
     def parse(self, part: Part) -> tuple[Box | None, Sequence[Edge]]:
         box, edges = super().parse(part)
@@ -28,9 +28,9 @@ class SupportParser(PictureParser):
             return box, edges
         box.color = "#ffffff"
         lines, reasons, worst = [], [], Verdict.SUPPORTED
-        for outcome in self._outcomes if sites else ():
-            answers = Counter(outcome.answers[site] for site in sites)
-            where = f" on {outcome.name}" * (len(self._outcomes) > 1)
+        for result in self._results if sites else ():
+            answers = Counter(result.answers[site] for site in sites)
+            where = f" on {result.name}" * (len(self._results) > 1)
             for verdict in (Verdict.UNSUPPORTED, Verdict.UNKNOWN):
                 if count := sum(times for answer, times in answers.items() if answer.verdict == verdict):
                     lines.append(f"{count:,} " * (len(sites) > 1) + verdict.word + where)

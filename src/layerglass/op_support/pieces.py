@@ -1,4 +1,4 @@
-"""Into how many pieces a graph falls when some operators run on the device and the others on the CPU."""
+"""Counts the pieces that a graph splits into when some operators run on the device and the others on the CPU."""
 
 from __future__ import annotations
 

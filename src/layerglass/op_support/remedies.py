@@ -1,4 +1,4 @@
-"""Looks for conversions that cure a model's problems. Each is carried out in memory, and its result checked again."""
+"""Looks for conversions that fix a model's problems. Each is carried out in memory, and its result checked again."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from layerglass.op_support.targets.base import Target
 _MOST_NODES = 2000
 """Of a larger model, one node of each case is converted, so that advice costs less than reading did."""
 _MOST_DECOMPOSITIONS = 12
-_CURABLE = {"operator", "opset", "dtype", "constraint", "function"}
+_FIXABLE = {"operator", "opset", "dtype", "constraint", "function"}
 _FLOATS = {"float64": "float32", "bfloat16": "float32", "float16": "float32", "float32": "float16"}
 _INTEGERS = {"int64": "int32", "int32": "int64", "uint32": "int64", "uint64": "int64"}
 _INTEGERS |= dict.fromkeys(("bool", "int8", "uint8", "int16", "uint16"), "int32")
@@ -62,7 +62,7 @@ def find_remedies(survey: Survey, target: Target, answers: dict[Site, Answer]) -
     if survey.onnx is None:
         return [], []
     original = _Checked(survey, answers)
-    if not original.having(*_CURABLE):
+    if not original.having(*_FIXABLE):
         return [], []
     search = _Search(original, target)
     with contextlib.suppress(*_FAILURES):
@@ -105,11 +105,11 @@ class _Search:
     def _try(self, kind: str, steps: list[str], converted: pb.ModelProto) -> bool:
         """A conversion counts if it clears some type of operator, and gives no type more problems than it had."""
         after = self._check(converted)
-        cured = self._base.counts.keys() - after.counts.keys()
-        return not after.counts - self._base.counts and self._record(kind, self._first_steps + steps, cured, after)
+        fixed = self._base.counts.keys() - after.counts.keys()
+        return not after.counts - self._base.counts and self._record(kind, self._first_steps + steps, fixed, after)
 
-    def _record(self, kind: str, steps: list[str], cured: set[str], after: _Checked) -> bool:
-        cures = {op: count for op, count in self._original.counts.most_common() if op in cured - after.counts.keys()}
+    def _record(self, kind: str, steps: list[str], fixed: set[str], after: _Checked) -> bool:
+        cures = {op: count for op, count in self._original.counts.most_common() if op in fixed - after.counts.keys()}
         if cures:
             advice = ", then ".join([steps[0], *(step[0].lower() + step[1:] for step in steps[1:])]) + "."
             # In an excerpt, a computed constant is an input, which a rule may object to for no fault of the model.
@@ -138,7 +138,9 @@ class _Search:
                 if self._try("opset", steps, source.rewritten(native.convert, model, opset)):
                     return
             except _FAILURES as error:
-                failure = failure or f"ONNX's converter cannot take the model to opset {opset} ({_gist(error)})"
+                failure = (
+                    failure or f"ONNX's converter cannot take the model to opset {opset} ({_short_message(error)})"
+                )
                 floor = opset if opset < current else floor
         if failure and needed:
             self.notes.append(f"{failure}. Exporting it again at that opset may help, which is not checked.")
@@ -179,7 +181,7 @@ def _decomposing(ops: list[str]) -> str:
     return f"Replace {', '.join(ops)} by the standard decomposition with onnx.inliner.inline_selected_functions"
 
 
-def _gist(error: Exception) -> str:
+def _short_message(error: Exception) -> str:
     if "has no registered schema" in str(error):  # The library leaves the blanks in this message unfilled.
         return "it does not know one of the operators"
     return one_line(ValueError(re.sub(r".*Assertion `.*?` failed: ", "", str(error))), 160).rstrip(".")

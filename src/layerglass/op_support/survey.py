@@ -20,12 +20,14 @@ _SHAPE_READERS = {"Shape", "Size"}
 
 
 class Survey:
+    """All of a model's operators as `sites`, and the distinct ones among them as `cases`."""
+
     def __init__(self, graph: Graph, onnx: OnnxSource | None, watched: Watched) -> None:
         self.graph, self.onnx, self.watched = graph, onnx, watched
         self.sites: list[Site] = []
         """In the file's order, each body after the first operator that runs it."""
         self.cases: dict[Hashable, Case] = {}
-        self.odd_constants: list[Case] = []
+        self.other_constants: list[Case] = []
         """Constant nodes that hold no plain tensor. They get no row, but a target may refuse them."""
         self._skipped = _NO_OPERATORS.get(graph.format, set())
         self._watched_ops = {op for op, position in watched if position != SIZES}
@@ -93,7 +95,7 @@ class Survey:
                     site.cases.append(case)
                 found[case] = None
             elif self.onnx and "value" not in node.attributes:
-                self.odd_constants.append(self._case(typed, node, values, opsets, times))
+                self.other_constants.append(self._case(typed, node, values, opsets, times))
             for role, body in graph.nodes[index].subgraphs.items():
                 if id(body) in self._function_names:
                     self._enter(body, case if site else None)

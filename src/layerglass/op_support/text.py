@@ -9,7 +9,7 @@ from typing import Any
 
 from layerglass.base.printing import first_few, printable, table
 from layerglass.op_support.answers import Verdict
-from layerglass.op_support.outcome import Outcome
+from layerglass.op_support.target_result import TargetResult
 
 _WIDTH = 118
 _MOST_GROUPS = {"problems": 20, "caveats": 6}
@@ -17,10 +17,10 @@ _MOST_OPS = 8
 _CELLS = {Verdict.SUPPORTED: "yes", Verdict.UNSUPPORTED: "NO", Verdict.UNKNOWN: "unknown"}
 
 
-def as_text(title: str, outcomes: Sequence[Outcome]) -> str:
-    blocks = ["\n".join(_target(title, outcome.facts)) for outcome in outcomes]
-    if len(outcomes) > 1:
-        blocks.append(_matrix(outcomes))
+def as_text(title: str, results: Sequence[TargetResult]) -> str:
+    blocks = ["\n".join(_target(title, result.facts)) for result in results]
+    if len(results) > 1:
+        blocks.append(_matrix(results))
     return "\n\n".join(blocks)
 
 
@@ -31,8 +31,10 @@ def _target(title: str, facts: Mapping[str, Any]) -> Iterator[str]:
     yield _entry("Evidence", _sentence("; then ".join(facts["evidence"])))
     for note in facts["notes"]:
         yield _entry("Note", note)
-    hopeful, wary = facts["pieces"]["if_unknown_runs"], facts["pieces"]["if_unknown_fails"]
-    split = _pieces(hopeful) + (f" if the unknown operators run; {_pieces(wary)} if they do not" * (wary != hopeful))
+    optimistic, pessimistic = facts["pieces"]["if_unknown_runs"], facts["pieces"]["if_unknown_fails"]
+    split = _pieces(optimistic) + (
+        f" if the unknown operators run; {_pieces(pessimistic)} if they do not" * (pessimistic != optimistic)
+    )
     yield _entry("Pieces", f"{split}.")
     for key, most in _MOST_GROUPS.items():
         for group in facts[key][:most]:
@@ -47,17 +49,17 @@ def _target(title: str, facts: Mapping[str, Any]) -> Iterator[str]:
         yield ""
         yield _entry("Remedy", remedy["advice"])
         left = f"Problems remain in {_listed(remedy['leaves'])}" if remedy["leaves"] else "No problem remains"
-        yield _entry("", f"Cures {_ops(remedy['cures'])}. {left}. Checked on {remedy['checked']}.")
+        yield _entry("", f"Fixes {_ops(remedy['cures'])}. {left}. Checked on {remedy['checked']}.")
 
 
-def _matrix(outcomes: Sequence[Outcome]) -> str:
+def _matrix(results: Sequence[TargetResult]) -> str:
     """A row for each operator type. A cell gives the worst verdict, and to how many it applies if not to all."""
-    totals = Counter(site.node.op for site in outcomes[0].answers)
+    totals = Counter(site.node.op for site in results[0].answers)
     rows = [["Operator", "Count"], *([op, f"{count:,}"] for op, count in totals.most_common())]
-    for outcome in outcomes:
-        verdicts = {answer: answer.verdict for answer in set(outcome.answers.values())}
-        tally = Counter((site.node.op, verdicts[answer]) for site, answer in outcome.answers.items())
-        rows[0].append(outcome.name)
+    for result in results:
+        verdicts = {answer: answer.verdict for answer in set(result.answers.values())}
+        tally = Counter((site.node.op, verdicts[answer]) for site, answer in result.answers.items())
+        rows[0].append(result.name)
         for row, (op, total) in zip(rows[1:], totals.most_common(), strict=True):
             worst = next(verdict for verdict in Verdict if tally[op, verdict])
             row.append(_CELLS[worst] + f" ({tally[op, worst]:,})" * (tally[op, worst] < total))

@@ -77,7 +77,7 @@ class Optimizing(Protocol):
     def optimized_forms(self) -> Iterator[Model]:
         """The rewritten graph after each stage, as a model that can be traced. Raises StepError."""
 
-    def find_cure(
+    def find_fix(
         self, feeds: Mapping[str, Any], error_of: Callable[[Mapping[str, Any]], float], rounding: float | None
     ) -> dict[str, Any] | None:
         """The passes to switch off, as the report's `optimizer`. None if the model is as wrong with all of them off.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from layerglass.base.buckets.path import BucketPath
 from layerglass.base.errors import LayerglassError
-from layerglass.base.failures import Warner
+from layerglass.base.warn_once import Warner
 from layerglass.training.branches import Branches, Link
 from layerglass.training.checkpoints import CHECKPOINTS, Checkpoint, DamagedError, open_checkpoint, read_state
 from layerglass.training.randomness import random_state, set_loader_state, set_random_state

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from layerglass.base.failures import Warner
+from layerglass.base.warn_once import Warner
 from layerglass.formats.logs import native
 from layerglass.formats.logs.native import WIDTH
 from layerglass.training.environment import HEARTBEAT

@@ -1,4 +1,4 @@
-"""A bucket's keys as a tree of folders, from as few listings as will do."""
+"""A bucket's keys as a tree of folders, with as few requests as possible."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Tree = dict[str, Folder]
 
 
 class Bucket:
-    """Questions about keys are answered from the latest listing that covers them. Only `listed` asks anew."""
+    """Questions about keys are answered from the latest listing that covers them. Only `listed` lists again."""
 
     def __init__(self, service: Service) -> None:
         self.service = service
@@ -27,7 +27,7 @@ class Bucket:
 
     @contextlib.contextmanager
     def listed(self, key: str) -> Iterator[None]:
-        if not any(self._held[above] for above in _lineage(key)):
+        if not any(self._held[above] for above in _with_parents(key)):
             self._list(key)
         with self._lock:
             self._held[key] += 1
@@ -46,7 +46,7 @@ class Bucket:
 
     def _tree(self, key: str) -> Tree:
         trees = self._trees
-        found = next((trees[above] for above in _lineage(key) if above in trees), None)
+        found = next((trees[above] for above in _with_parents(key) if above in trees), None)
         return self._list(key) if found is None else found
 
     def _list(self, key: str) -> Tree:
@@ -56,7 +56,7 @@ class Bucket:
             objects = {name: stat for name, stat in self.service.objects(key, 1).items() if name == key}
         tree = _tree_of(objects)
         with self._lock:
-            others = {top: known for top, known in self._trees.items() if key not in _lineage(top)}
+            others = {top: known for top, known in self._trees.items() if key not in _with_parents(top)}
             self._trees = others | {key: tree}
         return tree
 
@@ -67,7 +67,7 @@ def bucket_named(scheme: str, name: str) -> Bucket:
 
 @functools.lru_cache(maxsize=16)
 def _connected(scheme: str, name: str, settings: frozenset[tuple[str, str]]) -> Bucket:
-    """The settings are part of the key, so that a key that is mended in a notebook counts."""
+    """The settings are part of the key, so that an access key that is fixed in a notebook counts."""
     return Bucket(Service(scheme, name))
 
 
@@ -87,7 +87,7 @@ def _tree_of(objects: dict[str, Stat]) -> Tree:
     return tree
 
 
-def _lineage(key: str) -> Iterator[str]:
+def _with_parents(key: str) -> Iterator[str]:
     """The key and the folders above it, innermost first."""
     while key:
         yield key

@@ -1,4 +1,9 @@
-"""`BucketPath`: as much of `pathlib.Path` as reading runs takes."""
+"""`BucketPath`: the part of `pathlib.Path` that reading runs needs. s3fs makes the requests.
+
+universal_pathlib would use s3fs's own listing. That fails on the second page of an OBS bucket, which has no
+continuation token, and `iterdir` costs a request for each folder. Its errors also pass on the server's words, which
+may quote an access key.
+"""
 
 from __future__ import annotations
 

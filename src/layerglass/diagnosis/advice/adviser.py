@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from layerglass.base.errors import LayerglassError
 from layerglass.base.printing import percent
-from layerglass.diagnosis.advice.choice import cheapest, ladder, remaining, weight_of
+from layerglass.diagnosis.advice.choice import cheapest, growing_choices, remaining, weight_of
 from layerglass.diagnosis.advice.measuring import ErrorMeter, Sample
 from layerglass.diagnosis.advice.shares import Layer, measure_layers
 from layerglass.diagnosis.options import Options
@@ -58,7 +58,7 @@ def advised(
 ) -> Report:
     """The report on `inputs`, with advice that rests on all of `sets`. `report` is that report, if there is one yet."""
     adviser = _Adviser(models, options)
-    report = report or adviser.study(inputs)
+    report = report or adviser.add_sample(inputs)
     try:
         if report.verdict != "noise":
             raise _NoAdviceError(_REFUSALS[report.verdict])
@@ -66,7 +66,7 @@ def advised(
             trials = [trial for trial in report.sweep["trials"] if trial["varied"] == "given"]
             for own, trial in zip(sets, trials, strict=True):
                 if trial["error"] is not None:
-                    adviser.study(own)
+                    adviser.add_sample(own)
         advice = adviser.advice(target)
     except _NoAdviceError as reason:
         return dataclasses.replace(report, notes=[*report.notes, f"No advice on precision: {reason}."])
@@ -82,10 +82,10 @@ class _Adviser:
         self._layers: dict[frozenset[str], Layer] = {}
         self._weights: dict[str, int] = {}
         self._recipe: Recipe | None = None
-        self._obstacle = "no layer that rounds changes the floating outputs"
+        self._why_no_advice = "no layer that rounds changes the floating outputs"
         self.notes: list[str] = []
 
-    def study(self, inputs: Any) -> Report:
+    def add_sample(self, inputs: Any) -> Report:
         options = dataclasses.replace(self._options, adviser=functools.partial(self._measure, inputs))
         return diagnose(self._golden, self._suspect, inputs, options)
 
@@ -94,14 +94,14 @@ class _Adviser:
         if report.verdict != "noise" or not report.output_error:
             return report
         if golden.quantization:
-            self._obstacle = "the golden is quantized. Make the float model the golden"
+            self._why_no_advice = "the golden is quantized. Make the float model the golden"
             return report
         suspect, flow = self._suspect, log.replay.suspect
         low = suspect.low_precision(flow) if isinstance(suspect, Requantizing) else LowPrecision(flow)
         try:
             layers = measure_layers(log, low, functools.partial(self._options.progress, "Ranking layers"))
         except StepError as error:
-            self._obstacle = f"the golden does not run on the suspect's tensors ({error})"
+            self._why_no_advice = f"the golden does not run on the suspect's tensors ({error})"
             return report
         if not (total := sum(layer.energy for layer in layers)):
             return report
@@ -120,7 +120,7 @@ class _Adviser:
 
     def advice(self, target: float | None) -> dict[str, Any]:
         if not self._samples:
-            raise _NoAdviceError(self._obstacle)
+            raise _NoAdviceError(self._why_no_advice)
         total = sum(layer.energy for layer in self._layers.values())
         self._shares = {needs: layer.energy / total for needs, layer in self._layers.items()}
         before = math.sqrt(total / len(self._errors))
@@ -193,11 +193,13 @@ class _Adviser:
                 break
             most = _WORTH_A_CHANGE * weights if best.error <= target else math.inf
             with contextlib.suppress(StepError, LayerglassError):  # An old opset has no scales per channel.
-                best = self._lowest_rung(meter, recipe, ladder(self._shares, self._weights, most), aim) or best
+                best = (
+                    self._cheapest_build(meter, recipe, growing_choices(self._shares, self._weights, most), aim) or best
+                )
         return None if best is plain else best
 
-    def _lowest_rung(
-        self, meter: ErrorMeter, recipe: Recipe, rungs: Sequence[frozenset[str]], aim: float
+    def _cheapest_build(
+        self, meter: ErrorMeter, recipe: Recipe, choices: Sequence[frozenset[str]], aim: float
     ) -> _Build | None:
         """The shares are those of the suspect's settings. Under others they give an order, but no forecast."""
 
@@ -208,9 +210,9 @@ class _Adviser:
         def is_enough(kept: frozenset[str]) -> bool:
             return built(kept).error <= aim
 
-        if not is_enough(rungs[-1]):
+        if not is_enough(choices[-1]):
             return None
-        return built(rungs[bisect.bisect_left(rungs, True, hi=len(rungs) - 1, key=is_enough)])
+        return built(choices[bisect.bisect_left(choices, True, hi=len(choices) - 1, key=is_enough)])
 
     def _search(self, meter: ErrorMeter, recipe: Recipe, before: float, aim: float) -> _Build:
         """Errors are taken to add up in squares. They do so only roughly, so each build corrects the next guess."""

@@ -9,7 +9,7 @@ Shares = Mapping[frozenset[str], float]
 
 _PER_NODE = 0.05
 """What all nodes together cost, against all weights. It keeps a node with no weights from being free."""
-_RUNGS = 20
+_CHOICES = 20
 
 
 def remaining(shares: Shares, kept: frozenset[str]) -> float:
@@ -43,18 +43,18 @@ def cheapest(shares: Shares, weights: Mapping[str, int], most: float) -> frozens
     return _union(best)
 
 
-def ladder(shares: Shares, weights: Mapping[str, int], most_weights: float) -> list[frozenset[str]]:
+def growing_choices(shares: Shares, weights: Mapping[str, int], most_weights: float) -> list[frozenset[str]]:
     """Choices of `most_weights` at most that take ever more error away, from keeping nothing."""
-    rungs = [frozenset[str]()]
-    for step in range(1, _RUNGS):
-        kept = cheapest(shares, weights, 1 - step / _RUNGS)
+    choices = [frozenset[str]()]
+    for step in range(1, _CHOICES):
+        kept = cheapest(shares, weights, 1 - step / _CHOICES)
         if weight_of(kept, weights) > most_weights:
             break
-        # A choice that is no dearer and takes more away makes the one before it pointless.
-        while rungs[1:] and weight_of(rungs[-1], weights) >= weight_of(kept, weights):
-            rungs.pop()
-        rungs.append(kept)
-    return rungs
+        # A choice that is no more costly and removes more error makes the one before it pointless.
+        while choices[1:] and weight_of(choices[-1], weights) >= weight_of(kept, weights):
+            choices.pop()
+        choices.append(kept)
+    return choices
 
 
 def weight_of(kept: Iterable[str], weights: Mapping[str, int]) -> int:

@@ -1,4 +1,4 @@
-"""The folder that `--repro` fills: one folder per culprit, each tried before it is handed over."""
+"""The folder that `--repro` fills: one folder per culprit, each tested before the user gets it."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class ReproFolder:
             shutil.rmtree(left, ignore_errors=True)
 
     def fill(self, diagnose: Callable[[Options], Report], options: Options, earlier: Report | None) -> Report:
-        """`earlier` is a report on the same inputs, from a search that has let go of its replays."""
+        """`earlier` is a report on the same inputs, from a sweep or from advice. It no longer holds the tensors."""
         if earlier and not earlier.culprits:
             return earlier
         try:

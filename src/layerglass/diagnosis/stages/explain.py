@@ -65,7 +65,7 @@ def _explain_optimizer(model: Optimizing, runs: Runs, located: Located, options:
     def cure() -> dict[str, Any] | None:
         options.progress("Switching optimizer passes off", 0, 0)
         rounding = None if flow.is_float32 else traced_error
-        return model.find_cure(flow.feeds, lambda outputs: drift(flow.trace, outputs), rounding)
+        return model.find_fix(flow.feeds, lambda outputs: drift(flow.trace, outputs), rounding)
 
     if deployed.failure:
         # If it fails with the optimizer off too, this provider lacks a kernel, which is no fault of the model.

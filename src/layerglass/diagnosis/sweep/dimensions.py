@@ -59,7 +59,7 @@ def find_dimensions(tensors: Tensors, declared: Mapping[Axis, str]) -> list[Dime
         sides = []
         for axis, label in _free_axes(tensor).items():
             if (leader, axis) not in taken:
-                axes = [(leader, axis), *_followers((leader, axis), tensors, roles, past, declared, taken)]
+                axes = [(leader, axis), *_linked_axes((leader, axis), tensors, roles, past, declared, taken)]
                 taken.update(own for own in axes if tensors[own[0]].shape[own[1]] == tensor.shape[axis])
                 name = label if leader == data[0] else f"{label} of {leader}"
                 sides.append(Dimension(name, tensor.shape[axis], tuple(axes), tensor.ndim >= 4))
@@ -87,7 +87,7 @@ def _free_axes(tensor: Array) -> dict[int, str]:
     return dict(reversed(list(zip(reversed(axes), reversed(_SIDES), strict=False))))
 
 
-def _followers(
+def _linked_axes(
     lead: Axis, tensors: Tensors, roles: Mapping[str, Role], past: int, declared: Mapping[Axis, str], taken: set[Axis]
 ) -> list[Axis]:
     leader, size = tensors[lead[0]], tensors[lead[0]].shape[lead[1]]

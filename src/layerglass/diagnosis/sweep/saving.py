@@ -13,13 +13,13 @@ import numpy as np
 from layerglass.base.arrays import widened
 from layerglass.base.errors import LayerglassError
 from layerglass.base.files import write_atomically
-from layerglass.diagnosis.sweep.start import tensors_of
+from layerglass.diagnosis.sweep.base_input import tensors_of
 from layerglass.runtimes.inputs.fitting import given_inputs
 from layerglass.runtimes.model import Model
 
 
 def save_inputs(models: Sequence[Model], inputs: Any, path: Path) -> str:
-    """Returns a note for the report, which a failure to save must not cost."""
+    """Returns a note for the report. A failure only becomes a note, so that the report is not lost."""
     tensors = tensors_of(given_inputs(models, inputs, []))
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:  # np.savez takes names as keywords, and so not "file".

@@ -15,11 +15,11 @@ from layerglass.base.printing import counted
 from layerglass.diagnosis.options import Options
 from layerglass.diagnosis.pipeline import diagnose
 from layerglass.diagnosis.sweep import variations
+from layerglass.diagnosis.sweep.base_input import BaseInput, tensors_of
 from layerglass.diagnosis.sweep.dimensions import BATCH, Dimension
 from layerglass.diagnosis.sweep.failures import crash_report, fixed_size
-from layerglass.diagnosis.sweep.ladders import climb
-from layerglass.diagnosis.sweep.start import Start, tensors_of
-from layerglass.diagnosis.sweep.trials import Bench, Outcome, Trial
+from layerglass.diagnosis.sweep.sizes import try_sizes
+from layerglass.diagnosis.sweep.trials import Trial, TrialRunner, TrialStatus
 from layerglass.report.result import Report
 from layerglass.runtimes.inputs.fitting import given_inputs
 from layerglass.runtimes.model import Model
@@ -41,7 +41,7 @@ class _Search:
     def __init__(self, models: Sequence[Model], options: Options) -> None:
         self._models = models
         self._options = options
-        self._bench = Bench(models, options.mapping, options.ignore)
+        self._runner = TrialRunner(models, options.mapping, options.ignore)
         self._trials: list[Trial] = []
         self._reports: dict[int, Report] = {}
         self._explained = _FLOAT32_OUTPUT / _MARGIN
@@ -55,7 +55,9 @@ class _Search:
         first = self._baseline(given)
         for trial in given:
             self._try(trial)
-        if misfit := next((trial for trial in given if trial.outcome in (Outcome.REFUSED, Outcome.DECLINED)), None):
+        if misfit := next(
+            (trial for trial in given if trial.status in (TrialStatus.REFUSED, TrialStatus.DECLINED)), None
+        ):
             self._notes.append(f"{misfit.label} was left out: {misfit.reason}.")
         chosen = first if first.verdict in ("diverged", "inconclusive") else self._smallest_failure(first)
         if chosen is None and vary:
@@ -76,8 +78,8 @@ class _Search:
             except LayerglassError as error:
                 failures.append(LayerglassError(f"{trial.label}: {error}") if given[1:] else error)
                 continue
-            self._bench.partners.update({output.golden: output.suspect for output in report.outputs})
-            self._bench.measure(trial)
+            self._runner.partners.update({output.golden: output.suspect for output in report.outputs})
+            self._runner.measure(trial)
             if report.verdict in ("match", "noise"):
                 self._explained = max(self._explained, _error_of(trial))
             return trial
@@ -86,7 +88,7 @@ class _Search:
     def _try(self, trial: Trial) -> Trial:
         self._options.progress("Trying other inputs", 0, 0)
         if trial.error is None:
-            self._bench.measure(trial)
+            self._runner.measure(trial)
         self._trials.append(trial)
         self._judge(trial)
         return trial
@@ -96,28 +98,28 @@ class _Search:
             return
         explained = max(self._explained, self._explained_along.get(trial.varied, 0.0))
         wrong = trial.verdict == "diverged" or (trial.verdict is None and not trial.error <= _MARGIN * explained)
-        trial.outcome = Outcome.DIFFERS if wrong or trial.verdict == "inconclusive" else Outcome.AGREES
+        trial.status = TrialStatus.DIFFERS if wrong or trial.verdict == "inconclusive" else TrialStatus.AGREES
 
     def _vary(self, first: Trial) -> None:
-        start = Start(self._models, first.inputs, self._options.mapping)
-        contents = [*variations.paddings(start.tensors), *variations.other_tokens(start.tensors, start.limits)]
-        for dimension in start.dimensions:
-            self._resize(start, dimension, first)
+        base = BaseInput(self._models, first.inputs, self._options.mapping)
+        contents = [*variations.paddings(base.tensors), *variations.other_tokens(base.tensors, base.limits)]
+        for dimension in base.dimensions:
+            self._resize(base, dimension, first)
             if dimension.name == BATCH and dimension.size == 1:  # One row's mask may be used for all.
-                contents += variations.paddings(dimension.at(start.tensors, 2), ", in batch 2")
-        for variation in (*contents, *variations.magnitudes(start.tensors)):
-            self._try(Trial(variation.varied, variation.label, start.inputs(variation.tensors), real=variation.real))
+                contents += variations.paddings(dimension.at(base.tensors, 2), ", in batch 2")
+        for variation in (*contents, *variations.magnitudes(base.tensors)):
+            self._try(Trial(variation.varied, variation.label, base.inputs(variation.tensors), real=variation.real))
         if not any(trial.varied != GIVEN and trial.error is not None for trial in self._trials):
             self._notes.append("The sweep found no other input that both models run on.")
 
-    def _resize(self, start: Start, dimension: Dimension, first: Trial) -> None:
+    def _resize(self, base: BaseInput, dimension: Dimension, first: Trial) -> None:
         @functools.cache
         def attempt(size: int) -> Trial:
-            tensors = dimension.at(start.tensors, size)
+            tensors = dimension.at(base.tensors, size)
             label, real = f"{dimension.name} {size}", variations.real_positions(tensors)
-            return self._try(Trial(dimension.name, label, start.inputs(tensors), size, real))
+            return self._try(Trial(dimension.name, label, base.inputs(tensors), size, real))
 
-        affordable = climb(dimension, first, attempt)
+        affordable = try_sizes(dimension, first, attempt)
         trials = [trial for trial in self._trials if trial.varied == dimension.name]
         exported = any(spec.shape is not None for spec in self._models[1].input_specs())
         fixed = fixed_size(dimension, trials, exported)
@@ -126,14 +128,14 @@ class _Search:
         elif not affordable and (ran := [trial.size or 0 for trial in trials if trial.error is not None]):
             self._notes.append(f"No {dimension.name} beyond {max(*ran, dimension.size)} was tried, to save memory.")
         if not fixed and not exported:
-            self._excuse_limit(dimension, trials)
+            self._accept_size_limit(dimension, trials)
 
-    def _excuse_limit(self, dimension: Dimension, trials: list[Trial]) -> None:
+    def _accept_size_limit(self, dimension: Dimension, trials: list[Trial]) -> None:
         """PyTorch code has no way to declare its sizes but to raise an error beyond them."""
         longest = max([dimension.size, *(trial.size or 0 for trial in trials if trial.error is not None)])
-        beyond = [trial for trial in trials if trial.outcome is Outcome.FAILS and (trial.size or 0) > longest]
+        beyond = [trial for trial in trials if trial.status is TrialStatus.FAILS and (trial.size or 0) > longest]
         for trial in beyond:
-            trial.outcome = Outcome.DECLINED
+            trial.status = TrialStatus.DECLINED
         if beyond:
             self._notes.append(f"The suspect takes no {dimension.name} beyond {longest}, though the golden does.")
 
@@ -146,7 +148,7 @@ class _Search:
                 suspects = [worst]
             if not suspects:
                 break
-            trial = min(suspects, key=_bulk) if count < _MOST_DIAGNOSES // 2 else max(suspects, key=_error_of)
+            trial = min(suspects, key=_size_order) if count < _MOST_DIAGNOSES // 2 else max(suspects, key=_error_of)
             if self._examine(trial, first).verdict == "diverged":
                 self._judge(trial)
                 return trial
@@ -156,7 +158,7 @@ class _Search:
                 self._judge(other)
         # Amplified rounding is to be expected of values far out of range, and says nothing of the suspect.
         unsettled = [trial for trial in self._trials if trial.is_wrong and trial.varied != variations.MAGNITUDE]
-        return min(unsettled, key=_bulk, default=None)
+        return min(unsettled, key=_size_order, default=None)
 
     def _examine(self, trial: Trial, first: Trial) -> Report:
         if id(trial) in self._reports:
@@ -165,10 +167,10 @@ class _Search:
         try:
             report = self._diagnose(trial)
         except LayerglassError as error:
-            if trial.outcome is not Outcome.FAILS:
+            if trial.status is not TrialStatus.FAILS:
                 raise
             failure = error
-        if report is None or (trial.outcome is Outcome.FAILS and report.verdict != "diverged"):
+        if report is None or (trial.status is TrialStatus.FAILS and report.verdict != "diverged"):
             crash = crash_report(report or self._reports[id(first)], trial, self._models[1], failure)
             self._reports[id(trial)], trial.verdict = crash, crash.verdict
         return self._reports[id(trial)]
@@ -202,10 +204,10 @@ class _Search:
 
 
 def _error_of(trial: Trial) -> float:
-    return math.inf if trial.outcome is Outcome.FAILS else trial.error or 0.0
+    return math.inf if trial.status is TrialStatus.FAILS else trial.error or 0.0
 
 
-def _bulk(trial: Trial) -> tuple[bool, int]:
+def _size_order(trial: Trial) -> tuple[bool, int]:
     """Scaled values come last, as the least like real inputs."""
     return trial.varied == variations.MAGNITUDE, trial.elements
 
@@ -215,7 +217,7 @@ def _entry(trial: Trial) -> dict[str, Any]:
         "varied": trial.varied,
         "input": trial.label,
         "size": trial.size,
-        "outcome": trial.outcome.value,
+        "outcome": trial.status.value,
         "error": trial.error,
         "verdict": trial.verdict,
         "reason": trial.reason,

@@ -21,7 +21,7 @@ from layerglass.runtimes.model import Model
 from layerglass.runtimes.trace import StepError, Trace
 
 
-class Outcome(enum.StrEnum):
+class TrialStatus(enum.StrEnum):
     AGREES = "agrees"
     DIFFERS = "differs"
     """By more than the given input's error accounts for, or in shape."""
@@ -40,7 +40,7 @@ class Trial:
     inputs: Any
     size: int | None = None
     real: Array | None = None
-    outcome: Outcome = Outcome.AGREES
+    status: TrialStatus = TrialStatus.AGREES
     error: float | None = None
     """That of the worst output; infinite if one has the wrong size."""
     reason: str | None = None
@@ -56,15 +56,15 @@ class Trial:
 
     @property
     def is_wrong(self) -> bool:
-        return self.outcome in (Outcome.DIFFERS, Outcome.FAILS)
+        return self.status in (TrialStatus.DIFFERS, TrialStatus.FAILS)
 
     @property
     def golden_ran(self) -> bool:
-        return self.outcome is not Outcome.REFUSED
+        return self.status is not TrialStatus.REFUSED
 
 
-class Bench:
-    """The two models, and what is known of them from earlier trials."""
+class TrialRunner:
+    """Runs trials on the two models, and remembers what earlier trials showed about them."""
 
     def __init__(self, models: Sequence[Model], mapping: Mapping[str, str], ignore: Sequence[str]) -> None:
         self._models = models
@@ -75,9 +75,9 @@ class Bench:
         self._deploys: bool | None = None  # False if the suspect cannot run as deployed, whatever the input.
 
     def measure(self, trial: Trial) -> None:
-        """Leaves the outcome at AGREES if the trial has an error, which only the caller can judge."""
+        """Leaves the status at AGREES if the trial has an error, which only the caller can judge."""
         golden, suspect = self._models
-        step = Outcome.REFUSED
+        step = TrialStatus.REFUSED
         try:
             alone = self._fits(golden, trial.inputs)
             try:
@@ -85,18 +85,18 @@ class Bench:
             except LayerglassError as misfit:
                 if alone is not None:
                     golden.trace(alone, False)
-                    step = Outcome.DECLINED
+                    step = TrialStatus.DECLINED
                 raise misfit
             runs = [golden.trace(feeds[0], False)]
             expected = runs[0].outputs()
             if any(_has_nan(tensor, trial.real) for tensor in expected.values()):
                 raise LayerglassError(f"{golden.label}: it gives NaN")
-            step = Outcome.FAILS
+            step = TrialStatus.FAILS
             runs.append(suspect.trace(feeds[1], False))
             # Each shows faults that the other hides: overflows in float16, and wrong fusions.
             forms = [runs[1].outputs(), *self._deployed(feeds[1])]
         except (LayerglassError, StepError) as error:
-            trial.outcome, trial.reason, trial.failure = step, one_line(error, 400), error
+            trial.status, trial.reason, trial.failure = step, one_line(error, 400), error
             return
         trial.activations = max(map(_activations, runs))
         trial.error = max(self._error(expected, outputs, trial) for outputs in forms)

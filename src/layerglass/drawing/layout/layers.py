@@ -182,7 +182,7 @@ def _assign_layers(boxes: list[Vertex], links: Sequence[Link], level: Level) -> 
 
 
 def _longest_routed(boxes: Sequence[Vertex], links: Sequence[Link]) -> int:
-    """A training graph joins each forward node to its backward twin: routing all of those takes quadratic time."""
+    """A training graph joins each forward node to its backward node: routing all of those takes quadratic time."""
     budget = 30_000 + 6 * len(boxes)
     passes = [boxes[link.target].layer - boxes[link.source].layer - 1 for link in links]
     longest = max(passes, default=0)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from layerglass.base.printing import table
-from layerglass.graph.spelling import size_of
+from layerglass.graph.formatting import size_of
 
 _Row = Mapping[str, Any]
 

@@ -1,4 +1,4 @@
-"""An ONNX model as a person wants to see it: from any of its forms, with inferred shapes, functions and scopes."""
+"""Reads an ONNX model, binary or text, into a Graph with inferred shapes, functions and scopes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Joins a list of NodeDefs, of the main graph or of a function, into a Graph."""
+"""Turns a list of NodeDefs, of the main graph or of a function, into a Graph."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class Body:
         return self._named_output(maker, parts[0], int(index)) if parts else self._output(maker, int(index))
 
     def connect(self) -> None:
-        """Make the nodes. Results must have been found by now, since they too bring outputs into being."""
+        """Make the nodes. Look up the results first, since that creates the outputs that they refer to."""
         makers = self._makers.values()
         for maker in makers:
             attributes = {key: setting for key, setting in maker.settings.items() if not key.startswith("_")}

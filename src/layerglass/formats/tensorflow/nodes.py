@@ -78,7 +78,7 @@ def listed(setting: Any) -> tuple[Any, ...]:
 
 
 def as_shape(setting: Any) -> Shape | None:
-    """Nothing keeps a file from having something else under a shape's name."""
+    """None if the attribute is not a shape, which a damaged file can cause."""
     return setting if isinstance(setting, tuple) and all(isinstance(size, int | None) for size in setting) else None
 
 

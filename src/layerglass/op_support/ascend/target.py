@@ -75,7 +75,7 @@ class Ascend(Target):
         if survey.onnx and not case.domain:
             answer = answer.adding(*self._constraints(case))
         # The parser has operators of its own in ONNX's domain, such as AscendQuant.
-        return replace(answer, op_type=op_type, vouched=case.schema is None or case.schema.deprecated)
+        return replace(answer, op_type=op_type, accepted=case.schema is None or case.schema.deprecated)
 
     def _mapped(self, case: Case, format: str) -> tuple[str, Reason | None]:
         rows = self._map.get((format, case.domain, case.op), [])
@@ -192,6 +192,6 @@ def _listed_kernels(op_type: str) -> list[Kernel]:
 def _compiled(converted: atc.Converted | None) -> Answer:
     if converted is None:
         return Answer(
-            (caveat("The compiled model has no operator for it: folded, fused or renamed."),), "atc", vouched=True
+            (caveat("The compiled model has no operator for it: folded, fused or renamed."),), "atc", accepted=True
         )
-    return Answer((), "atc", converted.name, converted.type, converted.engine, vouched=True)
+    return Answer((), "atc", converted.name, converted.type, converted.engine, accepted=True)

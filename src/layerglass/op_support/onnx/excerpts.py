@@ -1,4 +1,4 @@
-"""Small models cut from a large one: a node for each of some cases, with nothing between them."""
+"""Builds a small model from a large one, with one unconnected node for each case."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from layerglass.op_support.cases import Case, array_of
 from layerglass.op_support.onnx.source import OnnxSource, graphs_in, value_info
 
 _MOST_BYTES = 4096
-_LOOSE_INITIALIZERS = 4
+_LEAST_IR_VERSION = 4
 """From this IR version on, an initializer need not be an input too."""
 
 
 def excerpt(source: OnnxSource, cases: Iterable[Case], assumed: str | None = None) -> pb.ModelProto:
     """Weights become inputs, so nothing large is read. An input of unknown dtype gets the `assumed` one."""
-    model = pb.ModelProto(ir_version=max(source.written.ir_version, _LOOSE_INITIALIZERS))
+    model = pb.ModelProto(ir_version=max(source.written.ir_version, _LEAST_IR_VERSION))
     graph, opsets = model.graph, {}
     graph.name = "excerpt"
     for number, case in enumerate(cases):

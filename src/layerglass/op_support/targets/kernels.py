@@ -41,7 +41,7 @@ class KernelTarget(Target):
         if case.schema and not case.domain and version > self._newest:
             reason = unknown("opset", f"The table ends at opset {self._newest}, and the operator has changed since.")
         elif current:
-            return Answer(tuple(_dtype_reasons(case, current)), vouched=case.schema is None)
+            return Answer(tuple(_dtype_reasons(case, current)), accepted=case.schema is None)
         elif case.schema and case.schema.expands:
             reason = unknown("operator", f"{case.op} has no kernel here; ONNX Runtime runs its decomposition instead.")
         elif kernels:

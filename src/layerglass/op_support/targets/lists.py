@@ -55,7 +55,7 @@ class ListTarget(Target):
             reasons.append(unsupported("constraint", f"{rule}.") if broken else caveat(f"Not checked: {rule}."))
         if any(entry.restricted for entry in current):
             reasons.append(caveat("The target's manual has restrictions on it that are not all checked here."))
-        return Answer(tuple(reasons), vouched=not case.standard)
+        return Answer(tuple(reasons), accepted=not case.standard)
 
     def dtypes_of(self, case: Case) -> list[str | None]:
         casts = case.op in ("Cast", "CastLike") and case.outputs and case.outputs[0]

@@ -1,4 +1,4 @@
-"""From what the user calls a target to the target."""
+"""Finds a target by the name that the user gives."""
 
 from __future__ import annotations
 

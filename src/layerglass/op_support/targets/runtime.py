@@ -23,7 +23,7 @@ _PREFIX = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:|\S+\.(?:cc|h):\d+ (?:.*?\) )?"
     r"|This is an invalid model\. |In Node, .*? , Error "
 )
-_TAKEN = Answer(evidence="runtime", vouched=True)
+_TAKEN = Answer(evidence="runtime", accepted=True)
 
 
 class RuntimeTarget(Target):
@@ -35,7 +35,7 @@ class RuntimeTarget(Target):
         super().__init__(name, f"sessions of the installed ONNX Runtime {version} with {provider}")
         self._provider, self._worker = provider, worker
         self.watched = {(ANY_OP, SIZES)}  # A provider may take or leave any operator by its shapes.
-        self._passed_over = Answer((unsupported("operator", f"{provider} leaves it to the CPU."),), "runtime")
+        self._left_to_cpu = Answer((unsupported("operator", f"{provider} leaves it to the CPU."),), "runtime")
 
     def attempt(self, survey: Survey) -> dict[Site, Answer]:
         assert survey.onnx
@@ -46,14 +46,16 @@ class RuntimeTarget(Target):
         try:
             placed = dict(self._session(model, optimize=True))
         except ChildError as error:
-            self.notes.append(f"No session opens for the whole model, so each operator was tried alone: {_gist(error)}")
+            self.notes.append(
+                f"No session opens for the whole model, so each operator was tried alone: {_short_message(error)}"
+            )
             return {}
         sites = [site for site in survey.sites if site.reached]
         if self._provider == CPU:
             return dict.fromkeys(sites, _TAKEN)
         # A node without a name, or one that an optimization replaced, is left for a session of its own.
         return {
-            site: _TAKEN if placed[site.node.name] == self._provider else self._passed_over
+            site: _TAKEN if placed[site.node.name] == self._provider else self._left_to_cpu
             for site in sites
             if not site.place and site.node.name and site.node.name in placed
         }
@@ -70,10 +72,10 @@ class RuntimeTarget(Target):
         except ChildError as error:
             return Answer((_refusal(case, error, typed),), "runtime")
         if not typed:
-            return Answer((UNKNOWN_DTYPE,), "runtime", vouched=True)
+            return Answer((UNKNOWN_DTYPE,), "runtime", accepted=True)
         if self._provider != CPU and not placed:
             return Answer((unknown("operator", "This ONNX Runtime does not tell where it puts a node."),), "runtime")
-        return _TAKEN if all(provider == self._provider for _, provider in placed) else self._passed_over
+        return _TAKEN if all(provider == self._provider for _, provider in placed) else self._left_to_cpu
 
     def _session(self, model: str | bytes, optimize: bool) -> list[tuple[str, str]]:
         placed = self._worker.call(ort_probe.session, model, self._provider, optimize, timeout=_TIMEOUT)
@@ -88,7 +90,7 @@ def _refusal(case: Case, error: ChildError, typed: bool) -> Reason:
         return unsupported("opset", f"This ONNX Runtime does not take opset {case.opset}.")
     if case.node.subgraphs:
         return (
-            unsupported("body", f"No session opens for it with its subgraphs: {_gist(error)}")
+            unsupported("body", f"No session opens for it with its subgraphs: {_short_message(error)}")
             if typed
             else UNKNOWN_DTYPE
         )
@@ -100,9 +102,9 @@ def _refusal(case: Case, error: ChildError, typed: bool) -> Reason:
         dtypes = ", ".join(dict.fromkeys(v.dtype for v in (*case.inputs, *case.outputs) if v and v.dtype))
         return unsupported("dtype", f"{case.op} has no kernel for {dtypes} at opset {case.opset}.")
     if "locale" in message:
-        return unknown("constraint", f"This machine lacks a locale that it needs: {_gist(error)}")
-    return unsupported("constraint", f"ONNX Runtime refuses it: {_gist(error)}")
+        return unknown("constraint", f"This machine lacks a locale that it needs: {_short_message(error)}")
+    return unsupported("constraint", f"ONNX Runtime refuses it: {_short_message(error)}")
 
 
-def _gist(error: ChildError) -> str:
+def _short_message(error: ChildError) -> str:
     return one_line(ChildError(_PREFIX.sub("", str(error))))

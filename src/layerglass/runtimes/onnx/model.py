@@ -97,12 +97,12 @@ class OnnxModel(Model):
         self._session, self._has_run = session if self._has_run else None, True
         return session(feeds)
 
-    def find_cure(
+    def find_fix(
         self, feeds: Mapping[str, Any], error_of: Callable[[Mapping[str, Any]], float], rounding: float | None
     ) -> dict[str, Any] | None:
-        from layerglass.runtimes.onnx.passes import find_cure
+        from layerglass.runtimes.onnx.passes import find_fix
 
-        return find_cure(self, feeds, error_of, rounding)
+        return find_fix(self, feeds, error_of, rounding)
 
     def low_precision(self, flow: Dataflow) -> LowPrecisionNodes:
         from layerglass.runtimes.onnx.low_precision import LowPrecisionNodes

@@ -1,4 +1,4 @@
-"""Finds the fewest of ONNX Runtime's optimizer passes to switch off, for a model that optimizing spoils."""
+"""Finds the fewest of ONNX Runtime's optimizer passes to switch off, for a model that they make wrong."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from layerglass.runtimes.trace import StepError
 if TYPE_CHECKING:
     from layerglass.runtimes.onnx.model import OnnxModel
 
-Cures = Callable[[Sequence[str]], bool]
+Fixes = Callable[[Sequence[str]], bool]
 
 _RIGHT_FUSIONS = 1e-4
 """What fusions that are right add up to over a deep float32 model."""
@@ -25,7 +25,7 @@ _MOST_SMALLER_SETS = 60
 _ALL = "ORT_ENABLE_ALL"
 
 
-def find_cure(
+def find_fix(
     model: OnnxModel, feeds: Mapping[str, Any], error_of: Callable[[Mapping[str, Any]], float], rounding: float | None
 ) -> dict[str, Any] | None:
     @functools.cache
@@ -60,37 +60,37 @@ def find_cure(
     }
 
 
-def fewest_passes(passes: optimizer.Passes, cures: Cures) -> tuple[list[str], bool]:
-    """The passes, or none if no set of them cures; and whether every smaller set was ruled out."""
-    if not passes.names or cures([]) or not cures(passes.names):
+def fewest_passes(passes: optimizer.Passes, fixes: Fixes) -> tuple[list[str], bool]:
+    """The passes, or none if no set of them fixes it; and whether every smaller set was ruled out."""
+    if not passes.names or fixes([]) or not fixes(passes.names):
         return [], False
     # A late pass is likelier to be the wrong one than an early one, which may only prepare the pattern for it.
     order = sorted(passes.names, key=lambda name: name in passes.active)[::-1]
-    found, smallest = _needed([], order, cures), True
+    found, smallest = _needed([], order, fixes), True
     for count, smaller in enumerate(_smaller_sets(order, passes.active, len(found))):
         if count == _MOST_SMALLER_SETS:
             smallest = False
             break
-        if cures(smaller):
+        if fixes(smaller):
             found = list(smaller)
             break
     found = [name for name in passes.names if name in found]
     others = [name for name in found if not name.endswith(optimizer.RULE_SET)]
-    if others != found and cures([*others, *optimizer.RULES]):
-        rules = _needed(others, optimizer.RULES[::-1], cures)
+    if others != found and fixes([*others, *optimizer.RULES]):
+        rules = _needed(others, optimizer.RULES[::-1], fixes)
         return [*rules[::-1], *others], smallest and len(rules) <= len(found) - len(others)
     return found, smallest
 
 
-def _needed(settled: list[str], candidates: list[str], cures: Cures) -> list[str]:
-    """The candidates that `settled` needs to be a cure, by halving. None is spare; earlier ones are preferred."""
-    if cures(settled):
+def _needed(settled: list[str], candidates: list[str], fixes: Fixes) -> list[str]:
+    """The candidates that `settled` needs to be a fix, by halving. None is spare; earlier ones are preferred."""
+    if fixes(settled):
         return []
     if len(candidates) == 1:
         return candidates
     first, second = candidates[: len(candidates) // 2], candidates[len(candidates) // 2 :]
-    of_second = _needed(settled + first, second, cures)
-    return _needed(settled + of_second, first, cures) + of_second
+    of_second = _needed(settled + first, second, fixes)
+    return _needed(settled + of_second, first, fixes) + of_second
 
 
 def _smaller_sets(order: list[str], active: set[str], size: int) -> Iterator[tuple[str, ...]]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from layerglass.base.failures import Warner
+from layerglass.base.warn_once import Warner
 
 
 class Hook:

@@ -1,4 +1,4 @@
-"""Nothing that goes wrong in logging may stop training."""
+"""Turns failures into warnings, since an error in logging must not stop training."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _LOGGER = logging.getLogger("layerglass")
 
 
 class Warner:
-    """Says each thing once."""
+    """Logs one warning for each topic."""
 
     def __init__(self) -> None:
         self._said: set[str] = set()

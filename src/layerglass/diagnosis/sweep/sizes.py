@@ -5,21 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from layerglass.diagnosis.sweep.dimensions import BATCH, CACHE_LENGTH, Dimension
-from layerglass.diagnosis.sweep.trials import Outcome, Trial
+from layerglass.diagnosis.sweep.trials import Trial, TrialStatus
 
 LONGEST = 8193
 MOST_ACTIVATIONS = (1 << 31, 1 << 27)
 """Elements in a whole run and in one tensor. Sizes stop growing before they would pass either."""
 _LARGEST_BATCH = 17
-_PATIENCE = 3
+_MOST_REFUSALS = 3
 
 
-def climb(dimension: Dimension, given: Trial, attempt: Callable[[int], Trial]) -> bool:
+def try_sizes(dimension: Dimension, given: Trial, attempt: Callable[[int], Trial]) -> bool:
     """Try smaller sizes, then larger ones until one is wrong. False if the cost ended it. `attempt` remembers."""
-    tried = {dimension.size: given} | {size: attempt(size) for size in _near(dimension)}
+    tried = {dimension.size: given} | {size: attempt(size) for size in _nearby_sizes(dimension)}
     affordable, refusals = True, 0
-    for size in _far(dimension):
-        if any(trial.is_wrong for known, trial in tried.items() if known > dimension.size) or refusals == _PATIENCE:
+    for size in _larger_sizes(dimension):
+        if (
+            any(trial.is_wrong for known, trial in tried.items() if known > dimension.size)
+            or refusals == _MOST_REFUSALS
+        ):
             break
         if not (affordable := _is_affordable(size, tried)):
             break
@@ -27,11 +30,11 @@ def climb(dimension: Dimension, given: Trial, attempt: Callable[[int], Trial]) -
         refusals = 0 if tried[size].error is not None else refusals + 1
     if not dimension.is_spatial:
         _find_limit(tried, attempt)
-    _find_onset(dimension, tried, attempt)
+    _find_first_wrong_size(dimension, tried, attempt)
     return affordable or refusals > 0
 
 
-def _near(dimension: Dimension) -> list[int]:
+def _nearby_sizes(dimension: Dimension) -> list[int]:
     size = dimension.size
     if dimension.is_spatial:  # Many models take only multiples of a patch or a stride.
         sizes = [size // 4, size // 2, size - 32, size - 1, size + 1, size + 16, size + 32]
@@ -42,7 +45,7 @@ def _near(dimension: Dimension) -> list[int]:
     return sorted({other for other in (least, *sizes) if other >= least} - {size, *([1] * dimension.is_spatial)})
 
 
-def _far(dimension: Dimension) -> list[int]:
+def _larger_sizes(dimension: Dimension) -> list[int]:
     """Tables, windows and blocks mostly end at a power of two, so one more is the size to try."""
     size = dimension.size
     if dimension.is_spatial:
@@ -67,7 +70,9 @@ def _is_affordable(size: int, tried: dict[int, Trial]) -> bool:
 def _find_limit(tried: dict[int, Trial], attempt: Callable[[int], Trial]) -> None:
     """The longest input that both take is a likely one to fail, as when a table is one row short."""
     ran = [size for size, trial in tried.items() if trial.error is not None]
-    refused = [size for size, trial in tried.items() if trial.outcome is Outcome.REFUSED and size > max(ran, default=0)]
+    refused = [
+        size for size, trial in tried.items() if trial.status is TrialStatus.REFUSED and size > max(ran, default=0)
+    ]
     if len(ran) < 2 or not refused or any(trial.is_wrong for trial in tried.values()):
         return
     low, high = max(ran), min(refused)
@@ -78,9 +83,11 @@ def _find_limit(tried: dict[int, Trial], attempt: Callable[[int], Trial]) -> Non
         size = (low + high) // 2
 
 
-def _find_onset(dimension: Dimension, tried: dict[int, Trial], attempt: Callable[[int], Trial]) -> None:
+def _find_first_wrong_size(dimension: Dimension, tried: dict[int, Trial], attempt: Callable[[int], Trial]) -> None:
     high = min((size for size, trial in tried.items() if trial.is_wrong), default=0)
-    low = max((size for size, trial in tried.items() if size < high and trial.outcome is Outcome.AGREES), default=high)
+    low = max(
+        (size for size, trial in tried.items() if size < high and trial.status is TrialStatus.AGREES), default=high
+    )
     while high - low > 1:
         size = (low + high) // 2
         tried[size] = attempt(size)

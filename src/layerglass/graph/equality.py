@@ -1,4 +1,4 @@
-"""What it means for two nodes, or two blocks of nodes, to be equal. Names and the weights' values never count."""
+"""Decides whether two nodes, or two blocks of nodes, are equal. Names and the weights' values never count."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Form(NamedTuple):
     """Each value that the block makes, and its position among them."""
 
 
-class Likeness:
+class Equality:
     def __init__(self, graph: Graph, fixed: Mapping[int, int], traits: Mapping[int, Hashable]) -> None:
         self._graph = graph
         self._fixed = fixed
@@ -58,14 +58,21 @@ class Likeness:
         Where no value has a majority the constant was learned, as a quantization scale is, and so it does not count.
         """
         found: set[int] = set()
-        for twins in zip(*blocks, strict=True) if len(blocks) > 2 else ():
-            operands = [(*self._graph.nodes[twin].inputs, *self._graph.nodes[twin].outputs) for twin in twins]
+        for counterparts in zip(*blocks, strict=True) if len(blocks) > 2 else ():
+            operands = [
+                (*self._graph.nodes[counterpart].inputs, *self._graph.nodes[counterpart].outputs)
+                for counterpart in counterparts
+            ]
             for values in zip(*operands, strict=True):
                 if self._literal(values[0]) is not None:
                     literals = [self._literal(value) for value in values]
                     [(usual, count)] = Counter(literals).most_common(1)
-                    if len(twins) < 2 * count < 2 * len(twins):
-                        found.update(twin for twin, literal in zip(twins, literals, strict=True) if literal != usual)
+                    if len(counterparts) < 2 * count < 2 * len(counterparts):
+                        found.update(
+                            counterpart
+                            for counterpart, literal in zip(counterparts, literals, strict=True)
+                            if literal != usual
+                        )
         return found
 
     def differences(self, block: Sequence[int], usual: Sequence[int]) -> set[int]:

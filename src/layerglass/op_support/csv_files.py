@@ -8,29 +8,29 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from layerglass.op_support.answers import Answer, Verdict
 from layerglass.op_support.cases import Site
-from layerglass.op_support.outcome import Outcome
+from layerglass.op_support.target_result import TargetResult
 
 COLUMNS = ("ori_op_name", "ori_op_type", "op_name", "op_type", "soc_type", "engine", "is_supported", "details")
 _WORDS = {Verdict.SUPPORTED: "True", Verdict.UNSUPPORTED: "False", Verdict.UNKNOWN: "Unknown"}
 _FORMULA_SIGNS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 
 
-def result_sheet(outcomes: Sequence[Outcome]) -> bytes:
-    return _encoded(COLUMNS, (row for outcome in outcomes for row in _rows(outcome)))
+def result_sheet(results: Sequence[TargetResult]) -> bytes:
+    return _encoded(COLUMNS, (row for result in results for row in _rows(result)))
 
 
-def matrix_sheet(sites: Sequence[Site], outcomes: Sequence[Outcome]) -> bytes:
-    words = {answer: _WORDS[answer.verdict] for outcome in outcomes for answer in set(outcome.answers.values())}
-    header = (*COLUMNS[:2], *(_as_text(outcome.name) for outcome in outcomes))
+def matrix_sheet(sites: Sequence[Site], results: Sequence[TargetResult]) -> bytes:
+    words = {answer: _WORDS[answer.verdict] for result in results for answer in set(result.answers.values())}
+    header = (*COLUMNS[:2], *(_as_text(result.name) for result in results))
     return _encoded(
         header,
-        ((_as_text(s.node.name), _as_text(s.node.op), *(words[o.answers[s]] for o in outcomes)) for s in sites),
+        ((_as_text(s.node.name), _as_text(s.node.op), *(words[o.answers[s]] for o in results)) for s in sites),
     )
 
 
-def _rows(outcome: Outcome) -> Iterator[tuple[str, ...]]:
-    cells = {answer: _cells(answer, outcome.name) for answer in set(outcome.answers.values())}
-    for site, answer in outcome.answers.items():
+def _rows(result: TargetResult) -> Iterator[tuple[str, ...]]:
+    cells = {answer: _cells(answer, result.name) for answer in set(result.answers.values())}
+    for site, answer in result.answers.items():
         yield _as_text(site.node.name), _as_text(site.node.op), *cells[answer]
 
 

@@ -21,8 +21,8 @@ def tensors_of(inputs: Mapping[str, Any]) -> dict[str, Array]:
     return {leaf: x for name, thing in inputs.items() for leaf, x in leaves(name, thing) if is_numeric(x)}
 
 
-class Start:
-    """Tensors go by the models' names for them where the given ones are mere positions, since names tell roles."""
+class BaseInput:
+    """A tensor that was given only by position takes the model's name for it, since a name shows the role."""
 
     def __init__(self, models: Sequence[Model], inputs: Mapping[str, Any], aliases: Mapping[str, str]) -> None:
         self._inputs = _with_mask(models, inputs, aliases)

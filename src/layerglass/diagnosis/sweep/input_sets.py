@@ -1,4 +1,4 @@
-"""Tells several sets of inputs from the parts of one."""
+"""Decides whether several input files are the parts of one input, or separate inputs."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ def sets_of_files(
     # Tensors with no names take the positions after those of the files before them, so they never clash.
     names = {spec: {name for name in stored if not name.isdigit()} for spec, stored in files.items()}
     counts = Counter(name for own in names.values() for name in own)
-    rivals = [spec for spec in files if any(counts[name] > 1 for name in names[spec])]
+    overlapping = [spec for spec in files if any(counts[name] > 1 for name in names[spec])]
     groups: list[list[str]] = []
-    for spec in rivals:
+    for spec in overlapping:
         if not groups or any(names[spec] & names[earlier] for earlier in groups[-1]):
             groups.append([])
         groups[-1].append(spec)
     if groups:
-        common = [spec for spec in files if spec not in rivals]
+        common = [spec for spec in files if spec not in overlapping]
         return {" + ".join(group): {**shared, **read_inputs([*group, *common])} for group in groups}
     together = {**shared, **read_inputs(list(files))}
     alone = {spec: {**shared, **stored} for spec, stored in files.items()}

@@ -19,7 +19,7 @@ _EXAMPLES = 3
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TargetResult:
     name: str
     answers: dict[Site, Answer]
     deep: dict[Site, Verdict]
@@ -28,7 +28,7 @@ class Outcome:
     """The target's entry in the JSON."""
 
 
-def assess(survey: Survey, target: Target) -> Outcome:
+def assess(survey: Survey, target: Target) -> TargetResult:
     answers = judge(survey, target, target.attempt(survey))
     alike: dict[Answer, list[Site]] = {}
     for site, answer in answers.items():
@@ -39,24 +39,26 @@ def assess(survey: Survey, target: Target) -> Outcome:
     counts = dict.fromkeys((verdict.word for verdict in reversed(Verdict)), 0)
     for answer, sites in alike.items():
         counts[verdicts[answer].word] += len(sites)
-    cures, notes = find_remedies(survey, target, answers)
-    broken = (rule for case in survey.odd_constants for rule, plainly in target.rules.unmet(case) if plainly)
+    remedies, notes = find_remedies(survey, target, answers)
+    broken = (rule for case in survey.other_constants for rule, plainly in target.rules.unmet(case) if plainly)
     notes += [f"A constant, which has no row, breaks a rule: {rule}." for rule in dict.fromkeys(broken)]
     main = {site.index: deep[site] for site in survey.main}
-    hopeful = count_pieces(survey.graph, {index: verdict != Verdict.UNSUPPORTED for index, verdict in main.items()})
-    wary = hopeful
+    optimistic = count_pieces(survey.graph, {index: verdict != Verdict.UNSUPPORTED for index, verdict in main.items()})
+    pessimistic = optimistic
     if Verdict.UNKNOWN in main.values():
-        wary = count_pieces(survey.graph, {index: verdict == Verdict.SUPPORTED for index, verdict in main.items()})
+        pessimistic = count_pieces(
+            survey.graph, {index: verdict == Verdict.SUPPORTED for index, verdict in main.items()}
+        )
     facts = {
         "name": target.name,
         "evidence": target.evidence,
         "notes": target.notes + notes,
         "counts": counts,
-        "pieces": {"if_unknown_runs": hopeful._asdict(), "if_unknown_fails": wary._asdict()},
+        "pieces": {"if_unknown_runs": optimistic._asdict(), "if_unknown_fails": pessimistic._asdict()},
         **_grouped(alike, {site: position for position, site in enumerate(answers)}),
-        "remedies": [remedy._asdict() for remedy in cures],
+        "remedies": [remedy._asdict() for remedy in remedies],
     }
-    return Outcome(target.name, answers, deep, facts)
+    return TargetResult(target.name, answers, deep, facts)
 
 
 def _with_bodies(site: Site, answers: dict[Site, Answer], known: dict[int, Verdict]) -> Verdict:
