@@ -1,5 +1,6 @@
 import copy
 import json
+import time
 
 import pytest
 import torch
@@ -145,3 +146,27 @@ def test_the_profilers_own_work_is_not_blamed_on_python(plain_seconds, expected)
         step.costs[Place("forward", "", operator)].seconds = 0.5
     measured = Measured("model", "pytorch", "cpu", [step], {}, Graph(), b"", [], True, plain_seconds)
     assert [advice.kind for advice in tally(measured).advice] == expected
+
+
+@pytest.mark.parametrize("way", ["wrapper", "in place", "forward", "part"])
+def test_a_compiled_model_is_timed_as_it_is_deployed(way):
+    graphs = []
+
+    def slow_backend(graph, _):
+        graphs.append(graph)
+        return lambda *args: time.sleep(DELAY) or graph(*args)
+
+    torch.compiler.reset()
+    model = nn.Sequential(nn.Linear(8, 8), zoo.Apply(lambda x: x.sin().cos()))
+    if way == "wrapper":
+        model = torch.compile(model, backend=slow_backend)
+    elif way == "forward":
+        model = model[1]
+        model.forward = torch.compile(model.forward, backend=slow_backend)
+    else:
+        model[1].compile(backend=slow_backend)
+        model = model if way == "part" else model[1]
+    profile = layerglass.profile(model, X, steps=2)
+    assert (len(graphs), rows(profile)[""].forward_seconds >= DELAY) == (1, True)
+    assert list(rows(profile)) == (["", "0"] if way == "part" else [""])
+    assert ("such as 1, counts" if way == "part" else "not split by module") in " ".join(profile.notes)

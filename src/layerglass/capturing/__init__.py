@@ -1,1 +1,1 @@
-"""Runs that were recorded: their trees of calls, and our own captures of them."""
+"""Records a model's run in a folder, so that `diff` can diagnose it later."""

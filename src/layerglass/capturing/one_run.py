@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from layerglass.base.arrays import is_numeric
-from layerglass.base.errors import LayerglassError, one_line
+from layerglass.base.errors import LayerglassError, described
 from layerglass.base.files import strict
-from layerglass.capturing.session import Capture, capture, claim, rank_folder
+from layerglass.capturing.session import capture, claim_folder, rank_folder
+from layerglass.formats.builtin import is_instance
 from layerglass.formats.calls import MODULE, OPERATOR
 from layerglass.formats.capture.lines import BUFFER, WEIGHT, Returned
 from layerglass.formats.capture.writer import StepWriter
 from layerglass.graph import ABSENT
+from layerglass.runtimes.abilities import Hookable, Seedable
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.inputs.fitting import fit_inputs
-from layerglass.runtimes.inputs.nesting import leaves, rebuilt
 from layerglass.runtimes.model import Model
-from layerglass.runtimes.torch import is_module
 from layerglass.runtimes.trace import Trace
 
 
@@ -35,17 +36,31 @@ def capture_run(
     modules: Sequence[str] = (),
     check: Callable[[Model, Mapping[str, Any], Trace], list[str]] = lambda model, feeds, trace: [],
 ) -> list[str]:
-    """Returns notes. `check` sees an ONNX model's run before it is written, and may add to it and to the notes."""
+    """Returns notes. A model that takes no hooks is traced, and `check` may add to its trace and to the notes."""
+
+    @contextlib.contextmanager
+    def capturing(thing: Any) -> Iterator[None]:
+        with capture(thing, folder, level, tensors, modules=modules, first_step=0) as recording:
+            try:
+                yield
+            except Exception as error:
+                recording._abandoned = True  # Half a step would block the next try.
+                if isinstance(error, LayerglassError):
+                    raise
+                raise LayerglassError(
+                    f"{model.label}: it does not run on these inputs ({described(error)}); check them"
+                ) from error
+
     (feeds,), notes = fit_inputs([model], inputs)
-    if is_module(getattr(model, "module", None)):
-        recording = capture(model.module, folder, level, tensors, modules=modules, first_step=0)  # type: ignore[attr-defined]
-        _run_module(model, feeds.arguments, recording, backward)
+    if isinstance(model, Hookable):
+        model.run_captured(feeds.arguments, backward, capturing)
     elif backward or modules or level != "op":
         raise LayerglassError(f"{model.label}: --backward, --module and --level are for PyTorch models; leave them out")
     else:
         home = rank_folder(folder, 0)
-        step = claim(home, {"rank": 0, "level": level, "tensors": tensors}, 0)
-        trace = _seeded_run(model, feeds.arguments)
+        step = claim_folder(home, {"rank": 0, "level": level, "tensors": tensors}, 0)
+        with model.seeded() if isinstance(model, Seedable) else _onnx_seeded(model):
+            trace = model.trace(feeds.arguments, keep_all=True)
         notes = notes + check(model, feeds.arguments, trace)
         writer = StepWriter(home, step, tensors)
         _write(Dataflow(model, feeds.arguments, True, trace), writer)
@@ -55,43 +70,23 @@ def capture_run(
     return notes + model.notes
 
 
-def _seeded_run(model: Model, feeds: Mapping[str, Any]) -> Trace:
-    """So that two captures draw the same numbers. ONNX Runtime cannot tell its seed, so it gets a fresh one after."""
+def _is_onnx(model: Model) -> bool:
+    return is_instance(model, "layerglass.runtimes.onnx.model", "OnnxModel")
+
+
+@contextlib.contextmanager
+def _onnx_seeded(model: Model) -> Iterator[None]:
+    """ONNX Runtime cannot tell its seed, so it gets a fresh one afterwards."""
+    if not _is_onnx(model):
+        yield
+        return
     import onnxruntime
 
     onnxruntime.set_seed(0)
     try:
-        return model.trace(feeds, keep_all=True)
+        yield
     finally:
         onnxruntime.set_seed(secrets.randbits(31))
-
-
-def _run_module(model: Any, feeds: Mapping[str, Any], recording: Capture, backward: bool) -> None:
-    import torch
-
-    from layerglass.formats.pytorch.tensors import to_tensor
-    from layerglass.runtimes.torch.state import preserved
-
-    arguments = {name: rebuilt(name, feed, lambda _, array: model.as_tensor(array)) for name, feed in feeds.items()}
-    with preserved(model.module), torch.set_grad_enabled(backward), recording:
-        try:
-            result = model.forward(arguments)
-            if backward:
-                ends = [end for _, end in leaves("", result) if getattr(end, "requires_grad", False)]
-                generator = np.random.default_rng(0)
-                seeds = [
-                    to_tensor(np.asarray(generator.standard_normal(end.shape, np.float32))).to(end) for end in ends
-                ]
-                wanted = [parameter for parameter in model.module.parameters() if parameter.requires_grad]
-                torch.autograd.grad(ends, wanted, seeds, allow_unused=True)
-        except Exception as error:
-            recording._abandoned = True  # Half a step would block the next try.
-            if isinstance(error, LayerglassError):
-                raise
-            raise LayerglassError(
-                f"{model.label}: it does not run on these inputs ({type(error).__name__}: {one_line(error)}); "
-                "check them"
-            ) from error
 
 
 def _write(flow: Dataflow, writer: StepWriter) -> None:
@@ -123,7 +118,7 @@ def _write(flow: Dataflow, writer: StepWriter) -> None:
             outputs=written(dict(enumerate(node.outputs))),
             settings=strict({k: v for k, v in node.attributes.items() if type(v) in (int, float, str)}) or None,
             stack=writer.stack((node.source,)) if node.source else None,
-            domain="onnx",
+            domain="onnx" if _is_onnx(flow.model) else flow.model.operator_domain,
             effect=trace.kinds[step].name.lower(),
             precision=trace.compute_dtypes.get(step),
             quantization={name: getattr(rounding, name) for name in fields} if rounding else None,

@@ -1,4 +1,4 @@
-"""`layerglass.capture`."""
+"""`layerglass.capture`: opens a capture's folder, and starts and ends its steps."""
 
 from __future__ import annotations
 
@@ -20,6 +20,9 @@ from layerglass.formats.capture.lines import BY_HAND, FORMAT, VERSION, Returned
 from layerglass.formats.capture.reader import steps_in
 from layerglass.formats.capture.writer import StepWriter
 from layerglass.formats.recordings import CAPTURE_MARKER
+from layerglass.runtimes.abilities import Hookable, StepRecorder
+from layerglass.runtimes.model import Placement
+from layerglass.runtimes.registry import runtime_for
 
 _next_steps: dict[Path, int] = {}
 """For each folder that this process has recorded into. A loop may open a new capture for each step."""
@@ -48,17 +51,17 @@ def capture(
     for name, chosen in (("steps", steps), ("ranks", ranks)):
         if chosen is not None and (isinstance(chosen, str) or not isinstance(chosen, Container)):
             raise LayerglassError(f"{name} is {chosen!r}; give a list or a range of numbers")
-    watcher = None
+    recorder: StepRecorder = _ArrayRecorder()
     if model is not None:
-        if "torch" not in sys.modules or not isinstance(model, sys.modules["torch"].nn.Module):
+        runtime = None if isinstance(model, str | os.PathLike) else runtime_for(model)
+        opened = runtime.open(model, Placement()) if runtime else None
+        if not isinstance(opened, Hookable):
             raise LayerglassError(f"the model is a {type(model).__name__}; pass an nn.Module, or None to add arrays")
-        from layerglass.runtimes.torch.capture.steps import ModuleRecorder
-
-        watcher = ModuleRecorder(model, level == "op", [modules] if isinstance(modules, str) else modules)
+        recorder = opened.step_recorder(level == "op", [modules] if isinstance(modules, str) else modules)
     rank = _rank()
-    header = {"level": level if watcher else BY_HAND, "tensors": tensors}
+    header = {"rank": rank, "level": BY_HAND if model is None else level, "tensors": tensors}
     home = rank_folder(folder, rank) if ranks is None or rank in ranks else None
-    return Capture(watcher, home, {"rank": rank, **header}, steps, first_overflow, first_step)
+    return Capture(recorder, home, header, steps, first_overflow, first_step)
 
 
 class Capture:
@@ -66,25 +69,24 @@ class Capture:
 
     def __init__(
         self,
-        watcher: Any,
+        recorder: StepRecorder,
         folder: Path | None,
         header: dict[str, Any],
         steps: Container[int] | None,
         first_overflow: bool,
         first_step: int | None,
     ) -> None:
-        self._watcher, self._folder, self._header = watcher, folder, header
+        self._recorder, self._folder, self._header = recorder, folder, header
         self._steps, self._first_overflow, self._first_step = steps, first_overflow, first_step
         self._step = 0
         self._writer: StepWriter | None = None
         self._entered = self._done = self._stepped = self._abandoned = False
-        self._by_hand: _Arrays | None = None
 
     def __enter__(self) -> Self:
         if self._entered:
             raise LayerglassError("this capture is already open; use one `with` block at a time")
         if self._folder:
-            self._step = claim(self._folder, self._header, self._first_step)
+            self._step = claim_folder(self._folder, self._header, self._first_step)
         self._entered, self._first_step = True, None
         self._begin()
         return self
@@ -103,7 +105,7 @@ class Capture:
     def add(self, name: str, array: Any, role: Literal["input", "output"] | None = None) -> None:
         """Record an array of a model in another framework: its inputs, then its layers' results, then its outputs."""
         self._check_open()
-        if self._watcher:
+        if not isinstance(self._recorder, _ArrayRecorder):
             raise LayerglassError("this capture watches a model; open one with None as the model to add arrays")
         if role not in (None, "input", "output"):
             raise LayerglassError(f"{name}: the role is {role!r}; choose 'input' or 'output', or leave it out")
@@ -111,8 +113,7 @@ class Capture:
         if not is_numeric(numbers):
             raise LayerglassError(f"{name}: a {type(array).__name__} is not an array of numbers; convert it first")
         if self._writer:
-            self._by_hand = self._by_hand or _Arrays(self._writer)
-            self._by_hand.add(str(name), numbers, role)
+            self._recorder.add(str(name), numbers, role)
 
     def _check_open(self) -> None:
         if not self._entered:
@@ -121,34 +122,31 @@ class Capture:
     def _begin(self) -> None:
         if self._folder and not self._done and (self._steps is None or self._step in self._steps):
             self._writer = StepWriter(self._folder, self._step, self._header["tensors"])
-            if self._watcher:
-                self._watcher.start(self._writer)
+            self._recorder.start(self._writer)
 
     def _end(self, finished: bool, last: bool) -> None:
         writer, self._writer = self._writer, None
         unused = False
         if writer:
-            used = self._watcher.stop() if self._watcher else self._by_hand and self._by_hand.close()
-            self._by_hand = None
+            unused = not self._recorder.stop()
             writer.close(finished)
             self._done = writer.failed or (self._first_overflow and writer.overflowed)
-            unused = not used
             if unused and finished and not (last and self._stepped):
                 warnings.warn(
                     f"{self._folder}: nothing was recorded in step {self._step}; call the model", stacklevel=3
                 )
             if unused or self._abandoned or (self._first_overflow and finished and not writer.overflowed):
                 writer.discard()
-        # A loop that ends each turn with `step` leaves one step that never began.
+        # A loop that ends each iteration with `step` leaves one step that never began.
         self._step += not (last and unused)
         if self._folder:
             _next_steps[self._folder] = self._step
 
 
-class _Arrays:
+class _ArrayRecorder:
     """Arrays added by hand, as one call of a model in which each step reads the one before."""
 
-    def __init__(self, writer: StepWriter) -> None:
+    def start(self, writer: StepWriter) -> None:
         self._writer = writer
         self._call: int | None = None
         self._latest: dict[str, int] = {}
@@ -158,7 +156,7 @@ class _Arrays:
     def add(self, name: str, array: Array, role: str | None) -> None:
         writer = self._writer
         if role == "input" and self._call is not None:
-            self.close()
+            self.stop()
         value = writer.array(array, name=name)
         if role == "input":
             self._latest[name] = value
@@ -172,7 +170,7 @@ class _Arrays:
         if role == "output":
             self._outputs[name] = value
 
-    def close(self) -> bool:
+    def stop(self) -> bool:
         if self._call is not None:
             self._writer.add(Returned(self._call, self._outputs or {"output": self._latest["input"]}))
         self._call, self._latest, self._outputs = None, {}, {}
@@ -183,7 +181,7 @@ def rank_folder(folder: str | os.PathLike[str], rank: int) -> Path:
     return Path(folder).absolute() / f"rank{rank}"
 
 
-def claim(folder: Path, header: dict[str, Any], first_step: int | None) -> int:
+def claim_folder(folder: Path, header: dict[str, Any], first_step: int | None) -> int:
     """Make a rank's folder, and return the number of its next step. No recorded step is ever replaced."""
     from importlib.metadata import version
 

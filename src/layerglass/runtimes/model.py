@@ -46,6 +46,8 @@ class Model(abc.ABC):
     """It takes keywords that `input_specs` does not list, as a function with `**kwargs` does."""
     takes_other_tensors = False
     """Those keywords may be tensors too."""
+    operator_domain = ""
+    """The `domain` that a capture stores with each of its operators."""
 
     def __init__(self, label: str) -> None:
         self.label = label

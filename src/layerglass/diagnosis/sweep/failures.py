@@ -5,16 +5,15 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
-import sys
-import traceback
 from collections.abc import Sequence
 from typing import Any
 
 from layerglass.base.errors import one_line
 from layerglass.diagnosis.sweep.dimensions import Dimension
-from layerglass.diagnosis.sweep.trials import Outcome, Trial
+from layerglass.diagnosis.sweep.trials import Trial, TrialStatus
 from layerglass.locating.replay.step_results import CULPRIT, NOT_COMPARED
 from layerglass.report.result import Culprit, Report
+from layerglass.runtimes.abilities import LocatingErrors
 from layerglass.runtimes.model import Model
 
 _RUNTIME_PREFIX = re.compile(r".*Status Message: (\S+:\d+ .*?\) )?")
@@ -27,13 +26,13 @@ def fixed_size(dimension: Dimension, trials: Sequence[Trial], exported: bool) ->
     smaller = [trial for trial in others if 1 < (trial.size or 0) < dimension.size]
     subject = f"{dimension.name[0].upper()}{dimension.name[1:]} {dimension.size}"
     subject += " was baked in at export" if exported else " is fixed in the suspect"
-    if others and all(trial.outcome is Outcome.DECLINED for trial in others):
+    if others and all(trial.status is TrialStatus.DECLINED for trial in others):
         how, sentence = "declared", f"{subject}: its input declares it, though the golden takes other sizes."
     elif not larger or not all(trial.is_wrong for trial in larger):
         return None
-    elif all(trial.outcome is Outcome.FAILS or trial.reason for trial in larger):
+    elif all(trial.status is TrialStatus.FAILS or trial.reason for trial in larger):
         reach = "any other" if all(trial.is_wrong for trial in smaller) else "a larger one"
-        does = "fails" if larger[0].outcome is Outcome.FAILS else "gives outputs of the wrong shape"
+        does = "fails" if larger[0].status is TrialStatus.FAILS else "gives outputs of the wrong shape"
         how, sentence = "traced", f"{subject}: the suspect {does} at {reach}."
     elif smaller and all(trial.is_wrong for trial in smaller):
         # With no smaller size to try, any fault that needs a longer input would look the same.
@@ -43,11 +42,11 @@ def fixed_size(dimension: Dimension, trials: Sequence[Trial], exported: bool) ->
     return {"dimension": dimension.name, "size": dimension.size, "how": how, "explanation": sentence}
 
 
-def crash_report(given: Report, trial: Trial, suspect: Model, diagnosis: BaseException | None) -> Report:
-    """`given` is the report on an input that the suspect runs on, which supplies the graph."""
+def crash_report(working: Report, trial: Trial, suspect: Model, diagnosis: BaseException | None) -> Report:
+    """`working` is the report on an input that the suspect runs on, which supplies the graph."""
     assert trial.failure is not None
     failure = diagnosis or trial.failure
-    nodes = given.graph.nodes
+    nodes = working.graph.nodes
     text = str(failure)
     found = next(
         (i for i, n in enumerate(nodes) if f"at {n.name} ({n.op})" in text or f"Name:'{n.name}'" in text), None
@@ -56,7 +55,7 @@ def crash_report(given: Report, trial: Trial, suspect: Model, diagnosis: BaseExc
     while cause.__cause__:
         cause = cause.__cause__
     if found is None:
-        module, source = _innermost_module(cause, suspect)
+        module, source = suspect.locate_error(cause) if isinstance(suspect, LocatingErrors) else (None, None)
         place: dict[str, Any] = {"node": module or suspect.label, "module": module, "source": source}
         place["operator"] = type(cause).__name__
     else:
@@ -76,7 +75,7 @@ def crash_report(given: Report, trial: Trial, suspect: Model, diagnosis: BaseExc
     )
     status = {index: CULPRIT if index == found else NOT_COMPARED for index in range(len(nodes))}
     return dataclasses.replace(
-        given,
+        working,
         verdict="diverged",
         headline="1 fault. The suspect does not run.",
         output_error=None,
@@ -85,20 +84,5 @@ def crash_report(given: Report, trial: Trial, suspect: Model, diagnosis: BaseExc
         contributors=[],
         outputs=[],
         not_compared=["all of them, on this input"],
-        graph=dataclasses.replace(given.graph, overlays={"status": status, "error": {}, "expected": {}}),
+        graph=dataclasses.replace(working.graph, overlays={"status": status, "error": {}, "expected": {}}),
     )
-
-
-def _innermost_module(error: BaseException, suspect: Model) -> tuple[str | None, str | None]:
-    """The module whose code raised the error, and the line, if the suspect is a PyTorch model."""
-    root = getattr(suspect, "module", None)
-    if root is None:
-        return None, None
-    paths = {id(module): path for path, module in root.named_modules()}
-    library = sys.modules["torch"].__path__[0]
-    module = source = None
-    for frame, line in traceback.walk_tb(error.__traceback__):
-        if (path := paths.get(id(frame.f_locals.get("self")))) is not None:
-            module = path
-            source = source if frame.f_code.co_filename.startswith(library) else f"{frame.f_code.co_filename}:{line}"
-    return module, source

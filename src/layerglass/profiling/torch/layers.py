@@ -1,4 +1,4 @@
-"""What a module's layers are, from one more run of it that changes nothing."""
+"""Finds each layer's type, weights, input and output, by one more run that changes nothing."""
 
 from __future__ import annotations
 
@@ -13,10 +13,9 @@ from torch import nn
 
 from layerglass.graph import Graph
 from layerglass.profiling.measured import Layer, Sample
-from layerglass.profiling.torch.trace import Reading
-from layerglass.runtimes.inputs.nesting import leaves
-from layerglass.runtimes.torch.describe import record_graph
 from layerglass.runtimes.torch.hooks import local
+from layerglass.runtimes.torch.model import record_graph
+from layerglass.runtimes.torch.modules import named_tensors
 
 
 def layers_of(model: nn.Module) -> dict[str, Layer]:
@@ -48,14 +47,8 @@ def record_layers(module: nn.Module, inputs: Any, layers: Mapping[str, Layer], p
     return graph
 
 
-def as_called(layers: Mapping[str, Layer], reading: Reading) -> dict[str, Layer]:
-    for path, calls in reading.calls.items():
-        layers[path].calls = calls / len(reading.steps)
-    return {path: layers[path] for path in (*reading.calls, *layers)}
-
-
 def _sample(thing: Any) -> Sample | None:
-    tensor = next((leaf for _, leaf in leaves("", thing) if isinstance(leaf, torch.Tensor)), None)
+    tensor = next(iter(named_tensors(thing).values()), None)
     if tensor is None or tensor.is_nested:
         return None
     if not (tensor.is_floating_point() and tensor.layout == torch.strided and tensor.numel()):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import os
 import tempfile
 import threading
@@ -17,41 +15,38 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.profiler import ProfilerActivity, record_function
 
 from layerglass.base.errors import LayerglassError
-from layerglass.profiling.torch.trace import EVALUATION, MODULE, STEP
+from layerglass.graph import Graph
+from layerglass.profiling.measured import Layer, Measured
+from layerglass.profiling.torch.trace import EVALUATION, MODULE, STEP, Reading
 from layerglass.runtimes.torch.hooks import Hook
+from layerglass.runtimes.torch.modules import hook_modules
 
-
-def device_of(module: nn.Module) -> torch.device:
-    return next((tensor.device for tensor in (*module.parameters(), *module.buffers())), torch.device("cpu"))
+COMPILED = "The model is compiled, so its time is not split by module."
+_TASK = "time a module"
 
 
 class Session:
     def __init__(self, modules: Mapping[str, nn.Module], device: torch.device, in_training: bool = False) -> None:
         if torch._C._autograd._profiler_enabled():
             raise LayerglassError("another profiler is running, and PyTorch has room for one; stop it first")
-        self.whole: list[bool] = []
+        self._whole: list[bool] = []
         """For each step that was begun, whether it was ended rather than broken off."""
         self._device = device
         self._trained = modules[""] if in_training else None
         self._step: Any = None
         self._calls = threading.local()
-        self._hooks = contextlib.ExitStack()
         own = getattr(ProfilerActivity, device.type.upper(), ProfilerActivity.PrivateUse1)
         activities = {ProfilerActivity.CPU, own} & torch.profiler.supported_activities()
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would print two lines of its own.
         self._profiler = torch.profiler.profile(activities=activities, profile_memory=True, acc_events=False)
         self._profiler.start()
-        leave = Hook(self._leave, "time a module")
         fusing = [
             each for each in modules.values() if isinstance(each, nn.TransformerEncoderLayer) and not each.training
         ]
         inside = {id(inner) for layer in fusing for inner in layer.modules()}
-        self._time_unhooked({id(module): MODULE + path for path, module in modules.items() if id(module) in inside})
-        for path, module in modules.items():
-            if not isinstance(module, torch.jit.ScriptModule) and id(module) not in inside:
-                enter = Hook(functools.partial(self._enter, MODULE + path), "time a module")
-                self._hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
-                self._hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+        others = [(path, module) for path, module in modules.items() if id(module) not in inside]
+        self._hooks = hook_modules(others, Hook(self._enter, _TASK), Hook(self._leave, _TASK), prepend=True)
+        self._time_unhooked({id(module): path for path, module in modules.items() if id(module) in inside})
 
     def begin_step(self) -> None:
         self.end_step(whole=False)
@@ -62,34 +57,44 @@ class Session:
             synchronize(self._device)
             self._step.__exit__(None, None, None)
             self._step = None
-            self.whole.append(whole)
+            self._whole.append(whole)
 
     def stop(self) -> None:
         self.end_step(whole=False)
         self._hooks.close()
         self._profiler.stop()
 
-    def trace(self) -> bytes:
+    def measured(self, name: str, layers: Mapping[str, Layer], graph: Graph, notes: list[str]) -> Measured:
+        """What the profiler saw, once it has stopped."""
         with tempfile.TemporaryDirectory(prefix="layerglass-") as folder:
-            self._profiler.export_chrome_trace(str(path := Path(folder, "trace.json")))
-            return path.read_bytes()
+            self._profiler.export_chrome_trace(str(file := Path(folder, "trace.json")))
+            trace = file.read_bytes()
+        device = self._device
+        reading = Reading(trace, graph, device.type == "cpu", self._whole)
+        if device.type != "cpu" and not reading.by_kernels:
+            notes.append(f"This PyTorch cannot time the kernels of {device}, so the times are those of launching them.")
+        for path, calls in reading.calls.items():
+            layers[path].calls = calls / len(reading.steps)
+        in_order, repeated = {path: layers[path] for path in (*reading.calls, *layers)}, self._trained is None
+        return Measured(name, "pytorch", device.type, reading.steps, in_order, graph, trace, notes, repeated)
 
-    def _time_unhooked(self, names: Mapping[int, str]) -> None:
+    def _time_unhooked(self, paths: Mapping[int, str]) -> None:
         """An encoder layer leaves its fused path if a hook is on it or inside it. Global hooks do not count."""
 
         def enter(module: nn.Module, *_: Any) -> None:
-            if id(module) in names:
-                self._enter(names[id(module)])
+            if id(module) in paths:
+                self._enter(paths[id(module)])
 
         def leave(module: nn.Module, *_: Any) -> None:
-            if id(module) in names:
+            if id(module) in paths:
                 self._leave()
 
-        if names:
-            self._hooks.enter_context(register_module_forward_pre_hook(Hook(enter, "time a module")))
-            self._hooks.enter_context(register_module_forward_hook(Hook(leave, "time a module"), always_call=True))
+        if paths:
+            self._hooks.enter_context(register_module_forward_pre_hook(Hook(enter, _TASK)))
+            self._hooks.enter_context(register_module_forward_hook(Hook(leave, _TASK), always_call=True))
 
-    def _enter(self, name: str, *_: Any) -> None:
+    def _enter(self, path: str, *_: Any) -> None:
+        name = MODULE + path
         if self._trained is not None and not self._trained.training and not torch.is_grad_enabled():
             name = EVALUATION
         # Not `record_function`, whose operators a dispatch mode would see: selective checkpointing counts them.

@@ -6,26 +6,28 @@ import contextlib
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from layerglass.base.arrays import Array
 from layerglass.base.errors import LayerglassError, described
 from layerglass.formats.pytorch.tensors import to_array, to_tensor
-from layerglass.runtimes.abilities import Parameter
+from layerglass.graph import Graph
+from layerglass.runtimes.abilities import Parameter, StepRecorder
+from layerglass.runtimes.inputs.fitting import fit_inputs
 from layerglass.runtimes.inputs.nesting import non_tensors, rebuilt
 from layerglass.runtimes.model import InputSpec, Model
 from layerglass.runtimes.torch.backup import Backup
 from layerglass.runtimes.torch.compiled import is_compiled, uncompiled
-from layerglass.runtimes.torch.modules import Tensors, named_tensors, signature_of, stored_tensors
-from layerglass.runtimes.torch.recorder import Recorder
-from layerglass.runtimes.torch.scopes import call_model
+from layerglass.runtimes.torch.modules import Tensors, device_of, named_tensors, signature_of, stored_tensors
+from layerglass.runtimes.torch.recorder import PythonReads, Recorder
+from layerglass.runtimes.torch.scopes import call_model, is_user_code
 from layerglass.runtimes.torch.specs import input_specs
 from layerglass.runtimes.torch.state import differentiable, preserved
 from layerglass.runtimes.trace import GRADIENT, StepError, Trace
@@ -49,8 +51,7 @@ class TorchModel(Model):
         self.takes_other_settings = any(p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL) for p in self._signature)
         # A Hugging Face model names all its tensors, and would silently drop any other.
         self.takes_other_tensors = self.takes_other_settings and not hasattr(module, "main_input_name")
-        stored = list(stored_tensors(self.module).values())
-        self._device = stored[0].device if stored else torch.device("cpu")
+        self.device, stored = device_of(module), stored_tensors(module).values()
         self._dtype = next((tensor.dtype for tensor in stored if tensor.is_floating_point()), None)
         self._seeds: Mapping[str, Array] | None = None
         self._written: list[torch.Tensor] | None = None  # The user's tensors that the latest trace wrote to.
@@ -85,6 +86,30 @@ class TorchModel(Model):
         function, inputs = function_and_inputs(cut, side)
         np.savez(folder / f"{side}_inputs.npz", **inputs)  # type: ignore[arg-type]
         return function
+
+    def locate_error(self, error: BaseException) -> tuple[str | None, str | None]:
+        paths = {id(module): path for path, module in self.module.named_modules()}
+        module = source = None
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            if (path := paths.get(id(frame.f_locals.get("self")))) is not None:
+                module, file = path, frame.f_code.co_filename
+                source = f"{file}:{line}" if is_user_code(file) else source
+        return module, source
+
+    def step_recorder(self, operators: bool, modules: Sequence[str]) -> StepRecorder:
+        from layerglass.runtimes.torch.capture.steps import ModuleRecorder
+
+        return ModuleRecorder(self._outermost, operators, modules)
+
+    def run_captured(self, feeds: Mapping[str, Any], backward: bool, capture: Callable[[Any], Any]) -> None:
+        arguments, generator = self.as_arguments(feeds), np.random.default_rng(0)
+        with preserved(self.module), torch.set_grad_enabled(backward), capture(self.module):
+            result = self.forward(arguments)
+            if backward:
+                ends = [end for end in named_tensors(result).values() if end.requires_grad]
+                seeds = [to_tensor(np.asarray(generator.standard_normal(x.shape, np.float32))).to(x) for x in ends]
+                wanted = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
+                torch.autograd.grad(ends, wanted, seeds, allow_unused=True)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         return self._run(feeds, fused=True)
@@ -130,12 +155,15 @@ class TorchModel(Model):
         trace.graph.name = type(self.module).__name__
         return trace
 
-    def as_tensor(self, array: Array) -> torch.Tensor:
+    def as_arguments(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: rebuilt(name, feed, lambda _, array: self._as_tensor(array)) for name, feed in feeds.items()}
+
+    def _as_tensor(self, array: Array) -> torch.Tensor:
         """A copy, on the model's device and in its dtype."""
         tensor = to_tensor(array)
         dtype = self._dtype or torch.float32 if tensor.is_floating_point() else tensor.dtype
         dtype = torch.complex128 if tensor.is_complex() and self._dtype == torch.float64 else dtype
-        return tensor.to(self._device, dtype, copy=True)
+        return tensor.to(self.device, dtype, copy=True)
 
     def forward(self, arguments: dict[str, Any], as_deployed: bool = False) -> Any:
         """Call the module, with each argument by position or by keyword as its signature asks."""
@@ -186,7 +214,7 @@ class TorchModel(Model):
             wanted: Tensors = dict(stack.enter_context(differentiable(self.module))) if backward else {}
 
             def as_input(name: str, array: Array) -> torch.Tensor:
-                tensor = self.as_tensor(array)
+                tensor = self._as_tensor(array)
                 if recorder:
                     recorder.add_input(name, tensor)
                 if backward and tensor.is_floating_point():
@@ -199,11 +227,11 @@ class TorchModel(Model):
             yield {name: rebuilt(name, feed, as_input) for name, feed in feeds.items()}, wanted
 
     def _seed_tensors(self, outputs: Tensors) -> Tensors:
-        given = self._seeds or {}
-        if lacking := given.keys() - outputs.keys():
+        arrays = self._seeds or {}
+        if lacking := arrays.keys() - outputs.keys():
             raise LayerglassError(f"{self.label}: it has no output {min(lacking)!r} to seed; leave out --backward")
         seeds = {
-            name: to_tensor(np.array(x)).to(outputs[name]) for name, x in given.items() if outputs[name].requires_grad
+            name: to_tensor(np.array(x)).to(outputs[name]) for name, x in arrays.items() if outputs[name].requires_grad
         }
         if not seeds:
             raise LayerglassError(f"{self.label}: no output has a gradient; leave out --backward")
@@ -211,7 +239,7 @@ class TorchModel(Model):
 
     def _recorded(self, recorder: Recorder, call: Callable[[], Any], failure: str) -> Any:
         try:
-            with _PythonReads(recorder), recorder:
+            with PythonReads(recorder), recorder:
                 return call_model(call)
         except LayerglassError:
             raise
@@ -230,14 +258,8 @@ def _gradients(outputs: Tensors, seeds: Tensors, wanted: Tensors) -> dict[str, t
     return dict(zip(wanted, found, strict=True))
 
 
-class _PythonReads(TorchFunctionMode):
-    """Notices tensors that leave PyTorch without an operator. What Python does with them shapes the run."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self._recorder = recorder
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__):
-            self._recorder.add_guard(args[0])
-        return func(*args, **(kwargs or {}))
+def record_graph(module: nn.Module, inputs: Any = None) -> Graph:
+    """A module's graph, from one run. Without inputs, seeded ones are made where the module shows what it takes."""
+    model = TorchModel(module, type(module).__name__)
+    (feeds,), _ = fit_inputs([model], inputs)
+    return model.trace(feeds.arguments, keep_all=False).graph

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -36,7 +37,7 @@ def stored_tensors(module: nn.Module) -> Tensors:
 
 
 def device_of(module: nn.Module) -> torch.device:
-    return next((tensor.device for tensor in stored_tensors(module).values()), torch.device("cpu"))
+    return next((x.device for x in itertools.chain(module.parameters(), module.buffers())), torch.device("cpu"))
 
 
 def named_tensors(thing: Any, name: str = "") -> Tensors:

@@ -32,7 +32,7 @@ def read(model: Any) -> Graph:
 
 def _from_module(module: Any, inputs: Any) -> Graph:
     """A module's graph exists only while it runs. If it cannot, its layers are still worth seeing."""
-    from layerglass.runtimes.torch.describe import record_graph
+    from layerglass.runtimes.torch.model import record_graph
 
     module = getattr(module, "_orig_mod", module)  # A compiled module hides its operators.
     parameters = [_constant(name, tensor, auxiliary=False) for name, tensor in module.named_parameters()]

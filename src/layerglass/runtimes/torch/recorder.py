@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from layerglass.base.arrays import Array
@@ -192,3 +193,16 @@ class Recorder(TorchDispatchMode):
         dense = tensor.layout == torch.strided
         memories, key = (self._memories, tensor.untyped_storage()) if dense else (self._sparse_memories, tensor)
         return memories.get(key) or memories.setdefault(key, Memory(foreign))
+
+
+class PythonReads(TorchFunctionMode):
+    """Notices tensors that leave PyTorch without an operator. What Python does with them shapes the run."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__):
+            self._recorder.add_guard(args[0])
+        return func(*args, **(kwargs or {}))

@@ -82,9 +82,9 @@ def differentiable(model: nn.Module) -> Iterator[dict[str, nn.Parameter]]:
 
 def copied(model: nn.Module) -> nn.Module:
     with _DetachingCopies():
-        twin = copy.deepcopy(model, {id(compiler): compiler for compiler in compilers(model)})
-    compile_like(model, twin)
-    return twin
+        clone = copy.deepcopy(model, {id(compiler): compiler for compiler in compilers(model)})
+    compile_like(model, clone)
+    return clone
 
 
 class _DetachingCopies(TorchFunctionMode):

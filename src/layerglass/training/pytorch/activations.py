@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 from typing import Any
 
 import torch
@@ -11,11 +9,13 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from layerglass.runtimes.torch.hooks import Hook, local
+from layerglass.runtimes.torch.modules import hook_modules
 from layerglass.training.measuring import sample_of
 from layerglass.training.pytorch.shards import is_part, labelled
 
 _FUNCTIONS = ("relu", "relu6", "tanh", "sigmoid")
 _REMEMBERED = 4
+_TASK = "watch activations"
 
 Silences = dict[str, torch.Tensor]
 """By layer, at how many measures in a row each unit gave nothing. One small batch leaves many live units silent."""
@@ -34,15 +34,7 @@ class Activations(TorchFunctionMode):
         self._on = False
         self._shares: dict[str, torch.Tensor] = {}
         self._last: dict[str, torch.Tensor] = {}  # With no weights after them so far.
-        self._hooks = contextlib.ExitStack()
-        for path, module in model.named_modules():
-            if not isinstance(module, torch.jit.ScriptModule):
-                enter, leave = (
-                    Hook(functools.partial(self._enter, path), "watch activations"),
-                    Hook(self._leave, "watch activations"),
-                )
-                self._hooks.enter_context(module.register_forward_pre_hook(enter))
-                self._hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+        self._hooks = hook_modules(model.named_modules(), Hook(self._enter, _TASK), Hook(self._leave, _TASK))
 
     def close(self) -> dict[str, float]:
         """A sigmoid at the very end saturates when the model is sure, which is no fault."""
@@ -53,7 +45,7 @@ class Activations(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "").removesuffix("_")
         if name in _FUNCTIONS or (name == "hardtanh" and isinstance(self._open[-1][1], nn.ReLU6)):
-            Hook(self._measure, "watch activations")(name, result)
+            Hook(self._measure, _TASK)(name, result)
         return result
 
     def _enter(self, path: str, module: nn.Module, _: Any) -> None:

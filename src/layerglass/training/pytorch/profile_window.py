@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING
 
 from layerglass.base.errors import one_line
 from layerglass.graph import Graph
-from layerglass.profiling.measured import DATA, OTHER, PYTHON, Measured, Place, Step
+from layerglass.profiling.measured import DATA, OTHER, PYTHON, Place, Step
 from layerglass.profiling.result import Profile
 from layerglass.profiling.tally import tally
-from layerglass.profiling.torch.layers import as_called, layers_of, record_layers
-from layerglass.profiling.torch.passes import NO_KERNELS
-from layerglass.profiling.torch.session import Session, device_of
-from layerglass.profiling.torch.trace import Reading
+from layerglass.profiling.torch.layers import layers_of, record_layers
+from layerglass.profiling.torch.session import COMPILED, Session
 from layerglass.runtimes.torch.hooks import Alone
+from layerglass.runtimes.torch.modules import device_of
 from layerglass.training.masking import masked_text
 from layerglass.training.pytorch.shards import is_sharded
 
@@ -24,16 +23,16 @@ if TYPE_CHECKING:
 class Window:
     def __init__(self, training: Training) -> None:
         model = training.model
-        self._name, self._device, self._layers = type(model).__name__, device_of(model), layers_of(model)
+        self._name, self._layers = type(model).__name__, layers_of(model)
         self._waits: list[float | None] = []
         self._notes: list[str] = []
         self._graph = Graph()
         if training.compiled:  # A hook inside would have it compiled again.
-            self._notes.append("The model is compiled, so its time is not split by module.")
+            self._notes.append(COMPILED)
         else:
             self._record_graph(training)
         modules = {"": training._outermost} if training.compiled else dict(model.named_modules())
-        self._session = Session(modules, self._device, in_training=True)
+        self._session = Session(modules, device_of(model), in_training=True)
 
     @property
     def steps(self) -> int:
@@ -51,23 +50,19 @@ class Window:
         self._session.stop()
         if not self._waits:
             return None
-        trace, device = self._session.trace(), self._device.type
-        reading = Reading(trace, self._graph, device == "cpu", self._session.whole)
-        for step, waited in zip(reading.steps, self._waits, strict=True):
+        measured = self._session.measured(self._name, self._layers, self._graph, self._notes)
+        for step, waited in zip(measured.steps, self._waits, strict=True):
             _count_wait(step, waited or 0.0)
-        notes = self._notes + [NO_KERNELS.format(device=device)] * (device != "cpu" and not reading.by_kernels)
-        layers = as_called(self._layers, reading)
-        return tally(Measured(self._name, "pytorch", device, reading.steps, layers, self._graph, trace, notes, False))
+        return tally(measured)
 
     def _record_graph(self, training: Training) -> None:
         call = training._sentry.last_call()
         if call is None or is_sharded(training.model):
             self._notes.append("There is no graph: the model is sharded, or its call was not seen.")
             return
-        inputs = {name: given for name, given in call.named().items() if given is not None}
         try:
             with Alone():
-                self._graph = record_layers(call.module, inputs, self._layers, call.path)
+                self._graph = record_layers(call.module, call.inputs(), self._layers, call.path)
         except Exception as error:  # The times are worth having without it.
             self._notes.append(f"There is no graph: {one_line(Exception(masked_text(str(error))))}.")
 

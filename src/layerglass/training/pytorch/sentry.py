@@ -47,6 +47,9 @@ class Call(NamedTuple):
     def named(self) -> dict[str, Any]:
         return named_arguments(signature_of(self.module), self.args, self.kwargs)
 
+    def inputs(self) -> dict[str, Any]:
+        return {name: argument for name, argument in self.named().items() if argument is not None}
+
 
 class Sentry:
     """By the time that the loop reports a NaN, the optimizer has put it into the weights. So the sentry looks at two
@@ -81,9 +84,8 @@ class Sentry:
 
     def log_graph(self) -> None:
         if (call := self.last_call()) is not None and not is_sharded(self._training.model):
-            inputs = {name: given for name, given in call.named().items() if given is not None}
             with Alone():
-                self._training.run.log_graph(call.module, inputs)
+                self._training.run.log_graph(call.module, call.inputs())
 
     def examples(self) -> int:
         inputs = (dense_tensors((call.args, call.kwargs)) for call in self._calls if not call.path)

@@ -141,9 +141,7 @@ class OperatorRecorder(TorchDispatchMode):
         outputs = {}
         for index, tensor in enumerate(made):
             is_scratch = has_scratch and not tensor.is_floating_point()
-            outputs[str(index)] = (
-                values.allocated(tensor) if is_scratch else values.made(tensor, viewed, writes)
-            )
+            outputs[str(index)] = values.allocated(tensor) if is_scratch else values.made(tensor, viewed, writes)
         values.writer.call(
             OPERATOR,
             name,
