@@ -16,8 +16,8 @@ import layerglass
 from layerglass.profiling.measured import Measured
 from layerglass.profiling.onnx import runs
 from layerglass.profiling.result import Profile
-from layerglass.profiling.tally import tally
-from layerglass.profiling.torch.trace import Reading
+from layerglass.profiling.torch.trace import TraceReader
+from layerglass.profiling.totals import to_profile
 from layerglass.runtimes.model import Placement
 from layerglass.runtimes.registry import open_model
 
@@ -36,7 +36,7 @@ def _trimmed(events: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 @functools.cache
 def _torch_profile() -> tuple[Profile, Measured]:
-    with mock.patch("layerglass.profiling.api.tally", wraps=tally) as tallied:
+    with mock.patch("layerglass.profiling.api.to_profile", wraps=to_profile) as tallied:
         profile = layerglass.profile(*seeds.small_module(), optimizer="sgd", steps=1)
     return profile, tallied.call_args.args[0]
 
@@ -50,8 +50,8 @@ def of_torch(_: Path) -> list[bytes]:
 
 def read_torch(path: Path) -> Profile:
     trace, measured = path.read_bytes(), copy.copy(_torch_profile()[1])
-    measured.steps = Reading(trace, measured.graph, b'"kernel"' not in trace, [False, True]).steps
-    return tally(measured)
+    measured.steps = TraceReader(trace, measured.graph, b'"kernel"' not in trace, [False, True]).steps
+    return to_profile(measured)
 
 
 def _onnx_file(folder: Path) -> Path:
@@ -76,4 +76,4 @@ def read_onnx(path: Path) -> Profile:
     model, graph = _opened
     traced = [], 1e-3, path.read_bytes()
     with mock.patch.multiple(runs, _traced=lambda *_: traced, open_graph=lambda _: graph, sample_layers=mock.DEFAULT):
-        return tally(runs.measure(model, _FEEDS, 2))
+        return to_profile(runs.measure(model, _FEEDS, 2))

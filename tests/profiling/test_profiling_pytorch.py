@@ -13,8 +13,8 @@ import layerglass
 from layerglass import LayerglassError
 from layerglass.graph import Graph
 from layerglass.profiling.measured import PYTHON, Layer, Measured, Place, Step
-from layerglass.profiling.tally import tally
-from layerglass.profiling.torch.trace import Reading
+from layerglass.profiling.torch.trace import TraceReader
+from layerglass.profiling.totals import to_profile
 
 X = torch.ones(4, 8)
 
@@ -130,8 +130,8 @@ def test_on_an_accelerator_a_layer_costs_the_kernels_that_it_launched():
         event("module: a", 100, 10, "gpu_user_annotation", 7),
         *(event("k", 300 * at, length, "kernel", 7, external_id=at) for at, length in ((1, 10), (2, 200), (3, 30))),
     ]
-    reading = Reading(json.dumps({"traceEvents": events}).encode(), Graph(), on_host=False, wanted=[True])
-    profile = tally(
+    reading = TraceReader(json.dumps({"traceEvents": events}).encode(), Graph(), on_host=False, wanted=[True])
+    profile = to_profile(
         Measured("m", "pytorch", "cuda", reading.steps, {"a": Layer("A"), "b": Layer("B")}, Graph(), b"", [])
     )
     assert {row.module: round(row.seconds * 1e6) for row in profile.modules} == {"": 240, "a": 40, "b": 200}
@@ -145,7 +145,7 @@ def test_the_profilers_own_work_is_not_blamed_on_python(plain_seconds, expected)
     for operator in (PYTHON, "relu"):
         step.costs[Place("forward", "", operator)].seconds = 0.5
     measured = Measured("model", "pytorch", "cpu", [step], {}, Graph(), b"", [], True, plain_seconds)
-    assert [advice.kind for advice in tally(measured).advice] == expected
+    assert [advice.kind for advice in to_profile(measured).advice] == expected
 
 
 @pytest.mark.parametrize("way", ["wrapper", "in place", "forward", "part"])

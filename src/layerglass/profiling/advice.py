@@ -1,4 +1,4 @@
-"""What to try where one part takes most of a step. Where none does, it says nothing."""
+"""Advice on what to try, for each part that takes a large share of a step."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`profile`, and what else may stand where a profile is wanted."""
+"""`layerglass.profile`: opens the models, fits their inputs, and runs each runtime's profiler."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from typing import Any
 
 from layerglass.base.errors import LayerglassError
 from layerglass.formats.builtin import is_instance
-from layerglass.profiling.pacing import Neighbours
 from layerglass.profiling.result import Profile
-from layerglass.profiling.tally import tally
+from layerglass.profiling.timing import MachineLoad
+from layerglass.profiling.totals import to_profile
 from layerglass.runtimes.abilities import Differentiable
 from layerglass.runtimes.model import Model, Placement
 from layerglass.runtimes.registry import open_models
@@ -42,7 +42,7 @@ def profile_models(
     backward: bool,
     optimizer: str | None,
 ) -> list[Profile]:
-    """All on the same inputs. Each setting of the placement goes to the models that have such a thing."""
+    """Profiles each model on the same inputs. A setting of `placement` goes to the models that take it."""
     from layerglass.runtimes.inputs.fitting import fit_inputs
 
     if steps is not None and (not isinstance(steps, int) or steps < 1):
@@ -59,16 +59,16 @@ def profile_models(
 def _run(
     model: Model, feeds: Any, notes: list[str], steps: int | None, backward: bool, optimizer: str | None
 ) -> Profile:
-    neighbours = Neighbours()
+    load = MachineLoad()
     if is_instance(model, "layerglass.runtimes.torch.model", "TorchModel"):
-        from layerglass.profiling.torch import passes
+        from layerglass.profiling.torch import runs as torch_runs
 
-        measured = passes.measure(model, feeds, steps, backward, optimizer)  # type: ignore[arg-type]
+        measured = torch_runs.measure(model, feeds, steps, backward, optimizer)  # type: ignore[arg-type]
     elif is_instance(model, "layerglass.runtimes.onnx.model", "OnnxModel"):
-        from layerglass.profiling.onnx import runs
+        from layerglass.profiling.onnx import runs as onnx_runs
 
-        measured = runs.measure(model, feeds, steps)  # type: ignore[arg-type]
+        measured = onnx_runs.measure(model, feeds, steps)  # type: ignore[arg-type]
     else:
         raise LayerglassError(f"{model.label}: only PyTorch and ONNX models can be profiled")
-    measured.notes = neighbours.notes() + notes + model.notes + measured.notes
-    return tally(measured)
+    measured.notes = load.notes() + notes + model.notes + measured.notes
+    return to_profile(measured)

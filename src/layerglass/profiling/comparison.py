@@ -75,9 +75,9 @@ def compare_profiles(first: Profile, second: Profile, mapping: Names | Sequence[
     alignment = Alignment(*_unwrapped(_as_calls(first), _as_calls(second)), overrides)
     if alignment.unused:
         raise LayerglassError(f"the mapping pairs {min(alignment.unused)!r} with no layer; check both names")
-    partners = {theirs.module: own.detail for theirs, own in alignment.partners.items()}
-    taken = {row.module for row in partners.values() if row is not None}
-    layers = [_pair(partners.get(row.module), row) for row in second.modules]
+    counterparts = {theirs.module: own.detail for theirs, own in alignment.partners.items()}
+    taken = {row.module for row in counterparts.values() if row is not None}
+    layers = [_pair(counterparts.get(row.module), row) for row in second.modules]
     layers += [_pair(row, None) for row in first.modules if row.module not in taken]
     phases = {p: (first.phases.get(p), second.phases.get(p)) for p in PHASES if p in first.phases | second.phases}
     times = [{row.operator: row.seconds for row in side.operators} for side in (first, second)]

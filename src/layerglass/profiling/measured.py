@@ -12,7 +12,7 @@ from layerglass.graph import Graph
 
 DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER = PHASES = "data", "forward", "backward", "optimizer", "other"
 PYTHON = "(Python)"
-"""Stands for an operator: the time between operators."""
+"""The name under which the time between operators is listed."""
 
 
 class Place(NamedTuple):
@@ -40,7 +40,7 @@ class Step:
 
 
 class Sample(Struct, array_like=True):
-    """A tensor's shape and statistics, by which a layer is known again under another name."""
+    """A tensor's shape and statistics, which identify a layer that has another name in a second profile."""
 
     shape: tuple[int, ...]
     statistics: tuple[float, float, float, float] | None = None

@@ -27,9 +27,9 @@ _SAMPLE = 2**14
 def probe_for(training: Training, order: int) -> Any:
     if isinstance(training.model, Mapping):
         return _ArrayProbe(order)
-    from layerglass.training.pytorch.probe import Probe
+    from layerglass.training.pytorch.layer_statistics import LayerStatistics
 
-    return Probe(training, order)
+    return LayerStatistics(training, order)
 
 
 def sample_of(tensor: Any) -> Any:

@@ -7,14 +7,14 @@ import pytest
 from layerglass import LayerglassError
 from layerglass.graph import Graph
 from layerglass.profiling.onnx.events import runs_in
-from layerglass.profiling.torch.trace import STEP, Reading
+from layerglass.profiling.torch.trace import STEP, TraceReader
 
 KERNEL = {"name": "a_kernel_time", "cat": "Node"}
 MARK = {"name": STEP, "cat": "user_annotation", "ts": 0, "dur": 10}
 
 
 def read_torch(*events):
-    return Reading(json.dumps({"traceEvents": events}).encode(), Graph(), True, [True])
+    return TraceReader(json.dumps({"traceEvents": events}).encode(), Graph(), True, [True])
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def test_a_trace_that_was_cut_short_is_refused():
     with pytest.raises(LayerglassError, match="trace cannot be read"):
         list(runs_in(b'[{"name": ', "model"))
     with pytest.raises(LayerglassError, match="trace cannot be read"):
-        Reading(b'{"traceEvents": [', Graph(), True, [True])
+        TraceReader(b'{"traceEvents": [', Graph(), True, [True])
 
 
 @pytest.mark.parametrize("event", [MARK | {"tid": []}, {"name": "[memory]", "args": {"Bytes": 10**400}}])

@@ -16,9 +16,9 @@ from layerglass.formats.onnx.schema import pb
 from layerglass.formats.registry import open_graph
 from layerglass.profiling.measured import FORWARD, Measured, Place, Step
 from layerglass.profiling.onnx.events import Event, runs_in
+from layerglass.profiling.onnx.kernels import Kernel, place_kernels
 from layerglass.profiling.onnx.layers import layer_paths, layers_of, sample_layers
-from layerglass.profiling.onnx.placing import Kernel, place_kernels
-from layerglass.profiling.pacing import step_count, warm_up
+from layerglass.profiling.timing import step_count, warm_up
 from layerglass.runtimes.onnx.model import OnnxModel
 from layerglass.runtimes.onnx.sessions import CPU
 
@@ -88,7 +88,7 @@ def _timed(session: ort.InferenceSession, feeds: dict[str, Any]) -> float:
 
 
 def _name_kernels(path: Path) -> list[Kernel]:
-    """Each gets a name of its own, with nothing in it that the profiler would have to escape: it escapes nothing."""
+    """Gives each kernel a unique name with no special character, since the profiler's JSON escapes none."""
     model, kernels = pb.ModelProto.FromString(path.read_bytes()), []
     counts = Counter(node.name for node in model.graph.node)
     for at, node in enumerate(model.graph.node):

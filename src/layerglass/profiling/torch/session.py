@@ -17,7 +17,7 @@ from torch.profiler import ProfilerActivity, record_function
 from layerglass.base.errors import LayerglassError
 from layerglass.graph import Graph
 from layerglass.profiling.measured import Layer, Measured
-from layerglass.profiling.torch.trace import EVALUATION, MODULE, STEP, Reading
+from layerglass.profiling.torch.trace import EVALUATION, MODULE, STEP, TraceReader
 from layerglass.runtimes.torch.hooks import Hook
 from layerglass.runtimes.torch.modules import hook_modules
 
@@ -70,13 +70,13 @@ class Session:
             self._profiler.export_chrome_trace(str(file := Path(folder, "trace.json")))
             trace = file.read_bytes()
         device = self._device
-        reading = Reading(trace, graph, device.type == "cpu", self._whole)
-        if device.type != "cpu" and not reading.by_kernels:
+        reader = TraceReader(trace, graph, device.type == "cpu", self._whole)
+        if device.type != "cpu" and not reader.by_kernels:
             notes.append(f"This PyTorch cannot time the kernels of {device}, so the times are those of launching them.")
-        for path, calls in reading.calls.items():
-            layers[path].calls = calls / len(reading.steps)
-        in_order, repeated = {path: layers[path] for path in (*reading.calls, *layers)}, self._trained is None
-        return Measured(name, "pytorch", device.type, reading.steps, in_order, graph, trace, notes, repeated)
+        for path, calls in reader.calls.items():
+            layers[path].calls = calls / len(reader.steps)
+        in_order, repeated = {path: layers[path] for path in (*reader.calls, *layers)}, self._trained is None
+        return Measured(name, "pytorch", device.type, reader.steps, in_order, graph, trace, notes, repeated)
 
     def _time_unhooked(self, paths: Mapping[int, str]) -> None:
         """An encoder layer leaves its fused path if a hook is on it or inside it. Global hooks do not count."""

@@ -1,4 +1,4 @@
-"""Puts each moment of a traced step down to a phase, a module, an operator and a node of the graph."""
+"""Assigns each span of the profiler's trace to a phase, a module, an operator and a node of the graph."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ _WRAPPERS = re.compile("Torch-Compiled Region.*|TorchDynamo.*|CheckpointFunction
 _OUTSIDE = Place(OTHER, None, PYTHON)
 
 
-class Reading:
-    """On a CPU a span costs its duration. On an accelerator it costs that of the kernels that it launched."""
+class TraceReader:
+    """A span's cost is its duration on a CPU, and that of the kernels that it launched on an accelerator."""
 
     def __init__(self, trace: bytes, graph: Graph, on_host: bool, wanted: Sequence[bool]) -> None:
         spans = Spans(trace, on_host)

@@ -83,7 +83,7 @@ def _as_array(_: str, tensor: Any) -> Array:
 
 
 def _seeded(models: Sequence[Model], specs: Sequence[list[InputSpec]], notes: list[str]) -> dict[str, Any]:
-    """Made for the model that says most about its inputs."""
+    """Random inputs, made for the model that declares the most about its own."""
 
     def certainty(own: list[InputSpec]) -> tuple[int, int]:
         return sum(s.shape is not None for s in own), sum(isinstance(n, int) for s in own for n in s.shape or ())
@@ -109,7 +109,7 @@ def _fit(
     other_names: Mapping[str, str],
     derived: dict[str, list[str]],
 ) -> Feeds:
-    """Adds what it has to derive to `given`."""
+    """One model's feeds. The inputs that it has to derive are added to `given`."""
     flat = {leaf: tensor for name, thing in given.items() for leaf, tensor in leaves(name, thing)}
     offered = {**given, **flat}
     sources = _pair(specs, given, flat, other_names)

@@ -15,6 +15,7 @@ from layerglass.runtimes.model import InputSpec
 
 SEED = 0
 _CACHE = re.compile(r"past|cache", re.IGNORECASE)
+_FROM_TOKENS = ("attention_mask", "token_type_ids", "position_ids", "cache_position", "decoder_input_ids")
 _SIZES = {"batch": 2, "sample": 16000, "height": 224, "width": 224, "channel": 3}
 _OTHER_SIZE = 16
 _OTHER_LIMIT = 10
@@ -31,7 +32,7 @@ def derived(spec: InputSpec, given: Mapping[str, Array], sizes: Mapping[str, int
         return None
     past = next((x.shape[-2] for name, x in given.items() if _CACHE.search(name) and x.ndim >= 3), 0)
     if spec.name in _FROM_TOKENS:
-        made, how = _FROM_TOKENS[spec.name](main.shape[0], main.shape[1] if main.ndim > 1 else 1, past, given)
+        made, how = _from_tokens(spec.name, main.shape[0], main.shape[1] if main.ndim > 1 else 1, past, given)
     elif spec.dtype == "bool" and _CACHE.search(spec.name):
         made, how = np.full(_concrete(spec.shape or (), {}, 1), past > 0), f"as {past > 0}"
     elif _CACHE.search(spec.name) and spec.shape and len(spec.shape) >= 3:
@@ -73,35 +74,14 @@ def _concrete(shape: Shape, sizes: Mapping[str, int], otherwise: int) -> tuple[i
     return tuple(size if isinstance(size, int) else sizes.get(size or "", otherwise) for size in shape)
 
 
-_Given = Mapping[str, Array]
-
-
-def _mask(batch: int, length: int, past: int, _: _Given) -> tuple[Array, str]:
-    return np.ones((batch, past + length)), "as all ones"
-
-
-def _types(batch: int, length: int, past: int, _: _Given) -> tuple[Array, str]:
-    return np.zeros((batch, length)), "as all zeros"
-
-
-def _positions(batch: int, length: int, past: int, _: _Given) -> tuple[Array, str]:
-    return np.tile(np.arange(past, past + length), (batch, 1)), f"by counting from {past}"
-
-
-def _cache_position(batch: int, length: int, past: int, _: _Given) -> tuple[Array, str]:
-    return np.arange(past, past + length), f"by counting from {past}"
-
-
-def _decoder_tokens(batch: int, length: int, past: int, given: _Given) -> tuple[Array, str]:
+def _from_tokens(name: str, batch: int, length: int, past: int, given: Mapping[str, Array]) -> tuple[Array, str]:
+    if name == "attention_mask":
+        return np.ones((batch, past + length)), "as all ones"
+    if name == "token_type_ids":
+        return np.zeros((batch, length)), "as all zeros"
+    if name in ("position_ids", "cache_position"):
+        positions = np.arange(past, past + length)
+        return np.tile(positions, (batch, 1)) if name == "position_ids" else positions, f"by counting from {past}"
     if "input_ids" in given:
         return given["input_ids"], "as a copy of input_ids"
     return np.tile(np.arange(4), (batch, 1)), "as the tokens 0 to 3"
-
-
-_FROM_TOKENS = {
-    "attention_mask": _mask,
-    "token_type_ids": _types,
-    "position_ids": _positions,
-    "cache_position": _cache_position,
-    "decoder_input_ids": _decoder_tokens,
-}

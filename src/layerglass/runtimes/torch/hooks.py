@@ -13,7 +13,7 @@ from layerglass.base.warn_once import Warner
 
 
 class Hook:
-    """A copy of the model, such as one for a moving average, gets a hook that does nothing."""
+    """Warns if it fails. A copy of the model, such as one for a moving average, gets a hook that does nothing."""
 
     def __init__(self, action: Callable[..., Any] | None = None, task: str = "") -> None:
         self._action, self._task, self._warner = action, task, Warner()
@@ -27,8 +27,8 @@ class Hook:
         return Hook, ()
 
 
-class WithGradients(Hook):
-    """Before an optimizer's step, once the gradients are there. Lightning and LBFGS compute them in a closure."""
+class GradientsReadyHook(Hook):
+    """Runs before an optimizer's step, once the gradients exist. Lightning and LBFGS compute them in a closure."""
 
     def __call__(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         act = functools.partial(super().__call__, optimizer)
@@ -37,8 +37,8 @@ class WithGradients(Hook):
             return act()
         due = [act]
 
-        def observed(*given: Any, **named: Any) -> Any:
-            loss = closure(*given, **named)
+        def observed(*positional: Any, **named: Any) -> Any:
+            loss = closure(*positional, **named)
             if due:
                 due.pop()()
             return loss
@@ -48,8 +48,8 @@ class WithGradients(Hook):
         )
 
 
-class Alone(TorchDispatchMode):
-    """For a pass that only this rank runs. A collective in it would hang, or pair with another rank's real one."""
+class NoCollectives(TorchDispatchMode):
+    """Refuses collectives in a pass that only this rank runs. One would hang, or pair with another rank's."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace:

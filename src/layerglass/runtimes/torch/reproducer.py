@@ -1,4 +1,4 @@
-"""A cut as a function that calls PyTorch's operators, and its inputs."""
+"""For `--repro`: writes the steps around a culprit as a Python function that calls PyTorch's operators."""
 
 from __future__ import annotations
 

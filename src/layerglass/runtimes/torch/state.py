@@ -1,4 +1,4 @@
-"""Gives the user's model back as it came."""
+"""Runs or copies the user's model without leaving a change in it."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ from layerglass.training.listeners.base import Listener, check_counts
 if TYPE_CHECKING:
     from layerglass.profiling.result import Profile
     from layerglass.training.loop import Training
-    from layerglass.training.pytorch.profile_window import Window
+    from layerglass.training.pytorch.profile_window import ProfileWindow
 
 
 class ProfileListener(Listener):
@@ -25,7 +25,7 @@ class ProfileListener(Listener):
         check_counts(self, 0, rank=rank)
         self.profile: Profile | None = None
         self._after, self._steps, self._every, self._rank = after, steps, every, rank
-        self._window: Window | None = None
+        self._window: ProfileWindow | None = None
 
     def on_start(self, training: Training) -> None:
         if not hasattr(training.model, "named_modules"):
@@ -40,11 +40,11 @@ class ProfileListener(Listener):
             else:
                 self._finish(training)
         elif training.steps == self._next:
-            from layerglass.training.pytorch.profile_window import Window
+            from layerglass.training.pytorch.profile_window import ProfileWindow
 
             self._next = self._every and training.steps + self._every
             with training.untimed():
-                self._window = Window(training)
+                self._window = ProfileWindow(training)
             self._window.begin_step()
 
     def on_epoch(self, training: Training) -> None:

@@ -1,4 +1,4 @@
-"""Looks at one step's activations: which units are dead or saturated, and samples of each layer's output."""
+"""Measures one step's activations: which units are dead or saturated, and samples of each layer's output."""
 
 from __future__ import annotations
 
@@ -14,21 +14,21 @@ from layerglass.training.measuring import sample_of
 from layerglass.training.pytorch.shards import is_part, labelled
 
 _FUNCTIONS = ("relu", "relu6", "tanh", "sigmoid")
-_REMEMBERED = 4
+_DEAD_AFTER = 4
 _TASK = "watch activations"
 
-Silences = dict[str, torch.Tensor]
-"""By layer, at how many measures in a row each unit gave nothing. One small batch leaves many live units silent."""
+ZeroCounts = dict[str, torch.Tensor]
+"""By layer, for how many measures in a row each unit gave zero. In one small batch, many live units do."""
 
 
 class Activations(TorchFunctionMode):
     """A function mode, since many models call `relu` with no module around it. It is on only inside the model."""
 
-    def __init__(self, model: nn.Module, units: bool, samples: bool, silences: Silences) -> None:
+    def __init__(self, model: nn.Module, units: bool, samples: bool, zero_counts: ZeroCounts) -> None:
         super().__init__()
         self.samples: dict[str, Any] = {}
         self._wants_units, self._wants_samples = units, samples
-        self._silences = silences
+        self._zero_counts = zero_counts
         self._open: list[tuple[str, nn.Module]] = []
         self._calls: dict[str, int] = {}
         self._on = False
@@ -37,7 +37,7 @@ class Activations(TorchFunctionMode):
         self._hooks = hook_modules(model.named_modules(), Hook(self._enter, _TASK), Hook(self._leave, _TASK))
 
     def close(self) -> dict[str, float]:
-        """A sigmoid at the very end saturates when the model is sure, which is no fault."""
+        """The shares by tag. A last sigmoid is left out: it saturates when the model is sure, which is no fault."""
         self._hooks.close()
         return {tag: share.item() for tag, share in self._shares.items() if tag not in self._last}
 
@@ -91,8 +91,8 @@ class Activations(TorchFunctionMode):
         else:
             # A unit is a channel of an image, and else a position on the last axis.
             units = values.movedim(1 if values.ndim > 3 else -1, 0)
-            silent = units.amax(tuple(range(1, units.ndim))) <= 0
-            earlier = self._silences.get(name)
-            counted = earlier + 1 if earlier is not None and earlier.shape == silent.shape else _REMEMBERED
-            self._silences[name] = silent * counted
-            self._shares[f"dead/{name}"] = (self._silences[name] >= _REMEMBERED).float().mean()
+            is_zero = units.amax(tuple(range(1, units.ndim))) <= 0
+            earlier = self._zero_counts.get(name)
+            counted = earlier + 1 if earlier is not None and earlier.shape == is_zero.shape else _DEAD_AFTER
+            self._zero_counts[name] = is_zero * counted
+            self._shares[f"dead/{name}"] = (self._zero_counts[name] >= _DEAD_AFTER).float().mean()

@@ -1,4 +1,4 @@
-"""Profiles some steps of a training loop that goes on around it."""
+"""Profiles a few steps in the middle of a training loop."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from layerglass.base.errors import one_line
 from layerglass.graph import Graph
 from layerglass.profiling.measured import DATA, OTHER, PYTHON, Place, Step
 from layerglass.profiling.result import Profile
-from layerglass.profiling.tally import tally
 from layerglass.profiling.torch.layers import layers_of, record_layers
 from layerglass.profiling.torch.session import COMPILED, Session
-from layerglass.runtimes.torch.hooks import Alone
+from layerglass.profiling.totals import to_profile
+from layerglass.runtimes.torch.hooks import NoCollectives
 from layerglass.runtimes.torch.modules import device_of
 from layerglass.training.masking import masked_text
 from layerglass.training.pytorch.shards import is_sharded
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from layerglass.training.loop import Training
 
 
-class Window:
+class ProfileWindow:
     def __init__(self, training: Training) -> None:
         model = training.model
         self._name, self._layers = type(model).__name__, layers_of(model)
@@ -53,15 +53,15 @@ class Window:
         measured = self._session.measured(self._name, self._layers, self._graph, self._notes)
         for step, waited in zip(measured.steps, self._waits, strict=True):
             _count_wait(step, waited or 0.0)
-        return tally(measured)
+        return to_profile(measured)
 
     def _record_graph(self, training: Training) -> None:
-        call = training._sentry.last_call()
+        call = training._nan_detector.last_call()
         if call is None or is_sharded(training.model):
             self._notes.append("There is no graph: the model is sharded, or its call was not seen.")
             return
         try:
-            with Alone():
+            with NoCollectives():
                 self._graph = record_layers(call.module, call.inputs(), self._layers, call.path)
         except Exception as error:  # The times are worth having without it.
             self._notes.append(f"There is no graph: {one_line(Exception(masked_text(str(error))))}.")

@@ -23,7 +23,7 @@ def edge_of(tensor: torch.Tensor) -> Edge:
     return (tensor.grad_fn, tensor.output_nr) if tensor.grad_fn is not None else (id(tensor), 0)
 
 
-class Backward:
+class BackwardRecorder:
     def __init__(self, call: int, record: Callable[[torch.Tensor], int], write: Callable[[Line], None]) -> None:
         self._call, self._record, self._write = call, record, write
         self.handles: list[Any] = []

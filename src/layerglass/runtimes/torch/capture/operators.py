@@ -1,4 +1,4 @@
-"""Writes down each ATen operator, and which tensors flow between them. It runs each exactly as it was called."""
+"""Records each ATen operator, and which tensors flow between them. Each runs exactly as it was called."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _EFFECTS = {kind: kind.name.lower() for kind in Kind}
 
 
 class ValuesByMemory(Values):
-    """Tells what a tensor holds by the writes to its memory."""
+    """Knows what a tensor holds by the writes to its memory, all of which level "op" sees."""
 
     def __init__(self, writer: StepWriter, names: dict[int, tuple[str, str]], where: Where) -> None:
         super().__init__(writer, names)

@@ -1,4 +1,4 @@
-"""Tells the operators that `watch`, `Run` and `profile` run for themselves from those of the user's program."""
+"""Recognizes the operators that `watch`, `Run` and `profile` run for themselves, which a capture leaves out."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _PASS_THROUGH = (
     "Training.batches",
     "DataPosition.start",
     "Activations.__torch_function__",
-    "WithGradients.__call__.<locals>.observed",
+    "GradientsReadyHook.__call__.<locals>.observed",
 )
 """These only call the user's loader, operator or closure, which would run without them too."""
 

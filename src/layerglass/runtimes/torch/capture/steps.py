@@ -21,7 +21,7 @@ from layerglass.formats.calls import GRADIENTS, MODULE
 from layerglass.formats.capture.lines import BUFFER, WEIGHT, Returned
 from layerglass.formats.capture.writer import StepWriter
 from layerglass.runtimes.inputs.nesting import enclosing_paths
-from layerglass.runtimes.torch.capture.gradients import Backward, Edge, edge_of
+from layerglass.runtimes.torch.capture.gradients import BackwardRecorder, Edge, edge_of
 from layerglass.runtimes.torch.capture.operators import OperatorRecorder, ValuesByMemory
 from layerglass.runtimes.torch.capture.own_code import OwnCode
 from layerglass.runtimes.torch.capture.values import Values
@@ -63,11 +63,11 @@ class ModuleRecorder:
         parameters = list(model.named_parameters())
         names.update({id(tensor): (name, WEIGHT) for name, tensor in parameters})
         self._values = ValuesByMemory(writer, names, self._where) if self._operators else Values(writer, names)
-        self._for_backward = self._quietly(self._values.of), self._quietly(writer.add)
+        self._for_backward = self._unobserved(self._values.of), self._unobserved(writer.add)
         self._calls = CallStack(_ModuleCall(None, "" in self._chosen))
         self._stacks: dict[int, int] = {}
         self._first_calls: dict[str, int] = {}
-        self._backwards: list[Backward] = []
+        self._backwards: list[BackwardRecorder] = []
         self._model_calls, self._paused, self._used = 0, 0, False
         self._hooks = hooks = contextlib.ExitStack()
         hooks.enter_context(uncompiled())  # Code that is already compiled would not call the hooks.
@@ -95,18 +95,18 @@ class ModuleRecorder:
         self._backwards = []
         return self._used
 
-    def _quietly(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _unobserved(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Our own arithmetic must not be seen by any dispatch mode: ours, or that of selective checkpointing."""
 
-        def quiet(*args: Any) -> Any:
+        def unobserved(*args: Any) -> Any:
             with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
                 return function(*args)
 
-        return torch.compiler.disable(quiet) if "torch._dynamo" in sys.modules else quiet
+        return torch.compiler.disable(unobserved) if "torch._dynamo" in sys.modules else unobserved
 
     def _for_users_calls(self, hook: Callable[..., None]) -> Callable[..., Any]:
         """Skips the calls that `watch` makes itself, to record the graph or to trace a NaN."""
-        return self._quietly(lambda *args: None if self._own_code.is_running() else hook(*args))
+        return self._unobserved(lambda *args: None if self._own_code.is_running() else hook(*args))
 
     def _pause(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         self._paused = not any(map(callable, (*args[1:], *kwargs.values())))  # A closure runs the model.
@@ -151,7 +151,7 @@ class ModuleRecorder:
         self._writer.add(Returned(call.id, {key: self._values.of(tensor) for key, tensor in outputs.items()}, seconds))
         self._calls.pop()
         if (not self._operators or module is self._model) and any(x.grad_fn is not None for x in outputs.values()):
-            backward = Backward(call.id, *self._for_backward)
+            backward = BackwardRecorder(call.id, *self._for_backward)
             backward.watch_outputs(outputs)
             if not self._operators:
                 backward.watch_inputs(outputs, call.edges, call.first_node)

@@ -1,4 +1,4 @@
-"""Writes a tensor down once for each value that it holds."""
+"""Records a tensor once for each value that it holds."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _PIECE = 1 << 19
 
 
 class Values:
-    """Tells a changed tensor by its version counter, which is all that can be done without seeing operators."""
+    """Knows that a tensor has changed by its version counter, since level "module" sees no operators."""
 
     def __init__(self, writer: StepWriter, names: dict[int, tuple[str, str]]) -> None:
         self.writer = writer
@@ -78,7 +78,7 @@ class Values:
         if tensor.is_cpu:
             flat = tensor.numpy(force=True).ravel("K")
             return _of_small(flat) if flat.size <= _SMALL else _of_large(torch.from_numpy(flat))
-        # Reading a result would make the host wait for the device, so all are read together later.
+        # TraceReader a result would make the host wait for the device, so all are read together later.
         low, high = torch.aminmax(tensor)
         found: list[Any] = [0.0] * 4
         self._pending.append((found, torch.stack((high, low, tensor.mean(), torch.linalg.vector_norm(tensor))).float()))

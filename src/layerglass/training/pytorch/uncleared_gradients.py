@@ -17,13 +17,13 @@ from layerglass.training.measuring import sample_of
 _TASK = "look for gradients that are not cleared"
 
 
-class Leftovers:
-    """Follows a few parameters from an optimizer's 1st, 2nd, 4th, 8th... step to its next, so it soon costs nothing."""
+class UnclearedGradients:
+    """Watches a few gradients after an optimizer's 1st, 2nd, 4th, 8th... step, so it soon costs nothing."""
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Any], report: Callable[[str | None], None]) -> None:
         self._model, self._report = model, report
         self._counts = [0] * len(optimizers)
-        self._witnesses: dict[int, list[_Witness]] = {}
+        self._watched: dict[int, list[_WatchedGradient]] = {}
         self._found = False
         self._hooks = [
             optimizer.register_step_post_hook(Hook(functools.partial(self._after_step, at), _TASK))
@@ -33,28 +33,30 @@ class Leftovers:
     def remove(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        for at in list(self._witnesses):
-            self._dismiss(at)
+        for at in list(self._watched):
+            self._stop_watching(at)
 
     def _after_step(self, at: int, optimizer: Any, *_: Any) -> None:
-        if (carried := self._dismiss(at)) and not self._found:
+        if (uncleared := self._stop_watching(at)) and not self._found:
             self._found = True
-            self._report(next((name for name, p in self._model.named_parameters() if p is carried[0]), None))
+            self._report(next((name for name, p in self._model.named_parameters() if p is uncleared[0]), None))
         self._counts[at] += 1
         if not self._found and self._counts[at].bit_count() == 1:
             groups = (
                 [p for p in group["params"] if p.grad is not None and p.requires_grad and p.is_leaf]
                 for group in optimizer.param_groups
             )
-            self._witnesses[at] = [_Witness(p) for held in groups for p in held[:1] + held[1:][-1:]]
+            self._watched[at] = [_WatchedGradient(p) for held in groups for p in held[:1] + held[1:][-1:]]
 
-    def _dismiss(self, at: int) -> list[torch.Tensor]:
-        return [witness.parameter for witness in self._witnesses.pop(at, ()) if witness.close()]
+    def _stop_watching(self, at: int) -> list[torch.Tensor]:
+        return [watched.parameter for watched in self._watched.pop(at, ()) if watched.close()]
 
 
-class _Witness:
-    """Only the whole stretch between two steps tells. An adversary's backward pass, say, adds to a used gradient,
-    which is then cleared in good time."""
+class _WatchedGradient:
+    """One parameter's gradient, from one optimizer step to the next.
+
+    Only the whole interval shows a fault. In a GAN, a backward pass adds to a used gradient that is cleared in time.
+    """
 
     def __init__(self, parameter: Any) -> None:
         self.parameter: Any = parameter

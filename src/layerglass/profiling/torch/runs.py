@@ -15,7 +15,7 @@ from layerglass.base.errors import LayerglassError, described, one_line
 from layerglass.base.printing import printable
 from layerglass.graph import Graph
 from layerglass.profiling.measured import Measured
-from layerglass.profiling.pacing import step_count, warm_up
+from layerglass.profiling.timing import step_count, warm_up
 from layerglass.profiling.torch.layers import layers_of, record_layers
 from layerglass.profiling.torch.session import COMPILED, Session, synchronize
 from layerglass.profiling.torch.trace import MODULE

@@ -36,40 +36,40 @@ class NanTracer(TorchDispatchMode):
         self._path = path
         self._origins: dict[int, Origin] = {}
         for name, tensor in stored_tensors(module).items():
-            if kind := _kind(tensor):
+            if kind := _nan_or_inf(tensor):
                 name = f"{path}.{name}".lstrip(".")
                 harmless = kind == "Inf" and not isinstance(tensor, nn.Parameter)
                 origin = Origin(None, name.rpartition(".")[0] or None, f"{name} already holds {kind}", None, harmless)
-                self._origins[_memory(tensor)] = origin
+                self._origins[_address(tensor)] = origin
         for name, tensor in named_tensors(inputs).items():
-            if kind := _kind(tensor):
+            if kind := _nan_or_inf(tensor):
                 sentence, harmless = f"the argument {name!r} holds {kind}", kind == "Inf" and "mask" in name
-                self._origins[_memory(tensor)] = Origin(None, None, sentence, None, harmless)
+                self._origins[_address(tensor)] = Origin(None, None, sentence, None, harmless)
 
     def following(self, module: nn.Module) -> contextlib.ExitStack:
         return hook_modules(list(module.named_modules())[1:], self._scopes.enter, self._scopes.leave, prepend=True)
 
     def origin_of(self, result: Any) -> Origin | None:
-        found = (self._origins.get(_memory(tensor)) for tensor in dense_tensors(result) if _kind(tensor))
+        found = (self._origins.get(_address(tensor)) for tensor in dense_tensors(result) if _nan_or_inf(tensor))
         return next((origin for origin in found if origin and not origin.harmless), None)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = describe(func).name
         read = dense_tensors((args, kwargs or {}))
-        kinds = [_kind(tensor) for tensor in read]  # Before the operator can overwrite them.
+        kinds = [_nan_or_inf(tensor) for tensor in read]  # Before the operator can overwrite them.
         extremes = [_extremes(tensor) for tensor in read]
-        inherited = [self._origins.get(_memory(tensor)) for tensor, kind in zip(read, kinds, strict=True) if kind]
+        inherited = [self._origins.get(_address(tensor)) for tensor, kind in zip(read, kinds, strict=True) if kind]
         result = func(*args, **(kwargs or {}))
         for tensor in dense_tensors(result):
-            kind = None if describe(func).allocates else _kind(tensor)
+            kind = None if describe(func).allocates else _nan_or_inf(tensor)
             if kind is None:
-                if _memory(tensor) not in map(_memory, read):
-                    self._origins.pop(_memory(tensor), None)
+                if _address(tensor) not in map(_address, read):
+                    self._origins.pop(_address(tensor), None)
                 continue
             blamed = next((origin for origin in inherited if origin and not origin.harmless), None)
             if blamed is None and kind == "Inf" and (inherited or name.startswith(_FILLING)) and "loss" not in name:
                 blamed = Origin(None, None, "", None, True)
-            self._origins[_memory(tensor)] = blamed or self._made_here(name, kind, tensor, extremes)
+            self._origins[_address(tensor)] = blamed or self._made_here(name, kind, tensor, extremes)
         return result
 
     def _made_here(self, operator: str, kind: str, made: torch.Tensor, extremes: list[str]) -> Origin:
@@ -80,9 +80,9 @@ class NanTracer(TorchDispatchMode):
         return Origin(operator, layer, sentence + f" from inputs in {inputs}" * bool(inputs), source)
 
 
-def risky_operators(loss: Any, ends: set[Any]) -> list[str]:
-    """Those between the model's outputs and the loss that can make a NaN or an Inf from moderate numbers."""
-    pending, seen, found = [getattr(loss, "grad_fn", None)], set(ends), set()
+def risky_operators(loss: Any, output_nodes: set[Any]) -> list[str]:
+    """The operators between the model's outputs and the loss that can make a NaN or an Inf from moderate numbers."""
+    pending, seen, found = [getattr(loss, "grad_fn", None)], set(output_nodes), set()
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:
@@ -98,7 +98,7 @@ def dense_tensors(thing: Any) -> list[torch.Tensor]:
     return [tensor for tensor in named_tensors(thing).values() if tensor.layout == torch.strided]
 
 
-def _kind(tensor: torch.Tensor) -> str | None:
+def _nan_or_inf(tensor: torch.Tensor) -> str | None:
     if not tensor.is_floating_point() or tensor.layout != torch.strided or bool(tensor.isfinite().all()):
         return None
     return "NaN" if bool(tensor.isnan().any()) else "Inf"
@@ -110,5 +110,5 @@ def _extremes(tensor: torch.Tensor) -> str:
     return f"[{tensor.min().item():.3g}, {tensor.max().item():.3g}]"
 
 
-def _memory(tensor: torch.Tensor) -> int:
+def _address(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()

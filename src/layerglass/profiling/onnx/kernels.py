@@ -19,7 +19,7 @@ class Kernel(NamedTuple):
 
 
 def place_kernels(graph: Graph, kernels: Sequence[Kernel]) -> dict[str, int]:
-    """By name, the node that stands for each: of those that it fuses, the one that does the work."""
+    """The node for each kernel's name. For a fused kernel, it is the node that does the most work."""
     producers = graph.producers()
     by_value = {value.name: producers[at] for at, value in enumerate(graph.values) if producers[at] != ABSENT}
     by_name = {node.name: at for at, node in enumerate(graph.nodes) if node.name}

@@ -1,4 +1,4 @@
-"""How often to run a model, and what the profiler's own work does to the figures."""
+"""How many steps to time, and notes on what distorts the times: the profiler itself, and other processes."""
 
 from __future__ import annotations
 
@@ -27,14 +27,14 @@ def step_count(seconds: float, asked: int | None) -> int:
     return asked or max(_FEWEST, min(_MOST, round(_SECONDS / max(seconds, 1e-6))))
 
 
-def on_overhead(plain: float | None, profiled: float) -> list[str]:
+def overhead_notes(plain: float | None, profiled: float) -> list[str]:
     if plain is None or profiled < _NOTABLE_OVERHEAD * plain:
         return []
     return [f"Without the profiler a step took {duration(plain)}. Its own work weighs most on small operators."]
 
 
-class Neighbours:
-    """Threads that wait for a core make a few operators look slow, and not the same ones each time."""
+class MachineLoad:
+    """Measures other processes' use of the CPU. It makes a few operators look slow, and other ones each time."""
 
     def __init__(self) -> None:
         self._started, self._used = time.perf_counter(), self._used_by_others()

@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from layerglass.runtimes.torch.hooks import Hook, WithGradients, is_overflowing, local
+from layerglass.runtimes.torch.hooks import GradientsReadyHook, Hook, is_overflowing, local
 from layerglass.training import measuring, tags
 from layerglass.training.measuring import OF_STEP, OF_UPDATES, Collected, sample_of
-from layerglass.training.pytorch.activations import Activations, Silences
+from layerglass.training.pytorch.activations import Activations, ZeroCounts
 from layerglass.training.pytorch.shards import labelled, labelled_parameters
 
 if TYPE_CHECKING:
     from layerglass.training.loop import Training
 
 _PIECE = 2**17
-_IDLE_LOOK = 50
+_IDLE_INTERVAL = 50
 
 
-class Probe:
+class LayerStatistics:
     def __init__(self, training: Training, order: int) -> None:
         self._model, self._optimizers, self._order = training.model, training.optimizers, order
         self._due: set[str] = set()
@@ -30,21 +30,24 @@ class Probe:
         self._norms: dict[str, float] = {}
         self._samples: dict[str, Any] = {}
         self._activations: Activations | None = None
-        self._silent: Silences = {}
+        self._zero_counts: ZeroCounts = {}
         self._sizes: dict[str, float] = {}
-        """The norm of each weight when it was last looked at."""
+        """The norm of each weight when it was last measured."""
         self._idle = 0
         self._has_shards = False
-        hooks = Hook(self._before_step, "measure updates"), WithGradients(self._measure_gradients, "measure gradients")
+        hooks = (
+            Hook(self._before_step, "measure updates"),
+            GradientsReadyHook(self._measure_gradients, "measure gradients"),
+        )
         self._hooks = [optimizer.register_step_pre_hook(hook) for optimizer in self._optimizers for hook in hooks]
 
     def arm(self, training: Training, due: set[str]) -> None:
         self._due = due
         if self._activations is None and due & {"units", "activations"} and not training.compiled:
-            self._activations = Activations(self._model, "units" in due, "activations" in due, self._silent)
+            self._activations = Activations(self._model, "units" in due, "activations" in due, self._zero_counts)
 
     def collect(self, training: Training) -> Collected:
-        """What waits for a step stays due if the optimizer took none, as when gradients are accumulated."""
+        """Measures that need an optimizer step stay due if there was none, as when gradients are accumulated."""
         scalars: dict[str, float] = {}
         samples, before, norms, stepped = self._samples, self._before, self._norms, self._stepped
         self._samples, self._before, self._norms, self._stepped = {}, {}, {}, False
@@ -53,7 +56,7 @@ class Probe:
             scalars, samples = activations.close(), samples | activations.samples
         if self._optimizers and not stepped:
             return scalars | self._count_idle(), samples, self._due & OF_STEP
-        if self._idle >= 2 * _IDLE_LOOK:
+        if self._idle >= 2 * _IDLE_INTERVAL:
             scalars[tags.IDLE] = 0
         self._idle = 0
         sizes, moves = {}, {}
@@ -85,13 +88,13 @@ class Probe:
         return measuring.ratios(sizes, moves)
 
     def _count_idle(self) -> dict[str, float]:
-        """The weights are looked at too, since a compiled optimizer's step calls no hook."""
+        """Counts steps with no update. It checks the weights too, since a compiled optimizer calls no hook."""
         self._idle += bool(self._due & OF_STEP)
-        if not self._idle or self._idle % _IDLE_LOOK:
+        if not self._idle or self._idle % _IDLE_INTERVAL:
             return {}
         earlier = self._sizes
         self._sizes = _numbers({name: _norm(local(p), self._order) for name, p in self._trained().items()})
-        if self._idle == _IDLE_LOOK:
+        if self._idle == _IDLE_INTERVAL:
             return {}
         if self._sizes != earlier:
             self._idle = 0
@@ -102,14 +105,14 @@ class Probe:
         """Frozen parameters are left out, but not those that the optimizer was never given."""
         named = {name: found for name, found in labelled_parameters(self._model).items() if found[0].requires_grad}
         self._has_shards |= any(is_shard for _, is_shard in named.values())
-        return {name: p for name, (p, _) in named.items() if not torch.nn.parameter.is_lazy(p) and _is_held(p)}
+        return {name: p for name, (p, _) in named.items() if not torch.nn.parameter.is_lazy(p) and _has_elements(p)}
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not self._due & OF_STEP or is_overflowing(optimizer):
             return
         if not self._stepped and self._due & OF_UPDATES:
             trained = self._trained()
-            place = _room_for(list(trained.values()))
+            place = _device_for_copy(list(trained.values()))
             self._before = {name: local(p).to(place or p.device, copy=True) for name, p in trained.items()}
         self._stepped = True
 
@@ -131,7 +134,7 @@ class Probe:
             self._samples |= {f"gradients/{name}": sample_of(x).float() / scale for name, x in gradients.items()}
 
 
-def _is_held(parameter: torch.Tensor) -> bool:
+def _has_elements(parameter: torch.Tensor) -> bool:
     """A rank's shard of a small parameter may be empty."""
     return bool((local(parameter) if hasattr(parameter, "to_local") else parameter).numel())
 
@@ -150,7 +153,7 @@ def _numbers(tensors: Mapping[str, torch.Tensor]) -> dict[str, float]:
     return {name: tensor.item() for name, tensor in tensors.items()}
 
 
-def _room_for(parameters: list[torch.Tensor]) -> str | None:
+def _device_for_copy(parameters: list[torch.Tensor]) -> str | None:
     """The copy of the weights goes to the host if it could crowd out the optimizer's own work."""
     needed = sum(local(p).nbytes for p in parameters if p.is_cuda)
     devices = {p.device for p in parameters if p.is_cuda}

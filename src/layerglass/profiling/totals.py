@@ -10,14 +10,14 @@ from collections.abc import Callable, Mapping, Sequence
 from layerglass.graph import Graph
 from layerglass.profiling.advice import advise
 from layerglass.profiling.measured import BACKWARD, FORWARD, OTHER, PHASES, PYTHON, Cost, Layer, Measured, Place
-from layerglass.profiling.pacing import on_overhead
 from layerglass.profiling.result import ModuleRow, OperatorRow, Profile
+from layerglass.profiling.timing import overhead_notes
 from layerglass.runtimes.inputs.nesting import enclosing_paths
 
 Costs = Mapping[Place, Cost]
 
 
-def tally(measured: Measured) -> Profile:
+def to_profile(measured: Measured) -> Profile:
     costs = _typical(measured)
     phases = dict.fromkeys(PHASES, 0.0)
     for place, cost in costs.items():
@@ -34,7 +34,7 @@ def tally(measured: Measured) -> Profile:
         modules=_modules(costs, measured.layers, knows_frees=measured.framework == "pytorch"),
         operators=_operators(costs),
         advice=[],
-        notes=measured.notes + on_overhead(measured.plain_seconds, sum(phases.values())),
+        notes=measured.notes + overhead_notes(measured.plain_seconds, sum(phases.values())),
         graph=_with_overlays(measured.graph, costs),
         samples={path: (layer.takes, layer.gives) for path, layer in measured.layers.items()},
         trace=measured.trace,
@@ -43,8 +43,8 @@ def tally(measured: Measured) -> Profile:
 
 
 def _typical(measured: Measured) -> Costs:
-    """Of equal steps the median, so that a hiccup of the machine is put down to no layer. Of training the mean,
-    since a loader that stalls now and then is just what is to be found."""
+    """The costs of one step. Equal steps give their median, so that no layer is blamed for a pause of the machine.
+    Training steps give their mean, since a loader that stalls now and then is what the user is looking for."""
     middle: Callable[[Sequence[float]], float] = statistics.median if measured.repeated else statistics.fmean
     for step in measured.steps:
         left = step.seconds - sum(cost.seconds for cost in step.costs.values())
@@ -114,7 +114,7 @@ def _operators(costs: Costs) -> list[OperatorRow]:
 
 
 def _with_overlays(graph: Graph, costs: Costs) -> Graph:
-    """What belongs to no one node is shared among its module's own, so that a group adds up to the module."""
+    """A module's cost outside any one node is shared among its nodes, so that they add up to the module."""
     own = defaultdict(list)
     for index, node in enumerate(graph.nodes):
         own[".".join(node.scope)].append(index)

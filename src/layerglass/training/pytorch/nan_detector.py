@@ -18,14 +18,14 @@ from layerglass.base.errors import one_line
 from layerglass.base.files import write_atomically
 from layerglass.runtimes.inputs.nesting import leaves, rebuilt
 from layerglass.runtimes.torch.backup import Backup
-from layerglass.runtimes.torch.hooks import Alone, Hook, WithGradients, is_overflowing, local
+from layerglass.runtimes.torch.hooks import GradientsReadyHook, Hook, NoCollectives, is_overflowing, local
 from layerglass.runtimes.torch.modules import named_arguments, signature_of
 from layerglass.runtimes.torch.scopes import call_model
 from layerglass.runtimes.torch.state import preserved
 from layerglass.training.holders import unwrapped
 from layerglass.training.masking import masked_text
 from layerglass.training.payloads import as_array
-from layerglass.training.pytorch.nonfinite import NanTracer, Origin, dense_tensors, risky_operators
+from layerglass.training.pytorch.nan_tracer import NanTracer, Origin, dense_tensors, risky_operators
 from layerglass.training.pytorch.shards import is_sharded
 
 if TYPE_CHECKING:
@@ -51,14 +51,16 @@ class Call(NamedTuple):
         return {name: argument for name, argument in self.named().items() if argument is not None}
 
 
-class Sentry:
-    """By the time that the loop reports a NaN, the optimizer has put it into the weights. So the sentry looks at two
-    small gradients just before each step, and investigates there and then if either is not finite."""
+class NanDetector:
+    """Checks two small gradients just before each optimizer step, and investigates at once if either is not finite.
+
+    It cannot wait for the loop to report a NaN loss: by then the optimizer has put the NaN into the weights.
+    """
 
     def __init__(self, training: Training, outermost: nn.Module, loss_function: Any, parts: bool) -> None:
         self._training = training
         self._calls: collections.deque[Call] = collections.deque(maxlen=_MOST_CALLS)
-        self._ends: set[Any] = set()
+        self._output_nodes: set[Any] = set()
         self._busy = self._done = False
         self._report: dict[str, Any] | None = None
         self._device = next((p.device for p in outermost.parameters()), torch.device("cpu"))
@@ -71,20 +73,20 @@ class Sentry:
                 remember = Hook(functools.partial(self._remember, path), "keep the batch")
                 self._hooks.enter_context(module.register_forward_pre_hook(remember, with_kwargs=True))
                 if path != _LOSS:
-                    self._hooks.enter_context(module.register_forward_hook(Hook(self._note_ends, "keep the batch")))
+                    self._hooks.enter_context(module.register_forward_hook(Hook(self._note_outputs, "keep the batch")))
         for optimizer in training.optimizers:
             self._hooks.enter_context(
-                optimizer.register_step_pre_hook(WithGradients(self._before_step, "look for a NaN"))
+                optimizer.register_step_pre_hook(GradientsReadyHook(self._before_step, "look for a NaN"))
             )
 
     def last_call(self) -> Call | None:
-        """The model's own, or that of its largest part if the step called only parts."""
+        """The latest call of the model, or of its largest part if the step called only parts."""
         calls = [call for call in reversed(self._calls) if call.path != _LOSS]
         return max(calls, key=lambda call: sum(p.numel() for p in call.module.parameters()), default=None)
 
     def log_graph(self) -> None:
         if (call := self.last_call()) is not None and not is_sharded(self._training.model):
-            with Alone():
+            with NoCollectives():
                 self._training.run.log_graph(call.module, call.inputs())
 
     def examples(self) -> int:
@@ -101,7 +103,7 @@ class Sentry:
             return None
         origin, backward = report.pop("origin"), report.pop("backward")
         if not is_finite and (origin is None or backward):
-            origin, backward = self._outside(loss), False
+            origin, backward = self._origin_in_loss(loss), False
         what = "A gradient is not finite" if is_finite else f"The loss is {value}"
         sentence = (
             "running the model again does not show it, so it may come from the loss or another rank"
@@ -117,7 +119,7 @@ class Sentry:
 
     def forget(self) -> None:
         self._calls.clear()
-        self._ends.clear()
+        self._output_nodes.clear()
 
     def close(self) -> None:
         self._hooks.close()
@@ -132,9 +134,9 @@ class Sentry:
         autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
         self._calls.append(Call(path, unwrapped(module), args, dict(kwargs), random, device, autocast))
 
-    def _note_ends(self, module: nn.Module, args: Any, output: Any) -> None:
+    def _note_outputs(self, module: nn.Module, args: Any, output: Any) -> None:
         if not self._busy and torch.is_grad_enabled():
-            self._ends = {tensor.grad_fn for tensor in dense_tensors(output)}
+            self._output_nodes = {tensor.grad_fn for tensor in dense_tensors(output)}
 
     def _before_step(self, optimizer: Any) -> None:
         if self._done or is_overflowing(optimizer):
@@ -164,21 +166,21 @@ class Sentry:
                     break
             self._report = {"origin": origin, "backward": backward and origin is not None}
             if call is not None:
-                self._report["batch"] = self._keep(call)
+                self._report["batch"] = self._save_batch(call)
         finally:
             self._busy = False
 
-    def _outside(self, loss: Any) -> Origin | None:
+    def _origin_in_loss(self, loss: Any) -> Origin | None:
         if not self._calls:
             return None
-        risky = risky_operators(loss, self._ends)
+        risky = risky_operators(loss, self._output_nodes)
         sentence = "the model's outputs are finite, so it comes from the loss's own arithmetic or from the targets"
         if risky:
             sentence += f" (of its operators, only {' or '.join(risky)} can turn moderate numbers into it)"
         return Origin(risky[0] if len(risky) == 1 else None, None, sentence)
 
-    def _keep(self, call: Call) -> str:
-        """The batch under the names that `forward` gives it, beside the weights that it met."""
+    def _save_batch(self, call: Call) -> str:
+        """Saves the batch under the names of `forward`'s arguments, and the weights that it ran with."""
         run = self._training.run
         first = f"nonfinite/step-{self._training.coming_step}" + f"-rank{run.rank}" * bool(run.rank)
         names = itertools.chain([first], (f"{first}.{number}" for number in itertools.count(2)))
@@ -191,7 +193,7 @@ class Sentry:
 
 
 def _replay(call: Call, backward: bool) -> Origin | None:
-    """A module's `forward` is called directly, which passes by the hooks on it."""
+    """Runs the call again under the tracer. It calls `forward` directly, which skips the hooks on the module."""
     args, kwargs = rebuilt("", (call.args, call.kwargs), lambda _, x: x.detach().clone() if torch.is_tensor(x) else x)
     module = call.module
     tracer = NanTracer(module, call.path, call._replace(args=args, kwargs=kwargs).named())
@@ -201,7 +203,7 @@ def _replay(call: Call, backward: bool) -> Origin | None:
             torch.cuda.set_rng_state(call.random, call.device)
         else:
             torch.set_rng_state(call.random)
-        with Alone(), tracer.following(module), tracer:
+        with NoCollectives(), tracer.following(module), tracer:
             autocast = torch.autocast(call.device.type, call.autocast, call.autocast is not None)
             with autocast, torch.set_grad_enabled(backward):
                 result = call_model(module.forward, *args, **kwargs)
