@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from sketches import Sketch, diagram_of, lenet5, svg_texts, transformer
 
 from layerglass import LayerglassError, open_graph, render
-from layerglass.drawing import cards
+from layerglass.drawing import placement
 
 HOSTILE = ['say "hi" \\N \\', "<script>alert(1)</script>", "&amp; ]]> {a|b}", "[bold]卷积层[/bold] Ωμέγα", '"];x->y//']
 ONNX_MODELS = sorted(Path(onnx.__file__).parent.glob("backend/test/data/**/*.onnx"))
@@ -70,7 +70,7 @@ def test_an_activation_is_a_strip_under_its_layer_unless_another_node_reads_that
     first = sketch.call("Conv", sketch.input())
     second = sketch.call("Conv", sketch.call("Relu", first))
     graph = sketch.done(sketch.call("Add", second, sketch.call("Relu", second)))
-    stacks = [[box.title for box in stack] for stack, _ in cards.place(diagram_of(graph)).stacks]
+    stacks = [[box.title for box in stack] for stack, _ in placement.place(diagram_of(graph)).stacks]
     assert stacks == [["x"], ["Conv", "Relu"], ["Conv"], ["Relu"], ["Add"], ["y0"]]
 
 
@@ -81,7 +81,7 @@ def test_arithmetic_shows_on_which_side_its_number_is():
 
 
 def test_a_box_grows_for_wide_letters():
-    assert cards.text_width("卷积层", 10) >= 30 > cards.text_width("abc", 10) > cards.text_width("iii", 10)
+    assert placement.text_width("卷积层", 10) >= 30 > placement.text_width("abc", 10) > placement.text_width("iii", 10)
 
 
 def test_png_has_twice_the_size_of_the_svg():

@@ -10,7 +10,7 @@ class LayerglassError(Exception):
     """Bad input. The message is one line with the cause and, where there is one, the remedy."""
 
 
-def one_line(error: BaseException, limit: int = 240) -> str:
+def one_line(error: BaseException | str, limit: int = 240) -> str:
     """Another library's message, short enough to sit inside one of ours."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= limit else text[: limit - 3] + "..."

@@ -7,6 +7,7 @@ import math
 from collections.abc import Container, Sequence
 
 _LONGEST_CELL = 100
+_FORMULA_SIGNS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 
 
 def printable(text: str, longest: int | None = None) -> str:
@@ -19,6 +20,11 @@ def printable(text: str, longest: int | None = None) -> str:
 def shortened(text: str, most: int) -> str:
     """The text without its middle, since similar names differ at their ends."""
     return text if len(text) <= most else f"{text[: most // 2]}…{text[len(text) - (most - 1) // 2 :]}"
+
+
+def csv_text(cell: str) -> str:
+    """Quoting does not keep a spreadsheet from running a cell as a formula; an apostrophe does."""
+    return f"'{cell}" if cell.lstrip().startswith(_FORMULA_SIGNS) or cell.startswith(("\t", "\r")) else cell
 
 
 def counted(count: int, noun: str) -> str:

@@ -9,8 +9,9 @@ from collections.abc import Iterable
 from layerglass.base.printing import percent
 from layerglass.drawing.diagram import Finding
 from layerglass.graph import Graph
+from layerglass.report.status import CULPRIT, IGNORED, NOT_COMPARED, VERIFIED
 
-CULPRIT, NOT_COMPARED, IGNORED, VERIFIED = _WORST_FIRST = "culprit", "not compared", "ignored", "vouched"
+_WORST_FIRST = CULPRIT, NOT_COMPARED, IGNORED, VERIFIED
 
 # Blue and red can be told apart with every common kind of colour blindness.
 _COLOURS = {CULPRIT: "#f6a89e", NOT_COMPARED: "#f1f1f1", VERIFIED: "#f1f6fb", IGNORED: "#ffffff"}

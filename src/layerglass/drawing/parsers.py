@@ -13,6 +13,7 @@ from layerglass.drawing.diagram import Box, Edge, Part
 from layerglass.drawing.names import end_of
 from layerglass.drawing.operators import Family, family_of, is_minor, sign_of
 from layerglass.graph import CONTROL, Value, formatting
+from layerglass.report.status import CULPRIT
 
 _LINE = 32
 _MOST_LINES = 2
@@ -57,7 +58,7 @@ class PictureParser:
         if part.seconds is not None:
             box.color, box.legend = timing.colour_of(part.share)
             box.details, box.minor = [*box.details, *timing.describe(part)], box.minor and not part.seconds
-        if part.kind == "call" and (part.focus or (part.finding and part.finding.status == findings.CULPRIT)):
+        if part.kind == "call" and (part.focus or (part.finding and part.finding.status == CULPRIT)):
             box.name = end_of(part.name) or box.name
         box.title, box.name = shortened(box.title, _LONGEST_NAME), shortened(box.name, _LONGEST_NAME)
         return box, part.edges

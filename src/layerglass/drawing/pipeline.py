@@ -27,6 +27,7 @@ from layerglass.formats.registry import no_garbage_collection, open_graph
 from layerglass.graph import Graph
 from layerglass.graph.groups import group_nodes
 from layerglass.graph.repeats import Repeats, fold_repeats
+from layerglass.report.status import CULPRIT, NOT_COMPARED
 
 _PLOTTERS: dict[str, Plotter] = {
     "txt": TextPlotter(),
@@ -116,8 +117,8 @@ def _parts(
     if picture:
         graph = with_quantizers_at_readers(graph)
     centres = [] if around is None else selection.named(graph, around)
-    culprits = [index for index, finding in enumerate(found) if finding.status == findings.CULPRIT]
-    gaps = [index for index, finding in enumerate(found) if finding.status == findings.NOT_COMPARED]
+    culprits = [index for index, finding in enumerate(found) if finding.status == CULPRIT]
+    gaps = [index for index, finding in enumerate(found) if finding.status == NOT_COMPARED]
     constants = Constants(graph, picture if folds_constants is None else folds_constants, {*centres, *culprits, *gaps})
     chosen = set(range(len(graph.nodes))) - constants.hidden
     if around is not None:

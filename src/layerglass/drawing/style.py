@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from layerglass.drawing.diagram import Diagram, Edge, Part
-from layerglass.drawing.findings import CULPRIT, IGNORED, NOT_COMPARED
 from layerglass.graph import CONTROL
+from layerglass.report.status import CULPRIT, IGNORED, NOT_COMPARED
 
 FONT = "Helvetica, Arial, 'Liberation Sans', sans-serif"
 """All three have the same widths."""

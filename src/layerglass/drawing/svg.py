@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Iterator
 
 from layerglass.base.printing import printable, shortened
-from layerglass.drawing import cards
+from layerglass.drawing import placement
 from layerglass.drawing.diagram import Box, Diagram, Edge
 from layerglass.drawing.findings import NOT_COMPARED
 from layerglass.drawing.layout import Point, Rect, Route
@@ -45,7 +45,7 @@ _HATCH = (
 
 class SvgPlotter:
     def plot(self, diagram: Diagram) -> str:
-        placed = cards.place(diagram)
+        placed = placement.place(diagram)
         title, *notes = (shortened(line, _LONGEST_NOTE) for line in (diagram.title, *diagram.notes))
         widths = [text_width(title, _HEADING_SIZE, bold=True), *(text_width(note, DETAIL_SIZE + 1) for note in notes)]
         keys = sorted({box.legend: box for box in diagram.boxes.values() if box.legend}.values(), key=_key_order)
@@ -115,7 +115,7 @@ def _stack(boxes: list[Box], place: Rect) -> Iterator[str]:
         yield f'<path d="{behind}" fill="#ffffff" stroke="{LINE}"/>'
     y, borders = place.y, []
     for position, box in enumerate(boxes):
-        height = cards.height_of(box, position)
+        height = placement.height_of(box, position)
         shape = _outline(place._replace(y=y, height=height), radius * (not position), radius * (box is boxes[-1]))
         borders.append((outline_of(box.part), shape))
         yield f'<g class="{box.part.kind}">{_tooltip(box)}'
@@ -126,7 +126,7 @@ def _stack(boxes: list[Box], place: Rect) -> Iterator[str]:
         else:
             yield from _head(box, left + 3 * is_end, base, INK)
         for row, line in enumerate(box.details, 1):
-            if cards.is_one_line(box):
+            if placement.is_one_line(box):
                 yield _text(line, place.x + place.width - PADDING, base, DETAIL_SIZE, FAINT_INK, anchor="end")
             else:
                 x, anchor = (place.x + place.width / 2, "middle") if is_end else (left, "")
@@ -144,7 +144,7 @@ def _head(box: Box, x: float, base: float, colour: str) -> Iterator[str]:
         yield _text(box.name, x, base, DETAIL_SIZE, FAINT_INK)
         x += text_width(box.name, DETAIL_SIZE) + GAP
     for tag, fill in tags_of(box.part).items():
-        width = cards.tag_width(tag)
+        width = placement.tag_width(tag)
         yield f'<path d="{_outline(Rect(x, base - 11.3, width, 14.5), 7, 7)}" fill="{fill}"/>'
         yield _text(tag, x + width / 2, base - 0.3, DETAIL_SIZE, "#ffffff", bold=True, anchor="middle")
         x += width + GAP

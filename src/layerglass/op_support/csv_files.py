@@ -6,13 +6,13 @@ import csv
 import io
 from collections.abc import Iterable, Iterator, Sequence
 
+from layerglass.base.printing import csv_text
 from layerglass.op_support.answers import Answer, Verdict
 from layerglass.op_support.cases import Site
 from layerglass.op_support.target_result import TargetResult
 
 COLUMNS = ("ori_op_name", "ori_op_type", "op_name", "op_type", "soc_type", "engine", "is_supported", "details")
 _WORDS = {Verdict.SUPPORTED: "True", Verdict.UNSUPPORTED: "False", Verdict.UNKNOWN: "Unknown"}
-_FORMULA_SIGNS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 
 
 def result_sheet(results: Sequence[TargetResult]) -> bytes:
@@ -21,28 +21,23 @@ def result_sheet(results: Sequence[TargetResult]) -> bytes:
 
 def matrix_sheet(sites: Sequence[Site], results: Sequence[TargetResult]) -> bytes:
     words = {answer: _WORDS[answer.verdict] for result in results for answer in set(result.answers.values())}
-    header = (*COLUMNS[:2], *(_as_text(result.name) for result in results))
+    header = (*COLUMNS[:2], *(csv_text(result.name) for result in results))
     return _encoded(
         header,
-        ((_as_text(s.node.name), _as_text(s.node.op), *(words[o.answers[s]] for o in results)) for s in sites),
+        ((csv_text(s.node.name), csv_text(s.node.op), *(words[o.answers[s]] for o in results)) for s in sites),
     )
 
 
 def _rows(result: TargetResult) -> Iterator[tuple[str, ...]]:
     cells = {answer: _cells(answer, result.name) for answer in set(result.answers.values())}
     for site, answer in result.answers.items():
-        yield _as_text(site.node.name), _as_text(site.node.op), *cells[answer]
+        yield csv_text(site.node.name), csv_text(site.node.op), *cells[answer]
 
 
 def _cells(answer: Answer, target: str) -> tuple[str, ...]:
     engine = f"{answer.engine} (predicted)" if answer.predicted else answer.engine
     details = ";".join(reason.text for reason in sorted(answer.reasons, key=lambda reason: reason.verdict))
-    return tuple(map(_as_text, (answer.op_name, answer.op_type, target, engine, _WORDS[answer.verdict], details)))
-
-
-def _as_text(cell: str) -> str:
-    """Quoting does not keep a spreadsheet from running a cell as a formula; an apostrophe does."""
-    return f"'{cell}" if cell.lstrip().startswith(_FORMULA_SIGNS) or cell.startswith(("\t", "\r")) else cell
+    return tuple(map(csv_text, (answer.op_name, answer.op_type, target, engine, _WORDS[answer.verdict], details)))
 
 
 def _encoded(header: Sequence[str], rows: Iterable[Sequence[str]]) -> bytes:

@@ -184,4 +184,4 @@ def _decomposing(ops: list[str]) -> str:
 def _short_message(error: Exception) -> str:
     if "has no registered schema" in str(error):  # The library leaves the blanks in this message unfilled.
         return "it does not know one of the operators"
-    return one_line(ValueError(re.sub(r".*Assertion `.*?` failed: ", "", str(error))), 160).rstrip(".")
+    return one_line(re.sub(r".*Assertion `.*?` failed: ", "", str(error)), 160).rstrip(".")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
@@ -25,11 +24,6 @@ _PRODUCTS = {Op.MATMUL, Op.LINEAR, Op.ADD_MATMUL, Op.INTEGER_MATMUL, Op.EINSUM, 
 _LAYERS = _PRODUCTS | {Op.CONV, Op.CONV_TRANSPOSE, Op.ATTENTION, Op.RECURRENT}
 _PIXELS = "uint8"
 CONVERSIONS = (Op.CAST, Op.QUANTIZE, Op.DEQUANTIZE)
-
-
-def common_scope(scopes: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
-    levels = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*scopes, strict=False))
-    return tuple(names[0] for names in levels)
 
 
 class Dataflow:

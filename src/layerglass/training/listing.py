@@ -15,6 +15,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from layerglass.base.errors import LayerglassError
+from layerglass.base.printing import csv_text
 from layerglass.training.tags import is_internal
 
 Entry = Mapping[str, Any]
@@ -107,9 +108,7 @@ def as_csv(entries: Sequence[Entry]) -> str:
 def csv_cell(item: Any) -> Any:
     if isinstance(item, list | dict):
         item = " ".join(item) if all(isinstance(part, str) for part in item) else json.dumps(item, ensure_ascii=False)
-    # A spreadsheet would run such text as a formula.
-    is_formula = isinstance(item, str) and item.startswith(("=", "+", "-", "@", "\t", "\r")) and _number(item) is None
-    return f"'{item}" if is_formula else item
+    return csv_text(item) if isinstance(item, str) and _number(item) is None else item
 
 
 def _holds(item: Any, relation: str, wanted: str) -> bool:

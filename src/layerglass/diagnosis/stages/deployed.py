@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from layerglass.base.arrays import Array
 from layerglass.base.printing import percent
+from layerglass.graph.scopes import common_scope
 from layerglass.locating.noise.deployed import deviation, drift
 from layerglass.report.result import Culprit
 from layerglass.runtimes.abilities import Compiled, Optimizing
-from layerglass.runtimes.dataflow import Dataflow, common_scope
+from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.trace import GRADIENT, StepError
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import importlib.machinery
 import importlib.util
+from collections.abc import Iterable
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 else:
     pb = _messages_alone()
 
-__all__ = ["DTYPES", "ELEMENT_TYPES", "pb", "strict_model"]
+__all__ = ["DTYPES", "ELEMENT_TYPES", "declare_tensor", "pb", "strict_model"]
 
 _NUMPY_SPELLING = {"float": "float32", "double": "float64"}
 
@@ -43,6 +44,15 @@ def _spelled(name: str) -> str:
 
 DTYPES = {code: _spelled(name) for name, code in pb.TensorProto.DataType.items() if code}
 ELEMENT_TYPES = {name: code for code, name in DTYPES.items()}
+
+
+def declare_tensor(info: pb.ValueInfoProto, element_type: int, shape: Iterable[object]) -> None:
+    """Give `info` a tensor type. Each size that is not a number is left unknown."""
+    tensor = info.type.tensor_type
+    tensor.elem_type = element_type
+    tensor.shape.SetInParent()  # A scalar has a shape too.
+    for size in shape:
+        tensor.shape.dim.add(dim_value=size if isinstance(size, int) else None)
 
 
 @functools.cache

@@ -12,12 +12,13 @@ from layerglass.base.distance import norm, relative_error
 from layerglass.base.printing import first_few
 from layerglass.graph import ABSENT
 from layerglass.graph.operators import Op, plain_name
+from layerglass.graph.scopes import common_scope
 from layerglass.locating.anchors import Replay
 from layerglass.locating.replay.descriptions import describe_breakage, describe_result, describe_weight
 from layerglass.locating.replay.faults import Fault
 from layerglass.locating.replay.narrowing import Origin, is_transposed
 from layerglass.locating.replay.nonfinite import count_unusable, first_broken
-from layerglass.runtimes.dataflow import CONVERSIONS, Dataflow, common_scope
+from layerglass.runtimes.dataflow import CONVERSIONS, Dataflow
 from layerglass.runtimes.trace import StepError
 
 _MOST_COMPARED = 60

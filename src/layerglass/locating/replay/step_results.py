@@ -10,6 +10,7 @@ from typing import Any
 from layerglass.base.arrays import FLOAT32_FLOOR
 from layerglass.base.printing import counted, percent
 from layerglass.graph import ABSENT, Graph, Node, Value
+from layerglass.graph.scopes import common_scope
 from layerglass.locating.anchors import Anchor
 from layerglass.locating.overrides import Ignored
 from layerglass.locating.replay.faults import Fault
@@ -18,7 +19,6 @@ from layerglass.locating.replay.merging import merge
 from layerglass.locating.replay.nonfinite import count_broken
 from layerglass.report.result import Culprit, Step
 from layerglass.report.status import CULPRIT, IGNORED, NOT_COMPARED, VERIFIED
-from layerglass.runtimes.dataflow import common_scope
 
 _CONTRIBUTORS = 5
 

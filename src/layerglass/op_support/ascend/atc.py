@@ -106,8 +106,8 @@ def _run(command: list[str], folder: Path, timeout: float) -> tuple[str, str]:
     if status == 0 and _SUCCESS in output:
         return output, ""
     if coded := _CODE.search(output):
-        return output, f"failed with {one_line(ValueError(coded[1]))}"
-    last = one_line(ValueError(output.strip().rpartition("\n")[2] or "no output"))
+        return output, f"failed with {one_line(coded[1])}"
+    last = one_line(output.strip().rpartition("\n")[2] or "no output")
     return output, f"crashed with signal {-status} ({last})" if status < 0 else f"failed with status {status} ({last})"
 
 

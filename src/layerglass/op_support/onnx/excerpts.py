@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from layerglass.formats.onnx.schema import ELEMENT_TYPES, pb
+from layerglass.formats.onnx.schema import ELEMENT_TYPES, declare_tensor, pb
 from layerglass.graph import Value
 from layerglass.op_support.cases import Case, array_of
 from layerglass.op_support.onnx.source import OnnxSource, graphs_in, value_info
@@ -66,7 +66,5 @@ def _detach_bodies(graph: pb.GraphProto, node: pb.NodeProto, case: Case, assumed
             if tensor.data_location == pb.TensorProto.EXTERNAL:
                 if name not in supplied:
                     supplied.add(name)
-                    kind = graph.input.add(name=name).type.tensor_type
-                    kind.elem_type = tensor.data_type
-                    kind.shape.dim.extend(pb.TensorShapeProto.Dimension(dim_value=size) for size in tensor.dims)
+                    declare_tensor(graph.input.add(name=name), tensor.data_type, tensor.dims)
                 holder.remove(entry)  # type: ignore[attr-defined]

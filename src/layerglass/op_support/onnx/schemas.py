@@ -95,7 +95,7 @@ class Schemas:
         except CrashError:
             return [unknown("schema", "ONNX's checker crashed on it.")]
         except ChildError as error:
-            complaint = one_line(ChildError(str(error).partition("==> Context")[0]))
+            complaint = one_line(str(error).partition("==> Context")[0])
             return [unsupported("schema", complaint.replace("Node() with schema", "Node with schema"))]
         return []
 

@@ -11,7 +11,7 @@ from layerglass.base.processes import ChildError, Worker
 from layerglass.formats.onnx import native
 from layerglass.formats.onnx.file import OnnxFile
 from layerglass.formats.onnx.model import describe, qualified
-from layerglass.formats.onnx.schema import DTYPES, ELEMENT_TYPES, pb
+from layerglass.formats.onnx.schema import DTYPES, ELEMENT_TYPES, declare_tensor, pb
 from layerglass.graph import ABSENT, Graph, Node, Value
 from layerglass.op_support.cases import Case, own_domain
 from layerglass.op_support.onnx.schemas import Schemas
@@ -124,9 +124,7 @@ def value_info(name: str, value: Value | None) -> pb.ValueInfoProto:
     if value and value.dtype:
         _describe(info.type, value.dtype)
         if value.shape is not None and info.type.HasField("tensor_type"):
-            info.type.tensor_type.shape.SetInParent()
-            for size in value.shape:
-                info.type.tensor_type.shape.dim.add(**{"dim_value": size} if isinstance(size, int) else {})
+            declare_tensor(info, info.type.tensor_type.elem_type, value.shape)
     return info
 
 

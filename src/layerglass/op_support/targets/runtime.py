@@ -107,4 +107,4 @@ def _refusal(case: Case, error: ChildError, typed: bool) -> Reason:
 
 
 def _short_message(error: ChildError) -> str:
-    return one_line(ChildError(_PREFIX.sub("", str(error))))
+    return one_line(_PREFIX.sub("", str(error)))

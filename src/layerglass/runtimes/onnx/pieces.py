@@ -10,7 +10,7 @@ import onnxruntime as ort
 
 from layerglass.base.arrays import dtype_name
 from layerglass.formats.onnx.file import OnnxFile
-from layerglass.formats.onnx.schema import ELEMENT_TYPES, pb
+from layerglass.formats.onnx.schema import ELEMENT_TYPES, declare_tensor, pb
 from layerglass.graph import ABSENT, Graph
 from layerglass.runtimes.onnx.sessions import as_proto, new_session, restore_tensors
 
@@ -51,11 +51,8 @@ def run_in_pieces(
                 model.graph.initializer.append(as_proto(value.load(), value.name))
             elif index in live:
                 given[value.name] = tensor = live[index]
-                declared = model.graph.input.add(name=value.name).type.tensor_type
-                declared.elem_type = ELEMENT_TYPES[dtype_name(tensor.dtype)]
-                declared.shape.SetInParent()
-                for size in tensor.shape:
-                    declared.shape.dim.add(dim_value=size if static else None)
+                shape = tensor.shape if static else [None] * tensor.ndim
+                declare_tensor(model.graph.input.add(name=value.name), ELEMENT_TYPES[dtype_name(tensor.dtype)], shape)
         wanted = [
             made
             for node in nodes

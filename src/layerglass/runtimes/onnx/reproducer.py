@@ -9,7 +9,7 @@ import numpy as np
 
 from layerglass.base.arrays import Array, dtype_name, is_numeric
 from layerglass.formats.onnx.file import OnnxFile
-from layerglass.formats.onnx.schema import ELEMENT_TYPES, pb
+from layerglass.formats.onnx.schema import ELEMENT_TYPES, declare_tensor, pb
 from layerglass.graph import ABSENT
 from layerglass.runtimes.cut import Cut
 from layerglass.runtimes.onnx.kernels import NodeKernel
@@ -71,7 +71,4 @@ def _model_and_inputs(cut: Cut, file: OnnxFile) -> tuple[bytes, dict[str, Array]
 
 
 def _declare(described: Any, tensor: Array) -> None:
-    described.type.tensor_type.elem_type = ELEMENT_TYPES[dtype_name(tensor.dtype)]
-    described.type.tensor_type.shape.SetInParent()
-    for size in tensor.shape:
-        described.type.tensor_type.shape.dim.add(dim_value=size)
+    declare_tensor(described, ELEMENT_TYPES[dtype_name(tensor.dtype)], tensor.shape)

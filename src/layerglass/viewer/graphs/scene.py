@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from layerglass.base.printing import printable, shortened
-from layerglass.drawing import cards
+from layerglass.drawing import placement
 from layerglass.drawing.diagram import Box, Diagram, Edge
 from layerglass.drawing.layout import Rect
 from layerglass.drawing.operators import family_of
@@ -24,13 +24,13 @@ def scene_of(tree: Tree, opened: Collection[int], micro_step: int | None = None)
     for entry, is_open in shown.items():
         box = boxes[entry] = tree.box(entry, is_open, arriving.get(entry, []))
         box.part.id, box.part.parent = entry, tree.parents[entry] or None
-    placed = cards.place(Diagram("", [], boxes, [edge for edges in arriving.values() for edge in edges]), _HANDLE)
+    placed = placement.place(Diagram("", [], boxes, [edge for edges in arriving.values() for edge in edges]), _HANDLE)
     drawn = [_drawn(box, rect) | {"titleX": round(title.x, 1)} for box, rect, title in placed.frames]
     for stack, rect in placed.stacks:
         y = rect.y
         for position, box in enumerate(stack):
-            height = cards.height_of(box, position)
-            place = {"first": position == 0, "last": position == len(stack) - 1, "oneLine": cards.is_one_line(box)}
+            height = placement.height_of(box, position)
+            place = {"first": position == 0, "last": position == len(stack) - 1, "oneLine": placement.is_one_line(box)}
             drawn.append(_drawn(box, rect._replace(y=y, height=height)) | place)
             y += height
     lines = [

@@ -1,0 +1,15 @@
+from .api import Report as Report
+from .api import assert_matches as assert_matches
+from .api import diff as diff
+from .base.errors import LayerglassError as LayerglassError
+from .capturing.session import capture as capture
+from .drawing import render as render
+from .drawing.summary import summary as summary
+from .formats.reader import Reader as Reader
+from .formats.registry import open_graph as open_graph
+from .op_support import analyze as analyze
+from .profiling import profile as profile
+from .training.log import read_run as read_run
+from .training.loop import watch as watch
+from .training.run import Run as Run
+from .viewer.server import view as view

@@ -1,0 +1,11 @@
+from .checkpoints import Checkpoint as Checkpoint
+from .checkpoints import list_checkpoints as list_checkpoints
+from .diagnoses.finding import Finding as Finding
+from .listeners.base import Listener as Listener
+from .listeners.checkpoint import CheckpointListener as CheckpointListener
+from .listeners.profile import ProfileListener as ProfileListener
+from .listeners.score import ScoreListener as ScoreListener
+from .listeners.ui import UIListener as UIListener
+from .log import RunLog as RunLog
+from .log import read_runs as read_runs
+from .loop import Training as Training
