@@ -5,6 +5,7 @@ import multiprocessing
 import shutil
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -88,17 +89,59 @@ def test_a_rerun_shows_nothing_of_the_run_before_it(tmp_path):
 @pytest.mark.parametrize(
     ("config", "expected"),
     [
-        ({"lr": 1}, [[0, 1, 2, 3]]),
+        ({"lr": 1}, [[0, 1], [0, 1]]),
         (None, [[0, 1, 2, 3]]),
         ({"split": "test"}, [[0, 1, 2, 3]]),
         ({"lr": 2}, [[0, 1], [0, 1]]),
         ({"lr": 1, "warmup": 5}, [[0, 1], [0, 1]]),
     ],
 )
-def test_without_steps_a_run_goes_on_unless_its_settings_have_changed(tmp_path, config, expected):
+def test_without_steps_a_reopened_run_goes_on_unless_it_gives_its_settings_again(tmp_path, config, expected):
     write(tmp_path, [None] * 2, config={"lr": 1})
     write(tmp_path, [None] * 2, config=config)
     assert [log.steps("loss").tolist() for log in read_runs(tmp_path)] == expected
+
+
+@pytest.mark.parametrize(
+    ("ending", "again", "expected"),
+    [
+        ("pass", [], [[0], [0]]),
+        ("raise KeyboardInterrupt", [], [[0], [0]]),
+        ("pass", ["--resume"], [[0, 1]]),
+        ("run.close(SystemExit(143))", [], [[0, 1]]),
+        ("run.flush(); os.kill(os.getpid(), 9)", [], [[0, 1]]),
+    ],
+)
+def test_without_steps_the_same_command_starts_again_unless_it_was_preempted(tmp_path, ending, again, expected):
+    code = f"import os, sys, layerglass; run = layerglass.Run(sys.argv[1]); run.log({{'loss': 1.0}}); {ending}"
+    for options in ([], again):
+        subprocess.run([sys.executable, "-c", code, tmp_path, *options], check=False, capture_output=True)
+    assert [log.steps("loss").tolist() for log in read_runs(tmp_path)] == expected
+
+
+def test_without_steps_an_evaluation_with_the_same_settings_adds_to_the_run(tmp_path):
+    write(tmp_path, [None] * 2, config={"lr": 1})
+    write(tmp_path, [None], config={"lr": 1}, tag="test/acc")
+    assert [log.tags() for log in read_runs(tmp_path)] == [["loss", "test/acc"]]
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "text"),
+    [(KeyboardInterrupt(), "killed", "KeyboardInterrupt"), (OSError("disk\nfull"), "failed", "OSError: disk full")],
+)
+def test_the_error_that_ended_a_run_is_recorded_in_its_own_words(tmp_path, error, status, text):
+    Run(tmp_path).close(error)
+    assert (read_run(tmp_path).status, read_run(tmp_path).lineage["error"]) == (status, text)
+
+
+def test_an_attempt_that_has_freed_its_memory_reads_the_same(tmp_path):
+    write(tmp_path, range(3), 1)
+    write(tmp_path, range(2, 4), 2)
+    log = read_run(tmp_path)
+    joined = weakref.ref(log.scalar("loss")[1].base)
+    assert joined() is not None
+    log.free_memory()
+    assert (joined(), log.scalar("loss")[1].tolist()) == (None, [1, 1, 2, 2])
 
 
 def test_a_resume_that_abandons_nothing_is_no_attempt_and_keeps_the_settings_that_it_changed(tmp_path):

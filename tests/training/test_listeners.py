@@ -137,9 +137,8 @@ def test_earlier_checkpoints_go_only_when_asked_and_only_ours(tmp_path):
     count(tmp_path, CheckpointListener(), [1, 2])
     foreign = tmp_path / "checkpoints" / "checkpoint-000009.safetensors"
     safetensors.torch.save_file({"w": torch.ones(1)}, foreign)
-    with pytest.raises(LayerglassError, match="resume=True"):
-        count(tmp_path, CheckpointListener(), [1])
-    assert (len(list_checkpoints(tmp_path)), read_run(tmp_path).status) == (2, "finished")
+    count(tmp_path, CheckpointListener(keep_last=1), [1])
+    assert len(list_checkpoints(tmp_path)) == 3
     count(tmp_path, CheckpointListener(delete_existing=True), [1])
     assert ([saved.number for saved in list_checkpoints(tmp_path)], foreign.exists()) == ([1], True)
 

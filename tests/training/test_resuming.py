@@ -1,5 +1,7 @@
 import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -24,6 +26,10 @@ def train(folder, until, resume=True, rate=1.0, savers=None, **keeping):
 
 def saved(folder):
     return [(each.step, each.state()["model"]["w"][0]) for each in list_checkpoints(folder)]
+
+
+def numbers_by_attempt(folder):
+    return [[each["number"] for each in log.lineage["checkpoints"]] for log in read_run(folder).attempts()]
 
 
 def without_branches(folder):
@@ -73,6 +79,56 @@ def test_a_rerun_that_saved_nothing_starts_again_and_deletes_nothing(tmp_path, c
     assert train(tmp_path, 20, rate=2, keep_last=1, delete_existing=True) == (0, 0)
     assert "saved no checkpoint" in caplog.text
     assert saved(tmp_path) == [(10, 10), (20, 20), (30, 30), (20, 40)]
+
+
+@pytest.mark.parametrize("store", STORES)
+def test_a_rerun_is_an_attempt_with_checkpoints_of_its_own_and_deletes_none(tmp_path, store):
+    train(tmp_path / "run", 30, resume=False)
+    store(tmp_path / "run")
+    moved = shutil.move(tmp_path / "run", tmp_path / "moved")
+    assert train(moved, 20, resume=False, rate=2, keep_last=1) == (0, 0)
+    assert saved(moved) == [(10, 10), (20, 20), (30, 30), (20, 40)]
+    assert numbers_by_attempt(moved) == [[1, 2, 3], [5]]
+    assert train(moved, 20) == (20, 40)
+
+
+def test_a_folder_of_checkpoints_serves_reruns_but_not_a_second_run(tmp_path):
+    def start(name):
+        return train(tmp_path / name, 10, resume=False, savers=[CheckpointListener(tmp_path / "saved", every_steps=10)])
+
+    assert start("a") == start("a") == (0, 0)
+    with pytest.raises(LayerglassError, match="checkpoints of another run"):
+        start("b")
+    assert (len(saved(tmp_path / "saved")), (tmp_path / "b").exists()) == (2, False)
+
+
+def test_a_second_process_cannot_save_into_a_folder_until_the_first_has_ended(tmp_path):
+    code = (
+        "import sys, layerglass; from layerglass.training import CheckpointListener as C;"
+        "t = layerglass.watch({}, None, sys.argv[1], [C(every_steps=1)]); t.step(1.0); print(flush=True); input()"
+    )
+    with subprocess.Popen([sys.executable, "-c", code, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
+        job.stdout.readline()
+        for resume in (False, True):
+            with pytest.raises(LayerglassError, match="another process saves there"):
+                train(tmp_path, 10, resume)
+        assert (read_run(tmp_path).attempt_count, read_run(tmp_path).status) == (1, "running")
+        job.kill()
+    assert train(tmp_path, 10, resume=False) == (0, 0)
+
+
+def test_a_run_that_logs_no_points_is_continued_and_rolled_back_like_any_other(tmp_path):
+    def run_until(step, resume):
+        with watch({}, None, tmp_path, [CheckpointListener(every_steps=10)], resume=resume) as training:
+            while training.steps < step:
+                training.step()
+
+    run_until(20, True)
+    run_until(30, True)
+    assert (numbers_by_attempt(tmp_path), read_run(tmp_path).restarts) == ([[1, 2, 3]], [21])
+    run_until(20, list_checkpoints(tmp_path)[0])
+    log = read_run(tmp_path)
+    assert (numbers_by_attempt(tmp_path), log.parent.attempt, log.branched_at) == ([[1, 2, 3], [1, 4]], 1, 11)
 
 
 def test_retention_leaves_an_abandoned_branch_alone_and_it_can_be_taken_up_again(tmp_path):

@@ -39,10 +39,10 @@ class TrainerCallback:
     def _saved_when(self, folder: Path, checkpoint: str | os.PathLike[str]) -> dict[str, Any]:
         """The time of a trainer's checkpoint tells which attempt saved it, unless the file was copied since."""
         from layerglass.training.attempts import saver_at
-        from layerglass.training.log import RunLog
+        from layerglass.training.folder import RunFolder
 
         with contextlib.suppress(OSError, LayerglassError):
-            saved, launches = Path(checkpoint).stat().st_mtime, RunLog(folder)._folder.launches
+            saved, launches = Path(checkpoint).stat().st_mtime, RunFolder(folder).launches
             if launches and (saver := saver_at(saved, launches)).was_writing_at(saved):
                 return {"run": saver.leader.state.get("folder", str(folder)), "time": saved}
         return {}

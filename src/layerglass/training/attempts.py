@@ -23,7 +23,7 @@ class Attempt:
     """The parent's, as they were when this one branched off."""
     _ranks: dict[Key, list[int]] = dataclasses.field(default_factory=dict)
     _tags: dict[str, list[str]] = dataclasses.field(default_factory=dict)
-    _series: dict[tuple[Key, int], Series] = dataclasses.field(default_factory=dict)
+    joined_series: dict[tuple[Key, int], Series] = dataclasses.field(default_factory=dict)
 
     @property
     def id(self) -> str:
@@ -44,7 +44,7 @@ class Attempt:
 
     def add(self, leg: Leg) -> Attempt:
         self.own.append(leg)
-        self._ranks, self._tags, self._series = {}, {}, {}
+        self._ranks, self._tags, self.joined_series = {}, {}, {}
         return self
 
     def tags(self, kind: str) -> list[str]:
@@ -60,9 +60,9 @@ class Attempt:
         return self._ranks[key]
 
     def series(self, key: Key, rank: int) -> Series:
-        if (key, rank) not in self._series:
-            self._series[key, rank] = resolve(self.legs, key, rank)
-        return self._series[key, rank]
+        if (key, rank) not in self.joined_series:
+            self.joined_series[key, rank] = resolve(self.legs, key, rank)
+        return self.joined_series[key, rank]
 
     def holds(self, launch: Launch, step: int) -> bool:
         """Whether what that launch saved at a step belongs here."""
@@ -127,6 +127,21 @@ def changes_config(launch: Launch, attempt: Attempt) -> bool:
     return bool(new.keys() & old.keys()) and any(key not in old or old[key] != fact for key, fact in new.items())
 
 
+def is_rerun(launch: Launch, attempt: Attempt) -> bool:
+    """Whether the command that made the attempt is run again, after it ended by itself or by Ctrl-C.
+
+    A job that a scheduler stopped has recorded no ending, or has called `sys.exit` from its signal handler.
+    """
+    trained = (leg.launch for leg in reversed(attempt.legs) if leg.launch.counts and not leg.is_addition)
+    last = next(trained, attempt.last)
+    before, now = last.leader.state, launch.leader.state
+    if last.status == "running" or str(before.get("error")).startswith("SystemExit"):
+        return False
+    repeats_settings = bool(launch.facts.get("config", {}).keys() & last.facts.get("config", {}).keys())
+    is_new_process = any(before.get(key) != now.get(key) for key in ("pid", "born"))
+    return launch.facts.get("command") == last.facts.get("command") and (repeats_settings or is_new_process)
+
+
 def _place(launch: Launch, attempts: Sequence[Attempt]) -> Attempt:
     latest = attempts[-1]
     if launch.is_blank:
@@ -142,9 +157,14 @@ def _place(launch: Launch, attempts: Sequence[Attempt]) -> Attempt:
 
 def _after_restart(launch: Launch, step: int, attempts: Sequence[Attempt]) -> Attempt | None:
     parent = _restarted(launch, step, attempts) if step > 0 else None
-    if parent is None or not (steps := parent.steps()) or step <= steps.start:
+    if parent is None:
         return None
-    if step >= steps.stop:
+    # The steps of its checkpoints count too, since a run may log few points or none.
+    saved = [got for leg in parent.own if isinstance(got := leg.launch.leader.state.get("checkpoint_step"), int)]
+    steps = parent.steps()
+    if steps and step <= steps.start and not (saved and "resumed_from" in launch.facts):
+        return None
+    if step > max([steps.stop - 1, *saved]):
         return parent.add(Leg(launch, step))
     return Attempt([Leg(launch, step, cut=step)], parent, parent.legs)
 

@@ -9,6 +9,7 @@ import json
 import os
 import re
 import shutil
+import sys
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -32,6 +33,7 @@ _FORMAT, _VERSION = "layerglass-checkpoint", 1
 _Place = TypeVar("_Place", Path, Location)
 _LARGEST_HEADER = 100_000_000  # The limit that safetensors sets.
 _NAME = re.compile(r"checkpoint-([0-9]+)\.safetensors")
+_LOCK = ".saving.lock"
 _CHECKED = ("facts", "state", "checksums")
 _DAMAGED = (
     safetensors.SafetensorError,
@@ -208,6 +210,24 @@ def write_state(path: Path, state: Mapping[str, Any], facts: Mapping[str, Any]) 
         partial.replace(path)
     finally:
         shutil.rmtree(workshop, ignore_errors=True)
+
+
+def claim_folder(folder: Path, until: contextlib.ExitStack) -> None:
+    """Refuses if another process saves there, since the two would mix their branches and take each other's numbers.
+
+    A POSIX lock ends with its process. A lock of `filelock` would live on in a loader's forked workers.
+    """
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            fcntl.lockf(until.enter_context((folder / _LOCK).open("ab")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            until.callback((folder / _LOCK).unlink, missing_ok=True)
+        except BlockingIOError:
+            raise LayerglassError(f"{folder}: another process saves there; stop it, or use another folder") from None
+        except OSError:  # The mount has no locks, or the first save will report it.
+            pass
 
 
 def remove_partial(folder: Path) -> None:

@@ -51,16 +51,21 @@ def is_alive(process: dict[str, Any]) -> bool:
         try:
             found = psutil.Process(process["pid"])
             # The start time tells a reused number apart, but it also moves when the clock is set.
-            is_same = abs(found.create_time() - process["born"]) < 2 or _beats(process)
+            is_same = abs(found.create_time() - process["born"]) < 2 or _has_heartbeat(process)
             return is_same and found.status() != psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return False
         except (psutil.Error, KeyError, TypeError, ValueError):
             pass
-    return _beats(process)
+    return _has_heartbeat(process)
 
 
-def _beats(process: dict[str, Any]) -> bool:
+def is_running_here(process: dict[str, Any]) -> bool:
+    """From another machine, a job that was killed a moment ago cannot be told from one that still runs."""
+    return process.get("status") == "running" and process.get("machine") == _machine() and is_alive(process)
+
+
+def _has_heartbeat(process: dict[str, Any]) -> bool:
     return bool(time.time() - process.get("time", 0) < 4 * HEARTBEAT)
 
 

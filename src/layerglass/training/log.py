@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from itertools import starmap
 from typing import TYPE_CHECKING, Any
 
@@ -16,9 +16,9 @@ from layerglass.base.errors import LayerglassError
 from layerglass.base.files import strict
 from layerglass.graph import Graph, Node, Value
 from layerglass.training import profiles
-from layerglass.training.attempts import Attempt, changes_config, saver_at
+from layerglass.training.attempts import Attempt, changes_config, is_rerun, saver_at
 from layerglass.training.discovery import find_runs, name_below
-from layerglass.training.environment import is_alive
+from layerglass.training.environment import is_running_here
 from layerglass.training.folder import RunFolder
 from layerglass.training.logfiles import LogFile
 from layerglass.training.masking import plain
@@ -85,8 +85,8 @@ def own_attempt(run: Run) -> RunLog:
     return log
 
 
-def step_to_follow(run: Run) -> int | None:
-    """The last step of what an open `Run` continues, or None if it starts from scratch."""
+def step_to_follow(run: Run, tags: Collection[Any]) -> int | None:
+    """The last step of what an open `Run` continues, or None if it starts from scratch. It is about to log `tags`."""
     log = own_attempt(run)
     if log._pinned is None:  # Its own file could not be written.
         return log.last_step(run.rank)
@@ -96,13 +96,10 @@ def step_to_follow(run: Run) -> int | None:
     earlier = next((each for each in reversed(log.attempts()) if each._attempt.steps()), None)
     if earlier is None or changes_config(own, earlier._attempt):
         return None
-    # From another machine, a job that was killed a moment ago cannot be told from one that lives.
-    for leg in earlier._attempt.own:
-        state = leg.launch.leader.state
-        is_here = leg.launch is not own and state.get("machine") == own.leader.state.get("machine")
-        if is_here and leg.launch.status == "running" and is_alive(state):
-            return None
-    return earlier.last_step(run.rank)
+    if any(leg.launch is not own and is_running_here(leg.launch.leader.state) for leg in earlier._attempt.own):
+        return None
+    adds_results = tags and not any(f"{known}/".startswith(f"{tag}/") for tag in tags for known in earlier.tags())
+    return None if is_rerun(own, earlier._attempt) and not adds_results else earlier.last_step(run.rank)
 
 
 class RunLog:
@@ -128,6 +125,10 @@ class RunLog:
     def attempts(self) -> list[RunLog]:
         """All in the folder, the latest last. They share what was read, so refreshing one refreshes all."""
         return [self._pinned_to(attempt) for attempt in self._folder.attempts]
+
+    def free_memory(self) -> None:
+        """Drop the curves that were joined from several files. They are joined again when they are asked for."""
+        self._attempt.joined_series.clear()
 
     @property
     def name(self) -> str:

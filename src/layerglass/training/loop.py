@@ -13,7 +13,7 @@ from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from layerglass.base.errors import LayerglassError
-from layerglass.base.failures import Warner
+from layerglass.base.warn_once import Warner
 from layerglass.runtimes.inputs.nesting import leaves
 from layerglass.training import checkpoints, lineage
 from layerglass.training.branches import Branches, Start, starts_from
@@ -118,7 +118,8 @@ class Training:
         self._starts: dict[Path, Start] = {}
         self._forking: list[Start] = []
         self._warner = Warner()
-        self._sentry: Any = None
+        self._locks = contextlib.ExitStack()
+        self._nan_detector: Any = None
         self._hooks: list[Any] = []
         self._mark, self._examples = time.perf_counter(), 0
         self._waited: float | None = None
@@ -144,6 +145,8 @@ class Training:
         # Before anything is written, so that a refusal leaves the earlier run as it was.
         if origin := self._find_start(folder, places, savers, resume, at or TrainerStart(0, 0)):
             facts["resumed_from"] = origin
+        for place in places if savers and current_rank() == 0 else ():
+            checkpoints.claim_folder(place, self._locks)
         if is_used and not self.resumed and current_rank() == 0:
             self._warner.warn("again", f"{folder} holds an earlier run; it stays there as an earlier attempt")
         self.run = Run(self._folder, config)
@@ -204,10 +207,10 @@ class Training:
                 self.losses = {str(name): as_number(part) for name, part in loss.items()}
             self.loss = None if loss is None else sum(self.losses.values()) if self.losses else as_number(loss)
         self.is_finite = self.loss is None or math.isfinite(self.loss)
-        if self._sentry is not None:
+        if self._nan_detector is not None:
             with self._warner.shielding("find the operator behind a NaN"):
-                self._examples = self._examples or self._sentry.examples()
-                if (finding := self._sentry.explain(loss, self.loss)) is not None:
+                self._examples = self._examples or self._nan_detector.examples()
+                if (finding := self._nan_detector.explain(loss, self.loss)) is not None:
                     self.is_finite = False
                     self.run._log("finding", "nonfinite", self.coming_step, lambda: finding)
                     self._warner.warn("nonfinite", f"step {self.coming_step}: {finding['evidence']}")
@@ -219,8 +222,8 @@ class Training:
         self._count_time()
         self._tell("on_step")
         self.gradients = None
-        if self._sentry is not None:
-            self._sentry.forget()
+        if self._nan_detector is not None:
+            self._nan_detector.forget()
         self._pause_unless(self._in_batches)
 
     def log(self, metrics: Mapping[str, Any]) -> None:
@@ -276,8 +279,8 @@ class Training:
 
     def record_graph(self) -> None:
         """From the model's call in this step, if there was one."""
-        if self._sentry is not None:
-            self._sentry.log_graph()
+        if self._nan_detector is not None:
+            self._nan_detector.log_graph()
 
     @contextlib.contextmanager
     def untimed(self) -> Iterator[None]:
@@ -302,7 +305,7 @@ class Training:
         loaded = load_for(resume, list(branches.values()), self._warner)
         self.steps, self.epoch, self.resumed = at.step, at.epoch, loaded is not None or at.step > 0
         starting_over = [] if self.resumed or resume else list(zip(savers, places, strict=False))
-        doomed = [(place, saver.start_over(branches[place])) for saver, place in starting_over]
+        doomed = [(place, saver.start_over(branches[place], folder)) for saver, place in starting_over]
         origin = dict(at.origin or {}) if loaded is None else self._resume(loaded)
         checkpoint = None if loaded is None else loaded.checkpoint
         starts = starts_from(checkpoint, self.steps, origin.get("time", math.inf), list(branches.values()))
@@ -336,14 +339,14 @@ class Training:
         if not hasattr(self.model, "named_parameters"):
             return
         from layerglass.runtimes.torch.hooks import Hook
-        from layerglass.training.pytorch.leftovers import Leftovers
-        from layerglass.training.pytorch.sentry import Sentry
+        from layerglass.training.pytorch.nan_detector import NanDetector
+        from layerglass.training.pytorch.uncleared_gradients import UnclearedGradients
 
-        self._sentry = Sentry(self, self._outermost, loss_function, parts)
+        self._nan_detector = NanDetector(self, self._outermost, loss_function, parts)
         hook = Hook(self._note_rates, "read the learning rate")
         self._hooks = [optimizer.register_step_pre_hook(hook) for optimizer in self.optimizers]
         if self.run.rank == 0:
-            self._hooks.append(Leftovers(self.model, self.optimizers, self._report_leftover))
+            self._hooks.append(UnclearedGradients(self.model, self.optimizers, self._report_leftover))
 
     def _report_leftover(self, parameter: str | None) -> None:
         evidence = "This step's gradient was added to the one that the optimizer had already used: no zero_grad() ran."
@@ -360,10 +363,11 @@ class Training:
         }
 
     def _detach(self) -> None:
-        if self._sentry is not None:
-            self._sentry.close()
+        if self._nan_detector is not None:
+            self._nan_detector.close()
         for hook in self._hooks:
             hook.remove()
+        self._locks.close()
 
     def _count_time(self) -> None:
         now, pace = time.perf_counter(), self.pace

@@ -42,6 +42,7 @@ def facts_of(run: RunLog) -> dict[str, Any]:
         named[stage["name"] + f" {earlier + 1}" * bool(earlier)] = stage["parameters"]
     order = [stage["name"] for stage in stages] or None
     found = flat({**facts, "pipeline": order, "stage": {name: got for name, got in named.items() if got}})
+    found.pop("resumed_from.time", None)  # It only tells which attempt saved the checkpoint.
     # MindSpore's hyperparameters are in the config as well.
     return strict({key: fact for key, fact in found.items() if fact != {} and found.get(f"config.{key}", ()) != fact})
 

@@ -9,7 +9,7 @@ import multiprocessing.util
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -17,7 +17,7 @@ from typing import Any, Self
 import numpy as np
 
 from layerglass.base.errors import LayerglassError, one_line
-from layerglass.base.failures import Warner
+from layerglass.base.warn_once import Warner
 from layerglass.formats.logs import native
 from layerglass.training import environment, payloads
 from layerglass.training.masking import masked_text, plain
@@ -66,7 +66,7 @@ class Run:
             if type(step) is int and self._highest <= step <= _MOST_STEP:
                 self._highest = step
             elif step is None:
-                step = self._highest = self._next_step()
+                step = self._highest = self._next_step(values)
             elif type(step) is not int or not _LEAST_STEP <= step <= _MOST_STEP:
                 step = self._resolved(step)
                 self._highest = max(self._highest, step)
@@ -106,7 +106,7 @@ class Run:
 
         def graph() -> Any:
             if inputs is not None:
-                from layerglass.runtimes.torch.describe import record_graph
+                from layerglass.runtimes.torch.model import record_graph
 
                 return record_graph(model, inputs)
             from layerglass.formats.registry import open_graph
@@ -178,14 +178,14 @@ class Run:
             raise ValueError(f"the step is {step}")
         return int(step)
 
-    def _next_step(self) -> int:
+    def _next_step(self, tags: Collection[str] = ()) -> int:
         if not self._knows_start:
             self._knows_start = True
             with self._warner.shielding("find the step at which the run stopped"):
                 if any(path != self._file for path in self.folder.glob("*")):
                     from layerglass.training.log import step_to_follow
 
-                    last = step_to_follow(self)
+                    last = step_to_follow(self, tags)
                     self._highest = self._highest if last is None else max(self._highest, last)
         return self._highest + 1 if self._highest >= 0 else 0
 
@@ -212,7 +212,8 @@ def _ending(error: BaseException | None) -> dict[str, Any]:
     if error is None or (isinstance(error, SystemExit) and not error.code):
         return {"status": "finished"}
     status = "killed" if isinstance(error, KeyboardInterrupt) else "failed"
-    return {"status": status, "error": f"{type(error).__name__}: {one_line(Exception(masked_text(str(error))))}"}
+    name, message = type(error).__name__, masked_text(str(error)).strip()
+    return {"status": status, "error": f"{name}: {one_line(Exception(message))}" if message else name}
 
 
 def _close_all() -> None:

@@ -91,6 +91,7 @@ def _details(entry: Entry) -> list[str]:
     lineage["pipeline"] = " > ".join(stage["name"] for stage in lineage.get("pipeline", [])) or None
     lineage["packages"] = {name: got for name, got in lineage.get("packages", {}).items() if name in _MAIN_PACKAGES}
     facts = flat({"config": entry["config"], **lineage})
+    facts.pop("resumed_from.time", None)
     rows = [[key, _shown(fact)] for key, fact in facts.items() if fact not in (None, {})]
     files = [[_shown(each.get("step")), _shown(each.get("metrics")), str(each.get("path"))] for each in saved]
     return [table(rows)] * bool(rows) + [table([["Step", "Metrics", "Checkpoint"], *files])] * bool(files)

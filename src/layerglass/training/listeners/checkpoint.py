@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from layerglass.base.errors import LayerglassError
-from layerglass.base.failures import Warner
+from layerglass.base.warn_once import Warner
 from layerglass.training.branches import BRANCHES, Branches
 from layerglass.training.checkpoints import (
     CHECKPOINTS,
@@ -114,18 +114,21 @@ class CheckpointListener(Listener):
         self.folder, self._run_folder = self._given_folder or run_folder / CHECKPOINTS, run_folder
         return self.folder
 
-    def start_over(self, branches: Branches) -> list[Checkpoint]:
-        """For a run that does not resume: the earlier checkpoints to delete. Unless that was asked for, it refuses."""
+    def start_over(self, branches: Branches, run_folder: Path) -> list[Checkpoint]:
+        """For a run that does not resume: the earlier checkpoints to delete. Those that stay are another branch."""
         earlier = branches.checkpoints()
-        if earlier and not self._delete_existing:
-            raise LayerglassError(
-                f"{self.folder}: it holds checkpoints of an earlier run; "
-                "pass resume=True to go on from them, or delete_existing=True"
-            )
         if self._delete_existing:
             branches.files = {number: saved for number, saved in branches.files.items() if saved not in earlier}
             branches.forks = []
-        return earlier
+            return earlier
+        # A folder has one current branch, so two runs that shared it would resume from each other's weights.
+        is_inside = Path(str(branches.folder)).resolve().is_relative_to(run_folder.resolve())
+        if earlier and not is_inside and Path(earlier[-1].run).resolve() != run_folder.resolve():
+            raise LayerglassError(
+                f"{self.folder}: it holds checkpoints of another run, {earlier[-1].run}; give this run a folder of "
+                "its own, or pass resume=True to go on from them, or delete_existing=True"
+            )
+        return []
 
     def on_start(self, training: Training) -> None:
         folder = self.settle_folder(training.run.folder)
@@ -176,6 +179,7 @@ class CheckpointListener(Listener):
         if training.run.rank:
             write_state(rank_file(folder, ranks, training.run.rank), training.position(), {})
             return
+        training.run._log("process", "", 0, lambda: {"checkpoint_step": training.steps})
         training.run.flush()  # The curves must reach as far as any checkpoint does.
         training._record_forks()
         number = max([self._after, *(checkpoint.number for checkpoint in self._saved)]) + 1

@@ -118,7 +118,7 @@ class ListedRun:
             signature, parent = digest(run.signature), run.parent
             row = known.get((run.attempt_id, signature)) or summarize(run)
             if not run.is_latest:  # Each would otherwise keep a copy of all the points that it inherited.
-                run._attempt._series.clear()
+                run.free_memory()
             branch = parent and {"attempt": parent.attempt, "step": run.branched_at}
             rows.append(row | {"key": run.attempt_id, "signature": signature, "status": run.status, "parent": branch})
         self.rows = rows
