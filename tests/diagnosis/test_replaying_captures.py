@@ -211,3 +211,13 @@ def test_a_module_that_ran_outside_the_model_is_not_passed(tmp_path):
     report = layerglass.diff(model, tmp_path)
     assert report.verdict == "inconclusive"
     assert "ran outside the model's own call" in report.headline
+
+
+@pytest.mark.parametrize("level", ["module", "op"])
+def test_the_faults_of_a_capture_are_proven_on_the_golden(tmp_path, level):
+    golden, inputs, port = ported()
+    zoo.change(port, "blocks.2.mlp.2.weight", lambda weight: weight * 1.01)
+    report = layerglass.diff(golden, captured(port, inputs, tmp_path, level, tensors=True))
+    assert (len(report.culprits), report.proof.side, report.proof.complete) == (2, "golden", True)
+    assert report.proof.output_error < 1e-4 < report.output_error
+    assert "put into the golden" in " ".join(str(report).split())

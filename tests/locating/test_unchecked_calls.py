@@ -215,3 +215,13 @@ def test_what_checkpointing_computes_again_passes(tmp_path):
         torch.manual_seed(0)
         captured(nn.Sequential(nn.Linear(8, 8), zoo.Apply(way), nn.Linear(8, 8)), inputs, tmp_path / name)
     assert layerglass.diff(tmp_path / "a", tmp_path / "b").verdict == "match"
+
+
+def test_under_vmap_the_operators_stand_for_their_module(tmp_path):
+    x = torch.randn(3, 4)
+    for name, function in (("golden", torch.tanh), ("suspect", lambda x: torch.tanh(x) * 1.1)):
+        with layerglass.capture(model := zoo.Apply(function), tmp_path / name, "op"):
+            torch.vmap(model)(x)
+    assert layerglass.diff(tmp_path / "golden", tmp_path / "golden").verdict == "match"
+    assert layerglass.diff(tmp_path / "golden", tmp_path / "suspect").verdict == "inconclusive"
+    assert layerglass.diff(tmp_path / "suspect", tmp_path / "golden").verdict == "inconclusive"

@@ -46,7 +46,8 @@ def test_a_report(stored):
     assert report.proof.complete
     written = json.loads((stored / "report-1.json").read_bytes())
     assert len(report.graph.nodes) == len(written.pop("graph")["nodes"])
-    assert report.exhibit.to_stored().keys() >= written.pop("exhibit").keys()
+    assert report.side_by_side.to_stored().keys() >= written.pop("exhibit").keys()
+    written["proof"]["side"] = "suspect"  # The first release proved faults on no other side.
     assert {key: report.to_dict()[key] for key in written if key != "version"} == {
         key: value for key, value in written.items() if key != "version"
     }

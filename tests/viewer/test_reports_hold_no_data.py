@@ -21,8 +21,8 @@ from viewing import Screen
 import layerglass
 from layerglass.base.redaction import is_setting, redacted_message, redacted_text
 from layerglass.cli.diff import command
-from layerglass.report.previews import inspect
-from layerglass.report.redaction import redacted_look
+from layerglass.report.previews import preview_of
+from layerglass.report.redaction import redacted_preview
 
 CHANCE = np.random.default_rng(0)
 COEFFICIENTS = CHANCE.normal(size=6).astype("f")
@@ -144,7 +144,7 @@ def test_a_released_report_opens_with_its_values_and_is_saved_without(tmp_path):
 @pytest.mark.parametrize("shape", [(), (7,), (127,), (28, 28), (1, 3, 224, 224), (4096, 1), (2, 5000)])
 def test_the_picture_of_the_error_has_few_large_blocks_in_powers_of_ten(shape):
     golden = CHANCE.normal(size=shape).astype("f") * np.ones(shape, "f")
-    look = redacted_look(inspect(np.asarray(golden + 0.03), np.asarray(golden)))
+    look = redacted_preview(preview_of(np.asarray(golden + 0.03), np.asarray(golden)))
     cells = np.array(look["blocks"]["cells"]) if np.size(golden) >= 128 else np.zeros(0)
     assert ("blocks" in look) == bool(cells.size)
     assert cells.size <= min(64, np.size(golden) / 64)
@@ -154,7 +154,7 @@ def test_the_picture_of_the_error_has_few_large_blocks_in_powers_of_ten(shape):
 def test_the_picture_shows_where_the_error_is():
     suspect = (golden := np.ones((64, 64), "f")).copy()
     suspect[56:, :8] = 2
-    assert np.argwhere(inspect(suspect, golden)["blocks"]["cells"]).tolist() == [[7, 0]]
+    assert np.argwhere(preview_of(suspect, golden)["blocks"]["cells"]).tolist() == [[7, 0]]
 
 
 def test_the_places_that_an_input_picks_are_not_listed(tmp_path):
@@ -220,8 +220,8 @@ def test_the_live_page_shows_values_and_the_saved_page_says_that_it_has_none(sho
     expect(show(report).panel.locator("table.worst")).to_be_visible()
     report.save(tmp_path / "r.html")
     panel = Screen(page, (tmp_path / "r.html").as_uri()).panel
-    expect(panel.locator(".look")).to_contain_text("were left out of this report")
-    expect(panel.locator(".look")).to_contain_text("Relative error, 28 rows × 28")
+    expect(panel.locator(".tensor-preview")).to_contain_text("were left out of this report")
+    expect(panel.locator(".tensor-preview")).to_contain_text("Relative error, 28 rows × 28")
     expect(panel.locator("table.worst, svg.bins")).to_have_count(0)
 
 

@@ -11,7 +11,7 @@ from viewing import BLUE, CULPRIT, LIGHT_BLUE, Screen, command
 
 import layerglass
 from layerglass.cli import main
-from layerglass.report.previews import inspect
+from layerglass.report.previews import preview_of
 
 FIRST, SECOND = "/layers.5/mlp/LeakyRelu", "/layers.9/mlp/LeakyRelu"
 
@@ -142,7 +142,7 @@ def test_one_wrong_element_of_a_large_tensor_shows_in_the_heat_map_and_masks_spo
     suspect = golden.copy()
     suspect[2, 499, 3] += 9
     suspect[1, 0, 699] = np.nan
-    look = inspect(suspect, golden)
+    look = preview_of(suspect, golden)
     assert [row["index"] for row in look["worst"]] == [[1, 0, 699], [2, 499, 3]]
     assert [cell for row in look["heat"]["cells"] for cell in row if cell] == ["inf", 9.0]
     assert look["low"] > -10 and look["statistics"][0]["nonFinite"] == 5 * 700 + 1

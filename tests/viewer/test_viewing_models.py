@@ -52,7 +52,7 @@ def test_a_click_selects_and_the_panel_has_attributes_and_weights_on_demand(show
     expect(screen.panel.locator(".tensor", has_text="w0")).to_contain_text("float32 32×32")
     screen.button("Show values").click()
     weight = onnx.numpy_helper.to_array(onnx.load(model).graph.initializer[0])
-    expect(screen.panel.locator(".look")).to_contain_text(f"Max{weight.max():.4g}")
+    expect(screen.panel.locator(".tensor-preview")).to_contain_text(f"Max{weight.max():.4g}")
     expect(screen.panel.get_by_role("img", name="Histogram")).to_be_visible()
 
 

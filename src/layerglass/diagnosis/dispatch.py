@@ -12,7 +12,7 @@ from typing import Any
 from layerglass.base.errors import LayerglassError
 from layerglass.diagnosis.extras import Extras, compare_models
 from layerglass.diagnosis.options import Options
-from layerglass.diagnosis.user_inputs import Given
+from layerglass.diagnosis.user_inputs import UserInputs
 from layerglass.formats.mappings import MappingSpec, name_pairs
 from layerglass.formats.recordings import is_recording, open_recording
 from layerglass.report.result import Report
@@ -34,7 +34,7 @@ class Selection:
 def compare(
     sides: tuple[Any, Any],
     placements: tuple[Placement, Placement],
-    given: Given,
+    given: UserInputs,
     maps: Sequence[MappingSpec],
     options: Options,
     extras: Extras,
@@ -48,7 +48,7 @@ def compare(
         models = open_model(golden, placements[0], "golden"), open_model(suspect, placements[1], "suspect")
         return compare_models(models, given.as_sets(models, options.mapping), options, extras)
 
-    from layerglass.diagnosis.recordings.api import Request, compare_recordings
+    from layerglass.diagnosis.recordings.compare import Request, compare_recordings
 
     extras.refuse_for_recordings()
     request = Request(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import math
 import re
@@ -10,6 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from msgspec import Struct
+
+from layerglass.graph.operators import Op
 
 MODULE, OPERATOR, GRADIENTS = "module", "operator", "gradients"
 DEEPEST = 200
@@ -56,8 +59,22 @@ def fingerprint(slot: Slot) -> str | None:
     return slot.checksum if slot.max is None else f"{slot.max} {slot.min} {slot.norm or 0:.3g}"
 
 
+class Collective(enum.Enum):
+    """How a call exchanges data with other ranks. Each value is a pattern for the names of such operators."""
+
+    RECEIVE = "recv"
+    SEND = "send"
+    INTO_BUFFERS = "gather|scatter|all_?to_?all"
+    """Its first argument is where the result goes, and holds no data yet."""
+    OTHER = ""
+
+    @classmethod
+    def of(cls, op: str) -> Collective:
+        return next(kind for kind in cls if re.search(kind.value, op))
+
+
 class Call(Struct, eq=False):
-    """A backward call takes the gradients of its twin's outputs, and gives those of its inputs."""
+    """One call of a module or an operator. A backward call turns gradients of outputs into gradients of inputs."""
 
     name: str
     kind: str
@@ -66,6 +83,7 @@ class Call(Struct, eq=False):
     module: str | None
     """The module's dotted path; for an operator, that of the module around it."""
     backward: bool = False
+    canonical: Op = Op.OTHER
     inputs: Sequence[Slot] = ()
     outputs: Sequence[Slot] = ()
     parameters: Sequence[Slot] = ()
@@ -75,15 +93,21 @@ class Call(Struct, eq=False):
     """Frames as "file:line" or as msprobe writes them, innermost first."""
     children: list[Call] = []
     seconds: float | None = None
-    collective: bool = False
-    """It exchanges data with other ranks."""
+    collective: Collective | None = None
+    graph_node: str | None = None
+    """For a model that is a graph, the node's name there. Converters reorder nodes, but keep their names."""
     detail: Any = None
     """The call's line in a capture."""
-    twin: Call | None = None
-    """For a backward call, the forward call, where the recording tells it."""
+    forward: Call | None = None
+    """For a backward call, its forward call, if the recording names it."""
 
     def __repr__(self) -> str:
         return f"Call({self.name!r})"
+
+    @property
+    def only_allocates(self) -> bool:
+        """Its result is fresh memory, which holds whatever was there before."""
+        return self.canonical is Op.EMPTY and self.kind == OPERATOR
 
     def walk(self) -> Iterator[Call]:
         """The calls below this one, in the order in which they end."""
@@ -91,6 +115,18 @@ class Call(Struct, eq=False):
             if child.children:
                 yield from child.walk()
             yield child
+
+
+def micro_steps(root: Call) -> list[list[Call]]:
+    """The root's children in groups. A micro step ends when a forward module follows a backward one."""
+    groups: list[list[Call]] = [[]]
+    after_backward = False
+    for call in root.children:
+        if call.kind == MODULE:
+            groups += [[]] * (after_backward and not call.backward)
+            after_backward = call.backward
+        groups[-1].append(call)
+    return groups
 
 
 def source_of(call: Call) -> str | None:

@@ -1,4 +1,4 @@
-"""A mistake in a layer's code shows in every copy of the layer. The text tells it once."""
+"""Groups similar culprits for the text, since a mistake in a layer's code shows in every copy of the layer."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The table of steps and ranks under a report."""
+"""What a report on recordings says of each step and rank, and the table that shows it."""
 
 from __future__ import annotations
 
@@ -7,9 +7,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from layerglass.base.printing import percent
+from layerglass.report.result import Report
 from layerglass.report.wording import Line
 
 _MOST_ROWS = 12
+
+
+def culprits_at(report: Report, place: tuple[int, int]) -> set[str]:
+    """The names of the calls at fault in one step and rank."""
+    rows = (report.recorded or {}).get("places", ())
+    names = {name for row in rows if (row["step"], row["rank"]) == place for name in row["culprits"]}
+    return names.union(*(culprit.repeats for culprit in report.culprits if culprit.node in names))
 
 
 def table_lines(places: Sequence[dict[str, Any]], width: int) -> Iterator[Line]:

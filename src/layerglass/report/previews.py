@@ -1,4 +1,4 @@
-"""A look at one tensor, or at two that should be equal: small enough to send, whatever their size."""
+"""Statistics, histograms and differences of one tensor or a pair, small enough to send to the page."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ _WORST = 8
 _FIRST = 12
 
 
-def inspect(tensor: Array, golden: Array | None = None) -> dict[str, Any]:
+def preview_of(tensor: Array, golden: Array | None = None) -> dict[str, Any]:
     """With a `golden` of as many elements, also where the two differ."""
     if not is_numeric(tensor):
         raise LayerglassError("this tensor holds no numbers")
     arrays = [widened(array) for array in (tensor, golden) if array is not None and is_numeric(array)]
     with np.errstate(all="ignore"):
-        found = {"statistics": [_statistics(array) for array in arrays], **_histograms(arrays)}
+        found = {"statistics": [finite_statistics(array) for array in arrays], **_histograms(arrays)}
         if len(arrays) == 2 and arrays[0].size == arrays[1].size > 0:
             found |= _differences(arrays[0], _arranged_like(arrays[0], arrays[1]))
         else:
@@ -41,7 +41,8 @@ def _arranged_like(own: Array, golden: Array) -> Array:
     return likely_layouts(own, golden)[0][1].arrange(golden, own.shape)
 
 
-def _statistics(array: Array) -> dict[str, float]:
+def finite_statistics(array: Array) -> dict[str, float]:
+    """For showing a tensor. NaN and Inf are only counted, whereas in a recording's statistics they have to show."""
     finite = np.isfinite(array)
     values = array if finite.all() else array[finite]
     found = {"elements": float(array.size), "nonFinite": float(array.size - values.size)}

@@ -10,8 +10,8 @@ from layerglass.base.redaction import LEFT_OUT, redacted_message, redacted_setti
 
 if TYPE_CHECKING:
     from layerglass.graph import Graph
-    from layerglass.report.exhibit import Exhibit
     from layerglass.report.result import Cause, Culprit, Report
+    from layerglass.report.side_by_side import SideBySide
 
 _MOST_NUMBERS = 8
 _SETTINGS_CLAUSE = re.compile(r" has (?:the default \w+|\w+=).* where the (golden|written graph) has .*\.", re.DOTALL)
@@ -35,19 +35,20 @@ def without_values(report: Report) -> Report:
         notes=[redacted_message(note) for note in report.notes],
         sweep=sweep,
         graph=_graph(report.graph),
-        exhibit=report.exhibit and _exhibit(report.exhibit),
+        side_by_side=report.side_by_side and _side_by_side(report.side_by_side),
     )
 
 
-def redacted_look(look: dict[str, Any]) -> dict[str, Any]:
-    """Of what `compare.looks.inspect` gives, the counts and the errors."""
-    counts = [{key: side[key] for key in ("elements", "nonFinite")} for side in look["statistics"]]
-    return {"statistics": counts, **{key: look[key] for key in ("error", "blocks") if key in look}, "redacted": True}
+def redacted_preview(preview: dict[str, Any]) -> dict[str, Any]:
+    """Keeps only the counts and the errors of a tensor's preview."""
+    counts = [{key: side[key] for key in ("elements", "nonFinite")} for side in preview["statistics"]]
+    errors = {key: preview[key] for key in ("error", "blocks") if key in preview}
+    return {"statistics": counts, **errors, "redacted": True}
 
 
-def _exhibit(exhibit: Exhibit) -> Exhibit:
-    looks = {step: redacted_look(look) for step, look in exhibit.looks.items()}
-    return replace(exhibit, golden=_graph(exhibit.golden), looks=looks)
+def _side_by_side(side_by_side: SideBySide) -> SideBySide:
+    previews = {step: redacted_preview(preview) for step, preview in side_by_side.previews.items()}
+    return replace(side_by_side, golden=_graph(side_by_side.golden), previews=previews)
 
 
 def _graph(graph: Graph) -> Graph:

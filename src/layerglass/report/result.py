@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_type_hints
 
 from layerglass.base.display import DisplayedWithGraph
 from layerglass.base.errors import LayerglassError, one_line, refuse_newer
@@ -16,8 +16,8 @@ from layerglass.base.files import strict, to_json
 from layerglass.base.limits import read_within
 from layerglass.graph import Graph
 from layerglass.graph.stored import from_stored, to_stored
-from layerglass.report.exhibit import Exhibit
 from layerglass.report.redaction import without_values
+from layerglass.report.side_by_side import SideBySide
 
 FORMAT = "layerglass-report"
 VERSION = 1
@@ -50,7 +50,7 @@ class Cause:
 @dataclass(frozen=True, kw_only=True)
 class Remainder:
     output_error: float
-    """What is left of it once the suspect has run again, mended."""
+    """What is left of it once the suspect has run again with its faults fixed."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +79,7 @@ class Culprit(Step):
     pattern: str | None = None
     """What the error looks like, if no cause is known."""
     proof: Remainder | None = None
-    """With only this culprit mended."""
+    """With only this culprit fixed."""
     repro: str | None = None
     """The path of its reproducer's script."""
 
@@ -108,7 +108,7 @@ class Report(DisplayedWithGraph):
     graph: Graph = field(repr=False, compare=False)
     """The steps that the suspect took, with the overlays "status", "error" and "expected"."""
     proof: Proof | None = None
-    """With all culprits mended. None if the suspect cannot run again."""
+    """With all culprits fixed, or put into the golden."""
     recorded: dict[str, Any] | None = None
     """For a recording: its steps and ranks, and what was renamed or unmatched."""
     optimizer: dict[str, Any] | None = None
@@ -121,14 +121,14 @@ class Report(DisplayedWithGraph):
     """False once values of the inputs, weights and activations have been left out."""
     tasks: Sequence[Any] = field(default=(), repr=False, compare=False)
     """How to read the recordings again, for writing a `.vis` file."""
-    exhibit: Exhibit | None = field(default=None, repr=False, compare=False)
+    side_by_side: SideBySide | None = field(default=None, repr=False, compare=False)
     """What the viewer needs to show the golden too."""
 
     def to_dict(self, *, with_values: bool = False) -> dict[str, Any]:
         """What `--json` prints. `with_values` adds values of your data, as in `save`."""
         report = self if with_values else without_values(self)
-        fields = dataclasses.asdict(dataclasses.replace(report, graph=Graph(), tasks=(), exhibit=None))
-        del fields["graph"], fields["tasks"], fields["exhibit"]
+        fields = dataclasses.asdict(dataclasses.replace(report, graph=Graph(), tasks=(), side_by_side=None))
+        del fields["graph"], fields["tasks"], fields["side_by_side"]
         return strict({"format": FORMAT, "version": VERSION, **fields})
 
     def __str__(self) -> str:
@@ -138,8 +138,8 @@ class Report(DisplayedWithGraph):
 
     def to_stored(self) -> str:
         """The saved form, with whatever values the report holds."""
-        exhibit = self.exhibit.to_stored() if self.exhibit else None
-        return to_json({**self.to_dict(with_values=True), "graph": to_stored(self.graph), "exhibit": exhibit})
+        side_by_side = self.side_by_side.to_stored() if self.side_by_side else None
+        return to_json({**self.to_dict(with_values=True), "graph": to_stored(self.graph), "exhibit": side_by_side})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -150,6 +150,8 @@ class Report(DisplayedWithGraph):
 
 
 def parse_report(content: bytes | str, path: str | os.PathLike[str]) -> Report:
+    import msgspec  # A comparison that loads no report starts faster without it.
+
     try:
         stored = json.loads(content)
     except (ValueError, RecursionError) as error:
@@ -158,32 +160,16 @@ def parse_report(content: bytes | str, path: str | os.PathLike[str]) -> Report:
         raise LayerglassError(f"{path}: not a saved report; to compare two models, name both")
     try:
         refuse_newer(f"{path}: the report", stored["version"], VERSION)
-        parts = {"culprits": Culprit, "contributors": Step, "outputs": Output}
-        stored.update({key: [_restored(kind, item) for item in stored[key]] for key, kind in parts.items()})
-        stored["exhibit"] = Exhibit.from_stored(stored["exhibit"]) if stored.get("exhibit") else None
-        report = _restored(Report, {**stored, "graph": _graph(stored.get("graph", {}))})
+        types = get_type_hints(Report)
+        names = (types.keys() & stored.keys()) - {"graph", "tasks", "side_by_side"}
+        # Not strict, because NaN and Inf are stored as text.
+        fields = {name: msgspec.convert(stored[name], types[name], strict=False) for name in names}
+        side_by_side = SideBySide.from_stored(stored["exhibit"]) if stored.get("exhibit") else None
+        report = Report(**fields, graph=_graph(stored.get("graph", {})), side_by_side=side_by_side)
         str(report)  # Finds values of the wrong type here, rather than in the middle of showing them.
     except (KeyError, TypeError, ValueError, AttributeError, IndexError, ArithmeticError, RecursionError) as error:
         raise LayerglassError(f"{path}: the report is damaged ({one_line(error)}); save it again") from error
     return report
-
-
-_PARTS = {f"{part.__name__} | None": part for part in (Cause, Remainder, Proof)}
-_PLAIN: dict[str, Any] = {"str": str, "str | None": str | None, "int | None": int | None, "list[str]": str}
-
-
-def _restored(kind: Any, stored: dict[str, Any]) -> Any:
-    def typed(entry: dataclasses.Field[Any]) -> Any:
-        value = stored[entry.name]
-        if value is not None and (part := _PARTS.get(str(entry.type))):
-            return _restored(part, value)
-        items = value if entry.type == "list[str]" else [value]
-        if not all(isinstance(item, _PLAIN.get(str(entry.type), object)) for item in items):
-            raise TypeError(f"{entry.name} is not a {entry.type}")
-        return float(value) if str(entry.type).startswith("float") and value is not None else value
-
-    kept = (entry for entry in dataclasses.fields(kind) if entry.name in stored and entry.name != "tasks")
-    return kind(**{entry.name: typed(entry) for entry in kept})
 
 
 def _graph(stored: dict[str, Any]) -> Graph:

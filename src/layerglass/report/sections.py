@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from layerglass.base.printing import counted, first_few, percent
-from layerglass.report.wording import Line
+from layerglass.report.wording import Line, wrapped
 
 if TYPE_CHECKING:
     from layerglass.report.result import Report
@@ -38,7 +38,7 @@ def section_lines(report: Report, width: int) -> Iterator[Line]:
 def _optimizer(cure: Entry, width: int) -> Iterator[Line]:
     before, after = float(cure["error_before"]), float(cure["error_after"])
     remedy = f"Switch off {' and '.join(cure['passes'])}" if cure["passes"] else f"Optimize at {cure['level']}"
-    yield from _wrapped(f"{remedy} in ONNX Runtime {cure['runtime']}:", width, "bold")
+    yield from wrapped(f"{remedy} in ONNX Runtime {cure['runtime']}:", width, "bold")
     yield from _code(cure["code"])
     was = f"in place of {percent(before)}" if math.isfinite(before) else "where it now fails or gives NaN"
     checked = f"Checked: the model then differs from the graph as written by {percent(after)}, {was}."
@@ -46,7 +46,7 @@ def _optimizer(cure: Entry, width: int) -> Iterator[Line]:
         checked += " No set of named passes does that."
     elif cure["passes"][1:]:
         checked += " No smaller set does that." if cure["smallest"] else " Each of these is needed."
-    yield from _wrapped(checked, width)
+    yield from wrapped(checked, width)
 
 
 def _sweep(sweep: Entry, width: int) -> Iterator[Line]:
@@ -64,9 +64,9 @@ def _sweep(sweep: Entry, width: int) -> Iterator[Line]:
             yield from ([(" " * (column + 18) + row, "")] for row in rows[1:])
     for fixed in sweep["fixed_sizes"]:
         if not sweep["diagnosed"].startswith(fixed["dimension"]) or fixed["how"] == "declared":
-            yield from _wrapped(fixed["explanation"], width)
+            yield from wrapped(fixed["explanation"], width)
     shapes = first_few([f"{name} {shape}" for name, shape in sweep["shapes"].items()], _MOST_NAMED)
-    yield from _wrapped(f"This report is on {sweep['diagnosed']}: {shapes}.", width)
+    yield from wrapped(f"This report is on {sweep['diagnosed']}: {shapes}.", width)
 
 
 def _run_of(trials: list[Entry]) -> str:
@@ -95,28 +95,24 @@ def _advice(advice: Entry, width: int) -> Iterator[Line]:
     before, after, target = (percent(float(advice[key])) for key in ("error_before", "error_after", "target"))
     if not advice["code"]:
         ending = "already within" if advice["reached"] else "and no choice of nodes brought it down towards"
-        yield from _wrapped(f"The output error is {before}, {ending} {target}.", width)
+        yield from wrapped(f"The output error is {before}, {ending} {target}.", width)
         return
     kept = counted(len(advice["keep"]), "module" if advice["scheme"] == "pytorch" else "node")
     weights = f"{advice['weights_kept']:,} of the {advice['weights']:,} weights that are now in low precision"
     remedy = f"Keep {kept} in float32, with {weights}"
     if changed := " and ".join(f"{key}={value}" for key, value in advice.get("changed", {}).items()):
         remedy = f"Quantize with {changed}. {remedy if advice['keep'] else 'No more nodes need float32'}"
-    yield from _wrapped(f"{remedy}:", width, "bold")
+    yield from wrapped(f"{remedy}:", width, "bold")
     yield from _code(advice["code"])
     how = "Built and run" if advice["verified"] else "Estimated, not built"
     outcome = "within" if advice["reached"] else "still above"
-    yield from _wrapped(f"{how}: the output error goes from {before} to {after}, {outcome} {target}.", width)
+    yield from wrapped(f"{how}: the output error goes from {before} to {after}, {outcome} {target}.", width)
     if (plain := advice.get("unchanged")) and plain["keep"]:
         cost = f"{counted(len(plain['keep']), 'node')} with {plain['weights_kept']:,} weights"
         left = percent(float(plain["error_after"]))
-        yield from _wrapped(
+        yield from wrapped(
             f"With the suspect's own settings, keeping {cost} gives {left}; --json has that code.", width
         )
-
-
-def _wrapped(text: str, width: int, style: str = "") -> Iterator[Line]:
-    return ([(row, style)] for row in textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False))
 
 
 def _code(code: str) -> Iterator[Line]:

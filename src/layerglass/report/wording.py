@@ -35,14 +35,20 @@ def report_lines(report: Report, width: int = WIDTH) -> list[Line]:
     return [[(printable(text), style) for text, style in line] for line in _lines(report, width)]
 
 
-def _lines(report: Report, width: int) -> Iterator[Line]:
-    def wrapped(text: str, indent: int, first: Line | None = None) -> Iterator[Line]:
-        rows = textwrap.wrap(text, max(width - indent, 30), break_long_words=False, break_on_hyphens=False)
-        for index, row in enumerate(rows):
-            yield [*(first if first and not index else [(" " * indent, "")]), (row, "")]
+def wrapped(text: str, width: int, style: str = "", label: Line | None = None) -> Iterator[Line]:
+    """The `label` stands before the first row, and the other rows are indented by its length."""
+    indent = sum(len(piece) for piece, _ in label or ())
+    rows = textwrap.wrap(text, max(width - indent, 30), break_long_words=False, break_on_hyphens=False)
+    for index, row in enumerate(rows):
+        yield [*(label if label and not index else [(" " * indent, "")]), (row, style)]
 
-    verdict = report.verdict.upper()
-    yield from wrapped(report.headline, len(verdict) + 2, [(verdict, _STYLES[report.verdict]), ("  ", "")])
+
+def _lines(report: Report, width: int) -> Iterator[Line]:
+    def labelled(label: str, text: str) -> Iterator[Line]:
+        return wrapped(text, width, label=[(f"   {label:8}", "dim")])
+
+    label = [(report.verdict.upper(), _STYLES[report.verdict]), ("  ", "")]
+    yield from wrapped(report.headline, width, label=label)
     yield []
     entries = folded(report.culprits)
     for number, culprit, alike in entries[:_CULPRITS_IN_FULL]:
@@ -50,13 +56,11 @@ def _lines(report: Report, width: int) -> Iterator[Line]:
         for label, fact in _facts(culprit):
             yield [(f"   {label:8}", "dim"), (fact, "")]
         if culprit.cause:
-            yield from wrapped(culprit.explanation, 11, [("   cause   ", "dim")])
+            yield from labelled("cause", culprit.explanation)
         else:
-            yield from wrapped(
-                " ".join(filter(None, (culprit.explanation, culprit.pattern))), 11, [("   seen    ", "dim")]
-            )
+            yield from labelled("seen", " ".join(filter(None, (culprit.explanation, culprit.pattern))))
         if alike:
-            yield from wrapped(_again(alike), 11, [("   again   ", "dim")])
+            yield from labelled("again", _again(alike))
         elif culprit.proof and report.culprits[1:]:
             left = percent(culprit.proof.output_error)
             yield [("   proof   ", "dim"), (f"fixing only this leaves an output error of {left}", "")]
@@ -72,7 +76,7 @@ def _lines(report: Report, width: int) -> Iterator[Line]:
     if rest:
         yield []
     if report.proof:
-        yield from wrapped(report.proof.text, 0)
+        yield from wrapped(report.proof.text, width)
         yield []
     if report.optimizer or report.sweep or report.advice:
         from layerglass.report.sections import section_lines
@@ -81,11 +85,8 @@ def _lines(report: Report, width: int) -> Iterator[Line]:
     if report.verdict == "noise" and report.contributors and not report.advice:
         yield [("Steps that add most, each as a share of its own result:", "bold")]
         for step in report.contributors:
-            yield [
-                (f"  {percent(step.error):>8}  ", ""),
-                (_place(step), ""),
-                (f"  {step.operator}, {step.precision}", "dim"),
-            ]
+            kind = f"  {step.operator}, {step.precision}"
+            yield [(f"  {percent(step.error):>8}  {_place(step)}", ""), (kind, "dim")]
         yield []
     if report.recorded and report.recorded["places"][1:]:
         from layerglass.report.places import table_lines
@@ -95,9 +96,9 @@ def _lines(report: Report, width: int) -> Iterator[Line]:
     missing = report.not_compared[:_MOST_LISTED]
     if len(report.not_compared) > _MOST_LISTED:
         missing.append(f"{len(report.not_compared) - _MOST_LISTED} more, which --json lists")
-    yield from wrapped(f"{coverage} Not compared: {'; '.join(missing)}." if missing else coverage, 0)
+    yield from wrapped(f"{coverage} Not compared: {'; '.join(missing)}." if missing else coverage, width)
     for note in report.notes:
-        yield from wrapped(note, 6, [("Note: ", "dim")])
+        yield from wrapped(note, width, label=[("Note: ", "dim")])
 
 
 def _again(alike: list[Culprit]) -> str:
@@ -110,11 +111,8 @@ def _again(alike: list[Culprit]) -> str:
 
 
 def _place(step: Step) -> str:
-    return (
-        step.node
-        if not step.module or step.module.replace(".", "/") in step.node.replace(".", "/")
-        else f"{step.module} ({step.node})"
-    )
+    names_its_module = (step.module or "").replace(".", "/") in step.node.replace(".", "/")
+    return step.node if names_its_module else f"{step.module} ({step.node})"
 
 
 def _facts(culprit: Culprit) -> Iterator[tuple[str, str]]:
@@ -123,10 +121,8 @@ def _facts(culprit: Culprit) -> Iterator[tuple[str, str]]:
     if culprit.step or culprit.rank:
         yield "in", f"step {culprit.step}, rank {culprit.rank}"
     if culprit.source:
-        yield (
-            "source",
-            re.sub(r".*[/\\](site|dist)-packages[/\\]", "", culprit.source).removeprefix(f"{Path.cwd()}{os.sep}"),
-        )
+        source = re.sub(r".*[/\\](site|dist)-packages[/\\]", "", culprit.source)
+        yield "source", source.removeprefix(f"{Path.cwd()}{os.sep}")
     noise = f", where {culprit.precision} explains {percent(culprit.expected)}" if culprit.expected else ""
     if not math.isnan(culprit.error):
         yield "error", f"introduces {percent(culprit.error)}{noise}"

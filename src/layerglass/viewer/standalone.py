@@ -17,7 +17,7 @@ from layerglass.base.errors import LayerglassError
 from layerglass.base.redaction import redacted_settings, redacted_statistics
 from layerglass.formats.builtin import is_instance
 from layerglass.graph.stored import bare
-from layerglass.report.redaction import redacted_look, without_values
+from layerglass.report.redaction import redacted_preview, without_values
 from layerglass.report.result import Report
 from layerglass.viewer.catalog import Catalog
 from layerglass.viewer.graphs.document import Choice, Sheet
@@ -83,7 +83,7 @@ def _answers(sheet: Sheet, redacts: bool) -> dict[str, Any]:
                 row["kept"] = False
             if entry in urgent and not details["look"]:
                 with contextlib.suppress(LayerglassError):  # Most recordings keep no tensors.
-                    details["look"] = sheet.look(side, entry, "outputs", 0)
+                    details["look"] = sheet.preview(side, entry, "outputs", 0)
             if redacts:
                 _redact(details)
     return answers
@@ -92,7 +92,7 @@ def _answers(sheet: Sheet, redacts: bool) -> dict[str, Any]:
 def _redact(details: dict[str, Any]) -> None:
     """What comes from a recording's files, and not from the report."""
     details["attributes"] = [redacted_settings(side) for side in details["attributes"]]
-    details["look"] = details["look"] and redacted_look(details["look"])
+    details["look"] = details["look"] and redacted_preview(details["look"])
     for row in (row for rows in details["tensors"].values() for row in rows):
         row["fields"] = [redacted_statistics(side) for side in row["fields"]]
 

@@ -183,10 +183,10 @@ function rangeLabel(ranges: Range[], at: number, format: (value: number) => stri
 function addStatus(overlay: Overlay, trees: Tree[]): void {
   const colours = palette();
   const { describe } = overlay;
-  const [vouched, ignored, notCompared, culprit] = t().statuses;
+  const [verified, ignored, notCompared, culprit] = t().statuses;
   const ranged = overlay.bands.length;
   overlay.bands = [
-    { label: vouched, hint: t().vouchedHint, colour: colours.blank },
+    { label: verified, hint: t().verifiedHint, colour: colours.blank },
     ...overlay.bands,
     { label: ignored, colour: colours.blank, dashed: true },
     { label: notCompared, hint: t().notComparedHint, colour: colours.unsure, dashed: true },

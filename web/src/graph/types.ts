@@ -154,7 +154,7 @@ export interface Grid {
   columns: number;
 }
 
-export interface Look {
+export interface Preview {
   statistics: Record<string, Figure>[];
   low?: number;
   high?: number;
@@ -176,7 +176,7 @@ export interface Details {
   peers?: { rank: number; node: string; figure: string; way: string }[];
   stacks: string[][];
   tensors: Partial<Record<"inputs" | "weights" | "outputs", TensorRow[]>>;
-  look: Look | null;
+  look: Preview | null;
 }
 
 export interface FileEntry {

@@ -8,7 +8,7 @@ interface Loaded {
   error?: Error;
 }
 
-const LOOK_EVERY = 3000;
+const CHECK_EVERY = 3000;
 
 /** Loads the sheet that the address names. A large comparison comes twice: at once, and again with its verdict. */
 export function useView(file: string, address: Address): Loaded & { retry(): void } {
@@ -44,8 +44,8 @@ export function useView(file: string, address: Address): Loaded & { retry(): voi
   useEffect(() => {
     if (!view?.sheet.editing || view.sheet.pending) return;
     const compare = (revision: number) => revision === view.sheet.revision || retry();
-    const look = () => document.hidden || get<number>("graphs/revision", view.params).then(compare, () => {});
-    const timer = setInterval(look, LOOK_EVERY);
+    const check = () => document.hidden || get<number>("graphs/revision", view.params).then(compare, () => {});
+    const timer = setInterval(check, CHECK_EVERY);
     return () => clearInterval(timer);
   }, [view]);
 

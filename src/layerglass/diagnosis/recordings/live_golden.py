@@ -15,15 +15,15 @@ from layerglass.base.errors import LayerglassError
 from layerglass.capturing.one_run import capture_run
 from layerglass.diagnosis.options import Options
 from layerglass.diagnosis.pipeline import diagnose
-from layerglass.diagnosis.recordings.api import Request, compare_recordings
-from layerglass.diagnosis.recordings.reporting import leading, report_of, unless_skipped
+from layerglass.diagnosis.recordings.compare import Request, compare_recordings
+from layerglass.diagnosis.recordings.reporting import first_worst, report_of, unless_skipped
 from layerglass.diagnosis.stages.run import Runs, runs_of
 from layerglass.formats.calls import MODULE, OPERATOR, Call, CallTree, Place, Recording
 from layerglass.formats.recordings import open_recording
-from layerglass.locating.recorded.findings import Cause
+from layerglass.locating.recorded.jumps import JumpKind
 from layerglass.locating.recorded.mapping import read_overrides
-from layerglass.locating.recorded.outcome import Outcome
-from layerglass.locating.recorded.ranks import Ruling
+from layerglass.locating.recorded.ranks import StepVerdict
+from layerglass.locating.recorded.step_result import StepResult
 from layerglass.report.result import Report
 from layerglass.runtimes.abilities import Differentiable, Reloadable
 from layerglass.runtimes.capture.model import CapturedModel, model_calls
@@ -48,56 +48,51 @@ def diff_with_model(golden: Model, suspect: Recording, inputs: Any, request: Req
         raise LayerglassError("--map: msprobe's mapping files are for two recordings; give GOLDEN=SUSPECT")
     mapping = {own: theirs for theirs, own in overrides.names.items()}
     options = dataclasses.replace(options, backward=False, mapping=mapping, accumulates=False)
-    rulings: list[Ruling] = []
+    verdicts: list[StepVerdict] = []
     for place in places:
         tree = tree if place == places[0] else suspect.parts[place]().suspect
         own = [
             _replayed(golden, CapturedModel(tree, call, suspect.label, backward), place, options)
             for call in model_calls(tree)
         ]
-        if not own or not tree.finished:
-            reason = "The recording breaks off in the middle of the step."
-            if tree.finished:
-                reason = (
-                    "It holds no call of the whole model, so the golden cannot be replayed. Capture the golden too."
-                )
-            own.append(Ruling(Outcome(place), "inconclusive", reason))
-        elif apart := [c for c in tree.root.children if c.kind == MODULE and c.module and not c.backward and c.outputs]:
-            reason = (
-                f"{apart[0].name} ran outside the model's own call, so it was not replayed. Capture the golden too."
-            )
-            own.append(Ruling(Outcome(place), "inconclusive", reason))
-        rulings.append(dataclasses.replace(leading(own), culprits=[entry for part in own for entry in part.culprits]))
-        shown = leading(rulings)
-        for ruling in rulings:  # Only one graph is kept.
-            ruling.outcome.graph = ruling.outcome.graph if ruling is shown else None
-    report = report_of(rulings, shown.outcome, [], (golden.label, suspect.label), [])
+        if reason := _why_not_replayed(tree):
+            own.append(StepVerdict(StepResult(place), "inconclusive", reason))
+        culprits = [entry for part in own for entry in part.culprits]
+        verdicts.append(dataclasses.replace(first_worst(own), culprits=culprits))
+        shown = first_worst(verdicts)
+        for judged in verdicts:  # Only one graph is kept.
+            judged.result.graph = judged.result.graph if judged is shown else None
+    report = report_of(verdicts, shown.result, [], (golden.label, suspect.label), [])
     unused = ["The inputs given are not used: the golden ran on the capture's own."] * (inputs is not None)
-    headline = shown.reason if len(rulings) == 1 and len(report.culprits) == len(shown.outcome.findings) else None
+    headline = shown.reason if len(verdicts) == 1 and len(report.culprits) == len(shown.result.findings) else None
     return dataclasses.replace(report, headline=headline or report.headline, notes=unused + report.notes)
 
 
-def _replayed(golden: Model, suspect: CapturedModel, place: Place, options: Options) -> Ruling:
+def _why_not_replayed(tree: CallTree) -> str | None:
+    if not tree.finished:
+        return "The recording breaks off in the middle of the step."
+    if not model_calls(tree):
+        return "It holds no call of the whole model, so the golden cannot be replayed. Capture the golden too."
+    if apart := [c for c in tree.root.children if c.kind == MODULE and c.module and not c.backward and c.outputs]:
+        return f"{apart[0].name} ran outside the model's own call, so it was not replayed. Capture the golden too."
+    return None
+
+
+def _replayed(golden: Model, suspect: CapturedModel, place: Place, options: Options) -> StepVerdict:
     weights = _trained_weights(golden, suspect) if place.step else {}
     try:
         with golden.using_weights(weights) if isinstance(golden, Reloadable) else contextlib.nullcontext():
             report = diagnose(golden, suspect, _nested(suspect.example), options, _run_beside_capture)
     except _NoDrawsError:
-        reason = "The golden draws random numbers, and only a capture at level 'op' holds the suspect's to lend it."
-        return Ruling(Outcome(place), "inconclusive", reason)
-    outcome = Outcome(place, coverage=report.coverage, output_error=report.output_error, graph=report.graph)
-    outcome.largest_error, outcome.outputs, outcome.contributors = (
-        report.output_error,
-        report.outputs,
-        report.contributors,
-    )
-    outcome.not_compared, outcome.notes = report.not_compared, report.notes
-    outcome.proof = report.proof
+        reason = "The golden draws random numbers, and only a capture at level 'op' holds the suspect's for it to use."
+        return StepVerdict(StepResult(place), "inconclusive", reason)
+    shared = ("coverage", "output_error", "outputs", "contributors", "not_compared", "notes", "graph", "proof")
+    result = StepResult(place, largest_error=report.output_error, **{name: getattr(report, name) for name in shared})
     if weights:
-        outcome.notes.append("Training has changed the weights, so the golden ran with the capture's.")
-        outcome.not_compared.append("the weights")
-    outcome.findings = [(Cause.CALL, dataclasses.replace(c, **place._asdict())) for c in report.culprits]
-    return Ruling(outcome, report.verdict, report.headline, outcome.findings)
+        result.notes.append("Training has changed the weights, so the golden ran with the capture's.")
+        result.not_compared.append("the weights")
+    result.findings = [(JumpKind.CALL, dataclasses.replace(c, **place._asdict())) for c in report.culprits]
+    return StepVerdict(result, report.verdict, report.headline, result.findings)
 
 
 class _NoDrawsError(Exception):
@@ -158,7 +153,7 @@ def _trained_weights(golden: Model, suspect: CapturedModel) -> dict[str, Array]:
 def _with_statistics(
     golden: Model, suspect: Recording, place: Place, tree: CallTree, inputs: Any, backward: bool, request: Request
 ) -> Report:
-    """There is nothing to replay on, so the golden is recorded too."""
+    """The recording has no tensors to replay on, so the golden is recorded too, and the two are compared."""
     if inputs is None and golden.example is None:
         raise LayerglassError(
             f"{suspect.label}: only a capture with tensors can be replayed; give its inputs with --input, "

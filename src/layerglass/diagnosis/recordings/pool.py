@@ -6,42 +6,42 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from layerglass.base.errors import LayerglassError, one_line, require
-from layerglass.locating.recorded.examination import examine
-from layerglass.locating.recorded.outcome import Outcome, Task
+from layerglass.locating.recorded.comparison import compare_step
+from layerglass.locating.recorded.step_result import StepResult, Task
 
 _WORTH_PROCESSES = 2.0
 """Seconds of work. Starting a process takes a good part of one."""
 _CONNECT_SECONDS = 20
 
 
-def examine_all(
+def compare_steps(
     tasks: Sequence[Task], scheduler: str | None, jobs: int | None, progress: Callable[[int, int], None]
-) -> list[Outcome]:
-    outcomes = []
-    for outcome in _on_cluster(tasks, scheduler) if scheduler else _locally(tasks, jobs):
-        outcomes.append(outcome)
-        progress(len(outcomes), len(tasks))
-    return sorted(outcomes, key=lambda outcome: outcome.place)
+) -> list[StepResult]:
+    results = []
+    for result in _on_cluster(tasks, scheduler) if scheduler else _locally(tasks, jobs):
+        results.append(result)
+        progress(len(results), len(tasks))
+    return sorted(results, key=lambda result: result.place)
 
 
-def _locally(tasks: Sequence[Task], jobs: int | None) -> Iterator[Outcome]:
+def _locally(tasks: Sequence[Task], jobs: int | None) -> Iterator[StepResult]:
     started = time.perf_counter()
-    yield from map(examine, tasks[:1])
+    yield from map(compare_step, tasks[:1])
     rest = tasks[1:]
     if jobs == 1 or len(rest) < 2 or (not jobs and (time.perf_counter() - started) * len(rest) < _WORTH_PROCESSES):
-        yield from map(examine, rest)
+        yield from map(compare_step, rest)
         return
     # Unlike the standard pool, loky's neither forks a process that has threads nor runs the user's script again.
     import loky
 
     try:
         with loky.ProcessPoolExecutor(min(jobs or loky.cpu_count(), len(rest))) as pool:
-            yield from pool.map(examine, rest)
+            yield from pool.map(compare_step, rest)
     except loky.BrokenProcessPool as error:
         raise LayerglassError("a worker process was killed, perhaps for lack of memory; try --jobs 1") from error
 
 
-def _on_cluster(tasks: Sequence[Task], scheduler: str) -> Iterator[Outcome]:
+def _on_cluster(tasks: Sequence[Task], scheduler: str) -> Iterator[StepResult]:
     """Dask gives the tasks of a worker that dies to another."""
     distributed = require("distributed", "dask", "--scheduler")
     try:
@@ -51,7 +51,7 @@ def _on_cluster(tasks: Sequence[Task], scheduler: str) -> Iterator[Outcome]:
     with client:
         try:
             client.wait_for_workers(1, timeout=_CONNECT_SECONDS)
-            futures = [client.submit(examine, task, pure=False) for task in tasks]
+            futures = [client.submit(compare_step, task, pure=False) for task in tasks]
             yield from (future.result() for future in futures)
         except LayerglassError as error:
             raise LayerglassError(f"on a Dask worker: {error}") from error

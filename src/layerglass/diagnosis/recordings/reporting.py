@@ -1,4 +1,4 @@
-"""One report from the outcomes of all steps and ranks."""
+"""One report from the results of all steps and ranks."""
 
 from __future__ import annotations
 
@@ -9,32 +9,32 @@ from typing import Any
 from layerglass.base.printing import counted
 from layerglass.formats.calls import Place
 from layerglass.graph import Graph
-from layerglass.locating.recorded.outcome import Outcome, merged
-from layerglass.locating.recorded.ranks import Ruling
-from layerglass.locating.verdict import PASSING, WORST_FIRST
+from layerglass.locating.recorded.ranks import StepVerdict
+from layerglass.locating.recorded.step_result import StepResult, merge_repeats
+from layerglass.locating.verdict import PASSING, WORST_FIRST, Facts, decide
 from layerglass.report.result import Report
 
 
-def leading(rulings: Sequence[Ruling]) -> Ruling:
+def first_worst(verdicts: Sequence[StepVerdict]) -> StepVerdict:
     """The first step and rank with the worst verdict."""
-    return min(rulings, key=lambda ruling: (WORST_FIRST.index(ruling.verdict), ruling.inherits))
+    return min(verdicts, key=lambda judged: (WORST_FIRST.index(judged.verdict), judged.inherits))
 
 
 def report_of(
-    rulings: Sequence[Ruling],
-    shown: Outcome,
+    verdicts: Sequence[StepVerdict],
+    shown: StepResult,
     routes: Sequence[dict[str, Any]],
     labels: tuple[str, str],
-    lacking: Sequence[str],
+    unpaired: Sequence[str],
 ) -> Report:
-    """`shown` is the outcome of the leading ruling, in full. `lacking` are the places that only one side has."""
-    first = leading(rulings)
-    culprits = [culprit for _, culprit in merged(entry for ruling in rulings for entry in ruling.culprits)]
-    several = len(rulings) > 1
+    """`shown` is the result of the `first_worst` place, in full. `unpaired` are the places that only one side has."""
+    first = first_worst(verdicts)
+    culprits = [culprit for _, culprit in merge_repeats(entry for judged in verdicts for entry in judged.culprits)]
+    several = len(verdicts) > 1
     if culprits:
-        headline = f"{counted(len(culprits), 'fault')}." + f" The first is in {shown.place}." * several
+        _, headline = decide(Facts(faults=len(culprits), difference=f"The first is in {shown.place}." * several))
     elif first.verdict == "match" and several:
-        headline = f"{first.reason} That holds for all {len(rulings)} steps and ranks."
+        headline = f"{first.reason} That holds for all {len(verdicts)} steps and ranks."
     else:
         headline = f"In {shown.place}: {first.reason}" if several else first.reason
     return Report(
@@ -44,7 +44,7 @@ def report_of(
         coverage=shown.coverage,
         culprits=culprits,
         contributors=shown.contributors,
-        not_compared=[*shown.not_compared, *lacking],
+        not_compared=[*shown.not_compared, *unpaired],
         notes=[*_route_notes(routes), *shown.notes],
         outputs=shown.outputs,
         golden=labels[0],
@@ -55,7 +55,7 @@ def report_of(
             **shown.place._asdict(),
             **shown.details,
             "overflow_routes": list(routes),
-            "places": [_row(ruling) for ruling in rulings],
+            "places": [_row(judged) for judged in verdicts],
         },
     )
 
@@ -64,21 +64,24 @@ def unless_skipped(report: Report, skipped: Sequence[Place]) -> Report:
     """The suspect does not pass while one of its chosen steps and ranks had no golden."""
     if not skipped or report.verdict not in PASSING:
         return report
-    more = f" and {counted(len(skipped) - 1, 'other')}" if skipped[1:] else ""
     headline = (
-        f"What was compared shows no fault, but there is no golden for {skipped[0]}{more}. "
+        f"What was compared shows no fault, but there is no golden for {listed(skipped)}. "
         "Choose what to compare with --step and --rank."
     )
     return dataclasses.replace(report, verdict="inconclusive", headline=headline)
 
 
-def _row(ruling: Ruling) -> dict[str, Any]:
+def listed(places: Sequence[Place]) -> str:
+    return f"{places[0]}" + (f" and {counted(len(places) - 1, 'other')}" if places[1:] else "")
+
+
+def _row(judged: StepVerdict) -> dict[str, Any]:
     return {
-        **ruling.outcome.place._asdict(),
-        "verdict": ruling.verdict,
-        "largest_error": ruling.outcome.largest_error,
-        "culprits": [culprit.node for _, culprit in ruling.culprits],
-        "reason": None if ruling.culprits else ruling.reason,
+        **judged.result.place._asdict(),
+        "verdict": judged.verdict,
+        "largest_error": judged.result.largest_error,
+        "culprits": [culprit.node for _, culprit in judged.culprits],
+        "reason": None if judged.culprits else judged.reason,
     }
 
 

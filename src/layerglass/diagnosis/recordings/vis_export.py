@@ -13,9 +13,10 @@ from layerglass.formats.calls import MODULE, OPERATOR, Call, Place, Slot
 from layerglass.formats.msprobe import writer
 from layerglass.formats.msprobe.writer import Marked
 from layerglass.graph import ABSENT, Graph, Shape
-from layerglass.locating.recorded.examination import Examination
-from layerglass.locating.recorded.outcome import Task
+from layerglass.locating.recorded.comparison import StepComparison
 from layerglass.locating.recorded.overflow import overflow_level
+from layerglass.locating.recorded.step_result import Task
+from layerglass.report.places import culprits_at
 from layerglass.report.result import Report
 from layerglass.report.status import CULPRIT, VERIFIED
 
@@ -36,16 +37,14 @@ def export(report: Report, path: Path, stored: str) -> None:
 
 def _of_task(task: Task, report: Report) -> Marked:
     with np.errstate(all="ignore"):
-        found = Examination(task)
-    rows = (report.recorded or {})["places"]
-    upheld = next(set(row["culprits"]) for row in rows if (row["step"], row["rank"]) == task.place)
-    upheld.update(name for culprit in report.culprits if culprit.node in upheld for name in culprit.repeats)
-    status = {c: s for c, s in found.status.items() if s != CULPRIT or c.name in upheld}
+        found = StepComparison(task)
+    confirmed = culprits_at(report, task.place)
+    status = {c: s for c, s in found.status.items() if s != CULPRIT or c.name in confirmed}
     golden = found.golden.root if found.golden else None
     indexes = _indexes(found.suspect.root, status, found.partners) if golden else {}
     calls = [*found.calls, *(golden.walk() if golden else ())]
     overflows = {call: level for call in calls if (level := overflow_level(call))}
-    advice = {f.call: f.explanation for f in found.walk.findings if f.call.name in upheld}
+    advice = {f.call: f.explanation for f in found.walk.findings if f.call.name in confirmed}
     if not report.holds_values:
         advice = {call: redacted_text(sentence) for call, sentence in advice.items()}
     root = found.suspect.root
@@ -54,15 +53,15 @@ def _of_task(task: Task, report: Report) -> Marked:
 
 def _of_graph(report: Report, place: Place) -> Marked:
     """A report keeps only the suspect's steps, so the golden's side is their mirror, with no numbers."""
-    (suspect, calls), (golden, twins) = _tree(report.graph), _tree(report.graph)
+    (suspect, calls), (golden, mirrored) = _tree(report.graph), _tree(report.graph)
     statuses = report.graph.overlays.get("status", {})
     status = {call: statuses.get(index, "") for index, call in enumerate(calls)}
     for module in (call for call in suspect.walk() if call.children):
         status[module] = VERIFIED if all(status[child] == VERIFIED for child in module.children) else ""
     partners = dict(zip((suspect, *suspect.walk()), (golden, *golden.walk()), strict=True))
     named = {culprit.node: culprit for culprit in report.culprits}
-    for call, twin in zip(calls, twins, strict=True):
-        twin.name = (named[call.name].golden_node if call.name in named else None) or twin.name
+    for call, mirror in zip(calls, mirrored, strict=True):
+        mirror.name = (named[call.name].golden_node if call.name in named else None) or mirror.name
     advice = {call: named[call.name].explanation for call in calls if call.name in named}
     return Marked(place, suspect, golden, partners, _indexes(suspect, status, partners), advice=advice)
 
@@ -76,8 +75,8 @@ def _indexes(root: Call, status: Mapping[Call, str], partners: Mapping[Call, Cal
         elif inner >= writer.CONTAINS:
             indexes[call] = writer.CONTAINS
         elif call in partners:
-            vouched = status.get(call) == VERIFIED or (call not in status and call.children and not inner)
-            indexes[call] = writer.AGREES if vouched else writer.INHERITS
+            agrees = status.get(call) == VERIFIED or (call not in status and call.children and not inner)
+            indexes[call] = writer.AGREES if agrees else writer.INHERITS
     return indexes
 
 
@@ -106,11 +105,8 @@ def _tree(graph: Graph) -> tuple[Call, list[Call]]:
                 opened[depth - 1].children.append(opened[depth])
         del opened[len(node.scope) + 1 :]
         call = Call(node.name or f"{node.op}.{index}", OPERATOR, node.op, ".".join(node.scope))
-        call.inputs, call.outputs, call.stack = (
-            slots(node.inputs),
-            slots(node.outputs),
-            [node.source] if node.source else [],
-        )
+        call.inputs, call.outputs = slots(node.inputs), slots(node.outputs)
+        call.stack = [node.source] if node.source else []
         opened[-1].children.append(call)
         calls.append(call)
     return root, calls

@@ -6,10 +6,10 @@ from layerglass.base.arrays import FLOAT32_OUTPUT
 from layerglass.base.printing import first_few, percent
 from layerglass.diagnosis.options import Options
 from layerglass.diagnosis.stages.deployed import compiled_modules
-from layerglass.diagnosis.stages.exhibit import with_exhibit
 from layerglass.diagnosis.stages.explain import Explained
 from layerglass.diagnosis.stages.locate import Located
 from layerglass.diagnosis.stages.run import Runs
+from layerglass.diagnosis.stages.side_by_side import with_side_by_side
 from layerglass.locating.outputs import Outputs, pairing_notes
 from layerglass.locating.replay.log import ReplayLog
 from layerglass.locating.verdict import Facts, decide
@@ -38,7 +38,7 @@ def report_on(runs: Runs, located: Located, explained: Explained, options: Optio
         optimizer=explained.cure,
     )
     if compared:
-        report = with_exhibit(report, log, results, options.accumulates)
+        report = with_side_by_side(report, log, results, options.accumulates)
     return options.adviser(log, report) if options.adviser else report
 
 

@@ -16,9 +16,23 @@ import numpy as np
 from layerglass.base.arrays import Array, numpy_dtype
 from layerglass.base.errors import LayerglassError, refuse_newer
 from layerglass.base.limits import LARGEST_TABLE, check_memory, checked_shape, read_within
-from layerglass.formats.calls import DEEPEST, GRADIENTS, MODULE, OPERATOR, Call, CallTree, Part, Place, Sides, Slot
+from layerglass.formats.calls import (
+    DEEPEST,
+    GRADIENTS,
+    MODULE,
+    OPERATOR,
+    Call,
+    CallTree,
+    Collective,
+    Part,
+    Place,
+    Sides,
+    Slot,
+)
 from layerglass.formats.capture.lines import FORMAT, VERSION, Called, Differentiated, End, Returned, Stack, Tensor
 from layerglass.formats.contents import damaged
+from layerglass.formats.onnx.operators import ONNX_OPERATORS
+from layerglass.formats.pytorch.operators import PYTORCH_OPERATORS
 from layerglass.formats.recordings import CAPTURE_MARKER, levels_in
 
 _STEP = re.compile(r"step(\d+)\.jsonl")
@@ -81,7 +95,7 @@ class _Builder:
         self._stacks: dict[int | None, list[str]] = {None: []}
         self._root = Call("step", MODULE, "step", "")
         self._calls: dict[int | None, Call] = {None: self._root}
-        self._twins: dict[int | None, Call] = {None: self._root}
+        self._backward_calls: dict[int | None, Call] = {None: self._root}
         self._depths = {self._root: 0}
         self._names: Counter[str] = Counter()
         self.tree = CallTree(self._root, "capture", finished=False, tensors=partial(self._slot, ""))
@@ -94,8 +108,8 @@ class _Builder:
         elif isinstance(line, Returned):
             self._calls[line.id].outputs, self._calls[line.id].seconds = self._slots(line.outputs), line.seconds
         elif isinstance(line, Differentiated):
-            twin = self._twin(line.id)
-            twin.inputs, twin.outputs, twin.seconds = self._slots(line.inputs), self._slots(line.outputs), line.seconds
+            call = self._backward_of(line.id)
+            call.inputs, call.outputs, call.seconds = self._slots(line.inputs), self._slots(line.outputs), line.seconds
         elif isinstance(line, Stack):
             self._stacks[line.id] = line.frames
         else:
@@ -104,7 +118,7 @@ class _Builder:
     def _add_call(self, line: Called) -> None:
         if line.kind not in (MODULE, OPERATOR, GRADIENTS) or line.id in self._calls:
             raise ValueError(f"call {line.id} is of no known kind, or is there twice")
-        parent = self._twin(line.parent) if line.in_backward else self._calls[line.parent]
+        parent = self._backward_of(line.parent) if line.in_backward else self._calls[line.parent]
         module = parent.module if line.module is None and parent is not self._root else line.module
         last = f"gradient of {next(iter(line.outputs), '')}" if line.kind == GRADIENTS else line.op
         name = f"{module or ''}/{'backward/' * line.backward}{last}".lstrip("/")
@@ -112,20 +126,22 @@ class _Builder:
         call = self._calls[line.id] = Call(name, line.kind, line.op, module, line.backward, detail=line)
         call.inputs, call.outputs, call.parameters = map(self._slots, (line.inputs, line.outputs, line.parameters))
         call.settings, call.stack, call.seconds = line.settings, self._stacks[line.stack], line.seconds
-        call.collective = line.domain in _COLLECTIVES
+        call.canonical = (ONNX_OPERATORS if line.domain == "onnx" else PYTORCH_OPERATORS).canonical(line.op)
+        if line.domain in _COLLECTIVES:
+            call.collective = Collective.of(line.op)
+        elif line.domain == "onnx" and call.outputs:
+            call.graph_node = line.name or call.outputs[0].detail.name
         self._nest(call, parent)
 
-    def _twin(self, forward: int | None) -> Call:
+    def _backward_of(self, forward: int | None) -> Call:
         """The backward pass of a module's call. It takes its place in the tree when it is first mentioned."""
-        if forward not in self._twins:
+        if forward not in self._backward_calls:
             call = self._calls[forward]
-            twin = Call(
-                f"{call.name}/backward", MODULE, call.op, call.module, True, stack=call.stack, detail=call.detail
-            )
-            twin.twin = call
-            self._nest(twin, self._twin(call.detail.parent))
-            self._twins[forward] = twin
-        return self._twins[forward]
+            backward = Call(f"{call.name}/backward", MODULE, call.op, call.module, True, call.canonical, forward=call)
+            backward.stack, backward.detail = call.stack, call.detail
+            self._nest(backward, self._backward_of(call.detail.parent))
+            self._backward_calls[forward] = backward
+        return self._backward_calls[forward]
 
     def _nest(self, call: Call, parent: Call) -> None:
         self._depths[call] = self._depths[parent] + 1

@@ -12,7 +12,7 @@ from layerglass.base.errors import LayerglassError
 from layerglass.base.limits import checked_shape, read_within
 from layerglass.formats.calls import DEEPEST, GRADIENTS, MODULE, OPERATOR, Call, CallTree, Part, Place, Sides, Slot
 from layerglass.formats.contents import damaged
-from layerglass.formats.msprobe.names import ROOT, call_named, dtype_named, number, setting, tensor_in
+from layerglass.formats.msprobe.names import ROOT, call_named, dtype_named, in_other_pass, number, setting, tensor_in
 from layerglass.formats.msprobe.order import is_shuffled, restore_order
 from layerglass.formats.recordings import levels_in
 
@@ -50,7 +50,7 @@ def read_dump(folder: Path) -> Sides:
 def _tree(calls: dict[str, Call], parents: dict[str, Any], stacks: dict[str, Any]) -> CallTree:
     for call in calls.values():
         if call.backward and call.kind != GRADIENTS:
-            call.twin = calls.get(_twin(call.name, "backward", "forward"))
+            call.forward = calls.get(in_other_pass(call.name))
     shuffled = is_shuffled(list(calls.values()))
     listing_holds = not is_shuffled([calls[name] for name in parents if name in calls])
     calls = _with_silent_operators(calls, parents)
@@ -146,7 +146,7 @@ def _nested(calls: dict[str, Call], parents: dict[str, Any]) -> Call:
     def parent_of(call: Call) -> Call:
         name = named_parent(call.name)
         if name is None and call.backward:
-            name = _twin(named_parent(_twin(call.name, "backward", "forward")) or "", "forward", "backward")
+            name = in_other_pass(named_parent(in_other_pass(call.name)) or "")
             return calls.get(name, root)
         if name is not None and name not in calls:  # A dump that is limited to some records still names their parents.
             calls[name] = call_named(name)
@@ -155,8 +155,8 @@ def _nested(calls: dict[str, Call], parents: dict[str, Any]) -> Call:
     above: dict[Call, Call] = {}
     recorded = set(calls)
     for call in list(calls.values()):
-        if call.twin and not call.stack:
-            call.stack = call.twin.stack
+        if call.forward and not call.stack:
+            call.stack = call.forward.stack
         while call not in above:
             parent = above[call] = parent_of(call)
             parent.children.append(call)
@@ -172,7 +172,3 @@ def _nested(calls: dict[str, Call], parents: dict[str, Any]) -> Call:
         else:
             raise ValueError(f"its calls are nested in a circle, or over {DEEPEST} deep")
     return root
-
-
-def _twin(name: str, direction: str, other: str) -> str:
-    return f".{other}".join(name.rsplit(f".{direction}", 1))

@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from layerglass.base.errors import LayerglassError
 from layerglass.formats.msprobe import scoring
+from layerglass.formats.msprobe.names import DIRECTION, in_other_pass
 from layerglass.formats.msprobe.stored import BY_HAND, StoredGraph, StoredSide
 
 CONFIG_SUFFIX = ".vis.config"
-_DIRECTION = re.compile(r"\.(forward|backward)(?=(\.\d+)?$)")
 
 
 class Edit(NamedTuple):
     suspect: str
     golden: str
-    joins: bool
+    is_match: bool
+    """False to unmatch the two."""
 
 
 def matching(graph: StoredGraph, suspect: str, golden: str, children: bool) -> list[Edit]:
-    """The pair, its twin in the other pass, and what lies in both under the same names."""
+    """The pair, the same pair in the other pass, and what lies in both under the same names."""
     if reason := _obstacle(graph, suspect, golden):
         raise LayerglassError(reason)
     pairs: dict[str, str] = {}
@@ -35,8 +35,8 @@ def matching(graph: StoredGraph, suspect: str, golden: str, children: bool) -> l
         if _obstacle(graph, own, theirs) is None or _are_partners(graph, own, theirs):
             pairs[own] = theirs
             taken.add(theirs)
-            pending.append((_twin(own), _twin(theirs)))
-            pending += _namesakes(graph, own, theirs) if children else ()
+            pending.append((in_other_pass(own), in_other_pass(theirs)))
+            pending += _children_named_alike(graph, own, theirs) if children else ()
     return [Edit(own, theirs, True) for own, theirs in pairs.items() if not _are_partners(graph, own, theirs)]
 
 
@@ -49,25 +49,25 @@ def unmatching(graph: StoredGraph, suspect: str, children: bool) -> list[Edit]:
     for name in pending:
         if name in nodes and name not in found:
             found[name] = None
-            pending += [_twin(name), *((nodes[name].subnodes or ()) if children else ())]
+            pending += [in_other_pass(name), *((nodes[name].subnodes or ()) if children else ())]
     return [Edit(name, partner, False) for name in found if (partner := nodes[name].partner)]
 
 
 def apply(graph: StoredGraph, edit: Edit, folders: Sequence[Path]) -> bool:
     """False if the nodes are gone or taken, as they can be after another program has changed the file."""
-    if edit.joins == _are_partners(graph, edit.suspect, edit.golden):
+    if edit.is_match == _are_partners(graph, edit.suspect, edit.golden):
         return True
-    if edit.joins and _obstacle(graph, edit.suspect, edit.golden):
+    if edit.is_match and _obstacle(graph, edit.suspect, edit.golden):
         return False
     suspect, golden = graph.sides[0].node[edit.suspect], graph.sides[1].node.get(edit.golden)
-    if edit.joins and golden:
+    if edit.is_match and golden:
         scoring.score(graph, suspect, golden, folders)
     else:
         scoring.clear(suspect)
-    suspect.matched_node_link = _link(graph.sides[1], edit.golden) if edit.joins else []
+    suspect.matched_node_link = _link(graph.sides[1], edit.golden) if edit.is_match else []
     graph.changed.add((0, edit.suspect))
-    if golden and (edit.joins or golden.partner == edit.suspect):
-        golden.matched_node_link = _link(graph.sides[0], edit.suspect) if edit.joins else []
+    if golden and (edit.is_match or golden.partner == edit.suspect):
+        golden.matched_node_link = _link(graph.sides[0], edit.suspect) if edit.is_match else []
         graph.changed.add((1, edit.golden))
     return True
 
@@ -114,11 +114,7 @@ def _are_partners(graph: StoredGraph, suspect: str, golden: str) -> bool:
     return node is not None and node.partner == golden
 
 
-def _twin(name: str) -> str:
-    return _DIRECTION.sub(lambda found: ".backward" if found[1] == "forward" else ".forward", name)
-
-
-def _namesakes(graph: StoredGraph, suspect: str, golden: str) -> Iterator[tuple[str, str]]:
+def _children_named_alike(graph: StoredGraph, suspect: str, golden: str) -> Iterator[tuple[str, str]]:
     own, theirs = (_free_children(side, name) for side, name in zip(graph.sides, (suspect, golden), strict=True))
     for key, names in own.items():
         yield from zip(names, theirs.get(key, ()), strict=False)
@@ -139,7 +135,7 @@ def _free_children(side: StoredSide, parent: str) -> dict[tuple[str, str], list[
 
 def _short_name(name: str) -> str:
     """The last word of a module's path, or an operator without its counter."""
-    stem, *_ = _DIRECTION.split(name)
+    stem, *_ = DIRECTION.split(name)
     words = stem.split(".")
     if stem == name:
         return "parameters_grad" if "parameters_grad" in words else name.rstrip("0123456789")

@@ -9,15 +9,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from layerglass.base.limits import checked_shape
-from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Call
+from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Call, Collective
+from layerglass.formats.pytorch.operators import PYTORCH_OPERATORS
 
 if TYPE_CHECKING:
     from layerglass.base.arrays import Array
 
 ROOT = "DefaultModel"
+DIRECTION = re.compile(r"\.(forward|backward)(?=(\.\d+)?$)")
+_canonical = PYTORCH_OPERATORS.canonical
 _DIRECTIONS = ("forward", "backward")
 _MODULES = ("Module", "Cell")
-_SIZES = re.compile(r"\d+")
+_DIGITS = re.compile(r"\d+")
 _KEPT_SETTINGS: dict[str, Callable[[Any], Any]] = {
     "int": int,
     "float": float,
@@ -31,11 +34,18 @@ def call_named(name: str, is_operator: bool = False) -> Call:
     stem, _, last = name.rpartition(".")
     if last in _DIRECTIONS:
         op = stem.rpartition(".")[0] or stem
-        return Call(name, OPERATOR, op, None, last == "backward", collective=op.startswith(("Distributed.", "MintDis")))
+        collective = Collective.of(op) if op.startswith(("Distributed.", "MintDis")) else None
+        return Call(name, OPERATOR, op, None, last == "backward", _canonical(op), collective=collective)
     kind, op, module, backward = _module_named(stem if last.isdigit() else name)
     if not kind:
-        return Call(name, OPERATOR, name, None) if is_operator else Call(name, MODULE, name, name)
-    return Call(name, kind, op, module, backward)
+        canonical = _canonical(_DIGITS.sub("", name))  # Without numbers, most names are in the cache.
+        return Call(name, OPERATOR if is_operator else MODULE, name, None if is_operator else name, False, canonical)
+    return Call(name, kind, op, module, backward, _canonical(op))
+
+
+def in_other_pass(name: str) -> str:
+    """The name of a forward call's backward call, and the other way round."""
+    return DIRECTION.sub(lambda found: ".backward" if found[1] == "forward" else ".forward", name)
 
 
 @functools.lru_cache(maxsize=16384)
@@ -55,7 +65,7 @@ def dtype_named(name: str) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def shape_written(text: str) -> tuple[int, ...]:
-    return checked_shape(map(int, _SIZES.findall(text)))
+    return checked_shape(map(int, _DIGITS.findall(text)))
 
 
 def tensor_in(folder: Path | None, name: Any) -> Callable[[], Array | None] | None:

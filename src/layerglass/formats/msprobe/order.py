@@ -27,7 +27,7 @@ def is_shuffled(calls: Sequence[Call]) -> bool:
     ):
         return True
     position = {name: index for index, name in enumerate(names)}
-    early = (call for call in calls if call.twin and position.get(call.twin.name, -1) > position[call.name])
+    early = (call for call in calls if call.forward and position.get(call.forward.name, -1) > position[call.name])
     if any(early):
         return True
     # Threads can swap a few neighbours, so one counter that falls proves nothing.
@@ -107,7 +107,7 @@ def _with_backward(parent: Call, times: Mapping[Call, tuple[int, int]]) -> list[
     if len(forward) == len(calls):
         return calls
     turns: dict[int, int] = {}
-    for micro_step, at in (times[call.twin] for call in calls if call.twin and call.twin in times):
+    for micro_step, at in (times[call.forward] for call in calls if call.forward and call.forward in times):
         turns[micro_step] = max(at, turns.get(micro_step, at))
     last = max(turns, default=len(times))
 
@@ -115,7 +115,7 @@ def _with_backward(parent: Call, times: Mapping[Call, tuple[int, int]]) -> list[
         if not call.backward:
             micro_step, at = times.get(call, (0, 0))
             return micro_step, 2 * (at > turns.get(micro_step, at)), at
-        micro_step, at = times.get(call.twin or call, (last, _count(call)))
+        micro_step, at = times.get(call.forward or call, (last, _count(call)))
         return micro_step, 1, -at
 
     return _scheduled(parent, calls, priority, [forward])

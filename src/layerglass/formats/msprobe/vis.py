@@ -153,9 +153,8 @@ def _fill(call: Call, node: StoredNode, tensors: Path | None) -> None:
                 slot.max, slot.min = float(fields.Max), float(fields.Min)
                 slot.mean, slot.norm = float(fields.Mean), float(fields.Norm)
             except (TypeError, ValueError):
-                slot.max, slot.min, slot.mean, slot.norm = map(
-                    number, (fields.Max, fields.Min, fields.Mean, fields.Norm)
-                )
+                slot.max, slot.min = number(fields.Max), number(fields.Min)
+                slot.mean, slot.norm = number(fields.Mean), number(fields.Norm)
             if fields.md5 and fields.md5 not in ("N/A", "null", "00000000"):
                 slot.checksum = str(fields.md5).strip()
             if tensors:

@@ -13,7 +13,7 @@ from typing import Any
 
 from layerglass.base.files import write_atomically
 from layerglass.base.redaction import FEWEST_FOR_STATISTICS, LEFT_OUT, is_setting, redacted_statistics
-from layerglass.formats.calls import MODULE, OPERATOR, Call, Place, Slot
+from layerglass.formats.calls import OPERATOR, Call, Place, Slot, micro_steps
 from layerglass.formats.msprobe.names import ROOT
 from layerglass.formats.msprobe.stored import REPORT_KEY
 
@@ -22,7 +22,7 @@ CULPRIT, INHERITS, CONTAINS, AGREES = 1.0, 0.3, 0.7, 0.0
 
 _COLOURS = {
     "#FFFCF3": {"value": [0, 0.2], "description": "agrees with the golden, within rounding"},
-    "#FFEDBE": {"value": [0.2, 0.6], "description": "not vouched for: it inherits an error, or could not be compared"},
+    "#FFEDBE": {"value": [0.2, 0.6], "description": "not verified: it inherits an error, or could not be compared"},
     "#FFC62E": {"value": [0.6, 0.8], "description": "holds a culprit"},
     "#FF704D": {"value": [0.8, 1], "description": "culprit: the error starts here"},
     "#C7C7C7": {"value": [], "description": "unmatched"},
@@ -68,23 +68,23 @@ def write_json(path: Path, marked: Marked, report: str) -> None:
     }
     facts = {"ToolTip": _TOOL_TIP, "Colors": _COLOURS, "task": "summary"} if marked.golden else {}
     document: dict[str, Any] = {**(sides if marked.golden else sides["NPU"]), **facts, REPORT_KEY: report}
-    document.update(MicroSteps=_micro_steps(sides["NPU"]["node"]), OverflowCheck=bool(marked.overflows))
+    document.update(MicroSteps=_count_micro_steps(sides["NPU"]["node"]), OverflowCheck=bool(marked.overflows))
     _write(path, json.dumps(document).encode())
 
 
 def write_database(path: Path, places: Iterable[Marked], report: str) -> None:
-    seen, micro_steps, two_sided, overflows = [], 1, False, False
+    seen, most_micro_steps, two_sided, overflows = [], 1, False, False
     with contextlib.closing(sqlite3.connect(":memory:")) as database:
         database.executescript(_SCHEMA)
         for marked in places:
             for side, nodes in _sides(marked).items():
                 _insert(database, side, marked.place, nodes)
-                micro_steps = max(micro_steps, _micro_steps(nodes))
+                most_micro_steps = max(most_micro_steps, _count_micro_steps(nodes))
             seen.append(marked.place)
             two_sided, overflows = two_sided or bool(marked.golden), overflows or bool(marked.overflows)
         steps, ranks = (json.dumps(sorted(set(numbers))) for numbers in zip(*seen, strict=True))
         kind = ("compare", "summary", _TOOL_TIP) if two_sided else ("build", "", None)
-        settings = ("1", *kind, micro_steps, overflows, json.dumps(_COLOURS if two_sided else None), ranks, steps)
+        settings = ("1", *kind, most_micro_steps, overflows, json.dumps(_COLOURS if two_sided else None), ranks, steps)
         database.execute("INSERT INTO tb_config VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", settings)
         database.execute(f"INSERT INTO {REPORT_KEY} VALUES (?)", (report,))
         database.commit()
@@ -120,7 +120,7 @@ def _insert(database: sqlite3.Connection, side: str, place: Place, nodes: dict[s
     database.executemany("INSERT INTO tb_stack VALUES (?, ?)", [(key, frames) for frames, key in stacks.items()])
 
 
-def _micro_steps(nodes: dict[str, dict[str, Any]]) -> int:
+def _count_micro_steps(nodes: dict[str, dict[str, Any]]) -> int:
     return 1 + max((node.get("micro_step_id", 0) for node in nodes.values()), default=0)
 
 
@@ -144,12 +144,9 @@ def _sides(marked: Marked) -> dict[str, dict[str, dict[str, Any]]]:
             paths[call][-1]: _node(call, paths, partners.get(call), marked, side == "NPU")
             for call in (root, *root.walk())
         }
-        micro_step, after_backward = 0, False
-        for call in root.children:
-            if call.kind == MODULE:
-                micro_step += after_backward and not call.backward
-                after_backward = call.backward
-            nodes[paths[call][-1]]["micro_step_id"] = micro_step
+        for number, calls in enumerate(micro_steps(root)):
+            for call in calls:
+                nodes[paths[call][-1]]["micro_step_id"] = number
     return sides
 
 

@@ -72,8 +72,8 @@ class Alignment:
             self._paths.setdefault(theirs.module, own.module)
         if not own.children or not theirs.children:
             return
-        by_twins = self._reordered and any(call.twin for call in theirs.children)
-        if not self._forced and not self._layers and not by_twins and _same_build(own.children, theirs.children):
+        by_forward = self._reordered and any(call.forward for call in theirs.children)
+        if not self._forced and not self._layers and not by_forward and _same_build(own.children, theirs.children):
             for pair in zip(own.children, theirs.children, strict=True):
                 self._pair(*pair)
             return
@@ -81,18 +81,22 @@ class Alignment:
         for backward in (False, True):
             golden, suspect = ([call for call in side.children if call.backward == backward] for side in (own, theirs))
             if backward:
-                self._pair_twins(golden, suspect)
+                self._pair_by_forward(golden, suspect)
             self._pair_siblings(own, theirs, golden, suspect)
             self._look_inside(own, theirs, golden, suspect)
             left = [call for call in golden if call not in self.taken]
             for pair in out_of_order(left, [call for call in suspect if call not in self.partners], self._reordered):
                 self._pair(*pair)
 
-    def _pair_twins(self, golden: list[Call], suspect: list[Call]) -> None:
+    def _pair_by_forward(self, golden: list[Call], suspect: list[Call]) -> None:
         """Backward calls belong together if their forward calls do, whatever their order."""
-        by_twin = {call.twin: call for call in golden if call.twin and call not in self.taken}
+        by_forward = {call.forward: call for call in golden if call.forward and call not in self.taken}
         for call in suspect:
-            if call.twin and call not in self.partners and (own := by_twin.get(self.partners.get(call.twin, call))):
+            if (
+                call.forward
+                and call not in self.partners
+                and (own := by_forward.get(self.partners.get(call.forward, call)))
+            ):
                 self._pair(own, call)
 
     def _look_inside(self, own: Call, theirs: Call, golden: list[Call], suspect: list[Call]) -> None:
@@ -180,20 +184,20 @@ def _numbered(calls: Sequence[Call], paths: Iterable[str | None]) -> Iterator[tu
         yield (*key, seen[key]), call
 
 
-def _has_no_counterpart(call: Call, matched: Any) -> bool:
+def _lacks_forward_partner(call: Call, matched: Any) -> bool:
     """The backward pass of a module that the other side lacks. It may look like another's, but is none."""
-    if call.kind != MODULE or call.twin is None or call.twin in matched or call in matched:
+    if call.kind != MODULE or call.forward is None or call.forward in matched or call in matched:
         return False
-    return not any(inner in matched for inner in call.twin.walk())
+    return not any(inner in matched for inner in call.forward.walk())
 
 
 def _pairable(calls: list[Call], matched: Any) -> list[Call]:
-    return [call for call in calls if not _has_no_counterpart(call, matched)]
+    return [call for call in calls if not _lacks_forward_partner(call, matched)]
 
 
 def _opened(calls: list[Call], matched: Any) -> list[Call]:
     def parts(call: Call) -> list[Call]:
-        opens = call.children and call not in matched and not _has_no_counterpart(call, matched)
+        opens = call.children and call not in matched and not _lacks_forward_partner(call, matched)
         return call.children if opens else [call]
 
     return [inner for call in calls for inner in parts(call)]

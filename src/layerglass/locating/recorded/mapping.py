@@ -1,4 +1,4 @@
-"""The user's own word on which calls belong together."""
+"""Reads `--map`: the pairs of calls that the user gives, which override the alignment."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Overrides:
     layers: dict[str, dict[str, str]] = field(default_factory=dict)
     """msprobe's layer mapping: for each class of parent, the suspect's name of a child, and the golden's."""
 
-    def misfits(self, golden: Iterable[str | None], suspect: Iterable[str | None]) -> list[str]:
+    def unknown_names(self, golden: Iterable[str | None], suspect: Iterable[str | None]) -> list[str]:
         """What the layer mapping names although it is in none of that side's module paths."""
         pairs = [pair for children in self.layers.values() for pair in children.items()]
         found = []

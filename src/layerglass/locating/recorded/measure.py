@@ -1,4 +1,4 @@
-"""How far apart two recorded tensors are, by whatever the recording kept of them."""
+"""Measures the error between two recorded tensors, from their values, checksums or statistics."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from layerglass.formats.calls import Slot
 _ROUNDINGS = 6
 
 
-class Gauge:
-    """Measures pairs of tensors, and keeps count of what it had to go by."""
+class ErrorMeter:
+    """Measures pairs of tensors, and counts how often it used values, checksums and statistics."""
 
     def __init__(self, resolution: float = 0.0) -> None:
         self.by_tensor = self.by_checksum = self.by_statistics = self.missing_files = 0
@@ -64,7 +64,7 @@ class Gauge:
         return error
 
 
-class OverflowGauge(Gauge):
+class OverflowMeter(ErrorMeter):
     """With no golden, the only error that shows is a NaN or an Inf."""
 
     def error(self, golden: Slot, suspect: Slot) -> float | None:

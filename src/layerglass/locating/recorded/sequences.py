@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import bisect
-import functools
 import math
-import re
 from collections.abc import Callable, Iterable, Sequence
 
 from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Call, Slot
+from layerglass.graph.operators import plain_name
 from layerglass.locating.recorded.measure import paired, statistics_error
 
 Pair = tuple[Call, Call]
@@ -35,7 +34,8 @@ def out_of_order(golden: Sequence[Call], suspect: Sequence[Call], by_name: bool)
     """
 
     def form(call: Call) -> tuple[object, ...]:
-        return _plain(call.op), *sorted(slot.size for slot in call.inputs), "->", *(s.size for s in call.outputs[:1])
+        sizes = sorted(slot.size for slot in call.inputs)
+        return plain_name(call.op), *sizes, "->", *(slot.size for slot in call.outputs[:1])
 
     def distance(own: Call, theirs: Call) -> float:
         errors = (statistics_error(*pair) for pair in paired(own.inputs, theirs.inputs))
@@ -65,18 +65,12 @@ def out_of_order(golden: Sequence[Call], suspect: Sequence[Call], by_name: bool)
 
 def _sorted_like(golden: Sequence[Call], suspect: Sequence[Call]) -> list[Call] | None:
     """Tools that convert a graph list its nodes in another order, but keep their names. None if nothing would move."""
-
-    def label(call: Call) -> tuple[str, str | None] | None:
-        if getattr(call.detail, "domain", None) != "onnx" or not call.outputs:
-            return None
-        return call.op, call.detail.name or call.outputs[0].detail.name
-
-    known = {name: position for position, call in enumerate(suspect) if (name := label(call))}
+    known = {(call.op, call.graph_node): position for position, call in enumerate(suspect) if call.graph_node}
     if not known:
         return None
     positions: list[int] = []
     for call in golden:  # One that the suspect lacks stays behind the one before it.
-        positions.append(known.get(label(call), positions[-1] if positions else -1))  # type: ignore[arg-type]
+        positions.append(known.get((call.op, call.graph_node or ""), positions[-1] if positions else -1))
     order = sorted(range(len(golden)), key=positions.__getitem__)
     return None if positions == sorted(positions) else [golden[index] for index in order]
 
@@ -127,7 +121,7 @@ def _likeness(own: Call, theirs: Call, same_name: Callable[[Call, Call], bool]) 
     """0 for calls that cannot be partners."""
     if own.kind != theirs.kind or own.backward != theirs.backward:
         return 0.0
-    same_op = _plain(own.op) == _plain(theirs.op)
+    same_op = plain_name(own.op) == plain_name(theirs.op)
     same_size = bool(own.outputs and theirs.outputs) and _first(own.outputs, theirs.outputs) is not None
     if own.kind == GRADIENTS:
         return 2.0 * same_name(own, theirs) + 1.0 * (same_size and same_op)
@@ -159,9 +153,3 @@ def _first(golden: Sequence[Slot], suspect: Sequence[Slot]) -> Slot | None:
     if first.key != key:
         first = next((slot for slot in suspect if slot.key == key), first)
     return first if first.size == golden[0].size else None
-
-
-@functools.lru_cache(maxsize=4096)
-def _plain(op: str) -> str:
-    """`Tensor.__add__`, `Torch.add` and `add_` are one operator."""
-    return re.sub(r"^__[ir](?=add|sub|mul)|_", "", op.rpartition(".")[2]).lower()

@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Call, CallTree, Slot, fingerprint
-from layerglass.locating.recorded.overflow import is_uninitialized
-from layerglass.locating.recorded.traits import changes_nothing
+from layerglass.graph.operators import Op
+from layerglass.locating.recorded.call_properties import changes_nothing
 
 Agree = Callable[[Slot, Slot], bool]
 _NEAREST = 8
@@ -38,12 +38,12 @@ def first_unchecked(
     _find_open(suspect, golden, agree, is_golden=False)
     _find_open(golden, suspect, agree, is_golden=True)
     _close_fused_gradients(golden, suspect, partners, agree)
-    ends = {"suspect": _dead_ends(suspect, golden, agree), "golden": _dead_ends(golden, suspect, agree)}
+    ends = {"suspect": _uncovered(suspect, golden, agree), "golden": _uncovered(golden, suspect, agree)}
     # A number that one side alone works out along the way is for a log. If both do, they may be one loss that differs.
     excused = not all(ends.values())
     for role, calls in ends.items():
-        for call, is_probe in calls:
-            if not (is_probe and excused):
+        for call, is_logged_number in calls:
+            if not (is_logged_number and excused):
                 return role, call
     return None
 
@@ -64,7 +64,7 @@ def _find_open(side: Side, other: Side, agree: Agree, is_golden: bool) -> None:
 
     def counts(call: Call) -> bool:
         """What the other side does not record at all, such as operators, is no part of the comparison."""
-        if call.backward and call.op == "add_" and not gradients.isdisjoint(map(fingerprint, call.inputs)):
+        if call.backward and call.canonical is Op.ADD and not gradients.isdisjoint(map(fingerprint, call.inputs)):
             return False  # It adds a weight's gradient, which is compared by itself, to that of earlier passes.
         if call.backward and not has_backward:
             return side.needs_backward
@@ -83,16 +83,19 @@ def _find_open(side: Side, other: Side, agree: Agree, is_golden: bool) -> None:
                 visit(call, call if is_paired else home, covered or is_compared)
             # A module's result says nothing of the gradients of its weights.
             is_open = call.outputs and not is_compared and (call.kind == GRADIENTS or not covered) and counts(call)
-            if is_open and not is_uninitialized(call) and not _passes_on(call, agree):
+            if is_open and not call.only_allocates and not _passes_on(call, agree):
                 side.open[call] = home
 
     visit(side.root, side.root, False)
 
 
 def _passes_on(call: Call, agree: Agree) -> bool:
-    """It gives what it takes or, as a wrapper does, what a call inside it gives."""
+    """Whether it returns its input or, as a wrapper does, the result of a call inside it."""
     if not call.children:
         return changes_nothing(call)
+    # A capture cannot read a module's batched results under vmap, but it has every operator that made them.
+    if call.detail and all(fingerprint(slot) is None for slot in call.outputs):
+        return any(inner.kind == OPERATOR for inner in call.walk())
     inside = [slot for child in call.children for slot in child.outputs]
     return all(any(s.size == slot.size and agree(s, slot) for s in reversed(inside)) for slot in call.outputs)
 
@@ -133,7 +136,7 @@ def _pooled(calls: Sequence[Call]) -> dict[tuple[bool, int], Slot]:
     return pooled
 
 
-def _dead_ends(side: Side, other: Side, agree: Agree) -> list[tuple[Call, bool]]:
+def _uncovered(side: Side, other: Side, agree: Agree) -> list[tuple[Call, bool]]:
     """The open calls that lead to no comparison, each with whether it only works out a number along the way."""
     if not side.open:
         return []
@@ -143,7 +146,7 @@ def _dead_ends(side: Side, other: Side, agree: Agree) -> list[tuple[Call, bool]]
             flow.add_compared(call)
         elif call in side.open:
             if not flow.covers(call):
-                ends.append((call, flow.is_probe(call)))
+                ends.append((call, flow.is_logged_number(call)))
             flow.add_inputs(call)  # What leads to a dead end is not listed again.
     return ends[::-1]
 
@@ -179,28 +182,28 @@ class _Flow:
             self._next_forward = call
 
     def covers(self, call: Call) -> bool:
-        if call.backward:  # Autograd adds up a tensor's gradients, and that sum is not recorded.
-            sums = () if call.kind == GRADIENTS or self._has_rival(call) else self._sizes_of_sums
+        if call.backward:  # The framework adds up a tensor's gradients, and that sum is not recorded.
+            sums = () if call.kind == GRADIENTS or self._has_alternative(call) else self._sizes_of_sums
             return all(slot.size in sums or self._is_checked(slot) for slot in call.outputs)
         first = fingerprint(call.outputs[0])
         if first is not None and (call.op, first) in self._measured:  # Activation checkpointing computes it again.
             return True
-        return any(map(self._is_checked, call.outputs)) or (self._may_be_read(call) and not self._has_rival(call))
+        return any(map(self._is_checked, call.outputs)) or (self._may_be_read(call) and not self._has_alternative(call))
 
-    def is_probe(self, call: Call) -> bool:
+    def is_logged_number(self, call: Call) -> bool:
         is_number = call.kind == OPERATOR and all(slot.size == 1 for slot in call.outputs)
-        return is_number and not call.backward and self._next_forward is not None and not self._has_rival(call)
+        return is_number and not call.backward and self._next_forward is not None and not self._has_alternative(call)
 
     def _is_checked(self, slot: Slot) -> bool:
         return fingerprint(slot) in self._checked or self._their_results.hold(slot, self._agree)
 
-    def _has_rival(self, call: Call) -> bool:
+    def _has_alternative(self, call: Call) -> bool:
         """The other side makes a result of this size from the same input, so the two should agree."""
         inputs = self._their_inputs.get(call.outputs[0].size)
         return bool(inputs and call.inputs and inputs.hold(call.inputs[0], self._agree))
 
     def _may_be_read(self, call: Call) -> bool:
-        """By the next call, through an operator that was not recorded."""
+        """Whether the next call may read its result, through an operator that was not recorded."""
         if self._next_forward is None:
             return False
         if all(fingerprint(slot) is None for slot in call.outputs):

@@ -7,40 +7,40 @@ they do behind a norm layer, so each tensor also carries the error of those that
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from layerglass.base.arrays import FLOAT32_FLOOR, roundoff
 from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Call, Slot
-from layerglass.locating.recorded import findings as words
-from layerglass.locating.recorded.findings import Cause, Finding
-from layerglass.locating.recorded.measure import Gauge, floor_of, paired, rounding_to, typical
-from layerglass.locating.recorded.overflow import is_uninitialized, overflow_origin
-from layerglass.locating.recorded.traits import (
+from layerglass.graph.operators import Op
+from layerglass.locating.recorded import jumps as words
+from layerglass.locating.recorded.call_properties import (
     changes_nothing,
     first_reader,
     hidden_precision,
+    is_backward_of,
     is_finite,
     is_rearranged,
-    is_twin,
     scale_around,
 )
+from layerglass.locating.recorded.jumps import ErrorJump, JumpKind
+from layerglass.locating.recorded.measure import ErrorMeter, floor_of, paired, rounding_to, typical
+from layerglass.locating.recorded.overflow import overflow_origin
 
 _JUMP = 12.0
 """How much one call may amplify an error."""
 _SMALL = 1e-3
-_SWAMPED = 0.1
+_CANCELLED = 0.1
 _RESIDUE_GROWTH = 1e4
 """How much the rest of a backward pass may amplify the rounding that a cancelled gradient leaves."""
-_RANDOM = re.compile(r"drop|bernoulli|rand|normal_?$|uniform|multinomial", re.IGNORECASE)
+_RANDOM = (Op.DROPOUT, Op.BERNOULLI, Op.RANDOM)
 
 
 class Walk:
     def __init__(
-        self, partners: Mapping[Call, Call], taken: set[Call], gauge: Gauge, tolerance: float | None = None
+        self, partners: Mapping[Call, Call], taken: set[Call], meter: ErrorMeter, tolerance: float | None = None
     ) -> None:
-        self.findings: list[Finding] = []
+        self.findings: list[ErrorJump] = []
         self.errors: dict[Call, float] = {}
         """The error of each call whose outputs could be compared."""
         self.added: dict[Call, float] = {}
@@ -55,9 +55,9 @@ class Walk:
         self.precision = "float32"
         self.weights: dict[str | None, float] = {}
         """The error of each module's weights."""
-        self.first_bits: Call | None = None
+        self.first_other_checksum: Call | None = None
         """The first call with a checksum that differs."""
-        self.swamped: set[Call] = set()
+        self.cancelled: set[Call] = set()
         """The backward calls from the first on whose gradient cancels out, so that nothing but rounding is left."""
         self.beyond_rounding: Call | None = None
         """The first of those whose gradient differs and is too large to be that rounding."""
@@ -66,7 +66,7 @@ class Walk:
         self._forward_level = 0.0
         self._gradient_errors: dict[Call, float] = {}
         """Those of the weights, since the first finding."""
-        self._partners, self._taken, self._gauge, self._tolerance = partners, taken, gauge, tolerance
+        self._partners, self._taken, self._meter, self._tolerance = partners, taken, meter, tolerance
         self._carried: dict[tuple[Any, ...], float] = {}
         self._extra_makers: dict[tuple[Any, ...], Call] = {}
         self._rearranged: dict[str | None, Call] = {}
@@ -76,7 +76,7 @@ class Walk:
 
     @property
     def overflows(self) -> bool:
-        return self.level == math.inf or self._gauge.shared_overflows
+        return self.level == math.inf or self._meter.shared_overflows
 
     def run(self, root: Call) -> Walk:
         for call in root.children:
@@ -86,16 +86,16 @@ class Walk:
             gradients = max(self._gradient_errors.values())
             operators = all(f.call.backward and (f.call.kind == OPERATOR or not f.call.outputs) for f in self.findings)
             if operators and self._is_harmless(gradients, self._forward_level):
-                self._withdraw(0, gradients, self._forward_level)
+                self._retract(0, gradients, self._forward_level)
         return self
 
     def _is_harmless(self, error: float, before: float) -> bool:
         return error <= max(FLOAT32_FLOOR, 2 * before) < math.inf
 
-    def _withdraw(self, start: int, error: float, level: float) -> bool:
-        """Two right ways to compute one thing differ in between, as when a scale is applied earlier."""
+    def _retract(self, start: int, error: float, level: float) -> bool:
+        """Drops findings that a later result clears. Two right ways to compute one thing can differ in between."""
         doubtful = self.findings[start:]
-        if not doubtful or not all(f.cause is Cause.CALL and f.error > 20 * error for f in doubtful):
+        if not doubtful or not all(f.kind is JumpKind.CALL and f.error > 20 * error for f in doubtful):
             return False
         del self.findings[start:]
         self.level = max(level, error)
@@ -109,8 +109,8 @@ class Walk:
         own = self._partners.get(call)
         if own is None:
             return self._visit_unmatched(call, parent)
-        if self.swamped and call.backward and is_finite(call):
-            self._swamp(*call.walk(), call)
+        if self.cancelled and call.backward and is_finite(call):
+            self._mark_cancelled(*call.walk(), call)
             return 0.0
         # An output that the module also uses gets its gradient from the calls inside, so those come first.
         late = call.backward and call.children and len(call.inputs) > 1
@@ -121,8 +121,8 @@ class Walk:
             inherited = max(inherited, self._read_weights(own, call))
         if call.children:
             inherited = self._visit_children(own, call, inherited)
-        if call.children and self.swamped and call.backward and is_finite(call):
-            self._swamp(call)
+        if call.children and self.cancelled and call.backward and is_finite(call):
+            self._mark_cancelled(call)
             return 0.0
         if late:
             inherited = max(inherited, self._read(own, call, parent))
@@ -136,9 +136,9 @@ class Walk:
             self._gradient_errors[call] = self.errors[call]
         return inherited
 
-    def _swamp(self, *calls: Call) -> None:
-        """Another branch or micro step may still have a real gradient."""
-        self.swamped.update(calls)
+    def _mark_cancelled(self, *calls: Call) -> None:
+        """Also watches for a real gradient, which another branch or micro step may still have."""
+        self.cancelled.update(calls)
         for call in calls:
             own = self._partners.get(call)
             for golden, suspect in paired(own.outputs, call.outputs) if own and not self.beyond_rounding else ():
@@ -148,7 +148,7 @@ class Walk:
 
     def agree(self, golden: Slot, suspect: Slot) -> bool:
         """Whether two tensors differ by no more than the errors so far explain."""
-        error = self._gauge.error(golden, suspect)
+        error = self._meter.error(golden, suspect)
         return error is not None and error <= self._allowed(golden, suspect, self.level)
 
     def _visit_children(self, own: Call, call: Call, inherited: float) -> float:
@@ -157,9 +157,9 @@ class Walk:
         inside = [found.call for found in self.findings[start:]]
         # Only an operator's own module counts: further out, a norm or a residual sum can hide a real fault.
         if inside and not call.backward and all(c.kind == OPERATOR and c.module == call.module for c in inside):
-            errors = [self._gauge.error(*pair) for pair in paired(own.outputs, call.outputs)]
+            errors = [self._meter.error(*pair) for pair in paired(own.outputs, call.outputs)]
             error = max((math.inf if error is None else error for error in errors), default=math.inf)
-            if self._is_harmless(error, min(level, inherited)) and self._withdraw(start, error, level):
+            if self._is_harmless(error, min(level, inherited)) and self._retract(start, error, level):
                 return inherited
         return max(inherited, carried)
 
@@ -168,7 +168,7 @@ class Walk:
             return max([self._visit(child, call) for child in call.children])
         if call.kind == OPERATOR and not self._operators_pair and not call.collective:
             return 0.0  # The golden was recorded without operators.
-        if call.collective or (call.outputs and not is_uninitialized(call) and not changes_nothing(call)):
+        if call.collective or (call.outputs and not call.only_allocates and not changes_nothing(call)):
             self.extra.append(call)
             self._extra_makers.update({(slot.max, slot.min, slot.norm): call for slot in call.outputs})
         return 0.0
@@ -176,27 +176,20 @@ class Walk:
     def _read(self, own: Call, call: Call, parent: Call) -> float:
         pairs = paired(own.inputs, call.inputs)
         inherited = self.level if len(pairs) < len(call.inputs) else 0.0
-        if is_uninitialized(call):
+        if call.only_allocates:
             return inherited
         for golden, suspect in pairs:
-            error = self._gauge.error(golden, suspect)
+            error = self._meter.error(golden, suspect)
             carried = self._carried.get((suspect.max, suspect.min, suspect.norm))
             if carried is None:  # No recorded call made it. Equal statistics say little of indices and masks.
-                agrees = error == 0 and (self._gauge.exact or "float" in suspect.dtype)
+                agrees = error == 0 and (self._meter.exact or "float" in suspect.dtype)
                 carried = 0.0 if agrees else self.level
-            elif error == 0 and self._gauge.exact:
+            elif error == 0 and self._meter.exact:
                 carried = 0.0
             if error and error > carried:
                 if error > _JUMP * carried and not call.collective:
-                    self._arrives(
-                        own,
-                        call,
-                        parent,
-                        golden,
-                        suspect,
-                        error,
-                        max(carried, self.level) if call.backward else carried,
-                    )
+                    before = max(carried, self.level) if call.backward else carried
+                    self._check_input(own, call, parent, golden, suspect, error, before)
                 carried = self._carried[suspect.max, suspect.min, suspect.norm] = error
             if carried > inherited:
                 inherited = carried
@@ -204,16 +197,16 @@ class Walk:
             self.extra = []
         return inherited
 
-    def _arrives(
+    def _check_input(
         self, own: Call, call: Call, parent: Call, golden: Slot, suspect: Slot, error: float, carried: float
     ) -> None:
-        """An input is worse than any call has made it."""
+        """Finds what to blame for an input whose error is larger than any recorded call has made it."""
         allowed = self._allowed(golden, suspect, carried)
         if error > allowed:
             if error < math.inf:
                 self.extra = self._extra_behind(suspect) or self.extra
             finding = self._blame_extra(call, parent, error, allowed)
-            self._note(finding or self._blame_gap(own, call, parent, suspect, error, allowed))
+            self._add_finding(finding or self._blame_gap(own, call, parent, suspect, error, allowed))
         self.level = max(self.level, error)
 
     def _extra_behind(self, slot: Slot) -> list[Call]:
@@ -226,20 +219,20 @@ class Walk:
             chain[maker], slots = None, maker.inputs
         return list(chain)[::-1]
 
-    def _blame_gap(self, own: Call, call: Call, parent: Call, slot: Slot, error: float, allowed: float) -> Finding:
-        before, amount = self._before, words.amount(error, self._gauge.exact)
+    def _blame_gap(self, own: Call, call: Call, parent: Call, slot: Slot, error: float, allowed: float) -> ErrorJump:
+        before, amount = self._before, words.amount(error, self._meter.exact)
         if before is not None and before.collective:  # One that does not block has its result later.
-            return Finding(before, Cause.COLLECTIVE, error, allowed, f"What it receives {amount}.")
+            return ErrorJump(before, JumpKind.COLLECTIVE, error, allowed, f"What it receives {amount}.")
         missing = self._missing_before(own, parent)
         from_outside = not parent.module and not parent.inputs and not call.backward and not missing
         if before is None or (from_outside and ("float" not in slot.dtype or before.backward or call.module == "")):
-            return Finding(call, Cause.DATA, error, allowed, f"The input of {call.name} {amount}.")
+            return ErrorJump(call, JumpKind.DATA, error, allowed, f"The input of {call.name} {amount}.")
         sibling = before if before in parent.children else None
         if error == math.inf and sibling and sibling.kind == OPERATOR:
             return words.unseen_overflow(sibling, call, parent, allowed)
         blamed = call if call.kind == OPERATOR and not (missing and parent.module) else parent
-        cause = Cause.OVERFLOW if error == math.inf else Cause.CALL
-        return Finding(blamed, cause, error, allowed, words.of_gap(blamed, call, sibling, missing, amount))
+        kind = JumpKind.OVERFLOW if error == math.inf else JumpKind.CALL
+        return ErrorJump(blamed, kind, error, allowed, words.of_gap(blamed, call, sibling, missing, amount))
 
     def _missing_before(self, own: Call, parent: Call) -> list[Call]:
         siblings = self._partners[parent].children if parent in self._partners else []
@@ -251,19 +244,21 @@ class Walk:
                 missing.insert(0, sibling)
         return missing
 
-    def _blame_extra(self, reader: Call, parent: Call, error: float, allowed: float) -> Finding | None:
+    def _blame_extra(self, reader: Call, parent: Call, error: float, allowed: float) -> ErrorJump | None:
         extra, self.extra = self.extra, []
         if not extra:
             return None
         if error == math.inf:
             if found := next(filter(None, map(overflow_origin, extra)), None):
-                cause = Cause.COLLECTIVE if found[0].collective else Cause.OVERFLOW
-                return Finding(found[0], cause, error, allowed, words.of_overflow(*found), extra)
+                kind = JumpKind.COLLECTIVE if found[0].collective else JumpKind.OVERFLOW
+                return ErrorJump(found[0], kind, error, allowed, words.of_overflow(*found), extra)
             if extra[-1].kind == OPERATOR:
                 return words.unseen_overflow(extra[-1], reader, parent, allowed)
         call = next((call for call in extra if call.collective), extra[0])
         sentence = f"The golden has no such call, and what {reader.name} has next {words.amount(error, False)}."
-        return Finding(call, Cause.COLLECTIVE if call.collective else Cause.CALL, error, allowed, sentence, extra)
+        return ErrorJump(
+            call, JumpKind.COLLECTIVE if call.collective else JumpKind.CALL, error, allowed, sentence, extra
+        )
 
     def _read_weights(self, own: Call, call: Call) -> float:
         pairs = paired(own.parameters, call.parameters)
@@ -271,11 +266,11 @@ class Walk:
         scale = max((typical(golden) for golden, _ in pairs), default=0.0)
         first_call, worst = call.module not in self.weights, 0.0
         for golden, suspect in pairs:
-            error = self._gauge.error(golden, suspect)
+            error = self._meter.error(golden, suspect)
             if not error:
                 continue
             self._carried[suspect.max, suspect.min, suspect.norm] = error
-            amount, allowed = words.amount(error, self._gauge.exact), self._allowed(golden, suspect, 0.0)
+            amount, allowed = words.amount(error, self._meter.exact), self._allowed(golden, suspect, 0.0)
             if is_rearranged(golden, suspect, error):
                 error, amount = 1.0, "has the golden's statistics but another checksum, as if its values were reordered"
                 self._carried[suspect.max, suspect.min, suspect.norm] = error
@@ -283,7 +278,9 @@ class Walk:
                 error *= min(1.0, 100 * typical(golden) / scale)
             if error > allowed >= worst and first_call:
                 reader = first_reader(call, suspect)
-                self._note(Finding(reader, Cause.WEIGHTS, error, allowed, f"Its weight {suspect.key!r} {amount}."))
+                self._add_finding(
+                    ErrorJump(reader, JumpKind.WEIGHTS, error, allowed, f"Its weight {suspect.key!r} {amount}.")
+                )
             worst = max(worst, error)
         self.weights.setdefault(call.module, worst)
         self.level = max(self.level, worst)
@@ -293,12 +290,12 @@ class Walk:
         pairs = paired(own.outputs, call.outputs)
         if not pairs and own.outputs and call.kind == MODULE and not call.backward:
             self.reshaped.append(call)
-        if is_uninitialized(call):
+        if call.only_allocates:
             return 0.0
         worst: float | None = None
         carried = inherited
         for golden, suspect in pairs:
-            error = self._gauge.error(golden, suspect)
+            error = self._meter.error(golden, suspect)
             if error is None:
                 continue
             if call.kind == GRADIENTS and error and (scale := scale_around(call, parent)) and error < math.inf:
@@ -306,9 +303,9 @@ class Walk:
             if suspect.dtype != "float32" or golden.dtype != "float32":
                 self.precision = max(self.precision, suspect.dtype, golden.dtype, key=roundoff)
             # A true error may fade. One that is guessed from statistics only seems to.
-            passed_on = max(error, inherited / 2 if error else 0.0) if self._gauge.exact else max(error, inherited)
+            passed_on = max(error, inherited / 2 if error else 0.0) if self._meter.exact else max(error, inherited)
             if error > inherited or (error and own.settings != call.settings):
-                error = self._weigh(own, call, parent, golden, suspect, error, inherited)
+                error = self._check_output(own, call, parent, golden, suspect, error, inherited)
                 # A loss that cancels out is all rounding, and so is whatever only scales it.
                 if not (golden.size == 1 and self.level < inherited and error <= 2 * inherited < math.inf):
                     self.level = max(self.level, error)
@@ -329,13 +326,13 @@ class Walk:
                 self.extra = []
         return carried
 
-    def _weigh(
+    def _check_output(
         self, own: Call, call: Call, parent: Call, golden: Slot, suspect: Slot, error: float, inherited: float
     ) -> float:
         """Blames the call if it must. Returns the error without the part that cancellation explains."""
-        exact = self._gauge.exact
+        exact = self._meter.exact
         if golden.checksum and suspect.checksum and golden.dtype == suspect.dtype:
-            self.first_bits = self.first_bits or call
+            self.first_other_checksum = self.first_other_checksum or call
             if is_rearranged(golden, suspect, error):
                 self._rearranged.setdefault(suspect.checksum, self._reordering(call) or call)
         if call.children:  # Its own code may read whatever was made before, such as a cache.
@@ -352,9 +349,11 @@ class Walk:
         change = words.changed_setting(own, call) if call.kind == OPERATOR and not call.backward else None
         told = change and change[1] > max(_SMALL, 3 * self.level) and self._tolerance is None and error < math.inf
         if error > allowed or told:
-            self._note(self._blame(own, call, parent, suspect, measured, inherited, min(allowed, error / 2), exact))
-        elif call.backward and measured > max(_SWAMPED, 20 * error, _JUMP * self.level):
-            self.swamped.update([call] * (sum(size > 1 for size in golden.shape) > 1))
+            self._add_finding(
+                self._blame(own, call, parent, suspect, measured, inherited, min(allowed, error / 2), exact)
+            )
+        elif call.backward and measured > max(_CANCELLED, 20 * error, _JUMP * self.level):
+            self.cancelled.update([call] * (sum(size > 1 for size in golden.shape) > 1))
             self._residue = max(typical(golden), typical(suspect))
         return error
 
@@ -368,21 +367,21 @@ class Walk:
         inherited: float,
         allowed: float,
         exact: bool,
-    ) -> Finding:
+    ) -> ErrorJump:
         if call.collective:
-            return Finding(call, Cause.COLLECTIVE, error, allowed, f"Its result {words.amount(error, exact)}.")
+            return ErrorJump(call, JumpKind.COLLECTIVE, error, allowed, f"Its result {words.amount(error, exact)}.")
         unread = call.children or not paired(own.inputs, call.inputs)
         if unread and (finding := self._blame_extra(call, parent, error, allowed)):
             return finding
         if error == math.inf:
-            return Finding(call, Cause.OVERFLOW, error, allowed, words.of_overflow(call, result))
+            return ErrorJump(call, JumpKind.OVERFLOW, error, allowed, words.of_overflow(call, result))
         if reordering := self._reordering(call):
             sentence = f"Its checksum differs but not its statistics, and {call.name} then differs: it reorders values."
-            return Finding(reordering, Cause.CALL, error, allowed, sentence, [call])
-        draws = _RANDOM.search(call.op) and not call.children and own.settings == call.settings
+            return ErrorJump(reordering, JumpKind.CALL, error, allowed, sentence, [call])
+        draws = call.canonical in _RANDOM and not call.children and own.settings == call.settings
         if draws and not changes_nothing(own) and not changes_nothing(call):
-            return Finding(call, Cause.RANDOM, error, allowed, f"{call.name} draws other random numbers.")
-        return Finding(call, Cause.CALL, error, allowed, words.of_output(own, call, error, inherited, exact))
+            return ErrorJump(call, JumpKind.RANDOM, error, allowed, f"{call.name} draws other random numbers.")
+        return ErrorJump(call, JumpKind.CALL, error, allowed, words.of_output(own, call, error, inherited, exact))
 
     def _reordering(self, call: Call) -> Call | None:
         return next((self._rearranged[s.checksum] for s in call.inputs if s.checksum in self._rearranged), None)
@@ -393,9 +392,13 @@ class Walk:
             inherited = max(inherited, roundoff(self.precision))
         return max(floor, _JUMP * inherited)
 
-    def _note(self, finding: Finding) -> None:
+    def _add_finding(self, finding: ErrorJump) -> None:
         call = finding.call
-        if call.backward and finding.error < math.inf and any(is_twin(call, known.call) for known in self.findings):
+        if (
+            call.backward
+            and finding.error < math.inf
+            and any(is_backward_of(call, known.call) for known in self.findings)
+        ):
             self.tainted.add(call)
             return
         self.findings.append(finding)

@@ -124,24 +124,22 @@ class _Builder:
         self._values: dict[int | None, int] = {}
 
     def stored(self, name: str, slot: Slot) -> int:
-        trace = self.trace
-        value = self._values[slot.value] = trace.graph.add_value(Value(name, slot.dtype, slot.shape))
-        trace.store.put(value, _array(slot))
-        if slot.detail.grid and self._tree.tensors:
-            trace.grids[value] = Grid(*(_array(self._tree.tensors(part)) for part in slot.detail.grid))
+        value = self._add_value(slot, Value(name, slot.dtype, slot.shape))
+        self.trace.store.put(value, _array(slot))
         return value
 
     def read(self, slot: Slot) -> int:
         """What no step has made is a constant."""
-        if slot.value not in self._values:
-            line = slot.detail
-            value = Value(
-                line.name or "constant", slot.dtype, slot.shape, True, lambda: _array(slot), line.role != WEIGHT
-            )
-            index = self._values[slot.value] = self.trace.graph.add_value(value)
-            if line.grid and self._tree.tensors:
-                self.trace.grids[index] = Grid(*(_array(self._tree.tensors(part)) for part in line.grid))
-        return self._values[slot.value]
+        if slot.value in self._values:
+            return self._values[slot.value]
+        name, is_auxiliary = slot.detail.name or "constant", slot.detail.role != WEIGHT
+        return self._add_value(slot, Value(name, slot.dtype, slot.shape, True, lambda: _array(slot), is_auxiliary))
+
+    def _add_value(self, slot: Slot, value: Value) -> int:
+        index = self._values[slot.value] = self.trace.graph.add_value(value)
+        if slot.detail.grid and self._tree.tensors:
+            self.trace.grids[index] = Grid(*(_array(self._tree.tensors(part)) for part in slot.detail.grid))
+        return index
 
     def result(self, slot: Slot) -> int:
         if (value := self.read(slot)) not in self.trace.store:

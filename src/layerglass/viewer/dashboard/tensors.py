@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from layerglass.base.arrays import Array, widened
+from layerglass.report.previews import finite_statistics
 
 _WINDOW = 48
 
@@ -19,16 +20,13 @@ def tensor_window(tensor: Array, start: list[int]) -> dict[str, Any]:
     start = start if len(start) == tensor.ndim else [0] * tensor.ndim
     start = [min(at, max(size - 1, 0)) for at, size in zip(start, tensor.shape, strict=True)]
     values = np.abs(tensor) if tensor.dtype.kind == "c" else widened(tensor)
-    finite = values[np.isfinite(values)].astype(np.float64)
+    found = finite_statistics(values.astype(np.float64))
     window: tuple[Any, ...] = (*start[:-2], *(slice(at, at + _WINDOW) for at in start[-2:]))
-    facts = (
-        {"min": finite.min(), "max": finite.max(), "mean": finite.mean(), "std": finite.std()} if len(finite) else {}
-    )
     return {
         "dtype": tensor.dtype.name,
         "shape": list(tensor.shape),
         "start": start,
-        "statistics": {name: float(fact) for name, fact in facts.items()},
-        "nonfinite": values.size - len(finite),
+        "statistics": {name: found[name] for name in ("min", "max", "mean", "std") if name in found},
+        "nonfinite": int(found["nonFinite"]),
         "cells": np.atleast_2d(values[window]).tolist() if values.size else [],
     }

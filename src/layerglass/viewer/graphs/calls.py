@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from layerglass.base.printing import shortened
 from layerglass.drawing.diagram import Box, Edge, Part
 from layerglass.drawing.wording import amount
-from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Call, CallTree, Slot
+from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Call, CallTree, Slot, micro_steps
 from layerglass.graph import Node, Value
 from layerglass.locating.recorded.overflow import overflow_level
 from layerglass.viewer.graphs.overlays import OVERFLOWS
@@ -55,12 +55,12 @@ class SequenceTree(Tree):
             stretches += [together] if key and len(together) >= _SHORTEST_RUN else [[item] for item in together]
         self.add_all(parent, stretches, add_stretch)
 
-    def join_in_order(self, fed: set[int]) -> None:
+    def connect_in_order(self, fed: set[int]) -> None:
         """Each entry follows the one before it, unless it is among those that data is known to reach."""
         parents, ends = self.parents, self.ends
         for entry in range(ROOT + 1, len(parents)):
             if (following := ends[entry]) < ends[parents[entry]] and following not in fed:
-                self.join(entry, following, None)
+                self.add_edge(entry, following, None)
 
     def first_opened(self) -> list[int]:
         return self.levels_that_fit(
@@ -100,7 +100,7 @@ class RecordedTree(SequenceTree):
         self._made_by: dict[int, int] = {}
         self._add_root(recorded.root)
         self.close()
-        self.join_in_order(self._connect() if recorded.tensors else set())
+        self.connect_in_order(self._connect() if recorded.tensors else set())
         calls = self.entries.items()
         if seconds := {entry: call.seconds for call, entry in calls if call.seconds is not None}:
             self.overlays["time"] = seconds
@@ -108,15 +108,7 @@ class RecordedTree(SequenceTree):
             self.overlays["overflow"] = dict(levels)
 
     def _add_root(self, root: Call) -> None:
-        """A micro step ends when a forward module follows a backward one."""
-        micro_steps: list[list[Call]] = [[]]
-        after_backward = False
-        for call in root.children:
-            if call.kind == MODULE:
-                micro_steps += [[]] * (after_backward and not call.backward)
-                after_backward = call.backward
-            micro_steps[-1].append(call)
-        for number, calls in enumerate(micro_steps):
+        for number, calls in enumerate(micro_steps(root)):
             start = len(self.names)
             self.add_in_runs(ROOT, calls, lambda call: call, self._add_call)
             self.micro_steps |= {e: number for e in range(start, len(self.names)) if self.parents[e] == ROOT}
@@ -161,7 +153,7 @@ class RecordedTree(SequenceTree):
                 # What the backward pass reads of the forward pass would tie the two into a knot.
                 if slot.value in values and slot.value is not None and values[slot.value][1] == call.backward:
                     source, reached = self._made_by[slot.value], entry
-                    self.join(source, entry, values[slot.value][0])
+                    self.add_edge(source, entry, values[slot.value][0])
                     while self.parents[reached] > source:
                         reached = self.parents[reached]
                     fed.add(reached)

@@ -1,4 +1,4 @@
-"""What the page can ask of any source."""
+"""What the page can ask of any source: a model, a report or a recording."""
 
 from __future__ import annotations
 
@@ -26,12 +26,12 @@ class Choice(NamedTuple):
 
 @dataclass
 class Sheet:
-    """One graph, or the suspect and the golden."""
+    """What the page shows at one time: one graph, or the suspect beside the golden, for one step and rank."""
 
     trees: list[Tree]
     about: dict[str, Any] = field(default_factory=dict)
-    looks: dict[int, dict[str, Any]] = field(default_factory=dict)
-    """For some of the suspect's entries, a look at both sides' results that was taken while they were at hand."""
+    previews: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """For some of the suspect's entries, a preview of both sides' results, made while the tensors were in memory."""
 
     def described(self) -> dict[str, Any]:
         return {**self.about, "trees": [tree.described() for tree in self.trees]}
@@ -47,18 +47,18 @@ class Sheet:
         facts = [self.trees[at].facts(member) for at, member in ends]
         own = facts[ends.index((side, entry))]
         rows = {role: [_row(pair) for pair in pairs] for role, pairs in self._pairs(ends).items() if pairs}
-        look = self.looks.get(ends[0][1]) if ends[0][0] == 0 else None
+        preview = self.previews.get(ends[0][1]) if ends[0][0] == 0 else None
         stacks, attributes = [each.get("stack", []) for each in facts], [each.get("attributes", {}) for each in facts]
-        return {**own, "stacks": stacks, "attributes": attributes, "tensors": rows, "look": look}
+        return {**own, "stacks": stacks, "attributes": attributes, "tensors": rows, "look": preview}
 
-    def look(self, side: int, entry: int, role: str, position: int) -> dict[str, Any]:
-        from layerglass.report.previews import inspect
+    def preview(self, side: int, entry: int, role: str, position: int) -> dict[str, Any]:
+        from layerglass.report.previews import preview_of
 
         pair = self._pairs(self._ends(side, entry)).get(role, [])[position : position + 1]
         arrays = [array for row in (pair[0] if pair else ()) if row and row.load and (array := row.load()) is not None]
         if not arrays:
             raise LayerglassError("this tensor's file is not there; copy the whole recording")
-        return inspect(*arrays)
+        return preview_of(*arrays)
 
     def _ends(self, side: int, entry: int) -> list[tuple[int, int]]:
         partner = self.tree(side, entry).partners.get(entry)
@@ -100,7 +100,7 @@ def _row(pair: list[Tensor | None]) -> dict[str, Any]:
 
 
 class Document(ABC):
-    """Windows share a document, and the library lets in one request at a time."""
+    """An open source. All windows share it, and the library lets in one request at a time."""
 
     @property
     def has_unsaved_edits(self) -> bool:
@@ -118,5 +118,5 @@ class Document(ABC):
         return self.sheet(choice)
 
     def pending_work(self, choice: Choice) -> Callable[[], None] | None:
-        """What reaches a slow verdict. Other requests may be answered while it runs."""
+        """The function that works out a slow verdict. Other requests may be answered while it runs."""
         return None

@@ -1,4 +1,4 @@
-"""Opens documents, and keeps those in use."""
+"""Opens documents, and caches those in use."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any
 
 from layerglass.base.errors import LayerglassError
 from layerglass.formats.builtin import is_instance
-from layerglass.formats.contents import gatekeeper
+from layerglass.formats.contents import before_read
 from layerglass.formats.recordings import is_recording, levels_in, open_recording
 from layerglass.formats.registry import no_garbage_collection, open_graph, reader_for
 from layerglass.graph import Graph
@@ -36,7 +36,7 @@ class Library:
     def using(self, key: str) -> Iterator[Document]:
         """While the document is in use, no file is read that the viewer was not given."""
         source = self._workspace.registered.get(key) or self.catalog.path_of(key)
-        token = gatekeeper.set(
+        token = before_read.set(
             functools.partial(self._workspace.confined, beside=source) if isinstance(source, Path) else lambda _: None
         )
         try:
@@ -48,7 +48,7 @@ class Library:
                 self._keep(key, stamp, document)
                 yield document
         finally:
-            gatekeeper.reset(token)
+            before_read.reset(token)
 
     def open_early(self) -> None:
         """Read the one file that was named while the browser is still starting."""

@@ -37,17 +37,18 @@ class ModelDocument(Document):
         sheet = Sheet([tree], {**about, "facts": [], **report_shown(report)})
         if "accumulated" not in tree.overlays and "error" in tree.overlays:
             tree.overlays["estimated"] = _estimated(tree)
-        if exhibit := report.exhibit:
-            golden = _with_scopes(exhibit.golden)
+        if side_by_side := report.side_by_side:
+            golden = _with_scopes(side_by_side.golden)
             statuses = graph.overlays.get("status", {})
             # Equal blocks fold where the suspect's do, and the partners of culprits stay in sight.
-            lent = {own: statuses.get(theirs) for own, theirs in exhibit.suspect_of.items()}
+            lent = {own: statuses.get(theirs) for own, theirs in side_by_side.suspect_of.items()}
             golden.overlays = {**golden.overlays, "status": lent}
             other = ModelTree(golden, report.golden, fold)
-            _pair(tree, other, exhibit.golden_of)
-            _pair(other, tree, exhibit.suspect_of)
+            _pair(tree, other, side_by_side.golden_of)
+            _pair(other, tree, side_by_side.suspect_of)
             sheet.trees.append(other)
-            sheet.looks = {tree.entries[node]: look for node, look in exhibit.looks.items() if node in tree.entries}
+            previews = side_by_side.previews.items()
+            sheet.previews = {tree.entries[node]: preview for node, preview in previews if node in tree.entries}
         return sheet
 
 

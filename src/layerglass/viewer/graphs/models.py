@@ -69,7 +69,7 @@ class ModelTree(Tree):
             if kind == "input":
                 self._made_by[value] = entry
             elif value in self._made_by:
-                self.join(self._made_by[value], entry, self.graph.values[value])
+                self.add_edge(self._made_by[value], entry, self.graph.values[value])
 
         ends = [end for end in values.items() if end[1] != ABSENT]
         self.add_all(self.add(ROOT, "part", f"{kind}s", subject=len(ends)) if ends[_MOST_ENDS:] else ROOT, ends, add)
@@ -113,7 +113,7 @@ class ModelTree(Tree):
         for index, entry in self.entries.items():
             for value in graph.nodes[index].inputs:
                 if value != ABSENT and value in made_by:
-                    self.join(made_by[value], entry, graph.values[value])
+                    self.add_edge(made_by[value], entry, graph.values[value])
 
     def _parameters(self) -> dict[int, float]:
         """A weight that several nodes read counts at the first."""

@@ -13,10 +13,10 @@ from layerglass.formats.calls import Place, Recording
 from layerglass.graph import Graph
 from layerglass.viewer.graphs.calls import RecordedTree, SequenceTree
 from layerglass.viewer.graphs.document import Choice, Document, Sheet, report_shown
-from layerglass.viewer.graphs.judging import Case, Judgement, chosen_place
+from layerglass.viewer.graphs.judging import Judgement, JudgingJob, chosen_place
 
 if TYPE_CHECKING:
-    from layerglass.locating.recorded.outcome import Task
+    from layerglass.locating.recorded.step_result import Task
     from layerglass.report.result import Report
 
 _QUICKLY_JUDGED = 20_000
@@ -38,8 +38,8 @@ class Verdicts:
             self.found[asked] = answer
 
 
-class PlacedDocument(Document):
-    """A large recording is drawn first and judged afterwards."""
+class StepsDocument(Document):
+    """A source with steps and ranks. If it is large, it is drawn first and judged afterwards."""
 
     def __init__(self, places: Sequence[Place]) -> None:
         self.places = list(places)
@@ -51,7 +51,7 @@ class PlacedDocument(Document):
     def read(self, place: Place) -> Sheet: ...
 
     @abstractmethod
-    def case(self, choice: Choice) -> Case: ...
+    def job(self, choice: Choice) -> JudgingJob: ...
 
     def note_partners(self, sheet: Sheet, partners: Mapping[str, str]) -> None:
         """Takes the pairs that the comparison found, by name."""
@@ -73,25 +73,25 @@ class PlacedDocument(Document):
         place, sheet = self.place_of(choice), self.sheet(choice)
         work = sum(len(tree.names) for tree in sheet.trees) * (1 if self.verdicts.report else len(self.places))
         if place not in self.verdicts.found and work < _QUICKLY_JUDGED:
-            self.verdicts.note(place, self.case(choice).judge())
+            self.verdicts.note(place, self.job(choice).judge())
         place, sheet = self.place_of(choice), self.sheet(choice)
         if sheet.about["pending"] and place in self.verdicts.found:
-            self._mark(sheet, self.verdicts.found[place])
+            self._show_verdict(sheet, self.verdicts.found[place])
         return sheet
 
     def pending_work(self, choice: Choice) -> Callable[[], None] | None:
         if not self.opening(choice).about["pending"]:
             return None
-        case, verdicts, place = self.case(choice), self.verdicts, self.place_of(choice)
+        job, verdicts, place = self.job(choice), self.verdicts, self.place_of(choice)
 
         def work() -> None:
             with self._judging:  # Another window may be waiting for the same.
                 if chosen_place(self.places, choice, verdicts.report) not in verdicts.found:
-                    verdicts.note(place, case.judge_apart())
+                    verdicts.note(place, job.judge_in_child())
 
         return work
 
-    def _mark(self, sheet: Sheet, judgement: Judgement | LayerglassError) -> None:
+    def _show_verdict(self, sheet: Sheet, judgement: Judgement | LayerglassError) -> None:
         sheet.about["pending"] = False
         if isinstance(judgement, LayerglassError):  # The graph is worth showing without a verdict.
             sheet.about["trouble"] = str(judgement)
@@ -116,7 +116,7 @@ def pair_runs(trees: Sequence[SequenceTree]) -> None:
                 tree.partners[entry] = other.parents[partner] or partner
 
 
-class RecordingDocument(PlacedDocument):
+class RecordingDocument(StepsDocument):
     """A capture or a dump; or two of them, as `diff` compared them."""
 
     def __init__(self, tasks: Sequence[Task], labels: tuple[str, str], report: Report | None = None) -> None:
@@ -128,18 +128,18 @@ class RecordingDocument(PlacedDocument):
     @classmethod
     def of_recording(cls, recording: Recording) -> RecordingDocument:
         from layerglass.locating.recorded.mapping import Overrides
-        from layerglass.locating.recorded.outcome import Task
+        from layerglass.locating.recorded.step_result import Task
 
         tasks = [Task(place, part, None, Overrides()) for place, part in recording.parts.items()]
         return cls(tasks, (recording.label, ""))
 
-    def case(self, choice: Choice) -> Case:
-        return Case(self._labels[0], list(self._tasks.values()), choice, self.verdicts.report)
+    def job(self, choice: Choice) -> JudgingJob:
+        return JudgingJob(self._labels[0], list(self._tasks.values()), choice, self.verdicts.report)
 
     def read(self, place: Place) -> Sheet:
-        from layerglass.locating.recorded.examination import Examination
+        from layerglass.locating.recorded.comparison import StepComparison
 
-        found = Examination(self._tasks[place])
+        found = StepComparison(self._tasks[place])
         suspect = RecordedTree(found.suspect, self._labels[0])
         about: dict[str, Any] = {"facts": [("format", found.suspect.format)], "operators": len(suspect.entries)}
         if not found.golden:

@@ -68,10 +68,10 @@ def details() -> flask.Response:
 
 
 @blueprint.get("/look")
-def look() -> flask.Response:
+def preview() -> flask.Response:
     side, entry, position = (_number(name) or 0 for name in ("side", "entry", "position"))
     with _asked() as (document, choice):
-        return plain_reply(document.sheet(choice).look(side, entry, flask.request.args.get("role", ""), position))
+        return plain_reply(document.sheet(choice).preview(side, entry, flask.request.args.get("role", ""), position))
 
 
 @blueprint.get("/metric")

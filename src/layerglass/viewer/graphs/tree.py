@@ -94,7 +94,7 @@ class Tree(ABC):
             self.add_all(self.add(parent, "part", name, subject=len(stretch)), stretch, add)
 
     def close(self) -> None:
-        """To be called once all entries are there."""
+        """Works out where each group ends. Call it once all entries are added."""
         ends = self.ends = list(range(1, len(self.names) + 1))
         parents = self.parents
         for entry in range(len(ends) - 1, ROOT, -1):
@@ -110,7 +110,7 @@ class Tree(ABC):
     def has_members(self, entry: int) -> bool:
         return self.ends[entry] > entry + 1
 
-    def join(self, source: int, target: int, carried: Value | None) -> None:
+    def add_edge(self, source: int, target: int, carried: Value | None) -> None:
         self.sources.append(source)
         self.targets.append(target)
         self.carried.append(carried)

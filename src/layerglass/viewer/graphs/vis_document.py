@@ -19,8 +19,8 @@ from layerglass.formats.msprobe.matching import CONFIG_SUFFIX, Edit
 from layerglass.formats.msprobe.stored import StoredGraph, is_database, read_stored, slots_of, write_changes
 from layerglass.formats.msprobe.vis import graph_parts, place_named, series_of
 from layerglass.viewer.graphs.document import Choice, Sheet
-from layerglass.viewer.graphs.judging import Case
-from layerglass.viewer.graphs.recordings import PlacedDocument, Verdicts, pair_runs
+from layerglass.viewer.graphs.judging import JudgingJob
+from layerglass.viewer.graphs.recordings import StepsDocument, Verdicts, pair_runs
 from layerglass.viewer.graphs.tensor_folders import find_tensors
 from layerglass.viewer.graphs.vis_tree import VisTree
 from layerglass.viewer.workspace import Workspace
@@ -28,7 +28,7 @@ from layerglass.viewer.workspace import Workspace
 _UNSAVED = ".unsaved"
 
 
-class VisDocument(PlacedDocument):
+class VisDocument(StepsDocument):
     def __init__(self, path: Path, workspace: Workspace, siblings: Mapping[Path, str]) -> None:
         """`siblings` are the graphs in the same folder that may be opened, with their keys."""
         super().__init__(sorted(graph_parts(path, ())))
@@ -103,16 +103,17 @@ class VisDocument(PlacedDocument):
             sheet.about["editing"] = {"unsaved": len(self._edits), "configs": [file.name for file in self._configs()]}
         return sheet
 
-    def case(self, choice: Choice) -> Case:
+    def job(self, choice: Choice) -> JudgingJob:
         from layerglass.locating.recorded.mapping import Overrides
-        from layerglass.locating.recorded.outcome import Task
+        from layerglass.locating.recorded.step_result import Task
 
         roots = self._tensors(self._graph(self.place_of(choice)))[0]
         latest = {edit.suspect: edit for _, edit in self._edits}  # The file itself has those that were saved.
-        by_hand = Overrides({edit.suspect: edit.golden for edit in latest.values() if edit.joins})
-        tasks = [Task(place, part, None, by_hand) for place, part in graph_parts(self.path, roots[::-1]).items()]
+        by_hand = Overrides({edit.suspect: edit.golden for edit in latest.values() if edit.is_match})
+        parts = graph_parts(self.path, roots[::-1])
+        tasks = [Task(place, parts[place], None, by_hand) for place in sorted(parts)]
         others = {place: graph_parts(file, ())[place] for place, (file, _) in self._series.items() if file.exists()}
-        return Case(self.path.name, sorted(tasks, key=lambda task: task.place), choice, self.verdicts.report, others)
+        return JudgingJob(self.path.name, tasks, choice, self.verdicts.report, others)
 
     def note_partners(self, sheet: Sheet, partners: Mapping[str, str]) -> None:
         """Where the file has no match, the comparison's own is offered."""
@@ -148,7 +149,7 @@ class VisDocument(PlacedDocument):
         try:
             for edit in edits:
                 node = graph.sides[0].node.get(edit.suspect)
-                if node and edit.joins == (node.partner == edit.golden):
+                if node and edit.is_match == (node.partner == edit.golden):
                     continue
                 if matching.apply(graph, edit, folders):
                     self._edits.append((place, edit))
@@ -181,7 +182,7 @@ class VisDocument(PlacedDocument):
             return []
         matches: dict[Path, dict[str, str]] = {}
         for (place, suspect), edit in {(place, edit.suspect): edit for place, edit in self._edits}.items():
-            if edit.joins:
+            if edit.is_match:
                 matches.setdefault(self._config_path(place, _UNSAVED), {})[suspect] = edit.golden
         for target, pairs in matches.items():
             with locked(target):

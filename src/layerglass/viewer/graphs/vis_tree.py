@@ -34,7 +34,7 @@ class VisTree(SequenceTree):
                 self.micro_steps |= {entry: int(micro_step) for entry in added if self.parents[entry] == ROOT}
         del self.entries[side.root]
         self.close()
-        self.join_in_order(set())
+        self.connect_in_order(set())
 
     def _members(self, node: StoredNode) -> list[Call]:
         """Each node counts once, even in a file that lists it twice."""

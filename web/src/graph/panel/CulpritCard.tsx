@@ -12,7 +12,7 @@ export function CulpritCard({ culprit, children }: { culprit: Culprit; children?
   const labelled = [
     [t().cause, cause?.text],
     [t().pattern, pattern],
-    [t().proof, proof && t().onceMended(percent(proof.output_error))],
+    [t().proof, proof && t().onceFixed(percent(proof.output_error))],
   ];
   return (
     <div class="culprit-card">

@@ -9,7 +9,7 @@ import type { Spot, View } from "../view";
 import { CulpritCard } from "./CulpritCard";
 import { Facts, Section, Sentences } from "./parts";
 import { TensorCard } from "./TensorCard";
-import { TensorLook } from "./TensorLook";
+import { TensorPreview } from "./TensorPreview";
 
 const ROLES = ["inputs", "weights", "outputs"] as const;
 
@@ -59,7 +59,7 @@ export function NodeDetails({ view, spot }: { view: View; spot: Spot }) {
           <Attributes sides={details.attributes} />
           {details.look && (
             <Section title={t().resultAgainstGolden}>
-              <TensorLook look={details.look} />
+              <TensorPreview preview={details.look} />
             </Section>
           )}
           {!!details.figures?.length && (

@@ -2,10 +2,10 @@ import { useState } from "preact/hooks";
 import { get, type Params, useLoad } from "../../shell/api";
 import { STATISTICS } from "../numbers";
 import { t } from "../strings";
-import type { Look, TensorRow } from "../types";
+import type { Preview, TensorRow } from "../types";
 import type { View } from "../view";
 import { Facts } from "./parts";
-import { TensorLook } from "./TensorLook";
+import { TensorPreview } from "./TensorPreview";
 
 const IN_HEAD = ["dtype", "shape"];
 const isBroken = (text = "") => /^-?(nan|inf)/i.test(text);
@@ -111,7 +111,7 @@ function brief(error = ""): string {
 }
 
 function LoadedLook({ params }: { params: Params }) {
-  const { data, error } = useLoad((signal) => get<Look>("graphs/look", params, signal), []);
+  const { data, error } = useLoad((signal) => get<Preview>("graphs/look", params, signal), []);
   if (error) return <p class="problem">{error.message}</p>;
-  return data ? <TensorLook look={data} /> : <div class="spinner" />;
+  return data ? <TensorPreview preview={data} /> : <div class="spinner" />;
 }

@@ -1,4 +1,4 @@
-"""What can be told of a recorded call from its own tensors."""
+"""Properties of a recorded call that follow from its own tensors."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ from collections.abc import Sequence
 
 from layerglass.base.arrays import FLOAT32_ROUNDOFF, roundoff
 from layerglass.formats.calls import GRADIENTS, OPERATOR, Call, Slot
-from layerglass.locating.recorded.measure import Gauge, floor_of, statistics_error, typical
+from layerglass.graph.operators import Op
+from layerglass.locating.recorded.measure import ErrorMeter, floor_of, statistics_error, typical
 
 
-def is_twin(backward: Call, forward: Call) -> bool:
-    """A faulty place is faulty in its backward pass too. That may show only in the module around it."""
+def is_backward_of(backward: Call, forward: Call) -> bool:
+    """Whether it is the backward pass of `forward` or of a module around it. A fault shows again there."""
     if forward.backward or not backward.module:
         return not forward.backward and backward.op == forward.op
     return f"{forward.module}.".startswith(f"{backward.module}.")
@@ -20,7 +21,7 @@ def is_twin(backward: Call, forward: Call) -> bool:
 def scale_around(call: Call, parent: Call) -> float:
     """The size of the numbers that went into a result. One far smaller may be all rounding, as is the gradient of
     an attention key's bias, which is zero in exact arithmetic."""
-    if call.inputs and call.op.endswith("sum") and (typical(call.inputs[0]) and call.outputs[0].size):
+    if call.inputs and call.canonical is Op.REDUCE_SUM and typical(call.inputs[0]) and call.outputs[0].size:
         return typical(call.inputs[0]) * math.sqrt(call.inputs[0].size / call.outputs[0].size)
     if call.kind != GRADIENTS:
         return max(map(typical, call.inputs[:1]), default=0.0) / (1 if call.backward else 4)
@@ -54,7 +55,7 @@ def changes_nothing(call: Call) -> bool:
     if taken.size != given.size or taken.finite != given.finite:
         return False
     cast = 1e-6 if taken.dtype == given.dtype else floor_of(taken, given)
-    error = Gauge().error(taken, given) if taken.shape == given.shape else statistics_error(taken, given)
+    error = ErrorMeter().error(taken, given) if taken.shape == given.shape else statistics_error(taken, given)
     return error is not None and error <= cast
 
 

@@ -1,4 +1,4 @@
-"""Compares one step of one rank."""
+"""Compares one step of one rank: aligns the calls, follows the error, and sums up what that shows."""
 
 from __future__ import annotations
 
@@ -11,18 +11,19 @@ import numpy as np
 from layerglass.base.arrays import FLOAT32_FLOOR, FLOAT32_OUTPUT, FLOAT32_ROUNDOFF, roundoff
 from layerglass.base.printing import counted, first_few, percent
 from layerglass.formats.call_graph import graph_of
-from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Call, source_of
+from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Call, Collective, source_of
 from layerglass.formats.registry import no_garbage_collection
 from layerglass.graph import Node
 from layerglass.locating.overrides import Ignored
 from layerglass.locating.recorded.alignment import Alignment
-from layerglass.locating.recorded.findings import Cause, Finding, of_overflow
-from layerglass.locating.recorded.measure import Gauge, OverflowGauge, paired
-from layerglass.locating.recorded.outcome import MOST_LISTED, Exchange, Outcome, Task, merged
-from layerglass.locating.recorded.overflow import LEVELS, overflow_level, overflow_origin, sent
+from layerglass.locating.recorded.jumps import ErrorJump, JumpKind, of_overflow
+from layerglass.locating.recorded.measure import ErrorMeter, OverflowMeter, paired
+from layerglass.locating.recorded.overflow import LEVELS, any_broken, overflow_level, overflow_origin, sent
+from layerglass.locating.recorded.step_result import MOST_LISTED, Exchange, StepResult, Task, merge_repeats
 from layerglass.locating.recorded.unchecked import Side, first_unchecked, outside_of
 from layerglass.locating.recorded.walk import Walk
 from layerglass.locating.verdict import Facts, decide
+from layerglass.report.places import culprits_at
 from layerglass.report.result import Output, Step, parse_report
 from layerglass.report.status import CULPRIT, IGNORED, NOT_COMPARED, VERIFIED
 
@@ -35,12 +36,12 @@ _RELATED = 0.25
 _parsed = functools.lru_cache(1)(parse_report)  # All steps and ranks of a file share one.
 
 
-def examine(task: Task) -> Outcome:
+def compare_step(task: Task) -> StepResult:
     with no_garbage_collection(), np.errstate(all="ignore"):
-        return Examination(task).outcome()
+        return StepComparison(task).result()
 
 
-class Examination:
+class StepComparison:
     def __init__(self, task: Task) -> None:
         self._task = task
         sides = task.suspect()
@@ -51,12 +52,12 @@ class Examination:
         if golden:
             self._alignment: Alignment | None = Alignment(golden, suspect, task.overrides)
             self.partners, self._taken = self._alignment.partners, self._alignment.taken
-            self._gauge = Gauge(max(golden.resolution, suspect.resolution))
+            self._meter = ErrorMeter(max(golden.resolution, suspect.resolution))
         else:
-            self._alignment, self._gauge = None, OverflowGauge()
+            self._alignment, self._meter = None, OverflowMeter()
             self.partners = {call: call for call in (suspect.root, *self.calls)}
             self._taken = set(self.partners)
-        self.walk = Walk(self.partners, self._taken, self._gauge, task.tolerance).run(suspect.root)
+        self.walk = Walk(self.partners, self._taken, self._meter, task.tolerance).run(suspect.root)
         self._ignored = Ignored(task.ignore)
         shared = sum(not call.children for call in self.partners)
         sizes = (
@@ -67,23 +68,23 @@ class Examination:
             self.walk.findings.clear()
         self._one_is_quantized = golden is not None and _is_quantized(golden.root) != _is_quantized(suspect.root)
         if self._one_is_quantized and task.tolerance is None:  # Its rounding looks like a fault in float32 tensors.
-            self.walk.findings[:] = [found for found in self.walk.findings if found.cause is Cause.OVERFLOW]
-        self._waived = [found for found in self.walk.findings if _is_covered(found.call, self._ignored)]
+            self.walk.findings[:] = [found for found in self.walk.findings if found.kind is JumpKind.OVERFLOW]
+        self._ignored_findings = [found for found in self.walk.findings if _is_covered(found.call, self._ignored)]
         self._findings = [found for found in self.walk.findings if not _is_covered(found.call, self._ignored)]
         self.status = self._statuses()
-        self.unprovable = self._unprovable()
+        self.redacted_culprits = self._redacted_culprits()
 
-    def outcome(self) -> Outcome:
+    def result(self) -> StepResult:
         walk, task = self.walk, self._task
         written = None if self.suspect.links else self._written  # Matches made by hand outdate it.
-        result = Outcome(task.place, one_sided=self.golden is None, written_report=written)
-        result.findings = merged((f.cause, f.culprit(self._golden_of(f.call))) for f in self._findings)
+        result = StepResult(task.place, one_sided=self.golden is None, written_report=written)
+        result.findings = merge_repeats((f.kind, f.culprit(self._golden_of(f.call))) for f in self._findings)
         innermost = [self.status[call] for call in self.calls if not call.children]
         result.coverage = (innermost.count(VERIFIED) + innermost.count(CULPRIT)) / (len(innermost) or 1)
         result.largest_error = walk.level if self.golden else None
         off = sum(error > FLOAT32_FLOOR for error in walk.weights.values())
         result.weights_agree = not any(walk.weights.values())
-        result.weights_apart = off >= 3 and 2 * off > len(walk.weights)
+        result.most_weights_differ = off >= 3 and 2 * off > len(walk.weights)
         result.verdict, result.reason = decide(self._facts(result.coverage, innermost))
         result.unused_names = self._alignment.unused if self._alignment else set()
         named = [*self.calls, *self.golden.root.walk()] if task.ignore and self.golden else self.calls
@@ -94,12 +95,11 @@ class Examination:
             self._fill_in(result)
         return result
 
-    def _unprovable(self) -> list[Call]:
+    def _redacted_culprits(self) -> list[Call]:
         """The culprits of the file's own report whose statistics were left out of it."""
         if not self._written or (report := _parsed(self._written, "the report in the graph")).holds_values:
             return []
-        rows = (report.recorded or {}).get("places", ())
-        blamed = {name for row in rows if (row["step"], row["rank"]) == self._task.place for name in row["culprits"]}
+        blamed = culprits_at(report, self._task.place)
         return [
             call
             for call in self.calls
@@ -113,21 +113,21 @@ class Examination:
     def _statuses(self) -> dict[Call, str]:
         errors, tainted = self.walk.errors, self.walk.tainted
         status: dict[Call, str] = {}
-        blamed = {found.call for found in self._findings if found.cause not in (Cause.DATA, Cause.RANDOM)}
+        blamed = {found.call for found in self._findings if found.kind not in (JumpKind.DATA, JumpKind.RANDOM)}
         unclear = {found.call for found in self._findings} - blamed
 
-        def mark(parent: Call, vouched_for: bool) -> None:
+        def mark(parent: Call, parent_passed: bool) -> None:
             for call in parent.children:
                 clear = call not in tainted and call not in unclear and call not in blamed
-                # A module's result vouches for its operators, but not for a module that the golden lacks.
-                passed = clear if call in errors else vouched_for and (call.kind != MODULE or call in self.partners)
-                passed = passed and call not in self.walk.swamped
+                # A module's result verifies its operators, but not a module that the golden lacks.
+                passed = clear if call in errors else parent_passed and (call.kind != MODULE or call in self.partners)
+                passed = passed and call not in self.walk.cancelled
                 status[call] = CULPRIT if call in blamed else VERIFIED if passed and self.golden else NOT_COMPARED
                 if call.children:
                     mark(call, passed)
 
         mark(self.suspect.root, False)
-        if self.golden and len(self.partners) <= len(self.calls):  # An extra cast is vouched for by its reader.
+        if self.golden and len(self.partners) <= len(self.calls):  # An extra cast is verified by its reader.
             read = {(s.max, s.min, s.norm) for call in errors if status[call] == VERIFIED for s in call.inputs}
             for call in self.calls:
                 if call.kind == OPERATOR and call not in self.partners and status[call] == NOT_COMPARED:
@@ -147,7 +147,7 @@ class Examination:
             difference=f"The largest difference is {percent(walk.level)}." if walk.level else "",
             unit="call",
             doubt=self._doubt(coverage, innermost, is_narrow),
-            has_ignored_faults=bool(self._waived),
+            has_ignored_faults=bool(self._ignored_findings),
             has_tolerance=self._task.tolerance is not None,
             low_precisions=[walk.precision] if is_narrow and walk.level > FLOAT32_OUTPUT else [],
             most_rounding=_MOST_LOW_PRECISION_ERROR,
@@ -155,9 +155,9 @@ class Examination:
 
     def _doubt(self, coverage: float, innermost: list[str], is_narrow: bool) -> str | None:
         walk = self.walk
-        if self.unprovable:
+        if self.redacted_culprits:
             return (
-                f"{self.unprovable[0].name} was at fault, and this file leaves out its statistics. "
+                f"{self.redacted_culprits[0].name} was at fault, and this file leaves out its statistics. "
                 "Compare the recordings, or write the file with --with-values."
             )
         if self.golden is None:
@@ -170,16 +170,16 @@ class Examination:
                 "Give the golden model in place of its recording."
             )
         unchecked = self._unchecked()
-        if self._waived and not unchecked:
+        if self._ignored_findings and not unchecked:
             return None
-        excused = innermost.count(IGNORED) + sum(not call.children for call in walk.swamped)
+        excused = innermost.count(IGNORED) + sum(not call.children for call in walk.cancelled)
         if self._unrelated or not walk.errors or coverage < _ENOUGH * (1 - excused / (len(innermost) or 1)):
             return "Too few calls could be compared. Check that both are runs of one model."
         if walk.reshaped:
             return f"The result of {walk.reshaped[0].name} has another size than the golden's."
-        if walk.level and walk.first_bits and not is_narrow and not unchecked:
+        if walk.level and walk.first_other_checksum and not is_narrow and not unchecked:
             return (
-                f"The checksums differ from {walk.first_bits.name} on, but the statistics show no fault. "
+                f"The checksums differ from {walk.first_other_checksum.name} on, but the statistics show no fault. "
                 "That can be rounding or reordered values: record tensors to tell."
             )
         return unchecked
@@ -193,7 +193,7 @@ class Examination:
                 f"{walk.beyond_rounding.name} differs, but a gradient before it cancels out, so the reason cannot be "
                 "told. Record a loss whose gradient does not cancel."
             )
-        theirs = {*walk.errors, *walk.swamped}
+        theirs = {*walk.errors, *walk.cancelled}
         own = {self.partners[call] for call in theirs if call in self.partners}
         own.update(outside_of(self.suspect, self.golden.root, self.partners))
         if self._ignored.patterns:
@@ -211,27 +211,28 @@ class Examination:
             "Pair it with --map, or leave it out with --ignore."
         )
 
-    def _follow_overflow(self, result: Outcome) -> None:
+    def _follow_overflow(self, result: StepResult) -> None:
         exchanges = [
-            Exchange(call.name, call.op, any(s.broken for s in sent(call)), any(s.broken for s in call.outputs))
+            Exchange(call.name, call.op, call.collective, any_broken(sent(call)), any_broken(call.outputs))
             for call in self.calls
             if call.collective
         ]
-        while exchanges and not exchanges[-1].sends and not exchanges[-1].receives:
+        # A receive that does not block has its NaN only after it returns.
+        while exchanges and not ((last := exchanges[-1]).sends or last.receives or last.kind is Collective.RECEIVE):
             exchanges.pop()
         result.exchanges = exchanges
         first = next((found for found in self.walk.findings if found.error == math.inf), None)
-        if first and first.cause in (Cause.COLLECTIVE, Cause.WEIGHTS):
+        if first and first.kind in (JumpKind.COLLECTIVE, JumpKind.WEIGHTS):
             result.arrival = first.call.name
-        elif first and first.cause is not Cause.DATA:
+        elif first and first.kind is not JumpKind.DATA:
             result.origin = first.culprit(None)
         elif not first and (made := overflow_origin(self.suspect.root)):
             if made[0].collective:
                 result.arrival = made[0].name
             else:
-                result.origin = Finding(made[0], Cause.OVERFLOW, math.inf, 0.0, of_overflow(*made)).culprit(None)
+                result.origin = ErrorJump(made[0], JumpKind.OVERFLOW, math.inf, 0.0, of_overflow(*made)).culprit(None)
 
-    def _fill_in(self, result: Outcome) -> None:
+    def _fill_in(self, result: StepResult) -> None:
         walk, status = self.walk, self.status
         graph, calls = graph_of(self.suspect, {found.call for found in self.walk.findings})
         errors = {**walk.errors, **{found.call: found.error for found in walk.findings}} if self.golden else {}
@@ -249,7 +250,7 @@ class Examination:
         if overflows:
             counts = Counter(overflows.values())
             result.notes.append(f"Overflow levels: {', '.join(f'{counts[level]} {level}' for level in LEVELS)}.")
-        for found in self._waived[:3]:
+        for found in self._ignored_findings[:3]:
             result.notes.append(f"Ignored, as asked: {found.call.name} introduces {percent(found.error)}.")
         if self._alignment and self.golden:
             self._describe_alignment(result, self._alignment, self.golden.root)
@@ -260,7 +261,7 @@ class Examination:
         if not self.suspect.finished:
             result.not_compared.append("the rest of the step, which was not recorded")
 
-    def _describe_alignment(self, result: Outcome, alignment: Alignment, golden: Call) -> None:
+    def _describe_alignment(self, result: StepResult, alignment: Alignment, golden: Call) -> None:
         unmatched = {
             "suspect": _outermost(self.suspect.root, self.partners),
             "golden": _outermost(golden, self._taken),
@@ -276,29 +277,29 @@ class Examination:
         if inheriting := sum(not call.children and self.status[call] == NOT_COMPARED for call in self.walk.tainted):
             result.not_compared.append(f"{counted(inheriting, 'call')} whose inputs were already wrong")
             result.notes.append("With no golden to run, a second fault shows only if it dwarfs the error before it.")
-        if self.walk.swamped and not self._findings:
+        if self.walk.cancelled and not self._findings:
             result.not_compared.append(
                 "the backward pass, from where its gradient cancels out and only rounding is left"
             )
         paths = ((call.module for call in calls) for calls in (golden.walk(), self.calls))
-        if misfits := self._task.overrides.misfits(*paths):
-            result.notes.append(f"The layer mapping names what was not recorded: {first_few(misfits, 3)}.")
+        if unknown_names := self._task.overrides.unknown_names(*paths):
+            result.notes.append(f"The layer mapping names what was not recorded: {first_few(unknown_names, 3)}.")
         if pairs := [f"{theirs} with {own}" for theirs, own in renamed.items()]:
             result.notes.append(f"Matched under other names: {first_few(pairs, 3)}.")
 
-    def _describe_evidence(self, result: Outcome) -> None:
-        gauge, errors = self._gauge, self.walk.errors
-        if gauge.missing_files:
-            result.notes.append(f"{counted(gauge.missing_files, 'tensor')} could not be found, so statistics stand in.")
-        if gauge.by_checksum:
+    def _describe_evidence(self, result: StepResult) -> None:
+        meter, errors = self._meter, self.walk.errors
+        if meter.missing_files:
+            result.notes.append(f"{counted(meter.missing_files, 'tensor')} could not be found, so statistics stand in.")
+        if meter.by_checksum:
             result.notes.append("A checksum gives no size of error, so the sizes here come from statistics.")
-        elif gauge.by_statistics > gauge.by_tensor:
+        elif meter.by_statistics > meter.by_tensor:
             result.notes.append("Statistics understate errors, and miss a permutation of a tensor's values.")
         last = [call for call in self.suspect.root.children if call.kind == MODULE and not call.backward][-1:]
         for call in (call for call in last if call in self.partners):
             for own, theirs in paired(self.partners[call].outputs, call.outputs):
-                error = gauge.error(own, theirs)
-                result.outputs.append(Output(golden=own.key, suspect=theirs.key, error=error if gauge.exact else None))
+                error = meter.error(own, theirs)
+                result.outputs.append(Output(golden=own.key, suspect=theirs.key, error=error if meter.exact else None))
         if result.outputs and all(output.error is not None for output in result.outputs):
             result.output_error = max(output.error or 0.0 for output in result.outputs)
         if not self.walk.findings:
@@ -310,7 +311,7 @@ class Examination:
 
 
 def _is_quantized(root: Call) -> bool:
-    """Only the capture of an ONNX model says so, and it has all its nodes in one call."""
+    """Only the capture of a graph says so, and it has all its nodes in one call."""
     calls = (call for model in root.children for call in model.children)
     return any(call.detail.quantization for call in calls if call.detail)
 

@@ -1,4 +1,4 @@
-"""What the viewer shows beyond the report: the golden's graph, which steps belong together, a look at the faults."""
+"""What the viewer needs to show the golden beside the suspect. A saved report holds it under "exhibit"."""
 
 from __future__ import annotations
 
@@ -10,23 +10,19 @@ from layerglass.graph.stored import from_stored, to_stored
 
 
 @dataclass(frozen=True, slots=True)
-class Exhibit:
+class SideBySide:
     golden: Graph
     golden_of: dict[int, int]
     """For the suspect's steps, the golden's that does the same work, or ends the stretch that does."""
     suspect_of: dict[int, int]
-    looks: dict[int, dict[str, Any]]
+    previews: dict[int, dict[str, Any]]
     """For culprits, their result beside what the golden makes of the same inputs."""
 
     def to_stored(self) -> dict[str, Any]:
-        tables: dict[str, dict[int, Any]] = {
-            "golden_of": self.golden_of,
-            "suspect_of": self.suspect_of,
-            "looks": self.looks,
-        }
+        tables: dict[str, Any] = {"golden_of": self.golden_of, "suspect_of": self.suspect_of, "looks": self.previews}
         return {"golden": to_stored(self.golden), **{name: list(table.items()) for name, table in tables.items()}}
 
     @classmethod
-    def from_stored(cls, stored: dict[str, Any]) -> Exhibit:
+    def from_stored(cls, stored: dict[str, Any]) -> SideBySide:
         pairs = ({int(own): int(theirs) for own, theirs in stored[name]} for name in ("golden_of", "suspect_of"))
         return cls(from_stored(stored["golden"]), next(pairs), next(pairs), dict(stored["looks"]))

@@ -2,14 +2,14 @@ import { useLayoutEffect, useRef } from "preact/hooks";
 import { count, percent, short, toNumber } from "../numbers";
 import { palette } from "../palette";
 import { t } from "../strings";
-import type { Figure, Grid, Look } from "../types";
+import type { Figure, Grid, Preview } from "../types";
 
 const [WIDTH, HEIGHT] = [300, 56];
 const DECADES = 4;
 const COLOURS = ["var(--series-2)", "var(--series-1)"];
 
-export function TensorLook({ look }: { look: Look }) {
-  const { statistics, histograms, heat, worst, first, blocks, redacted } = look;
+export function TensorPreview({ preview }: { preview: Preview }) {
+  const { statistics, histograms, heat, worst, first, blocks, redacted } = preview;
   const paired = statistics.length > 1;
   const words = t().statistics;
   const names = (Object.keys(words) as (keyof typeof words)[]).filter((name) =>
@@ -24,12 +24,12 @@ export function TensorLook({ look }: { look: Look }) {
         : short(value);
   };
   return (
-    <div class="look">
+    <div class="tensor-preview">
       {histograms && (
         <figure>
           <Histograms counts={histograms} />
           <figcaption>
-            <span>{short(look.low ?? 0, 3)}</span>
+            <span>{short(preview.low ?? 0, 3)}</span>
             {paired &&
               t().sides.map((name, side) => (
                 <span key={name}>
@@ -37,7 +37,7 @@ export function TensorLook({ look }: { look: Look }) {
                   {name}
                 </span>
               ))}
-            <span>{short(look.high ?? 0, 3)}</span>
+            <span>{short(preview.high ?? 0, 3)}</span>
           </figcaption>
         </figure>
       )}

@@ -14,22 +14,24 @@ from layerglass.formats.calls import MODULE, OPERATOR, Call, Slot, source_of
 from layerglass.report.result import Culprit
 
 
-class Cause(enum.Enum):
+class JumpKind(enum.Enum):
     CALL = enum.auto()
     OVERFLOW = enum.auto()
     WEIGHTS = enum.auto()
-    """May be the doing of an earlier step."""
+    """An earlier step may have caused it."""
     COLLECTIVE = enum.auto()
-    """May be the doing of another rank."""
+    """Another rank may have caused it."""
     DATA = enum.auto()
     """The runs were fed different things, which is no fault of the model."""
     RANDOM = enum.auto()
 
 
 @dataclass(slots=True)
-class Finding:
+class ErrorJump:
+    """A call at which the error grows more than rounding explains. It may become a culprit."""
+
     call: Call
-    cause: Cause
+    kind: JumpKind
     error: float
     allowed: float
     explanation: str
@@ -99,7 +101,7 @@ def of_overflow(call: Call, result: Slot) -> str:
     return f"It makes {what} in {result.dtype} from finite inputs" + (f" that reach {reach:.3g}." if reach else ".")
 
 
-def unseen_overflow(before: Call, reader: Call, parent: Call, allowed: float) -> Finding:
+def unseen_overflow(before: Call, reader: Call, parent: Call, allowed: float) -> ErrorJump:
     """Blames the nearest operator with tensors. msprobe 26 names conversions without recording theirs."""
     following = parent.children[parent.children.index(before) + 1 :] if before in parent.children else []
     silent = list(itertools.takewhile(lambda call: call.kind == OPERATOR and not call.outputs, following))
@@ -108,7 +110,7 @@ def unseen_overflow(before: Call, reader: Call, parent: Call, allowed: float) ->
         f"Its result is finite and reaches {_reach(before.outputs):.3g}, and {reader.name} then meets NaN or Inf; "
         f"{between} not recorded."
     )
-    return Finding(before, Cause.OVERFLOW, math.inf, allowed, sentence, [before, *silent])
+    return ErrorJump(before, JumpKind.OVERFLOW, math.inf, allowed, sentence, [before, *silent])
 
 
 def of_gap(blamed: Call, reader: Call, before: Call | None, missing: list[Call], words: str) -> str:

@@ -1,4 +1,4 @@
-"""What one step of one rank shows. It is small and holds no tree, so that many can be gathered."""
+"""The task of comparing one step of one rank, and its result. A result holds no calls, so many can be kept."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from layerglass.formats.calls import Part, Place
+from layerglass.formats.calls import Collective, Part, Place
 from layerglass.graph import Graph
-from layerglass.locating.recorded.findings import Cause
+from layerglass.locating.recorded.jumps import JumpKind
 from layerglass.locating.recorded.mapping import Overrides
 from layerglass.report.result import Culprit, Output, Proof, Step, Verdict
 
@@ -32,28 +32,28 @@ class Task:
 
 @dataclass(frozen=True, slots=True)
 class Exchange:
-    """One collective, as far as NaN and Inf go."""
+    """One collective, and whether it sends and receives NaN or Inf."""
 
     node: str
     op: str
+    kind: Collective
     sends: bool
     receives: bool
 
 
 @dataclass(slots=True)
-class Outcome:
+class StepResult:
     place: Place
     verdict: Verdict = "inconclusive"
-    """What it is if none of the findings stands."""
+    """The verdict if none of the findings turns out to be a fault."""
     reason: str = ""
-    findings: list[tuple[Cause, Culprit]] = field(default_factory=list)
+    findings: list[tuple[JumpKind, Culprit]] = field(default_factory=list)
     largest_error: float | None = None
     coverage: float = 0.0
     output_error: float | None = None
     one_sided: bool = False
     weights_agree: bool = True
-    weights_apart: bool = False
-    """Most modules' weights differ."""
+    most_weights_differ: bool = False
     exchanges: list[Exchange] = field(default_factory=list)
     """Those up to the last that carries NaN or Inf."""
     arrival: str | None = None
@@ -72,15 +72,15 @@ class Outcome:
     written_report: str | None = None
 
 
-def merged(findings: Iterable[tuple[Cause, Culprit]]) -> list[tuple[Cause, Culprit]]:
-    """Repeated calls of one faulty place, and its backward twins, are one entry, named by the first."""
-    firsts: dict[tuple[Any, ...], tuple[Cause, Culprit]] = {}
+def merge_repeats(findings: Iterable[tuple[JumpKind, Culprit]]) -> list[tuple[JumpKind, Culprit]]:
+    """Repeated calls of one faulty place, and their backward calls, are one entry, named by the first."""
+    firsts: dict[tuple[Any, ...], tuple[JumpKind, Culprit]] = {}
     repeats: dict[tuple[Any, ...], dict[str, None]] = {}
-    for cause, culprit in findings:
-        key = (cause, culprit.module, culprit.operator, culprit.source if culprit.module is None else None)
-        firsts.setdefault(key, (cause, culprit))
+    for kind, culprit in findings:
+        key = (kind, culprit.module, culprit.operator, culprit.source if culprit.module is None else None)
+        firsts.setdefault(key, (kind, culprit))
         repeats.setdefault(key, {}).update(dict.fromkeys([culprit.node, *culprit.repeats]))
     return [
-        (cause, dataclasses.replace(first, repeats=list(repeats[key])[1:MOST_LISTED]))
-        for key, (cause, first) in firsts.items()
+        (kind, dataclasses.replace(first, repeats=list(repeats[key])[1:MOST_LISTED]))
+        for key, (kind, first) in firsts.items()
     ]
