@@ -82,12 +82,11 @@ def test_a_failed_run_leaves_the_earlier_result_whole(run, tmp_path, monkeypatch
     assert "truncated" in run(tmp_path / "cut.onnx").error
     assert "no such file" in run(tmp_path / "absent.onnx").error
 
-    def fill_the_disk(path, content):
-        path.write_text("half")
+    def fill_the_disk(partial, target):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "write_bytes", fill_the_disk)
+        patch.setattr(Path, "replace", fill_the_disk)
         assert "No space left" in run(tmp_path / "model.onnx").error
     assert [file.read_bytes() for file in result.folder.iterdir()] == [earlier]
     sheet.chmod(0o440)  # As msit leaves it.

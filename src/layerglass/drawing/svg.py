@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from layerglass.base.printing import printable, shortened
 from layerglass.drawing import placement
 from layerglass.drawing.diagram import Box, Diagram, Edge
-from layerglass.drawing.findings import NOT_COMPARED
 from layerglass.drawing.layout import Point, Rect, Route
 from layerglass.drawing.placement import DETAIL_HEIGHT, DETAIL_SIZE, GAP, PADDING, TITLE_SIZE, text_width
 from layerglass.drawing.style import (
@@ -27,6 +26,7 @@ from layerglass.drawing.style import (
     outline_of,
     tags_of,
 )
+from layerglass.report.status import NOT_COMPARED
 
 _MARGIN = 20.0
 _HEADING_SIZE = 15.0

@@ -10,13 +10,13 @@ from typing import Any
 from layerglass.base.printing import shortened
 from layerglass.drawing import outline, wording
 from layerglass.drawing.bodies import BOUNDARY, with_bodies
-from layerglass.drawing.constants import Constants, elements_in, is_constant, without_gathering
+from layerglass.drawing.constants import Constants, elements_in, is_constant, without_group_edges
 from layerglass.drawing.diagram import Box, Edge, Part
 from layerglass.drawing.names import end_of, group_name, node_name
 from layerglass.drawing.parsers import PictureParser
 from layerglass.drawing.quantizers import with_quantizers_at_readers
 from layerglass.formats.name_tree import is_name_tree
-from layerglass.graph import ABSENT, Graph, Node, Value, spelling
+from layerglass.graph import ABSENT, Graph, Node, Value, formatting
 from layerglass.graph.groups import Group, Member, group_nodes
 from layerglass.graph.repeats import fold_repeats
 from layerglass.viewer.graphs.overlays import CULPRIT, as_numbers, needs_showing
@@ -32,7 +32,7 @@ class ModelTree(Tree):
 
     def __init__(self, graph: Graph, label: str, fold: bool = True) -> None:
         super().__init__(label)
-        graph = with_bodies(without_gathering(graph) if is_name_tree(graph) else graph, inline=True)
+        graph = with_bodies(without_group_edges(graph) if is_name_tree(graph) else graph, inline=True)
         graph = self.graph = with_quantizers_at_readers(graph)
         numbers = as_numbers(graph.overlays)
         self._constants = Constants(graph, fold, needs_showing(numbers))
@@ -46,7 +46,7 @@ class ModelTree(Tree):
             traits = dict(numbers.get("status") or numbers.get("support") or {})
             # No two culprits are alike, so none is folded away.
             traits |= {node: ~node for node, status in numbers.get("status", {}).items() if status == CULPRIT}
-            odd = fold_repeats(graph, root, self._constants.fixed, traits).odd
+            odd = fold_repeats(graph, root, self._constants.fixed, traits).differing
             self._odd = set() if traits else odd
         self.entries: dict[int, int] = {}
         """For each node that is not folded."""
@@ -132,7 +132,7 @@ class ModelTree(Tree):
         """The model's inputs and outputs, each as its entry and its type."""
         made = [(self._made_by.get(value), value) for value in self.graph.inputs.values()]
         given = [(entry, self.subjects[entry]) for entry, kind in enumerate(self.kinds) if kind == "output"]
-        return [(entry, spelling.type_of(self.graph.values[value])) for entry, value in made + given if entry]
+        return [(entry, formatting.type_of(self.graph.values[value])) for entry, value in made + given if entry]
 
     def first_opened(self) -> list[int]:
         if self._has_culprit:
@@ -238,7 +238,7 @@ class ModelTree(Tree):
         node = self.graph.nodes[index]
         kept = self.graph.overlays.get("attributes", {}).get(index, {})
         return {
-            "attributes": {**({"domain": node.domain} if node.domain else {}), **spelling.settings_of(node), **kept},
+            "attributes": {**({"domain": node.domain} if node.domain else {}), **formatting.settings_of(node), **kept},
             "stack": [node.source] if node.source else [],
             "notes": self.graph.overlays.get("reasons", {}).get(index, []),
         }
@@ -246,6 +246,6 @@ class ModelTree(Tree):
 
 def _row(value: Value, neighbours: list[int]) -> Tensor:
     fields = {"dtype": value.dtype, "shape": wording.shape_of(value), "value": wording.literal_of(value)}
-    fields |= {key: spelling.spelled(setting) for key, setting in (value.quantization or {}).items()}
+    fields |= {key: formatting.spelled(setting) for key, setting in (value.quantization or {}).items()}
     load = None if fields["value"] else value.load
     return Tensor(value.name, {k: v for k, v in fields.items() if v}, {}, load, [*dict.fromkeys(neighbours)][:12])
