@@ -100,7 +100,7 @@ def _as_calls(profile: Profile) -> CallTree:
     calls = {"": Call("", MODULE, "", "")}
     for row in profile.modules:
         takes, gives = profile.samples.get(row.module, (None, None))
-        call = Call(row.module, MODULE, row.type, row.module, False, _slots(takes), _slots(gives), detail=row)
+        call = Call(row.module, MODULE, row.type, row.module, inputs=_slots(takes), outputs=_slots(gives), detail=row)
         parent = calls.get(row.module.rpartition(".")[0]) if row.module.count(".") < DEEPEST // 2 else None
         if row.module:
             (parent or calls[""]).children.append(call)

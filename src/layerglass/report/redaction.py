@@ -42,7 +42,7 @@ def without_values(report: Report) -> Report:
 def redacted_preview(preview: dict[str, Any]) -> dict[str, Any]:
     """Keeps only the counts and the errors of a tensor's preview."""
     counts = [{key: side[key] for key in ("elements", "nonFinite")} for side in preview["statistics"]]
-    errors = {key: preview[key] for key in ("error", "blocks") if key in preview}
+    errors = {key: figures for key, figures in preview.items() if key in ("error", "blocks")}
     return {"statistics": counts, **errors, "redacted": True}
 
 

@@ -47,8 +47,8 @@ def _lines(report: Report, width: int) -> Iterator[Line]:
     def labelled(label: str, text: str) -> Iterator[Line]:
         return wrapped(text, width, label=[(f"   {label:8}", "dim")])
 
-    label = [(report.verdict.upper(), _STYLES[report.verdict]), ("  ", "")]
-    yield from wrapped(report.headline, width, label=label)
+    verdict = [(report.verdict.upper(), _STYLES[report.verdict]), ("  ", "")]
+    yield from wrapped(report.headline, width, label=verdict)
     yield []
     entries = folded(report.culprits)
     for number, culprit, alike in entries[:_CULPRITS_IN_FULL]:

@@ -11,8 +11,8 @@ from typing import Any
 from layerglass.base.errors import one_line
 from layerglass.diagnosis.sweep.dimensions import Dimension
 from layerglass.diagnosis.sweep.trials import Trial, TrialStatus
-from layerglass.locating.replay.step_results import CULPRIT, NOT_COMPARED
 from layerglass.report.result import Culprit, Report
+from layerglass.report.status import CULPRIT, NOT_COMPARED
 from layerglass.runtimes.abilities import LocatingErrors
 from layerglass.runtimes.model import Model
 
