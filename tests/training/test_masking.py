@@ -4,7 +4,8 @@ import time
 
 import pytest
 
-from layerglass.training.masking import masked_command, masked_text, plain
+from layerglass.training.masking import masked_command, plain
+from layerglass.training.secret_texts import masked_text
 
 SECRET = "Zq7madeup"
 GENERATED = "3f9a1c77b20d4e6f8a5b"

@@ -43,8 +43,8 @@ def command(
     """
     from layerglass.base.files import to_json
     from layerglass.training import listing, text
+    from layerglass.training.comparison import compare_runs
     from layerglass.training.log import read_run, read_runs
-    from layerglass.training.parting import compare_runs
 
     if as_csv and as_json:
         raise LayerglassError("--csv and --json both take standard output; give one of them")

@@ -1,1 +1,1 @@
-"""Thin shells that fit layerglass into other tools."""
+"""Callbacks for trainers, and the TensorBoard plug-in."""

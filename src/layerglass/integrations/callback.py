@@ -13,7 +13,7 @@ from layerglass.base.errors import LayerglassError
 from layerglass.training.listeners.base import Listener
 from layerglass.training.listeners.ui import UIListener
 from layerglass.training.loop import Training
-from layerglass.training.masking import plain
+from layerglass.training.masking import plain, plain_facts
 
 
 class TrainerCallback:
@@ -31,23 +31,20 @@ class TrainerCallback:
         self._idle_since = 0.0
 
     def _config_with(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        own = plain({} if self._config is None else self._config)
-        if not isinstance(own, dict):  # A class of the user's own.
-            own = plain({name: item for name, item in vars(self._config).items() if not name.startswith("_")})
-        return plain(settings) | own
+        return plain(settings) | plain_facts({"config": {} if self._config is None else self._config})["config"]
 
     def _saved_when(self, folder: Path, checkpoint: str | os.PathLike[str]) -> dict[str, Any]:
         """The time of a trainer's checkpoint tells which attempt saved it, unless the file was copied since."""
-        from layerglass.training.attempts import saver_at
+        from layerglass.training.attempts import launch_that_saved
         from layerglass.training.folder import RunFolder
 
         with contextlib.suppress(OSError, LayerglassError):
             saved, launches = Path(checkpoint).stat().st_mtime, RunFolder(folder).launches
-            if launches and (saver := saver_at(saved, launches)).was_writing_at(saved):
+            if launches and (saver := launch_that_saved(saved, launches)).was_writing_at(saved):
                 return {"run": saver.leader.state.get("folder", str(folder)), "time": saved}
         return {}
 
-    def _go_idle(self) -> None:
+    def _begin_wait(self) -> None:
         """From here until the next step begins, the trainer does little but fetch data."""
         self._idle_since = time.perf_counter()
 

@@ -30,12 +30,12 @@ class LayerglassCallback(TrainerCallback, _package().Callback):  # type: ignore[
     _optimizer_steps = 0
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        holders = {
+        objects = {
             "scheduler": [entry.scheduler for entry in trainer.lr_scheduler_configs] or None,
             "scaler": getattr(trainer.precision_plugin, "scaler", None),
         }
         folder = Path(self._folder or trainer.log_dir)
-        training = Training(module, list(trainer.optimizers), folder, self._listeners, holders)
+        training = Training(module, list(trainer.optimizers), folder, self._listeners, objects)
         config = self._config_with(module.hparams)
         loss_function = next((part for part in module.modules() if type(part).__name__.endswith("Loss")), None)
         self._optimizer_steps = trainer.global_step
@@ -47,7 +47,7 @@ class LayerglassCallback(TrainerCallback, _package().Callback):  # type: ignore[
         self.training = training.open_run(config, loss_function, False, start)
         training.describe_data(trainer.train_dataloader)
         self._sent, self._losses = dict(trainer.callback_metrics), []
-        self._go_idle()
+        self._begin_wait()
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         self._end_epoch(trainer)
@@ -64,11 +64,11 @@ class LayerglassCallback(TrainerCallback, _package().Callback):  # type: ignore[
             scale = trainer.accumulate_grad_batches / max(len(losses), 1)
             self.training.step(sum(losses) * scale if losses else None)
             self._send_metrics(trainer)
-        self._go_idle()
+        self._begin_wait()
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         self._send_metrics(trainer)
-        self._go_idle()
+        self._begin_wait()
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self._end_epoch(trainer)
@@ -82,7 +82,7 @@ class LayerglassCallback(TrainerCallback, _package().Callback):  # type: ignore[
         if self.training is not None and self.training.pace.steps:
             self._send_metrics(trainer)
             self.training.end_epoch()
-        self._go_idle()
+        self._begin_wait()
 
     def _send_metrics(self, trainer: Any) -> None:
         """Lightning keeps each metric's last value for good. Only a new tensor is a new value."""

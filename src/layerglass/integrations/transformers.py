@@ -50,7 +50,7 @@ class LayerglassCallback(TrainerCallback, _Callback):  # type: ignore[misc]
         atexit.register(self._close_unfinished)
         self._hook = model.register_forward_hook(Hook(self._note_loss, "read the loss"), with_kwargs=True)
         self._run_folder = training.run.folder
-        self._go_idle()
+        self._begin_wait()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._end_wait()  # The Trainer fetches all of a step's batches before it begins the step.
@@ -64,7 +64,7 @@ class LayerglassCallback(TrainerCallback, _Callback):  # type: ignore[misc]
             # Where the tokens were counted over all ranks, this rank's losses add up to only its share.
             ranks = args.world_size if getattr(args, "average_tokens_across_devices", False) else 1
             self.training.step(sum(losses) * (ranks if self._is_summed else 1 / len(losses)) if losses else None)
-        self._go_idle()
+        self._begin_wait()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Mapping[str, Any], **given: Any) -> None:
         metrics = {self._tag(name): value for name, value in logs.items() if name not in _OUR_OWN}
@@ -75,7 +75,7 @@ class LayerglassCallback(TrainerCallback, _Callback):  # type: ignore[misc]
 
             with Run(self._run_folder) as run:
                 run.log(metrics, state.global_step)
-        self._go_idle()
+        self._begin_wait()
 
     def on_save(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if self.training is not None:
@@ -83,12 +83,12 @@ class LayerglassCallback(TrainerCallback, _Callback):  # type: ignore[misc]
                 Path(args.output_dir).absolute().glob("checkpoint-*/"), key=lambda path: path.stat().st_mtime
             )
             self.training.run.describe(checkpoints=[{"path": path} for path in saved])
-        self._go_idle()
+        self._begin_wait()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if self.training is not None:
             self.training.end_epoch()
-        self._go_idle()
+        self._begin_wait()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._close(None)

@@ -1,4 +1,4 @@
-"""Sorts launches into attempts. docs/runs.md gives the rules."""
+"""Groups launches into attempts. An attempt is one training from the start, with its resumes. See docs/runs.md."""
 
 from __future__ import annotations
 
@@ -9,18 +9,18 @@ from typing import Any
 
 from layerglass.formats.logs.index import Key, merge_facts
 from layerglass.training.launches import Launch, Part
-from layerglass.training.series import Leg, Series, resolve
+from layerglass.training.series import Segment, Series, resolve
 from layerglass.training.tags import is_held_out, is_loss
 
-_SURROUNDINGS = ("command", "host", "git", "packages", "seeds")
+_PROCESS_FACTS = ("command", "host", "git", "packages", "seeds")
 
 
 @dataclasses.dataclass(eq=False)
 class Attempt:
-    own: list[Leg]
+    own: list[Segment]
     parent: Attempt | None = None
-    inherited: list[Leg] = dataclasses.field(default_factory=list)
-    """The parent's, as they were when this one branched off."""
+    inherited: list[Segment] = dataclasses.field(default_factory=list)
+    """The parent's segments, as they were when this attempt branched off."""
     _ranks: dict[Key, list[int]] = dataclasses.field(default_factory=dict)
     _tags: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     joined_series: dict[tuple[Key, int], Series] = dataclasses.field(default_factory=dict)
@@ -30,20 +30,20 @@ class Attempt:
         return self.own[0].launch.leader.id
 
     @property
-    def legs(self) -> list[Leg]:
+    def segments(self) -> list[Segment]:
         return self.inherited + self.own
 
     @property
     def parts(self) -> list[Part]:
-        return [part for leg in self.legs for part in leg.launch.parts]
+        return [part for segment in self.segments for part in segment.launch.parts]
 
     @property
     def last(self) -> Launch:
         """The last launch that trained."""
-        return next(leg.launch for leg in reversed(self.own) if not leg.is_addition)
+        return next(segment.launch for segment in reversed(self.own) if not segment.is_evaluation)
 
-    def add(self, leg: Leg) -> Attempt:
-        self.own.append(leg)
+    def add(self, segment: Segment) -> Attempt:
+        self.own.append(segment)
         self._ranks, self._tags, self.joined_series = {}, {}, {}
         return self
 
@@ -61,58 +61,58 @@ class Attempt:
 
     def series(self, key: Key, rank: int) -> Series:
         if (key, rank) not in self.joined_series:
-            self.joined_series[key, rank] = resolve(self.legs, key, rank)
+            self.joined_series[key, rank] = resolve(self.segments, key, rank)
         return self.joined_series[key, rank]
 
     def holds(self, launch: Launch, step: int) -> bool:
         """Whether what that launch saved at a step belongs here."""
-        for leg in reversed(self.legs):
-            if leg.launch is launch:
+        for segment in reversed(self.segments):
+            if segment.launch is launch:
                 return True
-            if leg.cut is not None and step >= leg.cut:
+            if segment.cut is not None and step >= segment.cut:
                 break
         return False
 
     def steps(self, key: Key | None = None) -> range:
-        """From the lowest to the highest, under that tag or any."""
+        """The range of the steps under that tag, or under any."""
         found = range(0)
-        for leg in self.legs:
-            found = found if leg.cut is None else range(found.start, min(found.stop, leg.cut))
-            if own := leg.launch.steps if key is None else leg.launch.course(key)[0]:
+        for segment in self.segments:
+            found = found if segment.cut is None else range(found.start, min(found.stop, segment.cut))
+            if own := segment.launch.steps if key is None else segment.launch.tag_steps(key)[0]:
                 found = range(min(found.start, own.start), max(found.stop, own.stop)) if found else own
         return found
 
     def facts(self) -> dict[str, Any]:
         facts: dict[str, Any] = {}
-        for leg in self.own:
-            told, before = leg.launch.facts, facts.get("config", {})
-            if leg.is_addition:  # The run was not made by the command that evaluated it.
-                told = {name: fact for name, fact in told.items() if name not in _SURROUNDINGS or name not in facts}
-            merge_facts(facts, told)
+        for segment in self.own:
+            added, before = segment.launch.facts, facts.get("config", {})
+            if segment.is_evaluation:  # The run was not made by the command that evaluated it.
+                added = {name: fact for name, fact in added.items() if name not in _PROCESS_FACTS or name not in facts}
+            merge_facts(facts, added)
             if was := {key: fact for key, fact in before.items() if facts["config"][key] != fact}:
-                facts["earlier_config"] = {**facts.get("earlier_config", {}), f"before step {leg.resumed_at}": was}
+                facts["earlier_config"] = {**facts.get("earlier_config", {}), f"before step {segment.resumed_at}": was}
         if not facts.get("config"):
-            configs = (leg.launch.facts.get("config") for leg in reversed(self.inherited) if not leg.is_addition)
+            configs = (each.launch.facts.get("config") for each in reversed(self.inherited) if not each.is_evaluation)
             facts["config"] = next(filter(None, configs), {})
         return facts
 
 
 def attempts_of(launches: Sequence[Launch]) -> list[Attempt]:
-    """The one that trained last comes last."""
+    """The attempt that trained last comes last."""
     attempts: list[Attempt] = []
     for launch in launches:
-        attempt = _place(launch, attempts) if attempts else Attempt([Leg(launch)])
+        attempt = _place(launch, attempts) if attempts else Attempt([Segment(launch)])
         if attempt.last is launch:
             attempts = [*(other for other in attempts if other is not attempt), attempt]
     return attempts
 
 
 def attempt_of(launch: Launch, attempts: Sequence[Attempt]) -> Attempt:
-    return next(attempt for attempt in attempts if any(leg.launch is launch for leg in attempt.own))
+    return next(attempt for attempt in attempts if any(segment.launch is launch for segment in attempt.own))
 
 
-def saver_at(time: float, launches: Sequence[Launch]) -> Launch:
-    """Which of them saved a checkpoint at that time."""
+def launch_that_saved(time: float, launches: Sequence[Launch]) -> Launch:
+    """The launch that most likely saved a checkpoint at that time."""
 
     def likelihood(launch: Launch) -> tuple[bool, ...]:
         return launch.started <= time, "checkpoint_folders" in launch.facts, launch.was_writing_at(time)
@@ -122,7 +122,7 @@ def saver_at(time: float, launches: Sequence[Launch]) -> Launch:
 
 
 def changes_config(launch: Launch, attempt: Attempt) -> bool:
-    """Whether it looks like the same script with other settings. Keys that are all new are another script's."""
+    """Whether it looks like the same script with other settings. If all keys are new, it is another script."""
     new, old = launch.facts.get("config", {}), attempt.facts()["config"]
     return bool(new.keys() & old.keys()) and any(key not in old or old[key] != fact for key, fact in new.items())
 
@@ -132,7 +132,9 @@ def is_rerun(launch: Launch, attempt: Attempt) -> bool:
 
     A job that a scheduler stopped has recorded no ending, or has called `sys.exit` from its signal handler.
     """
-    trained = (leg.launch for leg in reversed(attempt.legs) if leg.launch.counts and not leg.is_addition)
+    trained = (
+        segment.launch for segment in reversed(attempt.segments) if segment.launch.counts and not segment.is_evaluation
+    )
     last = next(trained, attempt.last)
     before, now = last.leader.state, launch.leader.state
     if last.status == "running" or str(before.get("error")).startswith("SystemExit"):
@@ -145,67 +147,69 @@ def is_rerun(launch: Launch, attempt: Attempt) -> bool:
 def _place(launch: Launch, attempts: Sequence[Attempt]) -> Attempt:
     latest = attempts[-1]
     if launch.is_blank:
-        return latest.add(Leg(launch, is_addition=True))
-    if all(leg.launch.is_blank for leg in latest.legs):
-        return latest.add(Leg(launch))
+        return latest.add(Segment(launch, is_evaluation=True))
+    if all(segment.launch.is_blank for segment in latest.segments):
+        return latest.add(Segment(launch))
     if launch.leader.restart is not None:
         found = _after_restart(launch, launch.leader.restart, attempts)
     else:
         found = _by_steps(launch, attempts) if launch.counts else _without_points(launch, latest)
-    return found or Attempt([Leg(launch)])
+    return found or Attempt([Segment(launch)])
 
 
 def _after_restart(launch: Launch, step: int, attempts: Sequence[Attempt]) -> Attempt | None:
-    parent = _restarted(launch, step, attempts) if step > 0 else None
+    parent = _parent_of_restart(launch, step, attempts) if step > 0 else None
     if parent is None:
         return None
     # The steps of its checkpoints count too, since a run may log few points or none.
-    saved = [got for leg in parent.own if isinstance(got := leg.launch.leader.state.get("checkpoint_step"), int)]
+    saved = [got for each in parent.own if isinstance(got := each.launch.leader.state.get("checkpoint_step"), int)]
     steps = parent.steps()
     if steps and step <= steps.start and not (saved and "resumed_from" in launch.facts):
         return None
     if step > max([steps.stop - 1, *saved]):
-        return parent.add(Leg(launch, step))
-    return Attempt([Leg(launch, step, cut=step)], parent, parent.legs)
+        return parent.add(Segment(launch, step))
+    return Attempt([Segment(launch, step, cut=step)], parent, parent.segments)
 
 
-def _restarted(launch: Launch, step: int, attempts: Sequence[Attempt]) -> Attempt | None:
+def _parent_of_restart(launch: Launch, step: int, attempts: Sequence[Attempt]) -> Attempt | None:
     if launch.previous is not None:
         return attempt_of(launch.previous, attempts)
     match launch.facts.get("resumed_from"):
         case {"time": float(time) | int(time), "run": folder}:
-            launches = sorted((leg.launch for each in attempts for leg in each.own), key=lambda other: other.started)
-            saver = saver_at(time, launches)
+            launches = sorted(
+                (segment.launch for each in attempts for segment in each.own), key=lambda other: other.started
+            )
+            saver = launch_that_saved(time, launches)
             is_from_here = saver.was_writing_at(time) and saver.leader.state.get("folder", folder) == folder
             return attempt_of(saver, attempts) if is_from_here else None
-    parents = _likeliest_first(launch, attempts)
-    return next((parent for parent in parents if _comes_near(parent.steps(), step)), next(iter(parents), None))
+    parents = _possible_parents(launch, attempts)
+    return next((parent for parent in parents if _is_near(parent.steps(), step)), next(iter(parents), None))
 
 
 def _by_steps(launch: Launch, attempts: Sequence[Attempt]) -> Attempt | None:
-    """For a writer that does not say where it starts. The tag that was logged most often tells."""
-    parents = _likeliest_first(launch, attempts)
+    """Places a launch that does not say where it starts, by its first step under the most often logged tag."""
+    parents = _possible_parents(launch, attempts)
     if not parents:
         return None
     starts = list(_starts(launch, parents))
     if not starts:
-        return _as_addition(launch, parents[0])
-    parent, steps, step = next((start for start in starts if _comes_near(start[1], start[2])), starts[0])
+        return _as_evaluation(launch, parents[0])
+    parent, steps, step = next((start for start in starts if _is_near(start[1], start[2])), starts[0])
     if step <= steps.start:
         return None
     if step >= steps.stop and not _overlaps(launch, parent):
-        return parent.add(Leg(launch, step))
-    return Attempt([Leg(launch, step, cut=step, reach=steps.stop)], parent, parent.legs)
+        return parent.add(Segment(launch, step))
+    return Attempt([Segment(launch, step, cut=step, parent_end=steps.stop)], parent, parent.segments)
 
 
 def _starts(launch: Launch, parents: Sequence[Attempt]) -> Iterator[tuple[Attempt, range, int]]:
-    """For each whose training the launch logs as well: its steps, and the launch's first."""
+    """For each parent that shares a main tag with the launch: the parent's steps, and the launch's first step."""
     for parent in parents:
         counts = _counts(parent)
-        pace = [key for key in counts if key[0] == "scalar"] or list(counts)
-        pace = [key for key in pace if not is_held_out(key[1])] or pace
-        most = max(counts[key] for key in pace)
-        shared = [key for key in pace if 2 * counts[key] >= most and key in launch.counts]
+        main = [key for key in counts if key[0] == "scalar"] or list(counts)
+        main = [key for key in main if not is_held_out(key[1])] or main
+        most = max(counts[key] for key in main)
+        shared = [key for key in main if 2 * counts[key] >= most and key in launch.counts]
         shared.sort(key=lambda key: (not is_loss(key[1]), -counts[key], launch.first_step(key)))
         if shared:
             # A tag that is logged with no step, or by the batch within its epoch, starts at 0 after a resume too.
@@ -214,15 +218,15 @@ def _starts(launch: Launch, parents: Sequence[Attempt]) -> Iterator[tuple[Attemp
             if not found:
                 continue
             yield parent, found, step
-            if _comes_near(found, step):
+            if _is_near(found, step):
                 return
 
 
 def _rises(attempt: Attempt, key: Key) -> bool:
-    return bool(attempt.steps(key)[1:]) and not any(leg.launch.course(key)[1] for leg in attempt.legs)
+    return bool(attempt.steps(key)[1:]) and not any(segment.launch.tag_steps(key)[1] for segment in attempt.segments)
 
 
-def _as_addition(launch: Launch, parent: Attempt) -> Attempt | None:
+def _as_evaluation(launch: Launch, parent: Attempt) -> Attempt | None:
     """An evaluation after training, or a second writer of one TensorBoard run, abandons nothing."""
     if changes_config(launch, parent) or _overlaps(launch, parent):
         return None
@@ -234,26 +238,26 @@ def _as_addition(launch: Launch, parent: Attempt) -> Attempt | None:
     is_a_script = launch.reader == "native" and (launch.facts.get("config") or launch.steps[1:])
     if is_a_script and not repeats and launch.steps.start <= start:
         return None
-    return parent.add(Leg(launch, launch.steps.start, is_addition=True))
+    return parent.add(Segment(launch, launch.steps.start, is_evaluation=True))
 
 
 def _without_points(launch: Launch, latest: Attempt) -> Attempt | None:
     if not latest.steps() or changes_config(launch, latest):
         return None
     if launch.status in (None, "finished"):
-        return latest.add(Leg(launch, latest.steps().stop, is_addition=True))
+        return latest.add(Segment(launch, latest.steps().stop, is_evaluation=True))
     # A job that was stopped from outside, and that has not come to its first step again.
     if {launch.status, latest.last.status} <= {"running", "killed"} and not _overlaps(launch, latest):
-        return latest.add(Leg(launch, latest.steps().stop))
+        return latest.add(Segment(launch, latest.steps().stop))
     return None
 
 
-def _likeliest_first(launch: Launch, attempts: Sequence[Attempt]) -> list[Attempt]:
-    found = [attempt for attempt in reversed(attempts) if any(leg.launch.counts for leg in attempt.legs)]
+def _possible_parents(launch: Launch, attempts: Sequence[Attempt]) -> list[Attempt]:
+    found = [attempt for attempt in reversed(attempts) if any(segment.launch.counts for segment in attempt.segments)]
     return sorted(found, key=lambda other: (other.last.reader != launch.reader, changes_config(launch, other)))
 
 
-def _comes_near(steps: range, step: int) -> bool:
+def _is_near(steps: range, step: int) -> bool:
     """A kill loses the last points, but a resume at step 1000 is not from a trial that ended at step 3."""
     return step <= 2 * steps.stop - steps.start
 
@@ -264,6 +268,6 @@ def _overlaps(launch: Launch, attempt: Attempt) -> bool:
 
 def _counts(attempt: Attempt) -> collections.Counter[Key]:
     counts = collections.Counter[Key]()
-    for leg in attempt.legs:
-        counts.update(leg.launch.counts)
+    for segment in attempt.segments:
+        counts.update(segment.launch.counts)
     return counts

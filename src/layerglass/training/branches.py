@@ -57,7 +57,7 @@ class Branches:
         if (folder / BRANCHES).is_file():
             self.forks = _read(folder / BRANCHES)
         elif any(not saved._has_checksums for saved in self.checkpoints()) or (run_folder and not self.files):
-            from layerglass.training.logged_starts import add_logged_forks
+            from layerglass.training.watch_history import add_logged_forks
 
             add_logged_forks(self, folder.parent if run_folder is None else run_folder)
 
@@ -137,7 +137,7 @@ class Start:
     ancestors: list[Checkpoint]
     fork: Fork | None
     """To be recorded once a step is trained. Loading an old checkpoint only to evaluate it abandons nothing."""
-    doomed: list[Checkpoint] = dataclasses.field(default_factory=list)
+    to_delete: list[Checkpoint] = dataclasses.field(default_factory=list)
     """Earlier checkpoints that the user asked to have deleted."""
 
 

@@ -37,7 +37,7 @@ def is_worthwhile(scanned: int, cached: int) -> bool:
 
 
 def read(log: Location, size: int) -> tuple[Index, int] | None:
-    """The index of the log's start, and the seal that the log had there."""
+    """The index of the log's start, and the fingerprint of that start."""
     if size <= _SMALLEST_LOG or (path := _path_for(log)) is None:
         return None
     import pyarrow as pa  # Slow to import, and small logs of other tools never need it.
@@ -53,19 +53,19 @@ def read(log: Location, size: int) -> tuple[Index, int] | None:
                 batch = reader.get_batch(at)
                 batch.validate()
                 index.series[kind, tag] = [Points(*map(as_numpy, batch.columns))]
-        return index, stored["seal"]
+        return index, stored["fingerprint"]
     except (OSError, ValueError, TypeError, LookupError, pa.ArrowException):
         return None
 
 
-def write(log: Location, index: Index, seal: int) -> None:
+def write(log: Location, index: Index, fingerprint: int) -> None:
     if (path := _path_for(log)) is None:
         return
     import pyarrow as pa
 
     from layerglass.formats.logs.native import as_arrow
 
-    stored = {name: getattr(index, name) for name in _FIELDS} | {"keys": list(index.series), "seal": seal}
+    stored = {name: getattr(index, name) for name in _FIELDS} | {"keys": list(index.series), "fingerprint": fingerprint}
     types = pa.int64(), pa.float64(), pa.float64(), pa.int64()
     schema = pa.schema(zip(Points._fields, types, strict=True), {"index": json.dumps(stored)})
     sink = pa.BufferOutputStream()
@@ -85,7 +85,7 @@ def _path_for(log: Location) -> Path | None:
 
 @functools.cache
 def _prune(folder: Path) -> None:
-    """Once in a process, the oldest go."""
+    """Deletes the oldest indexes beyond the size limit, once in a process."""
     total = 0
     for path in sorted(folder.glob("*.arrow"), key=lambda path: -path.stat().st_mtime):
         total += path.stat().st_size

@@ -22,9 +22,9 @@ from layerglass.base.arrays import Array, numpy_dtype
 from layerglass.base.buckets.path import BucketPath
 from layerglass.base.errors import LayerglassError, one_line, refuse_newer
 from layerglass.base.files import strict, to_json
-from layerglass.training.holders import restore
 from layerglass.training.packing import array_readers, pack, unpack
-from layerglass.training.storage import Location, Named, locate, on_disk, one_listing, side_by_side
+from layerglass.training.state import restore
+from layerglass.training.storage import MALFORMED, Location, Named, locate, on_disk, one_listing, parallel_map
 
 CHECKPOINTS = "checkpoints"
 """The usual folder for them, inside the run's."""
@@ -35,19 +35,11 @@ _LARGEST_HEADER = 100_000_000  # The limit that safetensors sets.
 _NAME = re.compile(r"checkpoint-([0-9]+)\.safetensors")
 _LOCK = ".saving.lock"
 _CHECKED = ("facts", "state", "checksums")
-_DAMAGED = (
-    safetensors.SafetensorError,
-    ValueError,
-    TypeError,
-    LookupError,
-    AttributeError,
-    RecursionError,
-    OverflowError,
-)
+_DAMAGED = (safetensors.SafetensorError, OSError, *MALFORMED)
 
 
 class _NewerError(LayerglassError):
-    """Unlike a file that is not ours, such a one must not be passed over."""
+    """A checkpoint from a newer release. Unlike another tool's file, it must not be skipped."""
 
 
 class _ForeignError(LayerglassError):
@@ -122,7 +114,7 @@ def files_by_number(folder: Location, refusing_newer: bool = True) -> dict[int, 
 
     names = ((_NAME.fullmatch(path.name), path) for path in folder.glob("checkpoint-*.safetensors"))
     paths = dict(sorted(((int(name[1]), path) for name, path in names if name), key=lambda pair: pair[0]))
-    found = zip(paths, side_by_side(folder, opened, paths.values()), strict=True)
+    found = zip(paths, parallel_map(folder, opened, paths.values()), strict=True)
     return {
         number: dataclasses.replace(saved, number=number) if isinstance(saved, Checkpoint) else saved
         for number, saved in found
@@ -142,51 +134,40 @@ def rank_file(folder: _Place, stem: str, rank: int) -> _Place:
 def open_checkpoint(path: Location) -> Checkpoint:
     try:
         if isinstance(path, BucketPath):
-            facts = _fetched_facts(path, path.stat())
+            header = _fetched_header(path, path.stat())
         else:
             with safetensors.safe_open(path, "numpy") as file:
-                facts = _facts(_header(file, path))
+                header = _checked(file.metadata(), path)
+        facts = json.loads(header["facts"])
         metrics = {tag: float(value) for tag, value in facts["metrics"].items()}
         number, step, epoch = (int(facts[name]) for name in ("number", "step", "epoch"))
         time, run, ranks = float(facts["time"]), str(facts["run"]), str(facts.get("ranks", f"checkpoint-step-{step}"))
-        return Checkpoint(path, number, step, epoch, time, metrics, run, ranks, facts["has_checksums"])
-    except (OSError, *_DAMAGED) as error:
+        return Checkpoint(path, number, step, epoch, time, metrics, run, ranks, "checksums" in header)
+    except _DAMAGED as error:
         raise _unreadable(path, error) from error
 
 
-def _facts(header: dict[str, str]) -> dict[str, Any]:
-    return {**json.loads(header["facts"]), "has_checksums": "checksums" in header}
-
-
 @functools.lru_cache(maxsize=2**14)
-def _fetched_facts(path: BucketPath, version: object) -> dict[str, Any]:
+def _fetched_header(path: BucketPath, version: object) -> dict[str, str]:
     """Only the header is fetched, and only once."""
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         if length > _LARGEST_HEADER:
             raise ValueError("its header is too large")
-        return _facts(_checked(json.loads(file.read(length)).get("__metadata__"), path))
+        header = _checked(json.loads(file.read(length)).get("__metadata__"), path)
+    return dict.fromkeys(header, "") | {"facts": header["facts"]}  # The rest is large, and is not needed.
 
 
 def read_state(path: Location) -> dict[str, Any]:
-    numpy_dtype("bfloat16")  # Makes the dtype known to NumPy.
-    try:
-        with on_disk(path) as local, safetensors.safe_open(local, "numpy") as file:
-            return dict(unpack(json.loads(_header(file, path)["state"]), _tensor_reader(file)))
-    except (OSError, *_DAMAGED) as error:
-        raise _unreadable(path, error) from error
+    with _opened(path) as (tree, read):
+        return dict(unpack(tree, read))
 
 
 @contextlib.contextmanager
 def stored_weights(path: Location) -> Iterator[dict[str, Callable[[], Array]]]:
     """A reader for each of the model's tensors, by name. No framework is imported."""
-    numpy_dtype("bfloat16")
-    try:
-        with on_disk(path) as local, safetensors.safe_open(local, "numpy") as file:
-            state = dict(json.loads(_header(file, path)["state"])[1])
-            yield dict(array_readers(state.get("model"), _tensor_reader(file)))
-    except (OSError, *_DAMAGED) as error:
-        raise _unreadable(path, error) from error
+    with _opened(path) as (tree, read):
+        yield dict(array_readers(dict(tree[1]).get("model"), read))
 
 
 def write_state(path: Path, state: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
@@ -196,9 +177,9 @@ def write_state(path: Path, state: Mapping[str, Any], facts: Mapping[str, Any]) 
     header["checksums"] = json.dumps({name: _tensor_checksum(array) for name, array in arrays.items()})
     header["checksum"] = _header_checksum(header)
     # safetensors writes through a private temporary file of its own. In this folder, one that a kill leaves is found.
-    workshop = path.with_name(f".{path.name}.partial")
-    workshop.mkdir(parents=True, exist_ok=True)
-    partial = workshop / "state"
+    scratch = path.with_name(f".{path.name}.partial")
+    scratch.mkdir(parents=True, exist_ok=True)
+    partial = scratch / "state"
     try:
         partial.touch()
         mode = partial.stat().st_mode  # As the umask has it.
@@ -209,7 +190,7 @@ def write_state(path: Path, state: Mapping[str, Any], facts: Mapping[str, Any]) 
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
-        shutil.rmtree(workshop, ignore_errors=True)
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def claim_folder(folder: Path, until: contextlib.ExitStack) -> None:
@@ -231,13 +212,14 @@ def claim_folder(folder: Path, until: contextlib.ExitStack) -> None:
 
 
 def remove_partial(folder: Path) -> None:
-    """What a process left that was killed while it saved."""
-    for workshop in folder.glob(".checkpoint-*.partial"):
-        shutil.rmtree(workshop, ignore_errors=True)
+    """Removes the partial files of a process that was killed while it saved."""
+    for scratch in folder.glob(".checkpoint-*.partial"):
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _tensor_reader(file: Any) -> Callable[[str], Array]:
-    checksums = json.loads(file.metadata().get("checksums", "null"))
+@contextlib.contextmanager
+def _opened(path: Location) -> Iterator[tuple[Any, Callable[[str], Array]]]:
+    """The packed state, and a function that reads one of its tensors and checks it."""
 
     def read(name: str) -> Array:
         array: Array = file.get_tensor(name)
@@ -245,7 +227,14 @@ def _tensor_reader(file: Any) -> Callable[[str], Array]:
             raise ValueError(f"{name} has changed since it was saved")
         return array
 
-    return read
+    numpy_dtype("bfloat16")  # Makes the dtype known to NumPy.
+    try:
+        with on_disk(path) as local, safetensors.safe_open(local, "numpy") as file:
+            header = _checked(file.metadata(), path)
+            checksums = json.loads(header.get("checksums", "null"))
+            yield json.loads(header["state"]), read
+    except _DAMAGED as error:
+        raise _unreadable(path, error) from error
 
 
 def _tensor_checksum(array: Array) -> int:
@@ -254,10 +243,6 @@ def _tensor_checksum(array: Array) -> int:
 
 def _header_checksum(header: Mapping[str, str]) -> str:
     return str(zlib.crc32("".join(header[name] for name in _CHECKED).encode()))
-
-
-def _header(file: Any, path: Location) -> dict[str, str]:
-    return _checked(file.metadata(), path)
 
 
 def _checked(header: dict[str, str] | None, path: Location) -> dict[str, str]:

@@ -32,7 +32,7 @@ class RunFiles(NamedTuple):
 def files_of(run: Location) -> RunFiles:
     if is_file(run):
         return RunFiles([(run, reader)] if (reader := format_of(run, True)) else [], [])
-    return _sorted_out(*files_in(run))
+    return _classified(*files_in(run))
 
 
 def find_runs(
@@ -47,7 +47,7 @@ def find_runs(
         path, real = pending.pop()
         try:
             logs, below = files_in(path)
-            files = _sorted_out(logs, below)
+            files = _classified(logs, below)
         except OSError as error:
             if path == root:
                 raise LayerglassError(f"{root}: {error.strerror}; check the path") from error
@@ -68,7 +68,7 @@ def name_below(root: Location, run: Location) -> str:
     return run.relative_to(str(root)).as_posix()
 
 
-def _sorted_out(logs: Logs, folders: list[Location]) -> RunFiles:
+def _classified(logs: Logs, folders: list[Location]) -> RunFiles:
     """A SameDiff log is a whole run, so it is a folder's own only if it lies there alone."""
     inner = [log for folder in folders if _NAMED_BY_TIME.fullmatch(folder.name) for log in files_in(folder)[0]]
     return RunFiles([log for log in logs if log[1] != "samediff" or len(logs) == 1], inner)

@@ -1,4 +1,4 @@
-"""What a process can say of itself: its code, its command, its rank, and whether it still lives."""
+"""Facts about a training process: its code, its command, its rank, and whether it still runs."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def current_rank() -> int:
     return next((int(os.environ[name]) for name in _RANKS if os.environ.get(name, "").isdecimal()), 0)
 
 
-def surroundings() -> dict[str, Any]:
+def process_facts() -> dict[str, Any]:
     facts = {
         "command": shlex.join(masked_command(sys.orig_argv)),
         "host": platform.node(),
@@ -46,7 +46,7 @@ def this_process() -> dict[str, Any]:
 
 
 def is_alive(process: dict[str, Any]) -> bool:
-    """On its own machine the system knows. From elsewhere, a few missed heartbeats mean death."""
+    """On its own machine, the system is asked. From another, it counts as ended after a few missed heartbeats."""
     if process.get("machine") == _machine():
         try:
             found = psutil.Process(process["pid"])

@@ -1,4 +1,4 @@
-"""Sorts a folder's log files into launches. A launch is one start of training, on all of its ranks."""
+"""Groups a folder's log files into launches. A launch is one start of training, on all of its ranks."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Part:
     facts: dict[str, Any]
     state: dict[str, Any]
     restart: int | None = None
-    """The step from which its writer said that it goes on."""
+    """The step that its writer gave to `restart`."""
     start: int = 0
     end: int | None = None
 
@@ -51,10 +51,10 @@ class Part:
 @dataclasses.dataclass(eq=False)
 class Launch:
     parts: list[Part]
-    """The first is that of the lowest rank that started anew."""
+    """The first, the `leader`, is that of the lowest rank that started anew."""
     previous: Launch | None = None
     """What the same processes wrote before they restarted."""
-    _courses: dict[Key, tuple[range, bool]] = dataclasses.field(default_factory=dict)
+    _tag_steps: dict[Key, tuple[range, bool]] = dataclasses.field(default_factory=dict)
 
     @property
     def leader(self) -> Part:
@@ -66,7 +66,7 @@ class Launch:
 
     @property
     def ended(self) -> float:
-        """When it was last heard of. Only our own logs tell."""
+        """The time of its last row. Only our own logs record it."""
         ours = (part for part in self.parts if part.file.reader == "native")
         return max((float(part.state.get("time", 0)) for part in ours), default=0.0)
 
@@ -88,7 +88,7 @@ class Launch:
 
     @functools.cached_property
     def counts(self) -> collections.Counter[Key]:
-        """Of its points, for each tag on the rank that has most."""
+        """The number of points for each tag, on the rank that has most."""
         counts = collections.Counter[Key]()
         for part in self.parts:
             counts |= collections.Counter({key: n for key, n in part.counts.items() if key[0] not in _NO_POINTS})
@@ -96,27 +96,27 @@ class Launch:
 
     @functools.cached_property
     def steps(self) -> range:
-        """From the lowest to the highest, under any tag."""
+        """The range of the steps, under any tag."""
         found = [part.points(key).steps for part in self.parts for key in part.counts if key[0] not in _NO_POINTS]
         lowest = min((int(steps.min()) for steps in found), default=0)
         return range(lowest, max((int(steps.max()) + 1 for steps in found), default=0))
 
     @property
     def is_blank(self) -> bool:
-        """As a file is that was only just made, or that cannot be read."""
+        """True for a file that was only just made, or that cannot be read."""
         return not (self.counts or self.facts or self.status)
 
     def first_step(self, key: Key) -> int | None:
         return next((int(part.points(key).steps[0]) for part in self.parts if key in part.counts), None)
 
-    def course(self, key: Key) -> tuple[range, bool]:
+    def tag_steps(self, key: Key) -> tuple[range, bool]:
         """The range of a tag's steps, and whether they ever go back."""
-        if key not in self._courses:
+        if key not in self._tag_steps:
             steps = next((part.points(key).steps for part in self.parts if key in part.counts), None)
             if steps is None:
                 return range(0), False
-            self._courses[key] = range(int(steps.min()), int(steps.max()) + 1), bool((steps[1:] < steps[:-1]).any())
-        return self._courses[key]
+            self._tag_steps[key] = range(int(steps.min()), int(steps.max()) + 1), bool((steps[1:] < steps[:-1]).any())
+        return self._tag_steps[key]
 
     def was_writing_at(self, time: float) -> bool:
         return self.started <= time <= self.ended + 4 * HEARTBEAT * (self.status == "running")
@@ -125,25 +125,25 @@ class Launch:
 def launches_of(files: Sequence[LogFile], inner: Sequence[LogFile]) -> list[Launch]:
     """Oldest first. `inner` are TensorBoard's files of hyperparameters, from subfolders."""
     ours = [file for file in files if file.reader == "native"]
-    launches = [launch for ranks in _ranks_together(ours) for launch in _between_restarts(ranks)]
+    launches = [launch for ranks in _group_ranks(ours) for launch in _split_at_restarts(ranks)]
     launches.sort(key=lambda launch: launch.started)
     for file in ours:
         if file.index.state.get("helper"):
             _join_forked(_whole(file), launches)
     own = list(launches)
     for launch in _of_other_tools([file for file in files if file.reader != "native"], inner):
-        beside = _written_beside(launch, own)
-        if beside is not None and not launch.counts.keys() & beside.counts.keys():
-            beside.parts += launch.parts
-            del beside.counts
+        concurrent = _running_at_same_time(launch, own)
+        if concurrent is not None and not launch.counts.keys() & concurrent.counts.keys():
+            concurrent.parts += launch.parts
+            del concurrent.counts
         else:  # Of two logs of the same training, ours knows more and so counts as the later.
-            later = (other for other in own if other is beside or other.started > launch.started)
+            later = (other for other in own if other is concurrent or other.started > launch.started)
             launches.insert(next(map(launches.index, later), len(launches)), launch)
     return launches
 
 
-def _ranks_together(files: Sequence[LogFile]) -> list[list[LogFile]]:
-    """Ranks know nothing of each other's files, so those go together that were started together."""
+def _group_ranks(files: Sequence[LogFile]) -> list[list[LogFile]]:
+    """Groups files that were started at about the same time, since a rank does not know the others' files."""
     groups: list[list[LogFile]] = []
     trainers = sorted((file for file in files if not file.index.state.get("helper")), key=lambda file: file.rank)
     for _, of_rank in itertools.groupby(trainers, lambda file: file.rank):
@@ -166,7 +166,7 @@ def _distance(first: LogFile, second: LogFile) -> tuple[float, float]:
     return max(first.started - ended, second.started - ended, 0), abs(first.started - second.started)
 
 
-def _between_restarts(files: Sequence[LogFile]) -> list[Launch]:
+def _split_at_restarts(files: Sequence[LogFile]) -> list[Launch]:
     """A rank that restarted less often than the others goes on in each of their later launches."""
     ranks = [_parts_of(file) for file in files]
     launches: list[Launch] = []
@@ -215,7 +215,7 @@ def _of_other_tools(files: Sequence[LogFile], inner: Sequence[LogFile]) -> list[
         elif stem != file.path.name and launches and launches[-1].leader.file.path.name.startswith(stem):
             launches[-1].parts.append(_whole(file))
         else:
-            launches += _between_restarts([file])
+            launches += _split_at_restarts([file])
     for launch, found in settings.items():
         # With different settings in each, they are the trials of a sweep and stay runs of their own.
         if all(file.index.lineage == found[0].index.lineage for file in found):
@@ -223,7 +223,7 @@ def _of_other_tools(files: Sequence[LogFile], inner: Sequence[LogFile]) -> list[
     return launches
 
 
-def _written_beside(launch: Launch, ours: Sequence[Launch]) -> Launch | None:
+def _running_at_same_time(launch: Launch, ours: Sequence[Launch]) -> Launch | None:
     """Our own launch during which another tool logged its first point."""
     if not ours:
         return None

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from layerglass.base.arrays import Array
+from layerglass.base.buckets.service import BucketError
 from layerglass.base.errors import LayerglassError
 from layerglass.base.files import strict
 from layerglass.graph import Graph, Node, Value
 from layerglass.training import profiles
-from layerglass.training.attempts import Attempt, changes_config, is_rerun, saver_at
+from layerglass.training.attempts import Attempt, changes_config, is_rerun, launch_that_saved
 from layerglass.training.discovery import find_runs, name_below
 from layerglass.training.environment import is_running_here
 from layerglass.training.folder import RunFolder
@@ -24,7 +25,7 @@ from layerglass.training.logfiles import LogFile
 from layerglass.training.masking import plain
 from layerglass.training.series import Series
 from layerglass.training.status import outcome
-from layerglass.training.storage import Named, is_file, locate, one_listing, side_by_side
+from layerglass.training.storage import Named, is_file, locate, one_listing, parallel_map
 from layerglass.training.tags import is_internal
 
 if TYPE_CHECKING:
@@ -66,14 +67,24 @@ def read_runs(folder: Named) -> list[RunLog]:
             runs = [read_run(root)]
         else:
             places = [path for path, _ in find_runs(root)]
-            runs = side_by_side(root, lambda path: RunLog(path, name_below(root, path)), places)
+            runs = parallel_map(root, lambda path: RunLog(path, name_below(root, path)), places)
     taken = {run.path / inner for run in runs for inner in subfolders_of(run)}
     return [each for run in runs if run.path not in taken for each in (run, *run.attempts()[:-1])]
 
 
 def subfolders_of(run: RunLog) -> list[str]:
-    """The names of those whose logs are a part of any attempt in the run's folder."""
+    """The names of the subfolders whose logs belong to an attempt in the run's folder."""
     return [file.path.parent.name for file in run._folder.files if file.path.parent.parent == run.path]
+
+
+def findings_and_problems(run: RunLog) -> tuple[list[Finding], list[str]]:
+    """For a list of runs, which one damaged histogram must not break. An outage concerns all, and is raised."""
+    try:
+        return run.findings(), run.problems
+    except BucketError:
+        raise
+    except LayerglassError as error:
+        return [], [*run.problems, f"{error}; the run is not diagnosed"]
 
 
 def own_attempt(run: Run) -> RunLog:
@@ -96,7 +107,9 @@ def step_to_follow(run: Run, tags: Collection[Any]) -> int | None:
     earlier = next((each for each in reversed(log.attempts()) if each._attempt.steps()), None)
     if earlier is None or changes_config(own, earlier._attempt):
         return None
-    if any(leg.launch is not own and is_running_here(leg.launch.leader.state) for leg in earlier._attempt.own):
+    if any(
+        segment.launch is not own and is_running_here(segment.launch.leader.state) for segment in earlier._attempt.own
+    ):
         return None
     adds_results = tags and not any(f"{known}/".startswith(f"{tag}/") for tag in tags for known in earlier.tags())
     return None if is_rerun(own, earlier._attempt) and not adds_results else earlier.last_step(run.rank)
@@ -160,7 +173,7 @@ class RunLog:
 
     @property
     def branched_at(self) -> int | None:
-        return next((leg.cut for leg in self._attempt.own), None)
+        return next((segment.cut for segment in self._attempt.own), None)
 
     @property
     def signature(self) -> str:
@@ -171,7 +184,7 @@ class RunLog:
     @property
     def tool(self) -> str:
         """One of layerglass, tensorboard, mindspore and samediff."""
-        readers = [leg.launch.reader for leg in self._attempt.own]
+        readers = [segment.launch.reader for segment in self._attempt.own]
         return "layerglass" if "native" in readers or not readers else readers[0]
 
     @property
@@ -182,7 +195,7 @@ class RunLog:
     @property
     def updated(self) -> float:
         """When the attempt's logs last changed, in seconds since 1970."""
-        parts = (part for leg in self._attempt.own for part in leg.launch.parts)
+        parts = (part for segment in self._attempt.own for part in segment.launch.parts)
         return max((part.state["time"] if part.end else part.file.modified for part in parts), default=math.nan)
 
     @property
@@ -193,9 +206,9 @@ class RunLog:
     def restarts(self) -> list[int]:
         """The steps from which training was taken up again."""
         steps: set[int] = set()
-        for leg in self._attempt.legs:
-            if leg.resumed_at is not None and not leg.is_addition:
-                steps = {step for step in steps if leg.cut is None or step < leg.cut} | {leg.resumed_at}
+        for segment in self._attempt.segments:
+            if segment.resumed_at is not None and not segment.is_evaluation:
+                steps = {step for step in steps if segment.cut is None or step < segment.cut} | {segment.resumed_at}
         return sorted(steps)
 
     @property
@@ -237,7 +250,9 @@ class RunLog:
             saved = [found for folder in folders for found in checkpoints_in(self.path / folder, refusing_newer=False)]
             if len(self._folder.attempts) > 1:
                 launches = self._folder.launches
-                saved = [found for found in saved if self._attempt.holds(saver_at(found.time, launches), found.step)]
+                saved = [
+                    found for found in saved if self._attempt.holds(launch_that_saved(found.time, launches), found.step)
+                ]
             facts["checkpoints"] = facts.get("checkpoints", []) + [found.to_dict() for found in saved]
             facts["error"] = outcome(self._attempt)[1]
         return {name: fact for name, fact in facts.items() if fact not in (None, "", {}, [])}
@@ -336,11 +351,8 @@ class RunLog:
 
     def to_dict(self) -> dict[str, Any]:
         """An entry of `layerglass runs --json`."""
-        lineage, problems = self.lineage, self.problems
-        try:
-            findings = self.findings()
-        except LayerglassError as error:  # One damaged histogram must not cost the listing of every run.
-            findings, problems = [], [*problems, f"{error}; the run is not diagnosed"]
+        lineage = self.lineage
+        findings, problems = findings_and_problems(self)
         entry = {
             "name": self.name,
             "status": self.status,

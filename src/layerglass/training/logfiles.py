@@ -17,11 +17,11 @@ from layerglass.base.buckets.service import BucketError
 from layerglass.base.errors import LayerglassError, one_line
 from layerglass.formats.logs.index import Index
 from layerglass.training import cache
-from layerglass.training.storage import Location
+from layerglass.training.storage import MALFORMED, Location
 
 _BLOCK = 4 * 2**20
-_SEAL = 512
-_DAMAGE = (DecodeError, ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError)
+_FINGERPRINT_BYTES = 512
+_DAMAGE = (DecodeError, *MALFORMED)
 _OURS = re.compile(r"layerglass\.(\d+)\.rank(\d+)\.\w+\.arrows")
 _MINDSPORE = re.compile(r"summary\.\d+")
 _MAYBE_SAMEDIFF = ("", ".bin", ".fb", ".log", ".ui", ".dat")
@@ -70,7 +70,7 @@ class LogFile:
         self.size = 0
         self.modified = 0.0
         self.problem: str | None = None
-        self._seal = self._cached = 0
+        self._fingerprint = self._cached = 0
 
     def refresh(self) -> bool:
         """Scan what is new. Returns whether anything may have changed."""
@@ -100,21 +100,25 @@ class LogFile:
 
     def _catch_up(self, file: BinaryIO, size: int) -> None:
         if not self.index.offset and (found := cache.read(self.path, size)) is not None:
-            self.index, self._seal = found
+            self.index, self._fingerprint = found
             self._cached = self.index.offset
-        if self.index.offset and self._seal != _seal_of(file, self.index.offset):  # Another file has taken its name.
+        if self.index.offset and self._fingerprint != _fingerprint_of(
+            file, self.index.offset
+        ):  # Another file has taken its name.
             self.index, self._cached = Index(), 0
         wanted = _BLOCK
         while (left := size - self.index.offset) > 0:
             file.seek(self.index.offset)
             used = _module(self.reader).scan(file.read(min(wanted, left)), self.index)
             self.index.advance(used)
-            self._seal = _seal_of(file, self.index.offset)  # At each block, since a bucket may fail before the next.
+            self._fingerprint = _fingerprint_of(
+                file, self.index.offset
+            )  # At each block, since a bucket may fail before the next.
             if wanted >= left:
                 break
             wanted = _BLOCK if used else wanted * 4  # One record is longer than the block.
         if cache.is_worthwhile(self.index.offset, self._cached):
-            cache.write(self.path, self.index, self._seal)
+            cache.write(self.path, self.index, self._fingerprint)
             self._cached = self.index.offset
 
 
@@ -136,12 +140,12 @@ def _by_numbers(folder: Location) -> list[Any]:
     return [float(part) if at % 2 else part for at, part in enumerate(parts)]
 
 
-def _seal_of(file: BinaryIO, offset: int) -> int:
+def _fingerprint_of(file: BinaryIO, offset: int) -> int:
     """Both ends of what was scanned hold times and checksums, so no other log has the same."""
     file.seek(0)
-    seal = zlib.crc32(file.read(min(offset, _SEAL)))
-    file.seek(max(offset - _SEAL, 0))
-    return zlib.crc32(file.read(min(offset, _SEAL)), seal)
+    fingerprint = zlib.crc32(file.read(min(offset, _FINGERPRINT_BYTES)))
+    file.seek(max(offset - _FINGERPRINT_BYTES, 0))
+    return zlib.crc32(file.read(min(offset, _FINGERPRINT_BYTES)), fingerprint)
 
 
 def _module(reader: str) -> ModuleType:

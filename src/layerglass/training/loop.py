@@ -19,7 +19,6 @@ from layerglass.training import checkpoints, lineage
 from layerglass.training.branches import Branches, Start, starts_from
 from layerglass.training.checkpoints import CHECKPOINTS, Checkpoint
 from layerglass.training.environment import current_rank
-from layerglass.training.holders import check_holders, restore, state_of, unwrapped
 from layerglass.training.listeners.base import Listener
 from layerglass.training.listeners.checkpoint import CheckpointListener
 from layerglass.training.listeners.score import ScoreListener
@@ -27,6 +26,7 @@ from layerglass.training.listeners.ui import UIListener
 from layerglass.training.payloads import as_number
 from layerglass.training.resuming import DataPosition, Loaded, TrainerStart, load_for
 from layerglass.training.run import Run
+from layerglass.training.state import check_savable, restore, state_of, unwrapped
 
 _Batch = TypeVar("_Batch")
 _END: Any = object()
@@ -53,8 +53,8 @@ def watch(
     """
     if taken := [name for name in state or () if name in _SAVED_ANYWAY]:
         raise LayerglassError(f"state: a checkpoint has its own {taken[0]!r}; choose another name")
-    holders = {"scheduler": scheduler, "scaler": scaler, **(state or {})}
-    return Training(model, optimizer, folder, listeners, holders).open_run(config, loss_function, resume)
+    objects = {"scheduler": scheduler, "scaler": scaler, **(state or {})}
+    return Training(model, optimizer, folder, listeners, objects).open_run(config, loss_function, resume)
 
 
 def _is_compiled(module: Any) -> bool:
@@ -68,7 +68,7 @@ class Pace:
     examples: int = 0
     seconds: float = 0.0
     waited: float | None = None
-    """For data, where that is known."""
+    """The seconds spent waiting for data, where that is known."""
 
 
 class Training:
@@ -80,7 +80,7 @@ class Training:
         optimizer: Any,
         folder: str | os.PathLike[str],
         listeners: Sequence[Listener] | None,
-        holders: Mapping[str, Any],
+        objects: Mapping[str, Any],
     ) -> None:
         if not (model is None or isinstance(model, Mapping) or hasattr(model, "named_parameters")):
             raise LayerglassError(
@@ -88,8 +88,8 @@ class Training:
             )
         listeners = [listeners] if isinstance(listeners, Listener) else listeners
         self.listeners = [ScoreListener(), UIListener()] if listeners is None else list(listeners)
-        if strangers := [listener for listener in self.listeners if not isinstance(listener, Listener)]:
-            raise LayerglassError(f"{strangers[0]!r} is no listener; give instances, as in [ScoreListener()]")
+        if others := [listener for listener in self.listeners if not isinstance(listener, Listener)]:
+            raise LayerglassError(f"{others[0]!r} is no listener; give instances, as in [ScoreListener()]")
         self.model = unwrapped(model)
         self.compiled = hasattr(model, "modules") and any(map(_is_compiled, model.modules()))
         given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
@@ -112,11 +112,11 @@ class Training:
         self.timing: tuple[float, float | None] = 0.0, None
         """The last step's seconds, and how many of them it waited for data."""
         self._outermost, self._folder = model, folder
-        self._holders = {"model": self.model, "optimizer": optimizer, **holders}
-        self._holders = {name: holder for name, holder in self._holders.items() if holder is not None}
+        self._objects = {"model": self.model, "optimizer": optimizer, **objects}
+        self._objects = {name: item for name, item in self._objects.items() if item is not None}
         self._position = DataPosition()
         self._starts: dict[Path, Start] = {}
-        self._forking: list[Start] = []
+        self._unrecorded_forks: list[Start] = []
         self._warner = Warner()
         self._locks = contextlib.ExitStack()
         self._nan_detector: Any = None
@@ -130,14 +130,14 @@ class Training:
         folder = Path(self._folder).expanduser().absolute()
         is_used = any(folder.glob("layerglass.*.rank0.*.arrows"))
         savers = [listener for listener in self.listeners if isinstance(listener, CheckpointListener)]
-        places = [saver.settle_folder(folder) for saver in savers] or [folder / CHECKPOINTS]
+        places = [saver.resolve_folder(folder) for saver in savers] or [folder / CHECKPOINTS]
         if savers:
-            check_holders(self._holders)
+            check_savable(self._objects)
         elif is_used:
-            from layerglass.training.logged_starts import earlier_folders
+            from layerglass.training.watch_history import earlier_folders
 
             places += [place for place in earlier_folders(folder) if place != Path(os.path.normpath(places[0]))]
-        facts = lineage.of_training(self.model, self.optimizers, self._holders.get("scheduler"), loss_function)
+        facts = lineage.of_training(self.model, self.optimizers, self._objects.get("scheduler"), loss_function)
         if hasattr(self.model, "named_modules"):
             from layerglass.training.pytorch.shards import whole_size
 
@@ -190,7 +190,7 @@ class Training:
                 steps = self.steps
                 yield batch
                 if self.steps != steps:  # In between, gradients are being accumulated, and no checkpoint holds those.
-                    self._tell("on_pause")
+                    self._notify("on_pause")
         finally:
             self._in_batches = False
         if not self._in_epochs:
@@ -215,12 +215,12 @@ class Training:
                     self.run._log("finding", "nonfinite", self.coming_step, lambda: finding)
                     self._warner.warn("nonfinite", f"step {self.coming_step}: {finding['evidence']}")
         self.steps += 1
-        if self._forking:
+        if self._unrecorded_forks:
             with self._warner.shielding("record which checkpoint this run goes on from"):
                 self._record_forks()
         self.metrics, self.gradients = {} if self.loss is None else {"loss": self.loss}, gradients
         self._count_time()
-        self._tell("on_step")
+        self._notify("on_step")
         self.gradients = None
         if self._nan_detector is not None:
             self._nan_detector.forget()
@@ -236,15 +236,15 @@ class Training:
                 except Exception:  # Text, a nested mapping, or a mistake for `Run` to point out.
                     self.run.log({tag: value}, self.steps)
         self.metrics |= numbers
-        self._tell("on_metrics", numbers)
+        self._notify("on_metrics", numbers)
         self._pause_unless(self._in_batches or self._in_epochs)
 
     def end_epoch(self) -> None:
         """For a loop that uses neither `epochs` nor `batches`."""
         self.epoch += 1
         self._position.end_epoch()
-        self._tell("on_epoch")
-        self._tell("on_pause")
+        self._notify("on_epoch")
+        self._notify("on_pause")
         self.pace, self._mark = Pace(), time.perf_counter()
 
     def waited(self, seconds: float) -> None:
@@ -262,9 +262,9 @@ class Training:
         if not self._closed:
             self._closed = True
             if error is None:
-                self._tell("on_pause")
+                self._notify("on_pause")
             self._detach()
-            self._tell("on_end")
+            self._notify("on_end")
             self.run.close(error)
 
     def __enter__(self) -> Self:
@@ -295,7 +295,7 @@ class Training:
         return self._position.state()
 
     def state(self) -> dict[str, Any]:
-        return {name: state_of(holder) for name, holder in self._holders.items()} | self.position()
+        return {name: state_of(item) for name, item in self._objects.items()} | self.position()
 
     def _find_start(
         self, folder: Path, places: list[Path], savers: list[CheckpointListener], resume: Any, at: TrainerStart
@@ -305,19 +305,19 @@ class Training:
         loaded = load_for(resume, list(branches.values()), self._warner)
         self.steps, self.epoch, self.resumed = at.step, at.epoch, loaded is not None or at.step > 0
         starting_over = [] if self.resumed or resume else list(zip(savers, places, strict=False))
-        doomed = [(place, saver.start_over(branches[place], folder)) for saver, place in starting_over]
+        to_delete = [(place, saver.start_over(branches[place], folder)) for saver, place in starting_over]
         origin = dict(at.origin or {}) if loaded is None else self._resume(loaded)
         checkpoint = None if loaded is None else loaded.checkpoint
         starts = starts_from(checkpoint, self.steps, origin.get("time", math.inf), list(branches.values()))
         self._starts = dict(zip(branches, starts, strict=True))
-        for place, earlier in doomed:
-            self._starts[place].doomed += earlier
-        self._forking = [start for start in starts if start.fork is not None and current_rank() == 0]
+        for place, earlier in to_delete:
+            self._starts[place].to_delete += earlier
+        self._unrecorded_forks = [start for start in starts if start.fork is not None and current_rank() == 0]
         return origin
 
     def _resume(self, loaded: Loaded) -> dict[str, Any]:
         checkpoint, state, of_ranks = loaded
-        restore(self._holders, state, checkpoint.path)
+        restore(self._objects, state, checkpoint.path)
         if rank := current_rank():
             own = checkpoints.rank_file(checkpoint.path.parent, checkpoint._ranks, rank)
             if own.name not in of_ranks:
@@ -329,11 +329,11 @@ class Training:
         return {"run": checkpoint.run, "checkpoint": path, "step": checkpoint.step, "time": checkpoint.time}
 
     def _record_forks(self) -> None:
-        """One that cannot be written stays due, and no checkpoint is saved before it."""
-        while self._forking:
-            if (start := self._forking[-1]).fork is not None:
+        """A fork that cannot be written is tried again, and no checkpoint is saved before it."""
+        while self._unrecorded_forks:
+            if (start := self._unrecorded_forks[-1]).fork is not None:
                 start.branches.record(start.fork)
-            self._forking.pop()
+            self._unrecorded_forks.pop()
 
     def _attach(self, loss_function: Any, parts: bool) -> None:
         if not hasattr(self.model, "named_parameters"):
@@ -346,16 +346,16 @@ class Training:
         hook = Hook(self._note_rates, "read the learning rate")
         self._hooks = [optimizer.register_step_pre_hook(hook) for optimizer in self.optimizers]
         if self.run.rank == 0:
-            self._hooks.append(UnclearedGradients(self.model, self.optimizers, self._report_leftover))
+            self._hooks.append(UnclearedGradients(self.model, self.optimizers, self._report_uncleared))
 
-    def _report_leftover(self, parameter: str | None) -> None:
+    def _report_uncleared(self, parameter: str | None) -> None:
         evidence = "This step's gradient was added to the one that the optimizer had already used: no zero_grad() ran."
         finding = {"evidence": evidence, "layer": parameter}
         self.run._log("finding", "uncleared_gradients", self.coming_step, lambda: finding)
         self._warner.warn("uncleared_gradients", f"step {self.coming_step}: {evidence}")
 
     def _note_rates(self, *_: Any) -> None:
-        """Those that the step uses. By the time that the loop reports it, a scheduler has set the next."""
+        """The rates that the step uses. By the time that the loop reports the step, a scheduler has set the next."""
         rates = [group["lr"] for optimizer in self.optimizers for group in optimizer.param_groups if "lr" in group]
         distinct = len(rates) if any(rate is not rates[0] and rate != rates[0] for rate in rates) else 1
         self.learning_rates = {
@@ -380,9 +380,9 @@ class Training:
 
     def _pause_unless(self, more_to_come: bool) -> None:
         if not more_to_come:
-            self._tell("on_pause")
+            self._notify("on_pause")
 
-    def _tell(self, event: str, *arguments: Any) -> None:
+    def _notify(self, event: str, *arguments: Any) -> None:
         for listener in self.listeners:
             with self._warner.shielding(f"run {type(listener).__name__}.{event}"):
                 getattr(listener, event)(self, *arguments)

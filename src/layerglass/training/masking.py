@@ -13,8 +13,6 @@ from typing import Any
 from layerglass.training.secret_names import Secrecy, in_list, is_secret, secrecy_of
 from layerglass.training.secret_texts import MASK, has_scheme, masked_text
 
-__all__ = ["MASK", "masked_command", "masked_text", "plain"]
-
 _Path = tuple[str, ...]
 _DEEPEST = 16
 _LONGEST_ARRAY = 256
@@ -26,6 +24,14 @@ _USER_OPTIONS = ("-u", "--user", "--proxy-user")
 def plain(thing: Any) -> Any:
     """Mappings, dataclasses, namespaces, arrays and paths as JSON values. Anything else is named."""
     return _plain(thing, (), 0)
+
+
+def plain_facts(facts: Mapping[str, Any]) -> dict[str, Any]:
+    """Like `plain`, but a config of the user's own class gives its public attributes."""
+    found = plain(facts)
+    if not isinstance(found.get("config", {}), dict):
+        found["config"] = plain({k: v for k, v in vars(facts["config"]).items() if not k.startswith("_")})
+    return found
 
 
 def masked_command(arguments: Sequence[str]) -> list[str]:

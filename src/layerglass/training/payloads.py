@@ -1,4 +1,4 @@
-"""From any framework's tensors to what a log holds."""
+"""Converts any framework's tensors into the numbers, histograms and images that a log holds."""
 
 from __future__ import annotations
 

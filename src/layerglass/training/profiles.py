@@ -24,7 +24,7 @@ _NAME = re.compile(r"(step-(\d+)\.rank(\d+)(?:\.\d+)?)\.profile\.json", re.ASCII
 
 
 def save(run: Run, profile: Profile, step: int) -> None:
-    """Under a name that no other attempt has taken. The log says whose it is."""
+    """Saves it under a name that no other attempt has taken. The log records which attempt made it."""
     folder = run.folder / _FOLDER
     folder.mkdir(parents=True, exist_ok=True)
     for number in itertools.count(1):
@@ -45,7 +45,7 @@ def profiled(folder: RunFolder, attempt: Attempt, rank: int | None) -> dict[int,
     for path in (folder.path / _FOLDER).glob("step-*"):
         if (name := _NAME.fullmatch(path.name)) and rank in (None, int(name[3])):
             stem, step = name[1], int(name[2])
-            if len(folder.attempts) < 2 or attempt.holds(_maker(folder.launches, path, stem, step), step):
+            if len(folder.attempts) < 2 or attempt.holds(_launch_that_made(folder.launches, path, stem, step), step):
                 found.append((step, -int(name[3]), len(stem), stem))
     return {step: stem for step, _, _, stem in sorted(found)}
 
@@ -66,7 +66,7 @@ def read_saved(run: Location, stems: dict[int, str], kind: str, step: int | None
         raise LayerglassError(f"{path}: {error.strerror}; read the run again") from error
 
 
-def _maker(launches: list[Launch], path: Location, stem: str, step: int) -> Launch:
+def _launch_that_made(launches: list[Launch], path: Location, stem: str, step: int) -> Launch:
     for launch in reversed(launches):
         if any(("profile", stem) in part.counts for part in launch.parts):
             return launch

@@ -20,7 +20,8 @@ from layerglass.base.errors import LayerglassError, one_line
 from layerglass.base.warn_once import Warner
 from layerglass.formats.logs import native
 from layerglass.training import environment, payloads
-from layerglass.training.masking import masked_text, plain
+from layerglass.training.masking import plain_facts
+from layerglass.training.secret_texts import masked_text
 from layerglass.training.writer import Writer
 
 _LARGEST_TENSOR = 2**20
@@ -57,7 +58,7 @@ class Run:
         if config is not None:
             self.describe(config=config)
         with self._warner.shielding("record the run's lineage"):
-            self.describe(**environment.surroundings())
+            self.describe(**environment.process_facts())
         self.flush()
 
     def log(self, values: Mapping[str, Any], step: int | None = None) -> None:
@@ -117,14 +118,7 @@ class Run:
 
     def describe(self, **facts: Any) -> None:
         """Add to the lineage, as in `describe(dataset={"name": "digits", "size": 1797})`. Secrets are masked."""
-
-        def described() -> dict[str, Any]:
-            found = plain(facts)
-            if not isinstance(found.get("config", {}), dict):  # A class of the user's own.
-                found["config"] = plain({k: v for k, v in vars(facts["config"]).items() if not k.startswith("_")})
-            return found
-
-        self._log("lineage", "", 0, described)
+        self._log("lineage", "", 0, lambda: plain_facts(facts))
 
     def restart(self, step: int) -> None:
         """Training goes on from an earlier state. What was logged from `step` on stays, as an earlier attempt."""
@@ -223,8 +217,8 @@ def _close_all() -> None:
         run.close(error)
 
 
-def _disown_all() -> None:
-    """A forked child has neither the thread nor any right to the parent's file."""
+def _detach_in_child() -> None:
+    """A forked child has no writer thread, and must not write to its parent's file."""
     for run in _OPEN:
         run._writer, run._add_row = None, run._reopen
     _OPEN.clear()
@@ -232,4 +226,4 @@ def _disown_all() -> None:
 
 atexit.register(_close_all)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_all)
+    os.register_at_fork(after_in_child=_detach_in_child)

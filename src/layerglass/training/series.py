@@ -15,16 +15,16 @@ from layerglass.training.logfiles import LogFile
 _NEVER = int(np.iinfo(np.int64).max)
 
 
-class Leg(NamedTuple):
-    """A launch as a piece of an attempt."""
+class Segment(NamedTuple):
+    """One launch's share of an attempt. An attempt has a segment for each time that it was resumed."""
 
     launch: Launch
     resumed_at: int | None = None
     cut: int | None = None
-    """What earlier legs logged from this step on is left to the parent."""
-    reach: int | None = None
-    """How far the tag had come from which the cut was inferred. None if the writer declared it."""
-    is_addition: bool = False
+    """What earlier segments logged from this step on is left to the parent."""
+    parent_end: int | None = None
+    """Where the parent's main tag ended, if the cut was inferred from that tag. None if the writer declared the cut."""
+    is_evaluation: bool = False
     """It did not train, but added results."""
 
 
@@ -39,27 +39,27 @@ class Series(NamedTuple):
         return self.files[int(ends.searchsorted(position, side="right"))][0]
 
 
-def resolve(legs: Sequence[Leg], key: Key, rank: int) -> Series:
+def resolve(segments: Sequence[Segment], key: Key, rank: int) -> Series:
     limit = _NEVER
-    cuts: list[Leg] = []
+    cuts: list[Segment] = []
     kept: dict[Part, Points] = {}
-    for leg in reversed(legs):
-        for part in reversed(leg.launch.parts):
+    for segment in reversed(segments):
+        for part in reversed(segment.launch.parts):
             if part.file.rank == rank and key in part.counts and part not in kept:
                 points = part.points(key)
                 limit, cuts = min([limit, *(_limit(later, key, points) for later in cuts)]), []
                 points = _before(limit, points)
                 kept[part] = _without_copies(points, part.file, key[0]) if part.file.reader == "mindspore" else points
-        cuts += [leg] * (leg.cut is not None)
+        cuts += [segment] * (segment.cut is not None)
     pieces = list(reversed(kept.items()))
     return Series(joined([points for _, points in pieces]), [(part.file, len(got.steps)) for part, got in pieces])
 
 
-def _limit(leg: Leg, key: Key, earlier: Points) -> int:
+def _limit(segment: Segment, key: Key, earlier: Points) -> int:
     """A tag may count something else than steps, such as epochs or tokens. It is cut where it starts again."""
-    counts_more = leg.reach is not None and earlier.steps[-1] > 2 * leg.reach > 0
-    limit = _NEVER if leg.cut is None or counts_more else leg.cut
-    again = leg.launch.first_step(key)
+    counts_more = segment.parent_end is not None and earlier.steps[-1] > 2 * segment.parent_end > 0
+    limit = _NEVER if segment.cut is None or counts_more else segment.cut
+    again = segment.launch.first_step(key)
     if again is not None and again < limit and (earlier.steps[1:] > earlier.steps[:-1]).all():
         return again
     return limit

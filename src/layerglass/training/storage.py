@@ -1,4 +1,4 @@
-"""Where runs lie: on a disk, or in a bucket."""
+"""Paths of runs, on a disk or in a bucket."""
 
 from __future__ import annotations
 
@@ -19,6 +19,9 @@ from layerglass.base.errors import LayerglassError
 Location = Path | BucketPath
 Named = str | os.PathLike[str] | BucketPath
 """A location as a user may give it."""
+
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError)
+"""What parsing a damaged file may raise."""
 
 _URL = re.compile(r"([A-Za-z][\w+.-]+)://")
 _COPIED_AT_ONCE = 32 * 2**20
@@ -50,7 +53,7 @@ def one_listing(named: Named) -> contextlib.AbstractContextManager[None]:
     return location.bucket.listed(location.key) if isinstance(location, BucketPath) else contextlib.nullcontext()
 
 
-def side_by_side(root: Location, work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+def parallel_map(root: Location, work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
     """`map`, on threads for a bucket, where the time goes into waiting."""
     items = list(items)
     if isinstance(root, Path) or len(items) < 2:
@@ -61,7 +64,7 @@ def side_by_side(root: Location, work: Callable[[_Item], _Result], items: Iterab
 
 @contextlib.contextmanager
 def on_disk(location: Location) -> Iterator[Path]:
-    """For a library that opens files itself."""
+    """A local path for the file, for a library that opens files itself. A bucket's file is copied."""
     if isinstance(location, Path):
         yield location
         return

@@ -1,4 +1,4 @@
-"""Who may ask: the token, the Host and the origin."""
+"""Decides which requests are allowed, by their token, Host and origin."""
 
 from __future__ import annotations
 

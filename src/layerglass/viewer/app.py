@@ -1,4 +1,4 @@
-"""The routes behind the door. All URLs are relative, so the app also mounts in TensorBoard and behind a proxy."""
+"""The viewer's Flask app. All URLs are relative, so the app also mounts in TensorBoard and behind a proxy."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from layerglass.viewer.catalog import Catalog
 from layerglass.viewer.dashboard import routes as runs
 from layerglass.viewer.graphs import routes as graph_routes
 from layerglass.viewer.graphs.library import Library
-from layerglass.viewer.middleware import Door
+from layerglass.viewer.middleware import AccessMiddleware
 from layerglass.viewer.replies import body_of, reply
 from layerglass.viewer.workspace import Outside, Workspace
 
@@ -21,12 +21,12 @@ from layerglass.viewer.workspace import Outside, Workspace
 def create_app(workspace: Workspace, access: Access) -> flask.Flask:
     """The whole viewer, for another server to mount."""
     app = create_api(Library(Catalog(workspace)))
-    app.wsgi_app = Door(access, "app", app.wsgi_app)  # type: ignore[method-assign]
+    app.wsgi_app = AccessMiddleware(access, "app", app.wsgi_app)  # type: ignore[method-assign]
     return app
 
 
 def create_api(library: Library) -> flask.Flask:
-    """It checks no access, so it belongs behind a Door."""
+    """It checks no access, so it belongs behind an `AccessMiddleware`."""
     app, workspace = blank_api(), library.catalog.workspace
     app.extensions.update(workspace=workspace, catalog=library.catalog, library=library)
     app.register_blueprint(file_routes.blueprint, url_prefix="/api/files")

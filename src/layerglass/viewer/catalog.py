@@ -58,13 +58,13 @@ class Catalog:
         if key not in self._files:
             self._scan()
         known = self._files.get(key) or self._gone.get(key)
-        if known and (cause := _absence(known.path)):
+        if known and (cause := _why_missing(known.path)):
             raise LayerglassError(f"{key}: {cause}; it was deleted or moved, so put it back or choose another file")
         if key not in self._files:
             raise Outside(f"{key}: it is not among the files that the viewer was given; choose one from the list")
         file = self._checked(self.workspace.confined(self._files[key].path))  # It may have become a link since.
         if self._is_barred(file):
-            raise Outside(f"{key}: it fails the safety check; choose to go on with it, or mend its owner and mode")
+            raise Outside(f"{key}: it fails the safety check; choose to go on with it, or fix its owner and mode")
         return file.path
 
     def beside(self, path: Path) -> dict[Path, str]:
@@ -120,8 +120,8 @@ class Catalog:
         return _is_model(path) if self.workspace.holds(path) else path.name.lower().endswith(known_suffixes())
 
 
-def _absence(path: Path) -> str | None:
-    """The system's words, if nothing is there. A link is not followed, since it may lead outside."""
+def _why_missing(path: Path) -> str | None:
+    """The system's error message, if nothing is there. A link is not followed, since it may lead outside."""
     try:
         path.lstat()
     except OSError as error:

@@ -21,7 +21,7 @@ _POLICY = (
 
 
 @dataclass(frozen=True)
-class Door:
+class AccessMiddleware:
     access: Access
     bundle: str
     """The name of the page's script and style sheet."""

@@ -1,4 +1,4 @@
-"""What every route needs."""
+"""Reads JSON requests and makes JSON replies, for every route."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def reply(data: Any, status: int = 200) -> flask.Response:
 
 
 def plain_reply(data: Any) -> flask.Response:
-    """Many times faster than `reply`, for data whose numbers are finite."""
+    """Many times faster than `reply`, but numbers that are not finite become null."""
     return flask.Response(encoded(data), mimetype="application/json")
 
 

@@ -19,8 +19,8 @@ from layerglass.formats.registry import open_graph
 from layerglass.viewer.access import LOOPBACK, Access, is_loopback
 from layerglass.viewer.catalog import Catalog
 from layerglass.viewer.graphs.library import Library
-from layerglass.viewer.listening import Listener
-from layerglass.viewer.middleware import Door
+from layerglass.viewer.http_server import HttpServer
+from layerglass.viewer.middleware import AccessMiddleware
 from layerglass.viewer.notebooks.cells import frame, proxy_prefix
 from layerglass.viewer.workspace import Workspace
 
@@ -45,8 +45,8 @@ class Viewer:
         self._library = Library(Catalog(workspace))
         self._cleanup = contextlib.ExitStack()
         access = Access(self.token, host, proxied)
-        self._listener = Listener(Door(access, "app", _api_to_come(self._library)), access, port)
-        self.port = self._listener.port
+        self._http = HttpServer(AccessMiddleware(access, "app", _api_in_background(self._library)), access, port)
+        self.port = self._http.port
         atexit.register(self._library.close)
         name = socket.gethostname() if host in (ALL_INTERFACES, "::") else f"[{host}]" if ":" in host else host
         self.url = f"http://{name}:{self.port}/?{urlencode({'token': self.token})}"
@@ -76,13 +76,13 @@ class Viewer:
 
     def wait(self) -> None:
         """Block until the viewer is stopped."""
-        while self._listener.thread.is_alive():
-            self._listener.thread.join(1)  # Windows cannot interrupt a wait without a limit.
+        while self._http.thread.is_alive():
+            self._http.thread.join(1)  # Windows cannot interrupt a wait without a limit.
 
     def stop(self) -> None:
         self._cleanup.close()
-        if self._listener.thread.is_alive():
-            self._listener.stop()
+        if self._http.thread.is_alive():
+            self._http.stop()
             self._library.close()
             atexit.unregister(self._library.close)
 
@@ -100,7 +100,7 @@ class Viewer:
         return f"<layerglass viewer at {self.url}>"
 
 
-def _api_to_come(library: Library) -> WSGIApplication:
+def _api_in_background(library: Library) -> WSGIApplication:
     """Importing Flask takes as long as a browser needs to load the page, so the two go on at once."""
 
     def create() -> flask.Flask:

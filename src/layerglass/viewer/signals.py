@@ -1,4 +1,4 @@
-"""How a process that only serves learns that it is to stop."""
+"""Catches Ctrl-C and SIGTERM for a process that only serves."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def stop_signals() -> Iterator[list[int]]:
-    """They are noted, not raised: an exception that lands in an import can be lost, or leave the import lock held."""
+    """Signals are noted, not raised: an exception inside an import can be lost, or leave the import lock held."""
     received: list[int] = []
     with contextlib.ExitStack() as stack:
         for number in (signal.SIGINT, signal.SIGTERM):

@@ -57,9 +57,6 @@ class Workspace:
         self.registered[key] = Registered(model, title, listed)
         return key
 
-    def is_registered(self, key: str) -> bool:
-        return key in self.registered
-
     def is_upload(self, path: Path) -> bool:
         return self._uploads is not None and path.resolve().is_relative_to(Path(self._uploads.name).resolve())
 

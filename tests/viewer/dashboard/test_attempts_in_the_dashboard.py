@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 
 import layerglass
 from layerglass.training import read_runs
-from layerglass.viewer.dashboard import listed
+from layerglass.viewer.dashboard import folder_rows
 
 SCRIPT = """
 import sys, torch, layerglass
@@ -145,8 +145,8 @@ def test_a_growing_attempt_leaves_the_earlier_one_alone(tmp_path, monkeypatch):
         run.log({"loss": 9}, 1)
         run.flush()
         api = Api(tmp_path)
-        before, read, original = api.rows(), [], listed.summarize
-        monkeypatch.setattr(listed, "summarize", lambda log: read.append(log.name) or original(log))
+        before, read, original = api.rows(), [], folder_rows.summarize
+        monkeypatch.setattr(folder_rows, "summarize", lambda log: read.append(log.name) or original(log))
         run.log({"loss": 8}, 2)
     after = api.rows(until=lambda rows: rows["a"]["status"] == "finished")
     assert (set(read), after["a@1"]["version"]) == ({"a"}, before["a@1"]["version"])
@@ -168,8 +168,8 @@ def test_the_list_keeps_no_copy_of_the_curve_for_each_attempt(tmp_path):
         with layerglass.Run(tmp_path) as run:
             for step in (start, start + 1):
                 run.log({"loss": 1.0}, step)
-    listed.ListedRun("a", tmp_path, lambda _: True).update()  # For what it imports.
-    run = listed.ListedRun("a", tmp_path, lambda _: True)
+    folder_rows.FolderRows("a", tmp_path, lambda _: True).update()  # For what it imports.
+    run = folder_rows.FolderRows("a", tmp_path, lambda _: True)
     tracemalloc.start()
     try:
         run.update()

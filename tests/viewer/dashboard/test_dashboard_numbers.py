@@ -6,17 +6,17 @@ from hypothesis import strategies as st
 
 import layerglass
 from layerglass.viewer.dashboard import axes
-from layerglass.viewer.dashboard.histograms import Survey
+from layerglass.viewer.dashboard.downsampling import downsample
+from layerglass.viewer.dashboard.histograms import HistogramRanges
 from layerglass.viewer.dashboard.importance import importance
 from layerglass.viewer.dashboard.tensors import tensor_window
-from layerglass.viewer.dashboard.thinning import thin
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.floats()), min_size=1, max_size=200), st.integers(1, 12))
 @settings(deadline=None)
 def test_thinning_keeps_each_columns_extremes_and_a_point_that_is_not_finite(points, columns):
     xs, values = np.cumsum([gap for gap, _ in points]).astype(float), np.array([value for _, value in points])
-    kept = thin(xs, values, columns).kept
+    kept = downsample(xs, values, columns).kept
     assert len(kept) <= 3 * columns + 2
     assert (kept[0], kept[-1]) == (0, len(xs) - 1)
     places = np.linspace(xs[0], xs[-1], columns, endpoint=False).searchsorted(xs, side="right")
@@ -30,21 +30,24 @@ def test_thinning_keeps_each_columns_extremes_and_a_point_that_is_not_finite(poi
 
 def test_a_range_has_all_its_points_once_they_fit_and_one_beyond_each_end():
     xs = np.arange(10_000.0)
-    assert thin(xs, xs, 50, 100, 150).kept.tolist() == list(range(99, 152))
-    assert thin(xs, xs, 50, 2e4, 3e4).kept.tolist() == [9999]
+    assert downsample(xs, xs, 50, 100, 150).kept.tolist() == list(range(99, 152))
+    assert downsample(xs, xs, 50, 2e4, 3e4).kept.tolist() == [9999]
 
 
 @pytest.mark.parametrize("limits", [(None, None), (100.5, 7000.5), (-1e300, 1e300), (10.2, 20.7)])
 def test_whole_steps_are_thinned_as_floats_are(limits):
     steps, values = np.arange(10_000), np.random.default_rng(0).random(10_000)
-    assert thin(steps, values, 37, *limits).kept.tolist() == thin(steps * 1.0, values, 37, *limits).kept.tolist()
-    assert values.argmax() in thin(steps + (2**63 - 10_001), values, 37).kept
+    assert (
+        downsample(steps, values, 37, *limits).kept.tolist()
+        == downsample(steps * 1.0, values, 37, *limits).kept.tolist()
+    )
+    assert values.argmax() in downsample(steps + (2**63 - 10_001), values, 37).kept
 
 
 def test_the_trend_is_the_mean_and_not_that_of_the_extremes():
     values = np.ones(10_000)
     values[::100] = 101
-    assert thin(np.arange(10_000.0), values, 10).means == pytest.approx(2, abs=0.11)
+    assert downsample(np.arange(10_000.0), values, 10).means == pytest.approx(2, abs=0.11)
 
 
 def test_steps_are_placed_within_their_epoch_and_beyond_the_last_one(tmp_path):
@@ -52,8 +55,8 @@ def test_steps_are_placed_within_their_epoch_and_beyond_the_last_one(tmp_path):
         for step in range(1, 26):
             run.log({"loss": 1.0} | ({"epoch": step // 10} if step % 10 == 0 else {}), step)
     steps = np.arange(1, 26)
-    assert axes.ruler(layerglass.read_run(tmp_path / "a"), "epoch")(steps, None) == pytest.approx(steps / 10)
-    assert axes.ruler(layerglass.read_run(write_run(tmp_path / "b", loss=[1])), "epoch") is None
+    assert axes.axis_map(layerglass.read_run(tmp_path / "a"), "epoch")(steps, None) == pytest.approx(steps / 10)
+    assert axes.axis_map(layerglass.read_run(write_run(tmp_path / "b", loss=[1])), "epoch") is None
 
 
 def test_a_histogram_keeps_its_count_and_its_quantiles(tmp_path):
@@ -61,7 +64,7 @@ def test_a_histogram_keeps_its_count_and_its_quantiles(tmp_path):
         run.log_histogram("w", np.append(np.linspace(0, 10, 10_000), np.nan), 1, bins=100)
         run.log_histogram("w", np.full(4, 3.0), 2)
         run.log_histogram("w", np.full(4, np.inf), 3)
-    spread, constant, spoilt = Survey().selection(layerglass.read_run(tmp_path), "w", 160)["steps"]
+    spread, constant, spoilt = HistogramRanges().selection(layerglass.read_run(tmp_path), "w", 160)["steps"]
     assert (sum(spread["counts"]), spread["nonfinite"]) == (pytest.approx(10_000, abs=1), 1)
     assert spread["quantiles"] == pytest.approx([0.5, 2.5, 5, 7.5, 9.5], abs=0.01)
     assert (constant["counts"], spoilt["counts"], spoilt["nonfinite"]) == ([4], [], 4)
@@ -91,7 +94,7 @@ def test_a_setting_with_a_best_value_in_the_middle_is_found_and_so_is_a_weaker_o
     scores = 12 * (chosen["lr"] - 0.5) ** 2 + 0.5 * (chosen["optimizer"] == "sgd") + 0.05 * random.normal(size=40)
     found = weighed(chosen | {"warmup": 2 * chosen["lr"]}, scores)
     assert [key for key in found if found[key]["evidence"] == "likely"] == ["lr", "optimizer"]
-    assert found["lr"]["twins"] == ["warmup"]
+    assert found["lr"]["confounded"] == ["warmup"]
 
 
 @pytest.mark.parametrize("runs", [8, 30])

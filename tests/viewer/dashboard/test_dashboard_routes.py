@@ -12,7 +12,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 import layerglass
 from layerglass.training import CheckpointListener, read_runs
-from layerglass.viewer.dashboard import listed
+from layerglass.viewer.dashboard import folder_rows
 
 
 def test_the_list_agrees_with_the_runs_command_on_the_samples(samples):
@@ -43,8 +43,8 @@ def test_a_second_viewer_reads_only_the_runs_that_have_changed(tmp_path, monkeyp
     Api(tmp_path).rows()
     with layerglass.Run(tmp_path / "b") as run:
         run.log({"loss": 1}, 3)
-    read, original = [], listed.RunLog
-    monkeypatch.setattr(listed, "RunLog", lambda path, name: read.append(name) or original(path, name))
+    read, original = [], folder_rows.RunLog
+    monkeypatch.setattr(folder_rows, "RunLog", lambda path, name: read.append(name) or original(path, name))
     assert {name: row["metrics"]["loss"] for name, row in Api(tmp_path).rows().items()} == {"a": 2, "b": 1}
     assert read == ["b"]
 

@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 
 import layerglass
 from layerglass.viewer.dashboard import axes, histograms, layers
-from layerglass.viewer.dashboard.thinning import passes_of, thin
+from layerglass.viewer.dashboard.downsampling import downsample, passes_of
 
 
 def write(folder, points, tag="loss"):
@@ -35,7 +35,7 @@ def test_passes_hold_each_point_once_and_keep_their_extremes_when_thinned(points
     assert sorted(at for part in parts for at in np.arange(len(xs))[part]) == list(range(len(xs)))
     for part in parts:
         assert (np.diff(xs[part]) >= 0).all()
-        whole, kept = values[part], values[part][thin(xs[part], values[part], columns).kept]
+        whole, kept = values[part], values[part][downsample(xs[part], values[part], columns).kept]
         assert np.isfinite(whole).all() == np.isfinite(kept).all()
         for extreme in (min, max):
             assert extreme(whole[np.isfinite(whole)], default=0) == extreme(kept[np.isfinite(kept)], default=0)
@@ -70,7 +70,7 @@ def test_epochs_that_count_their_steps_anew_lie_side_by_side(tmp_path):
                 run.log({"loss": float(epoch)} | ({"epoch": epoch} if step == length else {}), step)
     log = layerglass.read_run(tmp_path)
     steps, epochs = log.scalar("loss")
-    places = axes.ruler(log, "epoch")(steps, log.times("loss"))
+    places = axes.axis_map(log, "epoch")(steps, log.times("loss"))
     assert ((epochs - 1 <= places) & (places <= epochs + 1e-6)).all()
 
 
@@ -90,13 +90,13 @@ def write_histograms(folder):
 
 
 def test_of_many_histograms_those_that_stand_out_are_shown_and_all_can_be_reached(tmp_path, monkeypatch):
-    monkeypatch.setattr(histograms, "_SURVEY_SECONDS", -1)  # One at each request.
-    log, survey = layerglass.read_run(write_histograms(tmp_path)), histograms.Survey()
+    monkeypatch.setattr(histograms, "_READ_SECONDS", -1)  # One at each request.
+    log, survey = layerglass.read_run(write_histograms(tmp_path)), histograms.HistogramRanges()
     assert [survey.selection(log, "w", 2)["unchecked"] for _ in range(2)] == [399, 398]
-    monkeypatch.setattr(histograms, "_SURVEY_SECONDS", 600)
+    monkeypatch.setattr(histograms, "_READ_SECONDS", 600)
     found = survey.selection(log, "w", 3)
     assert [each["position"] for each in found["steps"]] == [0, 101, 199, 202, 303, 399]
-    assert (found["spoilt"], found["unchecked"]) == (101, 0)
+    assert (found["nonfinite_from"], found["unchecked"]) == (101, 0)
     assert [each["step"] for each in survey.selection(log, "w", 3, 249, 252)["steps"]] == [249, 0, 1]
 
 

@@ -29,9 +29,13 @@ class Histogram:
             raise ValueError("a histogram has an impossible count")
 
     @property
+    def nonfinite(self) -> int:
+        return int(self.nan + self.pos_inf + self.neg_inf)
+
+    @property
     def size(self) -> int:
         """All elements, finite or not."""
-        return round(float(self.counts.sum())) + self.nan + self.pos_inf + self.neg_inf
+        return round(float(self.counts.sum())) + self.nonfinite
 
 
 @dataclass(frozen=True)

@@ -134,7 +134,7 @@ def scan(block: bytes, index: Index) -> int:
         except MemoryError:  # Arrow's is an ArrowException too, and the batch would count as damaged.
             raise
         except _MALFORMED:
-            at = block.find(_MARKER, at + 1)  # Torn or damaged. Only a checksum vouches for whatever follows.
+            at = block.find(_MARKER, at + 1)  # Torn or damaged. Whatever follows counts only if its checksum is right.
             continue
         index.skipped += at - end
         at = end = at + stream.tell()

@@ -65,14 +65,13 @@ def _nonfinite_histograms(run: RunLog) -> Iterator[Finding]:
     for tag in run.tags("histogram"):
         steps = run.steps(tag, "histogram").tolist()
 
-        def spoilt(position: int, tag: str = tag) -> int:
-            histogram = run.entry(tag, "histogram", position=position)
-            return int(histogram.nan + histogram.pos_inf + histogram.neg_inf)
+        def nonfinite(position: int, tag: str = tag) -> int:
+            return int(run.entry(tag, "histogram", position=position).nonfinite)
 
-        if not tag.startswith("activations/") and "grad" not in tag and spoilt(len(steps) - 1):
-            at = bisect.bisect_left(range(len(steps)), True, key=lambda position: spoilt(position) > 0)
+        if not tag.startswith("activations/") and "grad" not in tag and nonfinite(len(steps) - 1):
+            at = bisect.bisect_left(range(len(steps)), True, key=lambda position: nonfinite(position) > 0)
             layer = tag.removesuffix("/auto").removeprefix("parameters/")
-            yield Finding("nonfinite", steps[at], f"{spoilt(at):,} elements of {tag} are not finite.", tag, layer)
+            yield Finding("nonfinite", steps[at], f"{nonfinite(at):,} elements of {tag} are not finite.", tag, layer)
 
 
 def _starved(run: RunLog) -> Iterator[Finding]:

@@ -79,7 +79,7 @@ def _noise(values: Array) -> float:
     return float(np.median(np.abs(np.diff(values)))) * 1.05 if len(values) > 1 else 0.0
 
 
-def _leeway(values: Array) -> float:
+def _chance_margin(values: Array) -> float:
     """How far chance may take the next points. Only zigzags show chance, and few points show little of it."""
     moves = np.diff(values[-_ENOUGH:])
     zigzags = np.minimum(abs(moves[:-1]), abs(moves[1:])) * (moves[:-1] * moves[1:] < 0)
@@ -108,9 +108,9 @@ def _divergence(tag: str, steps: Array, values: Array) -> tuple[Finding, int] | 
     at = min(int(near[-1]) + 1 if len(near) else 0, len(steps) - 1)
     # Small batches have long tails, and a few hard ones in a row are no rise. But chance does not last.
     until_best = values[: max(skipped + (int(levels.argmin()) + 1) * size, min(len(values) // 2, 20), 2)]
-    chance = 2 * max(float(np.quantile(np.diff(until_best), 0.9)), _leeway(until_best))
+    chance = 2 * max(float(np.quantile(np.diff(until_best), 0.9)), _chance_margin(until_best))
     if end < 2 * abs(start):  # A classifier's loss scatters more as it learns, as far as back to its start.
-        chance = max(chance, 3 * _leeway(values[:at]))
+        chance = max(chance, 3 * _chance_margin(values[:at]))
     if not explodes and rise < chance / np.sqrt(max((len(values) - at) / _STREAK, 1)):
         return None
     evidence = f"{tag} rose from {best:.4g} to {end:.4g} and has not come back."
@@ -132,7 +132,7 @@ def _spike(tag: str, steps: Array, values: Array) -> tuple[Finding, int] | None:
     reach = np.minimum(reach, sliding_window_view(spans, _SPIKE_MEMORY).max(axis=1))
     limits = level + np.maximum.reduce([4 * reach, 0.3 * np.abs(level), 0.3 * fall])
     for early in range(min(_ENOUGH // size, len(limits))):
-        limits[early] = max(limits[early], level[early] + 4 * _leeway(values[: (early + 1) * size]))
+        limits[early] = max(limits[early], level[early] + 4 * _chance_margin(values[: (early + 1) * size]))
     hits = np.flatnonzero(peaks[1:] > limits)
     if not len(hits):
         return None

@@ -22,9 +22,9 @@ from layerglass.training.checkpoints import (
     remove_partial,
     write_state,
 )
-from layerglass.training.holders import restore
 from layerglass.training.listeners.base import Listener, check_counts
 from layerglass.training.resuming import load_last
+from layerglass.training.state import restore
 
 if TYPE_CHECKING:
     from layerglass.training.loop import Training
@@ -109,8 +109,8 @@ class CheckpointListener(Listener):
         found.load(model, **others)
         return found
 
-    def settle_folder(self, run_folder: Path) -> Path:
-        """It is inside the run's unless one was given."""
+    def resolve_folder(self, run_folder: Path) -> Path:
+        """The folder to save in. It is inside the run's unless one was given."""
         self.folder, self._run_folder = self._given_folder or run_folder / CHECKPOINTS, run_folder
         return self.folder
 
@@ -131,14 +131,14 @@ class CheckpointListener(Listener):
         return []
 
     def on_start(self, training: Training) -> None:
-        folder = self.settle_folder(training.run.folder)
+        folder = self.resolve_folder(training.run.folder)
         start = training._starts[folder]
         self._saved, self._after = list(start.ancestors), start.branches.highest
         self._clock, self._due = time.monotonic(), False
         self._best = min((self._score(saved.metrics) for saved in self._ranked(self._saved)), default=math.inf)
         if training.run.rank == 0:
-            if start.doomed:
-                self._delete(start.doomed, 0)
+            if start.to_delete:
+                self._delete(start.to_delete, 0)
                 (folder / BRANCHES).unlink(missing_ok=True)
             remove_partial(folder)
 
@@ -163,7 +163,7 @@ class CheckpointListener(Listener):
             self._warner.warn("nonfinite", "no checkpoint is saved while the loss or a gradient is not finite")
             return
         with Warner().shielding(f"save a checkpoint at step {training.steps}"):  # Each lost one is worth a line.
-            self._save(training, self.settle_folder(training.run.folder))
+            self._save(training, self.resolve_folder(training.run.folder))
 
     def on_end(self, training: Training) -> None:
         if self._keep_best and self._saved and not self._ranked(self._saved):
@@ -200,12 +200,12 @@ class CheckpointListener(Listener):
         periodic = [saved for saved in self._saved if self._keep_every and saved.number % self._keep_every == 0]
         return self._saved[-(self._keep_last or 1) :] + periodic + ranked[: self._keep_best or 0]
 
-    def _delete(self, doomed: list[Checkpoint], before_step: int) -> None:
-        """With them go their ranks' files, and those that a rank saved at a step at which rank 0 did not."""
-        self._saved = [checkpoint for checkpoint in self._saved if checkpoint not in doomed]
-        for checkpoint in doomed:
+    def _delete(self, to_delete: list[Checkpoint], before_step: int) -> None:
+        """Also deletes their ranks' files, and those that a rank saved at a step at which rank 0 did not."""
+        self._saved = [checkpoint for checkpoint in self._saved if checkpoint not in to_delete]
+        for checkpoint in to_delete:
             Path(str(checkpoint.path)).unlink(missing_ok=True)
-        stems = {checkpoint._ranks for checkpoint in doomed}
+        stems = {checkpoint._ranks for checkpoint in to_delete}
         unused = {
             path: named["stem"]
             for path in (self.folder.glob("checkpoint-step-*") if self.folder else ())

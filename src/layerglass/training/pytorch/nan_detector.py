@@ -22,11 +22,11 @@ from layerglass.runtimes.torch.hooks import GradientsReadyHook, Hook, NoCollecti
 from layerglass.runtimes.torch.modules import named_arguments, signature_of
 from layerglass.runtimes.torch.scopes import call_model
 from layerglass.runtimes.torch.state import preserved
-from layerglass.training.holders import unwrapped
-from layerglass.training.masking import masked_text
 from layerglass.training.payloads import as_array
 from layerglass.training.pytorch.nan_tracer import NanTracer, Origin, dense_tensors, risky_operators
 from layerglass.training.pytorch.shards import is_sharded
+from layerglass.training.secret_texts import masked_text
+from layerglass.training.state import unwrapped
 
 if TYPE_CHECKING:
     from layerglass.training.loop import Training

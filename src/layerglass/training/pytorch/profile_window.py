@@ -13,8 +13,8 @@ from layerglass.profiling.torch.session import COMPILED, Session
 from layerglass.profiling.totals import to_profile
 from layerglass.runtimes.torch.hooks import NoCollectives
 from layerglass.runtimes.torch.modules import device_of
-from layerglass.training.masking import masked_text
 from layerglass.training.pytorch.shards import is_sharded
+from layerglass.training.secret_texts import masked_text
 
 if TYPE_CHECKING:
     from layerglass.training.loop import Training

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from layerglass.base.arrays import Array
 from layerglass.training import tags
+from layerglass.training.log import RunLog
 
-if TYPE_CHECKING:
-    from layerglass.training.log import RunLog
-
-Ruler = Callable[[Array, Array], Array]
+AxisMap = Callable[[Array, Array], Array]
 """Takes the steps and times of some points, and gives their places. Only places in time never go back."""
 
 _EPOCH_WORDS = {"epoch", "epochs", "train", "trainer", "training", "current"}
 
 
-def ruler(run: RunLog, axis: str) -> Ruler | None:
+def axis_map(run: RunLog, axis: str) -> AxisMap | None:
     """None if the log does not tell."""
     if axis == "step":
         return lambda steps, times: steps
@@ -30,7 +27,7 @@ def counts_epochs(tag: str) -> bool:
     return "epoch" in tags.words(tag) and tags.words(tag) <= _EPOCH_WORDS
 
 
-def _by_epoch(run: RunLog) -> Ruler | None:
+def _by_epoch(run: RunLog) -> AxisMap | None:
     if named := [tag for tag in run.tags() if counts_epochs(tag)]:
         tag = min(named, key=len)
         steps, epochs = run.scalar(tag)
@@ -59,7 +56,7 @@ def _through(places: Array, epochs: Array) -> Callable[[Array], Array] | None:
     return lambda at: np.interp(at, ends, counts) + np.maximum(at - ends[-1], 0) * pace
 
 
-def _clock(run: RunLog) -> Ruler:
+def _clock(run: RunLog) -> AxisMap:
     """A clock may be set back, and a resumed run may be on another machine."""
     start = np.fmin.reduce([run.times(tag)[0] for tag in run.tags()], initial=np.inf)
     return lambda steps, times: np.maximum.accumulate(np.nan_to_num(times - start, posinf=0, neginf=0))

@@ -12,23 +12,23 @@ from typing import Any, NamedTuple
 from layerglass.base.errors import LayerglassError, one_line
 from layerglass.training.discovery import find_runs, name_below
 from layerglass.training.log import RunLog
-from layerglass.training.storage import Location, is_remote, one_listing, side_by_side
-from layerglass.viewer.dashboard.listed import ListedRun
-from layerglass.viewer.dashboard.summaries import Remembered, Row, remember_rows, remembered_rows
+from layerglass.training.storage import Location, is_remote, one_listing, parallel_map
+from layerglass.viewer.dashboard.folder_rows import FolderRows
+from layerglass.viewer.dashboard.summaries import CachedRows, Row, read_cached_rows, write_cached_rows
 
 _IDLE_SHARE = 0.004
-"""Of a core, for each of the two kinds of look, where they find nothing new."""
+"""The share of a core that scans may take, and that polls may take, while they find nothing new."""
 
-_SWEEP_SECONDS, _BUCKET_SECONDS, _GLANCE_SECONDS, _LONGEST_WAIT = 1.0, 5.0, 0.5, 60.0
+_SCAN_SECONDS, _BUCKET_SECONDS, _POLL_SECONDS, _LONGEST_WAIT = 1.0, 5.0, 0.5, 60.0
 
 
-class Attempt(NamedTuple):
-    """As pages were last told of it."""
+class ListedAttempt(NamedTuple):
+    """An attempt's row, as it was last sent to the pages."""
 
-    folder: ListedRun
+    folder: FolderRows
     row: Row
     version: int
-    """Of the catalog when the row last changed."""
+    """The catalog's version when the row last changed."""
 
     def opened(self) -> AbstractContextManager[RunLog]:
         return self.folder.opened(self.row["key"])
@@ -37,13 +37,13 @@ class Attempt(NamedTuple):
 class _Root:
     def __init__(self, path: Location, prefix: str | None) -> None:
         self.path, self.prefix = path, prefix
-        self.runs: dict[str, ListedRun] = {}
-        self.shown: dict[str, list[Attempt]] = {}
+        self.runs: dict[str, FolderRows] = {}
+        self.shown: dict[str, list[ListedAttempt]] = {}
         """By the folder's name, once it has been read: the latest attempt, and then the others from the first."""
         self.problems: list[str] = []
-        self.remembered: Remembered | None = None
+        self.cached: CachedRows | None = None
         self.due = 0.0
-        """For the next sweep. It is 0 until the first has ended."""
+        """When the next scan is due. It is 0 until the first has ended."""
 
     def name_of(self, run: Location) -> str:
         below = name_below(self.path, run)
@@ -53,8 +53,8 @@ class _Root:
         return _printable(self.path.name if is_named_by_root else below)
 
 
-class Catalog:
-    """A *sweep* walks every folder. Between sweeps, a *glance* looks at the live runs alone."""
+class RunCatalog:
+    """A *scan* walks every folder. Between scans, a *poll* checks only the live runs."""
 
     def __init__(self, roots: Sequence[Location], holds: Callable[[Path], bool]) -> None:
         names = [root.name for root in roots]
@@ -65,10 +65,10 @@ class Catalog:
         self._worker: threading.Thread | None = None
         # It starts from the time, so that an open page also follows a server that was started again.
         self._version = time.time_ns() // 1000
-        self._glance_due = 0.0
-        self._found: tuple[int, dict[str, Attempt]] = 0, {}
+        self._poll_due = 0.0
+        self._found: tuple[int, dict[str, ListedAttempt]] = 0, {}
 
-    def find(self, name: str) -> Attempt:
+    def find(self, name: str) -> ListedAttempt:
         """By its name, or by its row's `id`, which stays with it when a later attempt takes the name."""
         with self._lock:
             if self._found[0] != self._version:
@@ -78,15 +78,15 @@ class Catalog:
                 return found
         raise LayerglassError(f"no run is named {name!r}; it may have been moved or deleted")
 
-    def follow(self, patience: float) -> None:
-        """Look for news if that is due, on another thread, and wait a little for it."""
+    def follow(self, seconds: float) -> None:
+        """Check for changes on another thread if that is due, and wait up to `seconds` for the result."""
         with self._lock:
-            is_due = time.monotonic() >= min([self._glance_due, *(root.due for root in self._roots)])
+            is_due = time.monotonic() >= min([self._poll_due, *(root.due for root in self._roots)])
             if self._worker is None or (is_due and not self._worker.is_alive()):
-                self._worker = threading.Thread(target=self._look, name="layerglass runs", daemon=True)
+                self._worker = threading.Thread(target=self._update, name="layerglass runs", daemon=True)
                 self._worker.start()
             worker = self._worker
-        worker.join(patience)
+        worker.join(seconds)
 
     def changes(self, since: int) -> dict[str, Any]:
         """If anything is newer than that version: every run's name, and the newer rows."""
@@ -104,7 +104,7 @@ class Catalog:
                 found["rows"] = [each.row | {"version": each.version} for each in shown if each.version > since]
             return found
 
-    def announce(self, run: ListedRun) -> None:
+    def announce(self, run: FolderRows) -> None:
         """Show the folder as it is now. A row that has not changed keeps its version, so no page loads it again."""
         with self._lock:
             for root in self._roots:
@@ -112,38 +112,40 @@ class Catalog:
                     self._version += 1
                     before = {each.row["id"]: each for each in root.shown.get(run.name, [])}
                     root.shown[run.name] = [
-                        old if (old := before.get(row["id"])) and old.row == row else Attempt(run, row, self._version)
+                        old
+                        if (old := before.get(row["id"])) and old.row == row
+                        else ListedAttempt(run, row, self._version)
                         for row in rows
                     ]
 
-    def _shown(self) -> list[Attempt]:
+    def _shown(self) -> list[ListedAttempt]:
         return [each for root in self._roots for name in root.runs for each in root.shown.get(name, [])]
 
-    def _look(self) -> None:
+    def _update(self) -> None:
         for root in self._roots:
             if time.monotonic() >= root.due:
                 cost = 0.0
                 try:
                     with one_listing(root.path):
-                        cost = self._sweep(root)
+                        cost = self._scan(root)
                 except (LayerglassError, OSError) as error:
                     root.problems = [one_line(error, 600)]
                 finally:
-                    root.due = _due(cost, _BUCKET_SECONDS if is_remote(root.path) else _SWEEP_SECONDS)
+                    root.due = _due(cost, _BUCKET_SECONDS if is_remote(root.path) else _SCAN_SECONDS)
         local = [run for root in self._roots if not is_remote(root.path) for run in root.runs.values()]
-        self._glance_due = _due(sum(self._visit(run, run.update) for run in local if run.is_live), _GLANCE_SECONDS)
+        self._poll_due = _due(sum(self._visit(run, run.update) for run in local if run.is_live), _POLL_SECONDS)
 
-    def _sweep(self, root: _Root) -> float:
-        """Returns the processor time that did not go into reading news."""
+    def _scan(self, root: _Root) -> float:
+        """Returns the processor time that did not go into reading changed runs."""
         started, outside = time.thread_time(), list[Path]()
 
         def follows(link: Path) -> bool:
-            """Never: what lies inside the viewer's folders is listed under its own name."""
+            """No link is followed: what lies inside the viewer's folders is listed under its own name."""
             outside.extend([] if self._holds(link) else [link])
             return False
 
         found = {root.name_of(path): (path, files) for path, files in find_runs(root.path, follows)}
-        runs = {name: root.runs.get(name) or ListedRun(name, path, self._holds) for name, (path, _) in found.items()}
+        runs = {name: root.runs.get(name) or FolderRows(name, path, self._holds) for name, (path, _) in found.items()}
         with self._lock:
             changed = runs.keys() ^ root.runs.keys()
             self._version += bool(changed)
@@ -151,21 +153,21 @@ class Catalog:
         for name in root.shown.keys() & {name.rpartition("@")[0] for name in changed}:
             self.announce(runs[name])  # A folder may have taken the name of one of its attempts.
         cost = time.thread_time() - started
-        remembered = remembered_rows(str(root.path)) if root.remembered is None else root.remembered
+        cached = read_cached_rows(str(root.path)) if root.cached is None else root.cached
 
-        def visit(run: ListedRun) -> float:
-            files, earlier = found[run.name][1], remembered.get(run.name)
+        def visit(run: FolderRows) -> float:
+            files, earlier = found[run.name][1], cached.get(run.name)
             return self._visit(run, lambda: run.update(files, earlier) | run.update_notes())
 
-        cost += sum(side_by_side(root.path, visit, runs.values()))
+        cost += sum(parallel_map(root.path, visit, runs.values()))
         root.problems = _about_links(outside)
         settled = (run for run in runs.values() if not run.is_live and not any(row["problems"] for row in run.rows))
-        root.remembered = {run.name: (run.signature, run.rows) for run in settled if run.signature}
-        if root.remembered != remembered:
-            remember_rows(str(root.path), root.remembered)
+        root.cached = {run.name: (run.signature, run.rows) for run in settled if run.signature}
+        if root.cached != cached:
+            write_cached_rows(str(root.path), root.cached)
         return cost
 
-    def _visit(self, run: ListedRun, update: Callable[[], bool]) -> float:
+    def _visit(self, run: FolderRows, update: Callable[[], bool]) -> float:
         """Returns the processor time, if it found nothing new."""
         started = time.thread_time()
         if update():
@@ -174,7 +176,7 @@ class Catalog:
         return time.thread_time() - started
 
 
-def _named_rows(run: ListedRun, folders: Container[str]) -> list[Row]:
+def _named_rows(run: FolderRows, folders: Container[str]) -> list[Row]:
     """The latest first. Where a folder is really named NAME@1, the attempt is NAME/@1."""
     rows, shared = run.rows, {"latest": run.name, "path": _printable(run.path), "notes": run.notes}
     named = []

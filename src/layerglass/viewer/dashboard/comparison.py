@@ -1,48 +1,28 @@
-"""What differs between any number of runs, and where each parts from the first."""
+"""What the comparison page shows: the facts that differ, and where each run's curves leave those of the first."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
-from layerglass.training.listing import differing
-from layerglass.training.parting import facts_of, parting_of
-from layerglass.training.tags import Curve, is_internal
+from layerglass.training.comparison import Side, compare_curves, differing_facts
+from layerglass.training.tags import is_internal
 from layerglass.viewer.dashboard.summaries import exact
-
-if TYPE_CHECKING:
-    from layerglass.training.log import RunLog
 
 _MOST_CURVES = 12
 
 
-class Side(NamedTuple):
-    """All that is compared of a run, so that only one run has to be held at a time."""
-
-    facts: dict[str, Any]
-    curves: dict[str, Curve]
-
-    @classmethod
-    def of(cls, run: RunLog) -> Side:
-        return cls(exact(facts_of(run)), {tag: run.scalar(tag) for tag in run.tags() if not tag.startswith("time/")})
-
-
 def compare(sides: Sequence[Side]) -> dict[str, Any]:
-    facts = [side.facts for side in sides]
-    differences = {key: [each.get(key) for each in facts] for key in differing(facts)}
+    differences = differing_facts(sides)
     return {
-        "differences": differences,
-        "same": len({key for each in facts for key in each}) - len(differences),
-        "partings": [_parting(sides[0], side) for side in sides[1:]],
+        "differences": exact(differences),
+        "same": len({key for side in sides for key in side.facts}) - len(differences),
+        "splits": [_first_differences(sides[0], side) for side in sides[1:]],
     }
 
 
-def _parting(first: Side, second: Side) -> dict[str, Any]:
-    found = [
-        {"tag": tag, **parting_of(curve, second.curves[tag])}
-        for tag, curve in first.curves.items()
-        if tag in second.curves
-    ]
+def _first_differences(first: Side, second: Side) -> dict[str, Any]:
+    found = [{"tag": tag, **curve} for tag, curve in compare_curves(first, second).items()]
     shared = [curve for curve in found if curve["shared_steps"]]
     parted = [curve for curve in shared if curve["parts_at"] is not None]
     parted.sort(key=lambda curve: (curve["parts_at"], is_internal(curve["tag"])))

@@ -1,4 +1,4 @@
-"""A scalar as a chart gets it, and as a spreadsheet does."""
+"""A scalar's points: downsampled for a chart, or whole as CSV."""
 
 from __future__ import annotations
 
@@ -6,18 +6,16 @@ import csv
 import io
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
 
 from layerglass.base.arrays import Array
 from layerglass.training.listing import csv_cell
-from layerglass.viewer.dashboard.axes import Ruler, ruler
-from layerglass.viewer.dashboard.thinning import passes_of, thin
-
-if TYPE_CHECKING:
-    from layerglass.training.log import RunLog
+from layerglass.training.log import RunLog
+from layerglass.viewer.dashboard.axes import AxisMap, axis_map
+from layerglass.viewer.dashboard.downsampling import downsample, passes_of
 
 CSV_HEADER = "run,tag,rank,step,time,value\n"
 _CSV_ROWS = 50_000
@@ -34,9 +32,9 @@ class View(msgspec.Struct, kw_only=True):
 
 def curves(run: RunLog, lines: Iterable[tuple[str, int | None]], view: View) -> list[list[dict[str, Any]] | None]:
     """For each tag and rank, its passes. None where the run has no such curve, or cannot place it on that axis."""
-    place, known, restarts = ruler(run, view.axis), set(run.tags()), run.restarts
+    place, known, restarts = axis_map(run, view.axis), set(run.tags()), run.restarts
 
-    def drawn(tag: str, rank: int | None, place: Ruler) -> list[dict[str, Any]]:
+    def drawn(tag: str, rank: int | None, place: AxisMap) -> list[dict[str, Any]]:
         steps, values = run.scalar(tag, rank)
         xs = place(steps, run.times(tag, rank=rank))
         parts, total = passes_of(xs)
@@ -47,22 +45,22 @@ def curves(run: RunLog, lines: Iterable[tuple[str, int | None]], view: View) -> 
 
 
 def _curve(xs: Array, steps: Array, values: Array, view: View) -> dict[str, Any]:
-    thinned = thin(xs, values, view.columns, view.low, view.high)
-    kept = thinned.kept
-    spoilt = np.flatnonzero(~np.isfinite(values[kept]))
+    sample = downsample(xs, values, view.columns, view.low, view.high)
+    kept = sample.kept
+    nonfinite = np.flatnonzero(~np.isfinite(values[kept]))
     found = {
         "extent": [float(xs[0]), float(xs[-1])],
         "xs": (steps if view.axis == "step" else xs)[kept].tolist(),
         "ys": values[kept].tolist(),
-        "nonfinite": {str(at): str(values[kept[at]]) for at in spoilt.tolist()},
+        "nonfinite": {str(at): str(values[kept[at]]) for at in nonfinite.tolist()},
     }
     if view.axis != "step":
         found["steps"] = steps[kept].tolist()
-    if view.trends and (thinned.counts > 1).any():
+    if view.trends and (sample.counts > 1).any():
         found["trend"] = {
-            "xs": thinned.centres.tolist(),
-            "ys": thinned.means.tolist(),
-            "weights": thinned.counts.tolist(),
+            "xs": sample.centres.tolist(),
+            "ys": sample.means.tolist(),
+            "weights": sample.counts.tolist(),
         }
     return found
 

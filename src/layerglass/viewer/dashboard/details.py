@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from layerglass.training import tags
+from layerglass.training.log import RunLog, findings_and_problems
 from layerglass.viewer.dashboard import layers
 from layerglass.viewer.dashboard.axes import counts_epochs
-from layerglass.viewer.dashboard.summaries import diagnosed, exact
-
-if TYPE_CHECKING:
-    from layerglass.training.log import RunLog
+from layerglass.viewer.dashboard.summaries import exact
 
 _FAMILIES = {"time": "timing", "losses": "loss_parts", "learning_rate": "learning_rate"}
 
 
 def describe(run: RunLog) -> dict[str, Any]:
     lineage = exact(run.lineage)
-    findings, problems = diagnosed(run)
+    findings, problems = findings_and_problems(run)
     measured = {measure: layers.layer_tags(run, measure) for measure in layers.MEASURES}
     logged = {kind: run.tags(kind) for kind in ("histogram", "image", "text", "tensor")}
     checkpoints, pipeline = lineage.pop("checkpoints", []), lineage.pop("pipeline", [])

@@ -24,8 +24,8 @@ _MOST_ROUNDS = 8
 def importance(settings: Mapping[str, Sequence[Any]], scores: Sequence[float]) -> list[dict[str, Any]]:
     """For each setting that varies: the `share` of the variance that it adds, how sure that is, and its `trend`.
 
-    `evidence` is "likely", "possible", "none", or "unknown" where the runs are too few to tell. `twins` are settings
-    that change together with it, so that no analysis can tell them apart. Infinite scores rank as the extremes.
+    `evidence` is "likely", "possible", "none", or "unknown" where the runs are too few to tell. `confounded`
+    settings change together with it, so that no analysis can tell them apart. Infinite scores rank as the extremes.
     """
     if len(scores) < FEWEST_RUNS or len(set(scores)) < 2:
         return []
@@ -34,7 +34,7 @@ def importance(settings: Mapping[str, Sequence[Any]], scores: Sequence[float]) -
     whole = float(rest @ rest)
     designs, results = _distinct(settings, rest)
     model, random = np.full((len(rest), 1), len(rest) ** -0.5), np.random.default_rng(0)
-    for turn in range(_MOST_ROUNDS):
+    for stage in range(_MOST_ROUNDS):
         bases = {key: _basis(design - model @ (model.T @ design)) for key, design in designs.items()}
         bases = {key: basis for key, basis in bases.items() if 0 < basis.shape[1] < len(rest) - model.shape[1]}
         if not bases or rest @ rest < 1e-9 * whole:
@@ -42,13 +42,13 @@ def importance(settings: Mapping[str, Sequence[Any]], scores: Sequence[float]) -
         trials = np.column_stack([rest, random.permuted(np.tile(rest[:, None], _SHUFFLES), axis=0)])
         trials -= model @ (model.T @ trials)
         gains = {key: _gain(basis, trials, len(rest) - model.shape[1]) for key, basis in bases.items()}
-        luck = np.max([gain[1:] for gain in gains.values()], axis=0)
+        by_chance = np.max([gain[1:] for gain in gains.values()], axis=0)
         for key, gain in gains.items():
-            chance = float(np.mean(luck >= gain[0] - 1e-9))
+            chance = float(np.mean(by_chance >= gain[0] - 1e-9))
             evidence = "likely" if chance <= _LIKELY else "possible" if chance <= _POSSIBLE else "none"
             results[key] |= {"share": max(float(gain[0]), 0) * float(rest @ rest) / whole, "evidence": evidence}
         best = max(gains, key=lambda key: gains[key][0])
-        if results[best]["evidence"] == "none" or turn == _MOST_ROUNDS - 1:
+        if results[best]["evidence"] == "none" or stage == _MOST_ROUNDS - 1:
             break
         rest, model = rest - bases[best] @ (bases[best].T @ rest), np.column_stack([model, bases[best]])
         del designs[best]
@@ -66,11 +66,11 @@ def _distinct(settings: Mapping[str, Sequence[Any]], rest: Array) -> tuple[dict[
         if not design.shape[1]:
             continue
         probe = np.sin(np.arange(1, len(rest) + 1) ** 2)  # Equal projections of it mean equal spaces.
-        twin = seen.setdefault((np.round(design @ (design.T @ probe), 8) + 0.0).tobytes(), key)
-        if twin != key:
-            results[twin]["twins"].append(key)
+        same = seen.setdefault((np.round(design @ (design.T @ probe), 8) + 0.0).tobytes(), key)
+        if same != key:
+            results[same]["confounded"].append(key)
             continue
-        results[key] = {"key": key, "share": 0.0, "evidence": "unknown", "trend": trend, "twins": []}
+        results[key] = {"key": key, "share": 0.0, "evidence": "unknown", "trend": trend, "confounded": []}
         if design.shape[1] < max(len(rest) // 2, 2):  # A name that nearly each run has to itself explains anything.
             designs[key] = design
     return designs, results

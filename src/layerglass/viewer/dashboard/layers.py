@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import collections
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 
 from layerglass.graph import ABSENT, Graph, Node
 from layerglass.training import tags
+from layerglass.training.log import RunLog
 from layerglass.training.tags import Curve
 
-if TYPE_CHECKING:
-    from layerglass.training.log import RunLog
-
-MEASURES = ("update_ratio", "gradient_norm", "dead", "saturated")
+Measure = Literal["update_ratio", "gradient_norm", "dead", "saturated"]
+MEASURES = get_args(Measure)
 _MOST_STEPS = 2000
 _USUAL = 0.1, 0.9  # A schedule that ends at zero would stretch the range over many decades.
 
@@ -38,8 +37,8 @@ def at_step(run: RunLog, measure: str, step: int | None) -> dict[str, Any]:
     for name, (_, (steps, values)) in measured.items():
         if len(reached := steps if step is None else steps[steps <= step]):
             there = values[steps == reached.max()]
-            spoilt = there[~np.isfinite(there)]  # A later value at the same step must not hide it.
-            found.append({"name": name, "value": float(spoilt[0] if len(spoilt) else there[-1])})
+            nonfinite = there[~np.isfinite(there)]  # A later value at the same step must not hide it.
+            found.append({"name": name, "value": float(nonfinite[0] if len(nonfinite) else there[-1])})
         if len(usable := values[np.isfinite(values) & (values > 0)]):
             ends += np.quantile(usable, _USUAL).tolist()
     every = np.unique(max((steps for _, (steps, _) in measured.values()), key=len, default=np.zeros(0, int)))

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import stat
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,7 @@ def read_notes(run: Location) -> dict[str, Any]:
     return _contents(_stored(run, place_for(run)))
 
 
-def edit_notes(run: Location, note: tuple[str, str] | None, add: list[str], remove: list[str]) -> None:
+def edit_notes(run: Location, note: tuple[str, str] | None, add: Sequence[str], remove: Sequence[str]) -> None:
     """`note` is the text that the edit began from, and the new one. Tags merge with whatever others did meanwhile."""
     path = place_for(run)
     try:
@@ -88,7 +89,7 @@ def _read(path: Location) -> dict[str, Any]:
             if not isinstance(part["tags"], list) or not all(isinstance(t, str) for t in (part["note"], *part["tags"])):
                 raise ValueError("the note and each tag must be text")
     except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
-        raise LayerglassError(f"{path}: the notes cannot be read ({one_line(error)}); mend or move the file") from error
+        raise LayerglassError(f"{path}: the notes cannot be read ({one_line(error)}); fix or move the file") from error
     return stored
 
 

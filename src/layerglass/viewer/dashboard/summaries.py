@@ -1,4 +1,4 @@
-"""A run's row in the list, and the cache that spares a later viewer from reading the run for it."""
+"""A run's row in the list, and a cache of rows, so that a later viewer need not read the run."""
 
 from __future__ import annotations
 
@@ -8,26 +8,21 @@ import json
 import math
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from layerglass.base.buckets.service import BucketError
 from layerglass.base.errors import LayerglassError
 from layerglass.base.files import strict, write_atomically
 from layerglass.training import cache, tags
 from layerglass.training.listing import flat, metric_columns
-from layerglass.training.log import subfolders_of
-from layerglass.viewer.dashboard.thinning import thin
-
-if TYPE_CHECKING:
-    from layerglass.training.diagnoses.finding import Finding
-    from layerglass.training.log import RunLog
+from layerglass.training.log import RunLog, findings_and_problems, subfolders_of
+from layerglass.viewer.dashboard.downsampling import downsample
 
 Row = dict[str, Any]
 """Strict JSON."""
 
-Remembered = dict[str, tuple[str, list[Row]]]
+CachedRows = dict[str, tuple[str, list[Row]]]
 """By a run's name: the signature that its files had, and its attempts' rows then."""
 
 _VERSION = 4  # Raise it whenever the same run would get another row.
@@ -38,7 +33,7 @@ _RECORDED += ["optimizer_settings", "dataset", "seeds"]
 
 def summarize(run: RunLog) -> Row:
     lineage = exact(run.lineage)
-    findings, problems = diagnosed(run)
+    findings, problems = findings_and_problems(run)
     last = {tag: float(run.scalar(tag)[1][-1]) for tag in run.tags() if not tags.is_internal(tag)}
     final = {tag: float(got) for tag, got in flat(lineage.get("metrics", {})).items() if _is_number(got)}
     ranked = [key.partition(".")[2] for key in metric_columns([flat(last, "metric.")])]
@@ -72,18 +67,8 @@ def unreadable(problem: str) -> Row:
     return {"key": "", "status": "unknown", **nothing, **empty, "problems": [problem]}
 
 
-def diagnosed(run: RunLog) -> tuple[list[Finding], list[str]]:
-    """The findings, and what could not be read."""
-    try:
-        return run.findings(), run.problems
-    except BucketError:
-        raise
-    except LayerglassError as error:
-        return [], [*run.problems, f"{error}; the run is not diagnosed"]
-
-
 def exact(facts: Any) -> Any:
-    """A browser would round a whole number as large as a seed, so such a one goes as text."""
+    """A browser would round a whole number as large as a seed, so it is sent as text."""
     if isinstance(facts, dict):
         return {key: exact(fact) for key, fact in facts.items()}
     if isinstance(facts, list):
@@ -91,14 +76,14 @@ def exact(facts: Any) -> Any:
     return str(facts) if isinstance(facts, int) and abs(facts) > 2**53 else facts
 
 
-def remembered_rows(root: str) -> Remembered:
+def read_cached_rows(root: str) -> CachedRows:
     with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
         if (path := _cache_for(root)) is not None:
             return {name: (signature, rows) for name, (signature, rows) in json.loads(path.read_bytes()).items()}
     return {}
 
 
-def remember_rows(root: str, rows: Remembered) -> None:
+def write_cached_rows(root: str, rows: CachedRows) -> None:
     with contextlib.suppress(OSError, LayerglassError):
         if (path := _cache_for(root)) is not None:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -123,7 +108,7 @@ def _sparkline(run: RunLog, tag: str) -> dict[str, Any]:
     steps, values = run.scalar(tag)
     if (steps[1:] < steps[:-1]).any() or steps[0] == steps[-1]:  # It has no axis, so the logged order will do.
         steps = np.arange(len(steps))
-    kept = thin(steps.astype(np.float64), values, _SPARK_COLUMNS).kept
+    kept = downsample(steps.astype(np.float64), values, _SPARK_COLUMNS).kept
     xs, ys = steps[kept].astype(np.float64), values[kept] / 2  # Halved, so that their range cannot overflow.
     finite = ys[np.isfinite(ys)]
     low, span = (finite.min(), np.ptp(finite)) if len(finite) else (0.0, 0.0)

@@ -11,8 +11,8 @@ import flask
 
 from layerglass.viewer.access import Access
 from layerglass.viewer.app import blank_api
-from layerglass.viewer.listening import Listener
-from layerglass.viewer.middleware import Door
+from layerglass.viewer.http_server import HttpServer
+from layerglass.viewer.middleware import AccessMiddleware
 from layerglass.viewer.notebooks.viewers import IfOpen, Viewers
 from layerglass.viewer.replies import body_of, reply
 
@@ -21,11 +21,11 @@ def serve(folder: Path, access: Access, port: int = 0) -> int:
     """On this machine alone, until the process ends. Returns the port."""
     viewers = Viewers(folder, access)
     atexit.register(lambda: viewers.close(list(viewers.running)))
-    return Listener(_with_viewers(viewers, access), access, port).port
+    return HttpServer(_with_viewers(viewers, access), access, port).port
 
 
 def _with_viewers(viewers: Viewers, access: Access) -> Any:
-    own = Door(access, "hub", _own_api(viewers))
+    own = AccessMiddleware(access, "hub", _own_api(viewers))
 
     def app(environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
         first, slash, rest = environ["PATH_INFO"].removeprefix("/").partition("/")

@@ -140,8 +140,8 @@ function drawMarks(pen: Pen, frame: Frame, lines: Line[], marks: Mark[]): void {
       .find((found) => found !== undefined);
     if (place === undefined || frame.x(place) < frame.left - 1 || frame.x(place) > frame.right + 1) continue;
     // Runs that differ from the start need no mark to show it.
-    if (mark.kind === "parting" && frame.x(place) < frame.left + 3) continue;
-    const color = mark.color ?? { finding: danger, restart: muted, parting: accent }[mark.kind];
+    if (mark.kind === "split" && frame.x(place) < frame.left + 3) continue;
+    const color = mark.color ?? { finding: danger, restart: muted, split: accent }[mark.kind];
     const isTick = areTicks && mark.kind === "restart";
     drawUpright(
       pen,

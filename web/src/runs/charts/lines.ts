@@ -39,7 +39,7 @@ export interface Line extends LineSource {
 export interface Mark {
   step: number;
   label: string;
-  kind: "finding" | "restart" | "parting";
+  kind: "finding" | "restart" | "split";
   /** The run whose steps these are, if not the first line's. */
   run?: string;
   color?: string;

@@ -17,7 +17,7 @@ import { ProfilePair } from "../profile/ProfilePair";
 import type { Details } from "../run/details";
 import { t as common } from "../strings";
 import { CheckpointPair } from "./CheckpointPair";
-import { type Compared, Differences, Partings } from "./Differences";
+import { type Compared, Differences, Splits } from "./Differences";
 import { t } from "./strings";
 
 const MOST_COMPARED = 200;
@@ -57,7 +57,7 @@ export function Comparison() {
               brief={tab === "charts"}
               onBaseline={(name) => choose([name, ...names.filter((other) => other !== name)])}
             />
-            <Partings compared={found} brief={tab === "charts"} />
+            <Splits compared={found} brief={tab === "charts"} />
           </div>
         )}
         {tab === "differences" &&
@@ -147,10 +147,10 @@ function SharedCharts({ compared, found }: { compared: Row[]; found?: Compared }
     metrics.includes(tag) ? compared.filter((row) => row.curves.includes(tag)) : compared;
   const [part, more] = useParts(tags, 36);
   const marksFor = (tag: string) =>
-    (found?.partings ?? []).flatMap(({ curves }, at) =>
+    (found?.splits ?? []).flatMap(({ curves }, at) =>
       curves
         .filter((curve) => curve.tag === tag)
-        .map((curve): Mark => ({ run: compared[at + 1].name, step: curve.parts_at, kind: "parting", label: t().mark })),
+        .map((curve): Mark => ({ run: compared[at + 1].name, step: curve.parts_at, kind: "split", label: t().mark })),
     );
   return (
     <>

@@ -6,7 +6,7 @@ import { Card, RunName, useParts } from "../parts";
 import { t as common } from "../strings";
 import { t } from "./strings";
 
-interface Parting {
+interface Split {
   /** How many curves have a step in common with the first run's. */
   shared: number;
   step: number | null;
@@ -19,7 +19,7 @@ export interface Compared {
   differences: Record<string, unknown[]>;
   same: number;
   /** Of each run but the first. */
-  partings: Parting[];
+  splits: Split[];
 }
 
 interface Props {
@@ -85,12 +85,12 @@ export function Differences({ compared, brief, onBaseline }: Props & { onBaselin
   );
 }
 
-export function Partings({ compared: { names, partings }, brief }: Props) {
-  const most = partings.length > 1 && (brief || partings.length > 3) ? 1 : brief ? BRIEF_ROWS - 1 : undefined;
+export function Splits({ compared: { names, splits }, brief }: Props) {
+  const most = splits.length > 1 && (brief || splits.length > 3) ? 1 : brief ? BRIEF_ROWS - 1 : undefined;
   return (
-    <Card title={t().parting} hint={t().partingHint(names[0])}>
+    <Card title={t().split} hint={t().splitHint(names[0])}>
       <div class="run-table">
-        <table class="table run-partings">
+        <table class="table run-splits">
           <thead>
             <tr>
               <th>{t().curve}</th>
@@ -99,7 +99,7 @@ export function Partings({ compared: { names, partings }, brief }: Props) {
               <th class="figure">{t().clearly}</th>
             </tr>
           </thead>
-          {partings.map(({ shared, step, curves }, at) => (
+          {splits.map(({ shared, step, curves }, at) => (
             <tbody key={names[at + 1]}>
               <tr>
                 <th colSpan={4}>

@@ -98,6 +98,6 @@ function Verdict({ row: { shapes, norms, change, largest, nonfinite } }: { row: 
   if (shapes.includes(null)) return <span class="chip warning">{t().onlyIn(shapes.findIndex(Boolean))}</span>;
   if (!norms || !nonfinite) return <span class="chip warning">{t().otherShape}</span>;
   if (largest === 0) return <span class="chip">{t().identical}</span>;
-  if (typeof largest !== "number") return <span class="chip danger">{t().spoilt(...nonfinite)}</span>;
+  if (typeof largest !== "number") return <span class="chip danger">{t().notFinite(...nonfinite)}</span>;
   return <>{typeof change === "number" ? percent(change) : t().fromZero}</>;
 }

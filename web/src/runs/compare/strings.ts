@@ -18,8 +18,8 @@ export const t = strings({
     same: (count: number) => `${count} other facts are the same. Values that differ from the first run's are marked.`,
     baseline: "baseline",
     makeBaseline: "Set baseline",
-    parting: "Where they part",
-    partingHint: (first: string) =>
+    split: "Where they part",
+    splitHint: (first: string) =>
       `The first step at which a curve differs from that of ${first} by more than rounding.`,
     partsAt: (step: string) => `parts at step ${step}`,
     agrees: "agrees at every shared step",
@@ -50,7 +50,7 @@ export const t = strings({
     fromZero: "from zero",
     onlyIn: (side: number): string => (side ? "only in the second" : "only in the first"),
     otherShape: "another shape",
-    spoilt: (first: number, second: number) => `NaN or Inf: ${first} → ${second}`,
+    notFinite: (first: number, second: number) => `NaN or Inf: ${first} → ${second}`,
     tally: (changed: number, all: number) => `${changed} of ${all} tensors differ`,
   },
   zh: {
@@ -70,8 +70,8 @@ export const t = strings({
     same: (count) => `另有 ${count} 项相同。与第一个训练不同的值已标出。`,
     baseline: "基准",
     makeBaseline: "设为基准",
-    parting: "从哪一步开始不同",
-    partingHint: (first) => `曲线与 ${first} 的差异首次超出舍入误差的那一步。`,
+    split: "从哪一步开始不同",
+    splitHint: (first) => `曲线与 ${first} 的差异首次超出舍入误差的那一步。`,
     partsAt: (step) => `从第 ${step} 步开始不同`,
     agrees: "在所有共同的步上一致",
     unshared: "没有任何曲线有共同的步，无法判断",
@@ -100,7 +100,7 @@ export const t = strings({
     fromZero: "从零开始",
     onlyIn: (side) => (side ? "仅在第二个中" : "仅在第一个中"),
     otherShape: "形状不同",
-    spoilt: (first, second) => `NaN 或 Inf：${first} → ${second}`,
+    notFinite: (first, second) => `NaN 或 Inf：${first} → ${second}`,
     tally: (changed, all) => `${all} 个张量中有 ${changed} 个不同`,
   },
 });

@@ -17,7 +17,7 @@ interface Weighed {
     evidence: "likely" | "possible" | "none" | "unknown";
     /** The correlation of ranks, for a number. */
     trend: number | null;
-    twins: string[];
+    confounded: string[];
   }[];
   runs: number;
   nan: number;
@@ -57,7 +57,7 @@ export function Importance({ rows, settings, metric, colorOf }: Props) {
         hint={error?.message ?? (data?.nan ? `${explained} ${t().leftOut(data.nan)}` : explained)}
       >
         <div class="run-importance">
-          {data?.settings.map(({ key, share, evidence, trend, twins }) => {
+          {data?.settings.map(({ key, share, evidence, trend, confounded }) => {
             const isTelling = evidence === "likely" || evidence === "possible";
             const leaning =
               isTelling && Math.abs(trend ?? 0) > 0.5 && t().trends[(trend as number) > 0 ? "up" : "down"];
@@ -66,7 +66,7 @@ export function Importance({ rows, settings, metric, colorOf }: Props) {
                 <span title={label(key)}>
                   <strong>{label(key)}</strong>{" "}
                   <small>
-                    {[leaning, twins.length > 0 && t().twins(twins.map(label).join(", "))].filter(Boolean).join("; ")}
+                    {[leaning, confounded.length > 0 && t().confounded(confounded.map(label).join(", "))].filter(Boolean).join("; ")}
                   </small>
                 </span>
                 <Bar share={share} color={isTelling ? undefined : "var(--border-strong)"} />

@@ -139,9 +139,9 @@ function Heading({ column, text, kind }: { column: string; text: string; kind?: 
 function Figure({ column, value, best }: { column: string; value: unknown; best?: number }) {
   const isFraction = typeof value === "number" && !Number.isInteger(value);
   const text = isFraction || (isMetric(column) && value !== undefined) ? number(value as number) : shown(value);
-  const isSpoilt = isMetric(column) && value !== undefined && !Number.isFinite(toNumber(value));
+  const isNotFinite = isMetric(column) && value !== undefined && !Number.isFinite(toNumber(value));
   const isBest = best !== undefined && value === best;
-  const tone = isSpoilt ? "spoilt" : isBest ? "best" : isMetric(column) ? "" : "setting";
+  const tone = isNotFinite ? "not-finite" : isBest ? "best" : isMetric(column) ? "" : "setting";
   return (
     <td class={`figure ${tone}`} title={isBest ? t().best : shown(value)}>
       {text}
@@ -203,12 +203,12 @@ function Sparkline({ spark: { tag, xs, ys }, color }: { spark: NonNullable<Row["
   const path = ys.map((y, at) =>
     y === null ? "" : `${(ys[at - 1] ?? null) === null ? "M" : "L"}${xs[at]} ${100 - y}h0`,
   );
-  const spoilt = ys.map((y, at) => (y === null ? `M${xs[at]} 0h0` : ""));
+  const notFinite = ys.map((y, at) => (y === null ? `M${xs[at]} 0h0` : ""));
   return (
     <svg class="sparkline" viewBox="0 0 100 100" preserveAspectRatio="none" role="img">
       <title>{tag}</title>
       <path d={path.join("")} stroke={color} />
-      <path d={spoilt.join("")} class="spoilt" />
+      <path d={notFinite.join("")} class="not-finite" />
     </svg>
   );
 }

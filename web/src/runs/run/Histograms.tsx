@@ -32,7 +32,7 @@ interface Selection {
   /** How many have not yet been read, to see whether they stand out. */
   unchecked: number;
   /** The step of the first that holds NaN or Inf. */
-  spoilt: number | null;
+  nonfinite_from: number | null;
   steps: Outline[];
 }
 
@@ -90,7 +90,7 @@ export function HistogramCard({ name, tag }: { name: string; tag: string }) {
       <header>
         <h3 title={tag}>{tag}</h3>
         <span class="spacer" />
-        {data && data.spoilt !== null && <span class="chip danger">{t().spoiltFrom(number(data.spoilt))}</span>}
+        {data && data.nonfinite_from !== null && <span class="chip danger">{t().notFiniteFrom(number(data.nonfinite_from))}</span>}
         {isPart && (
           <span class="chip" title={t().someHistogramsHint}>
             {data.unchecked
@@ -113,7 +113,7 @@ export function HistogramCard({ name, tag }: { name: string; tag: string }) {
         {read && read.counts.length > 0 && (
           <span>{t().spread(number(read.min, 3), number(read.mean, 3), number(read.max, 3))}</span>
         )}
-        {read && read.nonfinite > 0 && <span class="spoilt">{t().nonfinite(number(read.nonfinite))}</span>}
+        {read && read.nonfinite > 0 && <span class="not-finite">{t().nonfinite(number(read.nonfinite))}</span>}
       </figcaption>
     </figure>
   );

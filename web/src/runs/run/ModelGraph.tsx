@@ -122,7 +122,7 @@ function Layers({ measured, chosen, onChoose }: { measured: Measured; chosen?: s
         {part.map(({ name, value }) => (
           <button key={name} type="button" title={name} aria-pressed={name === chosen} onClick={() => onChoose(name)}>
             <span>{name.split(/(?<=\.)/).flatMap((piece) => [piece, <wbr key={piece} />])}</span>
-            <b class={typeof value === "number" ? undefined : "spoilt"}>
+            <b class={typeof value === "number" ? undefined : "not-finite"}>
               {isShare(measure) ? percent(toNumber(value) as number) : number(value, 3)}
             </b>
             <Bar share={shareOf(toNumber(value) as number)} />

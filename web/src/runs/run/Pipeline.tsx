@@ -32,18 +32,18 @@ export function Pipeline({ stages, beside = [] }: { stages: Stage[]; beside?: St
     return (
       <div key={at} class="stage-branch">
         {inputs.length > 0 && <div class="stage-inputs">{inputs}</div>}
-        <StageCard stage={stages[at]} twins={others.map((other) => other.get(keys[at]))} />
+        <StageCard stage={stages[at]} counterparts={others.map((other) => other.get(keys[at]))} />
       </div>
     );
   };
   return <div class="run-pipeline">{stages.map((_, at) => branch(stages.length - 1 - at))}</div>;
 }
 
-function StageCard({ stage, twins }: { stage: Stage; twins: (Stage | undefined)[] }) {
-  const theirs = twins.flatMap((twin) => (twin ? [new Map(flatten(twin.parameters ?? {}))] : []));
+function StageCard({ stage, counterparts }: { stage: Stage; counterparts: (Stage | undefined)[] }) {
+  const theirs = counterparts.flatMap((counterpart) => (counterpart ? [new Map(flatten(counterpart.parameters ?? {}))] : []));
   const parameters = flatten(stage.parameters ?? {});
   return (
-    <section class={`stage ${twins.includes(undefined) ? "lone" : ""}`} data-role={stage.role} aria-label={stage.name}>
+    <section class={`stage ${counterparts.includes(undefined) ? "lone" : ""}`} data-role={stage.role} aria-label={stage.name}>
       <header>
         <strong>{shown(stage.name)}</strong>
         <small>{t().roles[stage.role] ?? shown(stage.role)}</small>

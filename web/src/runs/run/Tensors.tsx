@@ -82,7 +82,7 @@ function Tensor(entry: Entry) {
                   <td
                     key={column}
                     title={String(value)}
-                    class={typeof value === "number" ? undefined : "spoilt"}
+                    class={typeof value === "number" ? undefined : "not-finite"}
                     style={{ background: tint(value, largest) }}
                   >
                     {number(value, 3)}

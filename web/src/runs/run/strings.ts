@@ -85,7 +85,7 @@ export const t = strings({
     looks: { ridges: "Ridges", bands: "Bands" },
     spread: (min: string, mean: string, max: string) => `min ${min} · mean ${mean} · max ${max}`,
     nonfinite: (count: string) => `${count} NaN or Inf`,
-    spoiltFrom: (step: string) => `NaN or Inf at step ${step}`,
+    notFiniteFrom: (step: string) => `NaN or Inf at step ${step}`,
     brokenImage: "This step's picture is damaged, or of a kind that is not shown.",
     cutText: (count: string) =>
       `${count} more characters are not shown. read_run(folder).entry(tag, "text", step) gives all.`,
@@ -204,7 +204,7 @@ export const t = strings({
     looks: { ridges: "山脊图", bands: "分位带" },
     spread: (min, mean, max) => `最小 ${min} · 均值 ${mean} · 最大 ${max}`,
     nonfinite: (count) => `${count} 个 NaN 或 Inf`,
-    spoiltFrom: (step) => `第 ${step} 步出现 NaN 或 Inf`,
+    notFiniteFrom: (step) => `第 ${step} 步出现 NaN 或 Inf`,
     brokenImage: "这一步的图片已损坏，或其格式不受支持。",
     cutText: (count) => `还有 ${count} 个字符未显示。read_run(folder).entry(tag, "text", step) 可读取全文。`,
     showFrom: "起始索引",

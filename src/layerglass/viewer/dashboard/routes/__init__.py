@@ -1,4 +1,4 @@
-"""The training dashboard's routes. What answers them is imported at the first request, so a model opens no slower."""
+"""The training dashboard's routes. Their handlers are imported at the first request, so a model opens no slower."""
 
 from __future__ import annotations
 
@@ -13,19 +13,21 @@ from layerglass.viewer.workspace import Workspace
 
 _SEARCH_SECONDS = 2.0
 _ROUTES = {
-    "many": {"list": "GET", "curves": "POST", "points": "POST", "comparison": "POST", "importance": "POST"},
-    "one": {
+    "across_runs": {"list": "GET", "curves": "POST", "points": "POST", "comparison": "POST", "importance": "POST"},
+    "single_run": {
         **dict.fromkeys(("run", "histograms", "steps", "image", "text", "tensor", "graph", "layers"), "GET"),
         "notes": "POST",
     },
-    "saved": dict.fromkeys(("checkpoints", "profile", "profiles", "trace"), "GET"),
+    "artifacts": dict.fromkeys(("checkpoints", "profile", "profiles", "trace"), "GET"),
 }
 
 blueprint = flask.Blueprint("runs", __name__)
 
 
 def _answer(module: str, name: str) -> flask.Response:
-    return getattr(importlib.import_module(f"{__name__}.{module}"), f"answer_{name}")()
+    from layerglass.viewer.dashboard.routes.context import call_with_request
+
+    return call_with_request(getattr(importlib.import_module(f"{__name__}.{module}"), f"answer_{name}"))
 
 
 for _module, _methods in _ROUTES.items():
@@ -37,7 +39,7 @@ def read_early(api: flask.Flask) -> None:
     """Start on the logs on disk while the browser is still starting. A bucket's requests wait for a page that asks."""
     workspace = api.extensions["workspace"]
     if not workspace.remote and holds_runs(workspace):
-        from layerglass.viewer.dashboard.routes.asking import catalog
+        from layerglass.viewer.dashboard.routes.context import catalog
 
         with api.app_context():
             catalog().follow(patience=0)

@@ -1,8 +1,9 @@
-"""What differs between two runs: their lineage, and the step at which their curves part."""
+"""Compares runs: what differs in their lineage, and the first step at which their curves differ."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,19 +11,39 @@ from layerglass.base.arrays import Array
 from layerglass.base.files import strict
 from layerglass.training.listing import differing, flat
 from layerglass.training.log import RunLog
+from layerglass.training.tags import Curve
 
 _ROUNDING = 1e-6  # One of the tools may have stored float32.
-_CLEARLY = 0.05
+_CLEAR_GAP = 0.05
+
+
+class Side(NamedTuple):
+    """All that is compared of a run, so that only one run has to be open at a time."""
+
+    facts: dict[str, Any]
+    curves: dict[str, Curve]
+
+    @classmethod
+    def of(cls, run: RunLog) -> Side:
+        return cls(_flat_lineage(run), {tag: run.scalar(tag) for tag in run.tags() if not tag.startswith("time/")})
+
+
+def differing_facts(sides: Sequence[Side]) -> dict[str, list[Any]]:
+    return {key: [side.facts.get(key) for side in sides] for key in differing([side.facts for side in sides])}
+
+
+def compare_curves(first: Side, second: Side) -> dict[str, dict[str, Any]]:
+    return {tag: _difference(curve, second.curves[tag]) for tag, curve in first.curves.items() if tag in second.curves}
 
 
 def compare_runs(first: RunLog, second: RunLog) -> dict[str, Any]:
-    sides = [facts_of(run) for run in (first, second)]
-    shared = [tag for tag in first.tags() if tag in set(second.tags()) and not tag.startswith("time/")]
-    curves = {tag: parting_of(first.scalar(tag), second.scalar(tag)) for tag in shared}
+    """The document of `layerglass runs A B --json`."""
+    sides = Side.of(first), Side.of(second)
+    curves = compare_curves(*sides)
     return strict(
         {
             "runs": [str(run.path) + f"@{run.attempt}" * (not run.is_latest) for run in (first, second)],
-            "lineage": {key: [side.get(key) for side in sides] for key in differing(sides)},
+            "lineage": differing_facts(sides),
             "parts_at": min(
                 (found["parts_at"] for found in curves.values() if found["parts_at"] is not None), default=None
             ),
@@ -32,7 +53,7 @@ def compare_runs(first: RunLog, second: RunLog) -> dict[str, Any]:
     )
 
 
-def facts_of(run: RunLog) -> dict[str, Any]:
+def _flat_lineage(run: RunLog) -> dict[str, Any]:
     """The lineage, flat, in the form in which runs are compared."""
     facts = {"status": run.status, **run.lineage}
     facts["checkpoints"] = len(facts.get("checkpoints", ()))
@@ -47,14 +68,14 @@ def facts_of(run: RunLog) -> dict[str, Any]:
     return strict({key: fact for key, fact in found.items() if fact != {} and found.get(f"config.{key}", ()) != fact})
 
 
-def parting_of(first: tuple[Array, Array], second: tuple[Array, Array]) -> dict[str, Any]:
+def _difference(first: Curve, second: Curve) -> dict[str, Any]:
     """`parts_at` is the first difference beyond rounding, and `apart_at` the first over 5% of the larger value."""
     at_first, at_second = _paired(first[0], second[0])
     steps, a, b = first[0][at_first], first[1][at_first], second[1][at_second]
     with np.errstate(all="ignore"):
         gaps = np.nan_to_num(np.abs(a - b) / np.maximum(np.abs(a), np.abs(b)), nan=1.0)
     gaps[(a == b) | (np.isnan(a) & np.isnan(b))] = 0
-    parts, apart = (np.flatnonzero(gaps > limit)[:1].tolist() for limit in (_ROUNDING, _CLEARLY))
+    parts, apart = (np.flatnonzero(gaps > limit)[:1].tolist() for limit in (_ROUNDING, _CLEAR_GAP))
     return {
         "shared_steps": len(steps),
         "parts_at": int(steps[parts[0]]) if parts else None,

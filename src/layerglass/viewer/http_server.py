@@ -1,4 +1,4 @@
-"""Waitress, set up as the viewer and the hub need it."""
+"""The HTTP server: Waitress, set up for the viewer and the notebook hub."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _LARGEST_WITHOUT_TOKEN = 64 * 2**10
 _THREADS = 12
 
 
-class Listener:
+class HttpServer:
     """Serves `app` from a thread of its own, until `stop` or the end of the process."""
 
     def __init__(self, app: WSGIApplication, access: Access, port: int) -> None:

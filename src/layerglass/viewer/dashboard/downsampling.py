@@ -29,7 +29,7 @@ def passes_of(xs: Array) -> Passes:
     return Passes([slice(*ends) for ends in itertools.pairwise([0, *turns.tolist(), len(xs)])], len(turns) + 1)
 
 
-class Thinned(NamedTuple):
+class Downsampled(NamedTuple):
     kept: Array
     """The positions of the points to draw, rising."""
     centres: Array
@@ -38,7 +38,9 @@ class Thinned(NamedTuple):
     """Of each column's finite points: a smoothed line has to follow these, since the extremes are no fair sample."""
 
 
-def thin(xs: Array, values: Array, columns: int, low: float | None = None, high: float | None = None) -> Thinned:
+def downsample(
+    xs: Array, values: Array, columns: int, low: float | None = None, high: float | None = None
+) -> Downsampled:
     """Keeps each column's lowest, highest and first non-finite point, so the picture is that of the whole curve.
 
     `xs` must not fall. One point on each side of the range stays too, for the line to leave the chart.
@@ -48,7 +50,7 @@ def thin(xs: Array, values: Array, columns: int, low: float | None = None, high:
     outer = np.arange(max(first - 1, 0), min(end + 1, len(xs))) if end - first <= 2 * columns else None
     if outer is not None:
         finite = outer[np.isfinite(values[outer])]
-        return Thinned(outer, xs[finite], values[finite], np.ones(len(finite)))
+        return Downsampled(outer, xs[finite], values[finite], np.ones(len(finite)))
     inside, seen = xs[first:end], values[first:end]
     edges = np.linspace(inside[0], inside[-1], columns, endpoint=False)
     starts = _distinct(np.append(0, np.minimum(_positions(inside, edges[1:], "left"), len(inside) - 1)))
@@ -67,7 +69,7 @@ def thin(xs: Array, values: Array, columns: int, low: float | None = None, high:
     centres, filled = inside[starts] / 2 + inside[starts + sizes - 1] / 2, counts > 0
     with np.errstate(over="ignore"):
         sums = np.add.reduceat(seen, starts)
-    return Thinned(kept, centres[filled], sums[filled] / counts[filled], counts[filled])
+    return Downsampled(kept, centres[filled], sums[filled] / counts[filled], counts[filled])
 
 
 def _positions(xs: Array, places: Array | float, side: Literal["left", "right"]) -> Any:

@@ -1,4 +1,4 @@
-"""One folder of the list, with a row for each attempt. Its logs are read once a row is out of date or is opened."""
+"""The list's rows for one run folder, one for each attempt. Logs are read only when a row is stale or is opened."""
 
 from __future__ import annotations
 
@@ -17,28 +17,28 @@ from layerglass.training.discovery import RunFiles, files_of
 from layerglass.training.log import RunLog
 from layerglass.training.storage import Location, one_listing
 from layerglass.viewer.dashboard import notes
-from layerglass.viewer.dashboard.histograms import Survey
+from layerglass.viewer.dashboard.histograms import HistogramRanges
 from layerglass.viewer.dashboard.summaries import Row, digest, summarize, unreadable
 
 _LIVE_SECONDS = 600
-_REST = 5  # A long run is summarized for at most a sixth of the time.
+_PAUSE_FACTOR = 5  # A long run is summarized for at most a sixth of the time.
 
 
-class ListedRun:
+class FolderRows:
     def __init__(self, name: str, path: Location, holds: Callable[[Path], bool]) -> None:
         self.name, self.path = name, path
         self.rows: list[Row] = []
-        """Of its attempts, the oldest first."""
+        """One for each attempt, the oldest first."""
         self.notes: dict[str, Any] = {}
         self.signature: str | None = None
-        """Of the files that the rows were made from. None if they must not be kept."""
+        """The names, sizes and times of the files that the rows were made from. None if the rows must not be cached."""
         self.id = digest(str(path))
-        self.surveys: dict[tuple[str, str], Survey] = collections.defaultdict(Survey)
+        self.histograms: dict[tuple[str, str], HistogramRanges] = collections.defaultdict(HistogramRanges)
         """By an attempt's key and a tag. They are used while that attempt is opened."""
         self._holds = holds
         self._log: RunLog | None = None
         self._lock = threading.RLock()
-        self._grew = self._rests_until = -float("inf")
+        self._grew = self._paused_until = -float("inf")
 
     @property
     def is_live(self) -> bool:
@@ -57,14 +57,14 @@ class ListedRun:
                 raise LayerglassError(f"{self.name} no longer has this attempt; its log may have been deleted")
             yield found[0] if found else self._log
 
-    def update(self, files: RunFiles | None = None, remembered: tuple[str, list[Row]] | None = None) -> bool:
+    def update(self, files: RunFiles | None = None, cached: tuple[str, list[Row]] | None = None) -> bool:
         """Returns whether anything changed."""
-        if time.monotonic() < self._rests_until:
+        if time.monotonic() < self._paused_until:
             return False
         with self._lock:
             before, started = (self.rows, self.signature), time.thread_time()
             try:
-                self._catch_up(files_of(self.path) if files is None else files, remembered)
+                self._catch_up(files_of(self.path) if files is None else files, cached)
             except BucketError:  # An outage is the whole bucket's, and what was read stays.
                 raise
             except (LayerglassError, OSError) as error:
@@ -72,7 +72,7 @@ class ListedRun:
             except Exception as error:  # One odd run must not cost the list.
                 logging.getLogger("layerglass").exception("cannot summarize %s", self.path)
                 self._fail(f"{self.path}: layerglass failed on it ({one_line(error)}); please report it")
-            self._rests_until = time.monotonic() + _REST * (time.thread_time() - started) * bool(before[0])
+            self._paused_until = time.monotonic() + _PAUSE_FACTOR * (time.thread_time() - started) * bool(before[0])
             return before != (self.rows, self.signature)
 
     def update_notes(self) -> bool:
@@ -92,7 +92,7 @@ class ListedRun:
         except OSError as error:
             raise LayerglassError(f"{self.path}: {error.strerror}; it may have been moved or deleted") from error
 
-    def _catch_up(self, files: RunFiles, remembered: tuple[str, list[Row]] | None) -> None:
+    def _catch_up(self, files: RunFiles, cached: tuple[str, list[Row]] | None) -> None:
         signature = " ".join(f"{file.name}:{(got := file.stat()).st_size}:{got.st_mtime}" for file in files.paths())
         if signature == self.signature:
             if self._log is not None and any(row["status"] == "running" for row in self.rows):
@@ -101,8 +101,8 @@ class ListedRun:
         self._confine(files)
         if self.rows:
             self._grew = time.monotonic()
-        if not self.rows and remembered is not None and remembered[0] == signature:
-            self.rows = remembered[1]
+        if not self.rows and cached is not None and cached[0] == signature:
+            self.rows = cached[1]
         else:
             if self._log is None:
                 self._log = RunLog(self.path, self.name)

@@ -13,14 +13,14 @@ from layerglass.training.storage import Location
 
 
 def earlier_folders(run_folder: Path) -> list[Path]:
-    """Those in which this run was the last to save. Another run may have taken one over."""
+    """The checkpoint folders in which this run was the last to save. Another run may have taken one over."""
     named = {name for file in _starts(run_folder) for name in _folders_of(file)}
     folders = sorted({Path(os.path.normpath(run_folder / name)) for name in named})
     return [folder for folder in folders if any(last.run == str(run_folder) for last in list_checkpoints(folder)[-1:])]
 
 
 def add_logged_forks(branches: Branches, run_folder: Location) -> None:
-    """For checkpoints that were saved before there was a `branches.json`."""
+    """Reads the forks from the log, for checkpoints that were saved without a `branches.json`."""
     starts = _starts(run_folder)
     if not any(PurePath(name).name == branches.folder.name for file in starts for name in _folders_of(file)):
         return

@@ -1,4 +1,4 @@
-"""Two checkpoints of a model, weight by weight."""
+"""Compares two checkpoints of a model, weight by weight."""
 
 from __future__ import annotations
 
@@ -28,12 +28,12 @@ def compare_checkpoints(first: Location, second: Location) -> list[dict[str, Any
 
 def _difference(first: Array, second: Array) -> dict[str, Any]:
     """`change` is the norm of the difference over the first's norm, and is None where that is zero."""
-    sums, largest, spoilt = np.zeros(4), 0.0, [0, 0]
+    sums, largest, nonfinite = np.zeros(4), 0.0, [0, 0]
     with np.errstate(all="ignore"):
         for at in range(0, len(first), _CHUNK):
             a, b = (widened(side[at : at + _CHUNK]).astype(np.float64).ravel() for side in (first, second))
-            spoilt = [count + int((~np.isfinite(side)).sum()) for count, side in zip(spoilt, (a, b), strict=True)]
-            if any(spoilt):  # A mask's -inf that both have is no difference.
+            nonfinite = [count + int((~np.isfinite(side)).sum()) for count, side in zip(nonfinite, (a, b), strict=True)]
+            if any(nonfinite):  # A mask's -inf that both have is no difference.
                 same = ~np.isfinite(a) & (a == b)
                 a, b = np.where(same, 0, a), np.where(same, 0, b)
             gap = b - a
@@ -45,5 +45,5 @@ def _difference(first: Array, second: Array) -> dict[str, Any]:
             "change": moved / float(norms[0]) if norms[0] else None if moved else 0.0,
             "cosine": float(sums[2] / norms[0] / norms[1]) if norms.all() else None,
             "largest": largest,
-            "nonfinite": spoilt,
+            "nonfinite": nonfinite,
         }
