@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from layerglass.runtimes import InputSpec, Model, Runtime, StepError, Trace
+from layerglass.runtimes import InputSpec, Model, Op, OperatorTable, Runtime, StepError, Trace
 
 # The framework. It knows nothing of layerglass.
 
 
-def linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
+def dense(x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
     return x @ weight.T + bias
 
 
@@ -32,7 +32,7 @@ def relu(x: np.ndarray) -> np.ndarray:
     return np.maximum(x, 0)
 
 
-OPERATORS = {function.__name__: function for function in (linear, layer_norm, gelu, relu)}
+OPERATORS = {function.__name__: function for function in (dense, layer_norm, gelu, relu)}
 
 
 @dataclass
@@ -57,6 +57,8 @@ class Network:
 
 # The runtime.
 
+TABLE = OperatorTable({Op.LINEAR: "dense"})  # The other operators have canonical names already.
+
 
 def run_again(layer: Layer, inputs: Sequence[Any], exact: bool = False) -> list[np.ndarray]:
     """A step's kernel. `exact` asks for no rounding below float32, and this framework does none."""
@@ -78,7 +80,7 @@ class NetworkModel(Model):
         return {"y": self.network.predict(feeds["x"])}
 
     def trace(self, feeds: Mapping[str, Any], keep_all: bool) -> Trace:
-        trace, x = Trace(), feeds["x"]
+        trace, x = Trace(operators=TABLE), feeds["x"]
         value = trace.add_input("x", x)
         for name, layer in self.network.layers.items():
             weights = [trace.add_weight(f"{name}.{key}", array) for key, array in layer.weights.items()]

@@ -20,7 +20,7 @@ def golden() -> nn.Sequential:
 
 
 def port() -> Network:
-    ops = {nn.Linear: "linear", nn.LayerNorm: "layer_norm", nn.GELU: "gelu", nn.ReLU: "relu"}
+    ops = {nn.Linear: "dense", nn.LayerNorm: "layer_norm", nn.GELU: "gelu", nn.ReLU: "relu"}
     return Network(
         {
             f"layer{index}": Layer(ops[type(part)], {key: x.numpy() for key, x in part.state_dict().items()})

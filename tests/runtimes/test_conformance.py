@@ -12,7 +12,7 @@ import torch
 import zoo
 
 import layerglass
-from layerglass.runtimes import Model, Runtime, capture, onnx, registry
+from layerglass.runtimes import Model, Op, OperatorTable, Runtime, capture, onnx, registry
 from layerglass.runtimes import torch as pytorch
 from layerglass.runtimes.conformance import RuntimeConformance
 from layerglass.runtimes.torch.model import TorchModel
@@ -98,6 +98,15 @@ def test_a_trace_that_is_not_the_deployed_run_fails_the_suite_and_never_passes_d
     for kernels in (True, False):
         report = layerglass.diff(model, Boxed(model, 1.01, kernels), inputs)
         assert (report.verdict, report.output_error) == ("inconclusive", pytest.approx(0.01, rel=1e-3))
+
+
+def test_a_layer_without_a_canonical_operator_fails_the_suite(plain, monkeypatch):
+    monkeypatch.setattr(OperatorTable, "canonical", lambda *_: Op.OTHER)
+    model, inputs = zoo.build("mlp")
+    suite = RuntimeConformance()
+    suite.example = lambda: (Boxed(model), inputs)
+    with pytest.raises(AssertionError, match="addmm has no canonical operator"):
+        suite.test_steps_with_weights_have_canonical_operators()
 
 
 @pytest.mark.parametrize("name", ["mlp", "moe"])

@@ -30,7 +30,7 @@ def other_padding(scene: Scene) -> Iterator[Guess]:
         is_max = operation.canonical is Op.MAX_POOL
         is_window = is_max or (operation.canonical is Op.CONV and not operation.setting(Setting.TRANSPOSED))
         if is_window and (key := operation.name_of(Setting.PADDING)) and (own := _widths(operation)):
-            unpadded = {key: [0] * len(operation.settings[key])}
+            unpadded = {key: [0] * len(operation.setting(Setting.PADDING))}
             for padded, text, details in _paddings(widened(operation.inputs[0]), own, is_max):
                 result = scene.golden.result_if({operation: operation.with_inputs({0: padded}, unpadded)})
                 yield Guess("padding", f"{operation.label} {text}.", result, details)

@@ -11,6 +11,7 @@ import numpy as np
 from layerglass.base.arrays import FLOAT32_OUTPUT, dtype_name, is_float, is_numeric, roundoff
 from layerglass.base.distance import relative_error
 from layerglass.graph import ABSENT
+from layerglass.graph.operators import Op
 from layerglass.runtimes.abilities import Differentiable, Replacing
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.inputs.fitting import fit_inputs
@@ -65,6 +66,13 @@ class RuntimeConformance:
     def test_steps_have_names_of_their_own(self) -> None:
         names = [node.name for node in self._flow().steps]
         assert all(names) and len(set(names)) == len(names)
+
+    def test_steps_with_weights_have_canonical_operators(self) -> None:
+        flow = self._flow()
+        assert len(flow.canonical) == len(flow.steps), "add steps with `Trace.add_step` or `Trace.record`"
+        for step, node in enumerate(flow.steps):
+            if flow.works[step] and any(map(flow.is_matrix, flow.reads[step])):
+                assert flow.canonical[step] is not Op.OTHER, f"{node.op} has no canonical operator"
 
     def test_every_tensor_is_as_declared(self) -> None:
         flow = self._flow()
