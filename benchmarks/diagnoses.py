@@ -102,7 +102,7 @@ def pretrained() -> nn.Module:
     return model
 
 
-def spoilt(model: nn.Sequential, change: Callable[[Any], Any]) -> nn.Module:
+def altered(model: nn.Sequential, change: Callable[[Any], Any]) -> nn.Module:
     with torch.no_grad():
         change(model)
     return model
@@ -155,7 +155,7 @@ HEALTHY = {
     "a gentle fine-tune": Case(pretrained, lambda w: ADAM(w, 1e-4), loss=smoothed, batch=8, steps=400),
     "tasks that take turns": Case(TakingTurns),
     "full batch, frozen layer": Case(
-        lambda: spoilt(mlp(13, 32, 3), lambda m: m[0].requires_grad_(False)), dataset="wine", batch=200
+        lambda: altered(mlp(13, 32, 3), lambda m: m[0].requires_grad_(False)), dataset="wine", batch=200
     ),
 }
 FAULTY = {
@@ -189,10 +189,10 @@ FAULTY = {
         layer="0.weight",
     ),
     "a negative bias": Case(
-        lambda: spoilt(mlp(64, 32, 32, 10), lambda m: m[2].bias.fill_(-3)), expected="dead_activations", layer="3"
+        lambda: altered(mlp(64, 32, 32, 10), lambda m: m[2].bias.fill_(-3)), expected="dead_activations", layer="3"
     ),
     "large first weights": Case(
-        lambda: spoilt(mlp(64, 32, 10, activation=nn.Tanh), lambda m: m[0].weight.normal_(0, 20)),
+        lambda: altered(mlp(64, 32, 10, activation=nn.Tanh), lambda m: m[0].weight.normal_(0, 20)),
         expected="saturated_activations",
         layer="1",
     ),

@@ -132,9 +132,7 @@ def is_rerun(launch: Launch, attempt: Attempt) -> bool:
 
     A job that a scheduler stopped has recorded no ending, or has called `sys.exit` from its signal handler.
     """
-    trained = (
-        segment.launch for segment in reversed(attempt.segments) if segment.launch.counts and not segment.is_evaluation
-    )
+    trained = (each.launch for each in reversed(attempt.segments) if each.launch.counts and not each.is_evaluation)
     last = next(trained, attempt.last)
     before, now = last.leader.state, launch.leader.state
     if last.status == "running" or str(before.get("error")).startswith("SystemExit"):
@@ -176,9 +174,7 @@ def _parent_of_restart(launch: Launch, step: int, attempts: Sequence[Attempt]) -
         return attempt_of(launch.previous, attempts)
     match launch.facts.get("resumed_from"):
         case {"time": float(time) | int(time), "run": folder}:
-            launches = sorted(
-                (segment.launch for each in attempts for segment in each.own), key=lambda other: other.started
-            )
+            launches = sorted((own.launch for each in attempts for own in each.own), key=lambda other: other.started)
             saver = launch_that_saved(time, launches)
             is_from_here = saver.was_writing_at(time) and saver.leader.state.get("folder", folder) == folder
             return attempt_of(saver, attempts) if is_from_here else None

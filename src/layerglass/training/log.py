@@ -107,9 +107,7 @@ def step_to_follow(run: Run, tags: Collection[Any]) -> int | None:
     earlier = next((each for each in reversed(log.attempts()) if each._attempt.steps()), None)
     if earlier is None or changes_config(own, earlier._attempt):
         return None
-    if any(
-        segment.launch is not own and is_running_here(segment.launch.leader.state) for segment in earlier._attempt.own
-    ):
+    if any(each.launch is not own and is_running_here(each.launch.leader.state) for each in earlier._attempt.own):
         return None
     adds_results = tags and not any(f"{known}/".startswith(f"{tag}/") for tag in tags for known in earlier.tags())
     return None if is_rerun(own, earlier._attempt) and not adds_results else earlier.last_step(run.rank)
@@ -250,9 +248,7 @@ class RunLog:
             saved = [found for folder in folders for found in checkpoints_in(self.path / folder, refusing_newer=False)]
             if len(self._folder.attempts) > 1:
                 launches = self._folder.launches
-                saved = [
-                    found for found in saved if self._attempt.holds(launch_that_saved(found.time, launches), found.step)
-                ]
+                saved = [one for one in saved if self._attempt.holds(launch_that_saved(one.time, launches), one.step)]
             facts["checkpoints"] = facts.get("checkpoints", []) + [found.to_dict() for found in saved]
             facts["error"] = outcome(self._attempt)[1]
         return {name: fact for name, fact in facts.items() if fact not in (None, "", {}, [])}

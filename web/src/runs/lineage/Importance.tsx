@@ -66,7 +66,9 @@ export function Importance({ rows, settings, metric, colorOf }: Props) {
                 <span title={label(key)}>
                   <strong>{label(key)}</strong>{" "}
                   <small>
-                    {[leaning, confounded.length > 0 && t().confounded(confounded.map(label).join(", "))].filter(Boolean).join("; ")}
+                    {[leaning, confounded.length > 0 && t().confounded(confounded.map(label).join(", "))]
+                      .filter(Boolean)
+                      .join("; ")}
                   </small>
                 </span>
                 <Bar share={share} color={isTelling ? undefined : "var(--border-strong)"} />

@@ -90,7 +90,9 @@ export function HistogramCard({ name, tag }: { name: string; tag: string }) {
       <header>
         <h3 title={tag}>{tag}</h3>
         <span class="spacer" />
-        {data && data.nonfinite_from !== null && <span class="chip danger">{t().notFiniteFrom(number(data.nonfinite_from))}</span>}
+        {data && data.nonfinite_from !== null && (
+          <span class="chip danger">{t().notFiniteFrom(number(data.nonfinite_from))}</span>
+        )}
         {isPart && (
           <span class="chip" title={t().someHistogramsHint}>
             {data.unchecked

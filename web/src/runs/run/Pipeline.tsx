@@ -40,10 +40,16 @@ export function Pipeline({ stages, beside = [] }: { stages: Stage[]; beside?: St
 }
 
 function StageCard({ stage, counterparts }: { stage: Stage; counterparts: (Stage | undefined)[] }) {
-  const theirs = counterparts.flatMap((counterpart) => (counterpart ? [new Map(flatten(counterpart.parameters ?? {}))] : []));
+  const theirs = counterparts.flatMap((counterpart) =>
+    counterpart ? [new Map(flatten(counterpart.parameters ?? {}))] : [],
+  );
   const parameters = flatten(stage.parameters ?? {});
   return (
-    <section class={`stage ${counterparts.includes(undefined) ? "lone" : ""}`} data-role={stage.role} aria-label={stage.name}>
+    <section
+      class={`stage ${counterparts.includes(undefined) ? "lone" : ""}`}
+      data-role={stage.role}
+      aria-label={stage.name}
+    >
       <header>
         <strong>{shown(stage.name)}</strong>
         <small>{t().roles[stage.role] ?? shown(stage.role)}</small>
