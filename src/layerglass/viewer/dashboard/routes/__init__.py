@@ -42,7 +42,7 @@ def read_early(api: flask.Flask) -> None:
         from layerglass.viewer.dashboard.routes.context import catalog
 
         with api.app_context():
-            catalog().follow(patience=0)
+            catalog().follow(seconds=0)
 
 
 def holds_runs(workspace: Workspace) -> bool:
