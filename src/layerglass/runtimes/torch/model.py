@@ -44,17 +44,27 @@ class TorchModel(Model):
         self._outermost = module
         self.module = module = getattr(module, "_orig_mod", module)
         """Without the wrapper of `torch.compile`, which hides the signature and changes every name."""
-        self.compiled_modules = [""] * (self._outermost is not module)
-        self.compiled_modules += [path for path, part in module.named_modules() if is_compiled(part)]
         self.folder = getattr(module, "name_or_path", None) or None
         self._signature = signature_of(module)
         self.takes_other_settings = any(p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL) for p in self._signature)
         # A Hugging Face model names all its tensors, and would silently drop any other.
         self.takes_other_tensors = self.takes_other_settings and not hasattr(module, "main_input_name")
-        self.device, stored = device_of(module), stored_tensors(module).values()
-        self._dtype = next((tensor.dtype for tensor in stored if tensor.is_floating_point()), None)
         self._seeds: Mapping[str, Array] | None = None
         self._written: list[torch.Tensor] | None = None  # The user's tensors that the latest trace wrote to.
+
+    # These walk all modules, so they are lazy: a training loop may open a capture, and so a model, at every step.
+    @functools.cached_property
+    def compiled_modules(self) -> list[str]:
+        inside = [path for path, part in self.module.named_modules() if is_compiled(part)]
+        return [""] * (self._outermost is not self.module) + inside
+
+    @functools.cached_property
+    def device(self) -> torch.device:
+        return device_of(self.module)
+
+    @functools.cached_property
+    def _dtype(self) -> torch.dtype | None:
+        return next((x.dtype for x in stored_tensors(self.module).values() if x.is_floating_point()), None)
 
     def input_specs(self) -> list[InputSpec]:
         return input_specs(self.module, self._signature)

@@ -24,11 +24,12 @@ def hook_modules(
 
     `leave` is called if the module raises, too. `options` are those of `register_forward_pre_hook`.
     """
-    hooks = contextlib.ExitStack()
+    hooks, handles = contextlib.ExitStack(), list[Any]()
+    hooks.callback(lambda: [handle.remove() for handle in handles])  # Faster than a context for each.
     for path, module in modules:
         if not isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
-            hooks.enter_context(module.register_forward_pre_hook(functools.partial(enter, path), **options))
-            hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+            handles.append(module.register_forward_pre_hook(functools.partial(enter, path), **options))
+            handles.append(module.register_forward_hook(leave, always_call=True))
     return hooks
 
 

@@ -19,13 +19,11 @@ from layerglass.runtimes.torch.capture.values import Values, storage_of
 from layerglass.runtimes.torch.dispatch import describe, is_setting, tensors_in
 from layerglass.runtimes.torch.fast_math import narrower_dtype
 from layerglass.runtimes.torch.memory import Memory, Sources, window_of
-from layerglass.runtimes.trace import Kind
 
 Where = Callable[[], dict[str, Any] | None]
 """Gives the fields that place an operator in the tree, or None if it is not to be recorded."""
 
 _PLAIN, _SEQUENCES, _INTEGERS = (int, float, str), (list, tuple), {int}
-_EFFECTS = {kind: kind.name.lower() for kind in Kind}
 
 
 class ValuesByMemory(Values):
@@ -151,7 +149,7 @@ class OperatorRecorder(TorchDispatchMode):
             settings=settings or None,
             seconds=seconds,
             domain=operator.domain,
-            effect=_EFFECTS[kind],
+            effect=kind._name_.lower(),  # `name` is a property, and slower.
             precision=narrower_dtype(name, made[0]) if made else None,
         )
         return result

@@ -69,6 +69,7 @@ class ModuleRecorder:
         self._first_calls: dict[str, int] = {}
         self._backwards: list[BackwardRecorder] = []
         self._model_calls, self._paused, self._used = 0, 0, False
+        self._handles: list[Any] = []
         self._hooks = hooks = contextlib.ExitStack()
         hooks.enter_context(uncompiled())  # Code that is already compiled would not call the hooks.
         enter, leave = self._for_users_calls(self._enter), self._for_users_calls(self._leave)
@@ -78,7 +79,7 @@ class ModuleRecorder:
         for name, parameter in parameters:
             learns = parameter.requires_grad and not nn.parameter.is_lazy(parameter)
             if learns and name.rpartition(".")[0] in self._chosen:
-                hooks.enter_context(parameter.register_hook(functools.partial(gradient, name)))
+                self._handles.append(parameter.register_hook(functools.partial(gradient, name)))
         # An optimizer's arithmetic amplifies rounding. What it does shows in the weights of the next step.
         hooks.enter_context(register_optimizer_step_pre_hook(self._pause))
         hooks.enter_context(register_optimizer_step_post_hook(self._resume))
@@ -90,9 +91,10 @@ class ModuleRecorder:
         self._hooks.close()
         for backward in self._backwards:
             backward.finish()
-            for handle in backward.handles:
-                handle.remove()
-        self._backwards = []
+            self._handles += backward.handles
+        for handle in self._handles:
+            handle.remove()
+        self._backwards, self._handles = [], []
         return self._used
 
     def _unobserved(self, function: Callable[..., Any]) -> Callable[..., Any]:
