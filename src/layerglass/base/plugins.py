@@ -20,5 +20,5 @@ def installed(group: str, kind: Any) -> list[Any]:
                 raise TypeError(f"{entry.value} is not a {kind.__name__}")
             found.append(plugin)
         except Exception as error:  # One broken package must not cost the user all the others.
-            warnings.warn(f"{entry.name!r} in {group} is skipped: {one_line(error)}", stacklevel=1)
+            warnings.warn(f"the {kind.__name__.lower()} {entry.name!r} is skipped: {one_line(error)}", stacklevel=1)
     return found
