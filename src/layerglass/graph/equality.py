@@ -58,21 +58,14 @@ class Equality:
         Where no value has a majority the constant was learned, as a quantization scale is, and so it does not count.
         """
         found: set[int] = set()
-        for counterparts in zip(*blocks, strict=True) if len(blocks) > 2 else ():
-            operands = [
-                (*self._graph.nodes[counterpart].inputs, *self._graph.nodes[counterpart].outputs)
-                for counterpart in counterparts
-            ]
+        for peers in zip(*blocks, strict=True) if len(blocks) > 2 else ():
+            operands = [(*self._graph.nodes[peer].inputs, *self._graph.nodes[peer].outputs) for peer in peers]
             for values in zip(*operands, strict=True):
                 if self._literal(values[0]) is not None:
                     literals = [self._literal(value) for value in values]
                     [(usual, count)] = Counter(literals).most_common(1)
-                    if len(counterparts) < 2 * count < 2 * len(counterparts):
-                        found.update(
-                            counterpart
-                            for counterpart, literal in zip(counterparts, literals, strict=True)
-                            if literal != usual
-                        )
+                    if len(peers) < 2 * count < 2 * len(peers):
+                        found.update(peer for peer, literal in zip(peers, literals, strict=True) if literal != usual)
         return found
 
     def differences(self, block: Sequence[int], usual: Sequence[int]) -> set[int]:
