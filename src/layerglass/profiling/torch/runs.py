@@ -20,9 +20,8 @@ from layerglass.profiling.torch.layers import layers_of, record_layers
 from layerglass.profiling.torch.session import COMPILED, Session, synchronize
 from layerglass.profiling.torch.trace import MODULE
 from layerglass.runtimes.inputs.nesting import enclosing_paths, leaves
-from layerglass.runtimes.torch.backup import Backup
 from layerglass.runtimes.torch.model import TorchModel
-from layerglass.runtimes.torch.state import preserved
+from layerglass.runtimes.torch.state import Backup, preserved
 
 
 def measure(

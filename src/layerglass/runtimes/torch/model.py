@@ -23,13 +23,12 @@ from layerglass.runtimes.abilities import Parameter, StepRecorder
 from layerglass.runtimes.inputs.fitting import fit_inputs
 from layerglass.runtimes.inputs.nesting import non_tensors, rebuilt
 from layerglass.runtimes.model import InputSpec, Model
-from layerglass.runtimes.torch.backup import Backup
 from layerglass.runtimes.torch.compiled import is_compiled, uncompiled
 from layerglass.runtimes.torch.modules import Tensors, device_of, named_tensors, signature_of, stored_tensors
 from layerglass.runtimes.torch.recorder import PythonReads, Recorder
 from layerglass.runtimes.torch.scopes import call_model, is_user_code
 from layerglass.runtimes.torch.specs import input_specs
-from layerglass.runtimes.torch.state import differentiable, preserved
+from layerglass.runtimes.torch.state import Backup, differentiable, preserved
 from layerglass.runtimes.trace import GRADIENT, StepError, Trace
 
 if TYPE_CHECKING:

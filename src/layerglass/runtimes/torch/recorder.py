@@ -16,13 +16,13 @@ from layerglass.base.arrays import Array
 from layerglass.formats.pytorch.operators import PYTORCH_OPERATORS
 from layerglass.formats.pytorch.tensors import name_of, to_array, to_tensor
 from layerglass.graph import Node, Value
-from layerglass.runtimes.torch.backup import Backup
 from layerglass.runtimes.torch.dispatch import Operator, describe, is_setting
 from layerglass.runtimes.torch.kernels import AtenKernel, Slot, map_arguments
 from layerglass.runtimes.torch.memory import Memory, Overlay, Sources, window_of
 from layerglass.runtimes.torch.modules import hook_modules
 from layerglass.runtimes.torch.precision import note_precision, packed_weights
 from layerglass.runtimes.torch.scopes import Scopes
+from layerglass.runtimes.torch.state import Backup
 from layerglass.runtimes.trace import Kernel, Kind, Trace
 
 _DECIDING = ("_local_scalar_dense", "nonzero", "equal", "is_nonzero", "_unique2", "unique_dim", "bincount")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import copy
 import random
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -14,8 +14,36 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from layerglass.runtimes.torch.compiled import compile_like, compilers
+from layerglass.runtimes.torch.memory import window_of
 
 SEED = 0
+
+
+class Backup:
+    """Keeps the user's tensors that a run writes to, such as a BatchNorm's statistics, and puts them back on exit."""
+
+    def __init__(self, tensors: Iterable[torch.Tensor] = ()) -> None:
+        self._saved = [(tensor, tensor.detach(), tensor.detach().clone()) for tensor in tensors]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for tensor, view, before in reversed(self._saved):
+            if window_of(tensor) != window_of(view):  # Operators such as transpose_ change the shape in place.
+                tensor.data = view
+            if 0 not in window_of(view).strides:
+                view.data.copy_(before)
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [tensor for tensor, _, _ in self._saved]
+
+    def add(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns a copy of what it holds now."""
+        before = tensor.detach().clone()
+        self._saved.append((tensor, tensor.detach(), before))
+        return before
 
 
 @contextlib.contextmanager

@@ -17,11 +17,10 @@ from torch import nn
 from layerglass.base.errors import one_line
 from layerglass.base.files import write_atomically
 from layerglass.runtimes.inputs.nesting import leaves, rebuilt
-from layerglass.runtimes.torch.backup import Backup
 from layerglass.runtimes.torch.hooks import GradientsReadyHook, Hook, NoCollectives, is_overflowing, local
 from layerglass.runtimes.torch.modules import named_arguments, signature_of
 from layerglass.runtimes.torch.scopes import call_model
-from layerglass.runtimes.torch.state import preserved
+from layerglass.runtimes.torch.state import Backup, preserved
 from layerglass.training.payloads import as_array
 from layerglass.training.pytorch.nan_tracer import NanTracer, Origin, dense_tensors, risky_operators
 from layerglass.training.pytorch.shards import is_sharded
