@@ -95,3 +95,15 @@ def test_works_inside_inference_mode():
     model, inputs = zoo.build("mlp")
     with torch.inference_mode():
         assert layerglass.diff(model, model, inputs).verdict == "match"
+
+
+def test_an_error_is_located_in_its_module_and_at_the_users_line():
+    def reshape(x):
+        return x.view(7)
+
+    model = TorchModel(nn.Sequential(nn.Linear(4, 4), nn.Sequential(zoo.Apply(reshape))), "model")
+    with pytest.raises(RuntimeError) as caught:
+        model.module(torch.ones(4))
+    module, source = model.locate_error(caught.value)
+    assert (module, "zoo.py:" in source) == ("1.0", True)
+    assert model.locate_error(ValueError()) == (None, None)
