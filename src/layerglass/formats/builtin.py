@@ -90,7 +90,7 @@ def read_with(module: str) -> Callable[[Any], Graph]:
 
 CAFFE = Reader("caffe", _is_caffe, read_with("formats.caffe.reader"), (".prototxt", ".caffemodel"))
 ONNX = Reader("onnx", _is_onnx, read_with("formats.onnx.model"), (".onnx", ".onnxtxt", ".onnxtext", ".onnxjson"))
-RECORDING = Reader("recording", is_recording, read_with("formats.call_graph"), (".vis", ".db"))
+RECORDING = Reader("recording", is_recording, read_with("formats.recording_reader"), (".vis", ".db"))
 RELAY = Reader("relay", _is_relay, read_with("formats.relay.reader"), (".relay", ".rly"))
 SAFETENSORS = Reader("safetensors", _is_safetensors, read_with("formats.safetensors"), (".safetensors",))
 TENSORFLOW = Reader("tensorflow", _is_tensorflow, read_with("formats.tensorflow.reader"), (".pb", ".pbtxt", ".meta"))

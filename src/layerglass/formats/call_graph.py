@@ -3,35 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
-from pathlib import Path
 from typing import Any
 
-from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Call, CallTree, Slot, source_of
-from layerglass.formats.capture.lines import BUFFER, BY_HAND, WEIGHT
-from layerglass.formats.recordings import COARSE, open_recording
+from layerglass.formats.calls import GRADIENTS, MODULE, Call, CallTree, Slot, source_of
+from layerglass.formats.capture.lines import BUFFER, WEIGHT
 from layerglass.graph import Graph, Node, Value
-
-
-def read(path: Path) -> Graph:
-    """The first step of the first rank; of a two-sided graph, the suspect."""
-    parts = open_recording(path).parts
-    place = next(iter(parts))
-    tree = parts[place]().suspect
-    graph, calls = graph_of(tree)
-    graph.name, graph.format = path.name, tree.format
-    if seconds := {index: call.seconds for index, call in enumerate(calls) if call.seconds is not None}:
-        graph.overlays["time"] = seconds
-    steps, ranks = (len(set(numbers)) for numbers in zip(*parts, strict=True))
-    graph.metadata = {
-        "shown": f"{place}{'' if tree.finished else ', unfinished'}",
-        "steps": f"{steps}",
-        "ranks": f"{ranks}",
-    }
-    if not tree.tensors or not any(call.kind == OPERATOR and call.op != BY_HAND for call in calls):
-        graph.metadata[COARSE] = "whole layers, or functions that may hold several operators"
-    if not tree.tensors:
-        graph.metadata["edges"] = "inferred from equal statistics"
-    return graph
 
 
 def graph_of(tree: CallTree, marked: Container[Call] = ()) -> tuple[Graph, list[Call]]:
