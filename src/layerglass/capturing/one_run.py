@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +13,6 @@ from layerglass.base.arrays import is_numeric
 from layerglass.base.errors import LayerglassError, described
 from layerglass.base.files import strict
 from layerglass.capturing.session import capture, claim_folder, rank_folder
-from layerglass.formats.builtin import is_instance
 from layerglass.formats.calls import MODULE, OPERATOR
 from layerglass.formats.capture.lines import BUFFER, WEIGHT, Returned
 from layerglass.formats.capture.writer import StepWriter
@@ -59,7 +57,7 @@ def capture_run(
     else:
         home = rank_folder(folder, 0)
         step = claim_folder(home, {"rank": 0, "level": level, "tensors": tensors}, 0)
-        with model.seeded() if isinstance(model, Seedable) else _onnx_seeded(model):
+        with model.seeded() if isinstance(model, Seedable) else contextlib.nullcontext():
             trace = model.trace(feeds.arguments, keep_all=True)
         notes = notes + check(model, feeds.arguments, trace)
         writer = StepWriter(home, step, tensors)
@@ -68,25 +66,6 @@ def capture_run(
         if writer.failed:
             raise LayerglassError(f"{folder}: the capture is cut off; choose a folder with more room")
     return notes + model.notes
-
-
-def _is_onnx(model: Model) -> bool:
-    return is_instance(model, "layerglass.runtimes.onnx.model", "OnnxModel")
-
-
-@contextlib.contextmanager
-def _onnx_seeded(model: Model) -> Iterator[None]:
-    """ONNX Runtime cannot tell its seed, so it gets a fresh one afterwards."""
-    if not _is_onnx(model):
-        yield
-        return
-    import onnxruntime
-
-    onnxruntime.set_seed(0)
-    try:
-        yield
-    finally:
-        onnxruntime.set_seed(secrets.randbits(31))
 
 
 def _write(flow: Dataflow, writer: StepWriter) -> None:
@@ -118,7 +97,7 @@ def _write(flow: Dataflow, writer: StepWriter) -> None:
             outputs=written(dict(enumerate(node.outputs))),
             settings=strict({k: v for k, v in node.attributes.items() if type(v) in (int, float, str)}) or None,
             stack=writer.stack((node.source,)) if node.source else None,
-            domain="onnx" if _is_onnx(flow.model) else flow.model.operator_domain,
+            domain=flow.model.operator_domain,
             effect=trace.kinds[step].name.lower(),
             precision=trace.compute_dtypes.get(step),
             quantization={name: getattr(rounding, name) for name in fields} if rounding else None,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import secrets
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -38,6 +39,7 @@ _TF32_OPS = ("MatMul", "Gemm", "Conv", "Attention", "Einsum", "LSTM", "GRU", "RN
 
 class OnnxModel(Model):
     optimizer = "ONNX Runtime"
+    operator_domain = "onnx"
 
     def __init__(self, path: Path, provider: str | None = None) -> None:
         super().__init__(str(path))
@@ -86,6 +88,15 @@ class OnnxModel(Model):
             steps = enumerate(trace.graph.nodes)
             trace.compute_dtypes = {i: "tfloat32" for i, node in steps if any(op in node.op for op in _TF32_OPS)}
         return trace
+
+    @contextlib.contextmanager
+    def seeded(self) -> Iterator[None]:
+        """ONNX Runtime cannot tell its seed, so it gets a fresh one afterwards."""
+        ort.set_seed(0)
+        try:
+            yield
+        finally:
+            ort.set_seed(secrets.randbits(31))
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs of an ordinary session. Raises StepError if there can be none."""
