@@ -58,8 +58,14 @@ def comparable(golden: Array, suspect: Array) -> tuple[Array, Array]:
         # A real number is a complex one too.
         golden, suspect = (x if x.dtype.kind == "c" else widened(x) + 0j for x in (golden, suspect))
     golden, suspect = widened(golden).reshape(-1), widened(suspect).reshape(-1)
+    kept = compared_positions(golden, suspect)
+    return (golden, suspect) if kept is None else (golden[kept], suspect[kept])
+
+
+def compared_positions(golden: Array, suspect: Array) -> Array | None:
+    """Where two float tensors of one shape are compared. None if that is everywhere."""
     if not golden.size or (golden.min() > MASKED_BELOW and golden.max() < math.inf):
-        return golden, suspect
+        return None
     dropped = (np.isinf(golden) & (golden == suspect)) | (np.isnan(golden) & ~np.isfinite(suspect))
     masked = (golden < MASKED_BELOW) & (suspect < MASKED_BELOW) & ~dropped
     if masked.any():
@@ -67,7 +73,7 @@ def comparable(golden: Array, suspect: Array) -> tuple[Array, Array]:
         others = np.abs(golden[~(masked | dropped)]).max(initial=0)
         far_below = masked & (golden < -8 * float(others))
         dropped |= far_below if others or golden[masked].max() < -1e30 or np.ptp(golden[masked]) < 100 else False
-    return golden[~dropped], suspect[~dropped]
+    return ~dropped
 
 
 def relative_error(golden: Array, suspect: Array) -> float:

@@ -43,7 +43,7 @@ def find_causes(
     for group, culprit in zip(groups, culprits, strict=True):
         entry = _Diagnosed(culprit, group, set())
         if group[0].origin and failures < _MOST_FAILURES:  # A search that finds nothing costs the most.
-            _explain(entry, SceneBuilder(replay, group, Budget(work)), own, replay)
+            _explain(entry, SceneBuilder(group[0].replay or replay, group, Budget(work)), own, replay)
             failures += entry.culprit.cause is None
         if same := next((earlier for earlier in entries if _is_same(earlier, entry)), None):
             repeats = dict.fromkeys((*same.culprit.repeats, culprit.node, *culprit.repeats))
@@ -73,7 +73,14 @@ def _explain(entry: _Diagnosed, builder: SceneBuilder, own: Sequence[Hypothesis]
                 entry.faults[0].predicted = guess.result if guess.reference is None else None
                 entry.steps = {operation.step for operation in scene.golden.operations}
                 return
-    if builder.narrow:
+    first = entry.faults[0]
+    if first.replay and first.constant is not None and (damage := first.replay.suspect.damage.get(first.constant)):
+        name = first.replay.suspect.values[first.constant].name
+        cause = Cause(
+            kind=damage.kind, text=f"The weight {name} {damage.text}.", details={"weight": name, **damage.details}
+        )
+        entry.culprit = dataclasses.replace(entry.culprit, cause=cause, explanation=cause.text)
+    elif builder.narrow:
         entry.culprit = dataclasses.replace(entry.culprit, pattern=describe(builder.narrow, replay.padding))
 
 

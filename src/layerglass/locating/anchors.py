@@ -48,8 +48,6 @@ class Replay:
         """The last counterpart among the anchors that a value is computed from."""
         self.padding: Array | None = parent.padding if parent else None
         """Which positions of a padded batch are real, if differences at the others are to be excused."""
-        self.unrounded: dict[int, Any] = {}
-        """Suspect values computed without rounding from the counterparts, so valid until the next anchor."""
         self._recent = RecentTensors(MEMORY_BUDGET)
 
     def trial(self) -> Replay:
@@ -69,7 +67,6 @@ class Replay:
         self.taken[anchor.counterpart] = value
         self.unmatched_depth[value] = 0
         self.latest[value] = anchor.counterpart
-        self.unrounded.clear()
         self._recent.drop(value)
 
     def release(self, value: int) -> None:
@@ -77,7 +74,6 @@ class Replay:
         anchor = self.anchors.pop(value, None)
         if anchor and self.taken.get(anchor.counterpart) == value:
             del self.taken[anchor.counterpart]
-            self.unrounded.clear()
         self.unmatched_depth.pop(value, None)
         self._recent.drop(value)
 

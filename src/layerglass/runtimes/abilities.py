@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from layerglass.base.arrays import Array
 from layerglass.runtimes.model import Model
-from layerglass.runtimes.trace import Trace
+from layerglass.runtimes.trace import RealForms, Trace
 
 if TYPE_CHECKING:
     from layerglass.formats.capture.writer import StepWriter
@@ -47,6 +47,14 @@ class Differentiable(Protocol):
         Its trace has an input "gradient of NAME" for each seed. It has such an output for each parameter and
         floating input.
         """
+
+
+@runtime_checkable
+class Quantized(Protocol):
+    """Lets `diff` take a quantized model's rounding out. Without it, that rounding is simulated, which hides more."""
+
+    def real_forms(self, flow: Dataflow) -> RealForms:
+        """`flow` is a trace of this model: `flow.steps` are its nodes, and `flow.tensor(value)` reads a value."""
 
 
 @runtime_checkable

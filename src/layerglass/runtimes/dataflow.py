@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,14 @@ _PRODUCTS = {Op.MATMUL, Op.LINEAR, Op.ADD_MATMUL, Op.INTEGER_MATMUL, Op.EINSUM, 
 _LAYERS = _PRODUCTS | {Op.CONV, Op.CONV_TRANSPOSE, Op.ATTENTION, Op.RECURRENT}
 _PIXELS = "uint8"
 CONVERSIONS = (Op.CAST, Op.QUANTIZE, Op.DEQUANTIZE)
+
+
+class Uncertain(NamedTuple):
+    """A stored tensor whose rounding could not be taken out, and so has to be simulated."""
+
+    error: float
+    """Relative to its size."""
+    shaken: Callable[[np.random.Generator], Array]
 
 
 class Dataflow:
@@ -54,11 +62,21 @@ class Dataflow:
         self.works: list[bool] = []
         """Whether each step computes something new."""
         self._classify()
+        self.by_hand: dict[int, str] = {}
+        """The steps of a quantization that is written in ordinary operators, each with the name of its precision."""
+        self.uncertain: dict[int, Uncertain] = {}
+        self.damage: dict[int, Any] = {}
+        """What is wrong with each quantized weight that is no rounding of the golden's."""
+        self.tipped: dict[int, Array] = {}
+        """Choices that rounding tipped, each as it would be without rounding."""
         self._recent = RecentTensors(MEMORY_BUDGET)
         self.shaken_tables: dict[tuple[Any, ...], dict[int, Any]] = {}
         """Static values with simulated rounding. Every layer reads the same ones."""
         self._sketches: dict[int, Sketch] = {}
-        dtypes = {value.dtype for value in graph.values} | {*trace.compute_dtypes.values()}
+        dtypes = {value.dtype for value in graph.values} | {
+            *trace.compute_dtypes.values(),
+            *trace.accumulators.values(),
+        }
         self.roundoff = max(map(roundoff, dtypes), default=0)
         self.is_float32 = self.roundoff <= FLOAT32_ROUNDOFF and not trace.quantization
 
@@ -121,9 +139,12 @@ class Dataflow:
     def is_matrix(self, value: int) -> bool:
         return self.is_weight(value) and sum(size > 1 for size in self.shapes[self.source[value]]) >= 2
 
+    def is_product(self, step: int) -> bool:
+        return self.canonical[step] in _LAYERS
+
     def is_layer(self, step: int) -> bool:
         """The step multiplies by a matrix of weights, rather than adding a table or picking rows from one."""
-        return self.canonical[step] in _LAYERS and any(map(self.is_matrix, self.reads[step]))
+        return self.is_product(step) and any(map(self.is_matrix, self.reads[step]))
 
     def label(self, step: int) -> str:
         """The step's operator as people call it, such as "LayerNorm"."""
@@ -206,6 +227,18 @@ class Dataflow:
                 if not waiting[value] and value != ABSENT:
                     del found[value]
         return found[target]
+
+    def value_if(self, target: int, replaced: Mapping[int, Any], boundary: Container[int]) -> Any:
+        """What a value would be with some of its ancestors replaced. Those in `boundary` stay. Raises StepError."""
+        changed = set(replaced)
+        for step in self.cone([target], boundary, static=True):
+            if not changed.isdisjoint(self.reads[step]):
+                changed.update(self.outputs_of(step))
+
+        def known(value: int) -> Any:
+            return replaced.get(value) if value in changed and value not in boundary else self.tensor(value)
+
+        return self.evaluate(target, known, lambda *_: None, exact=False)
 
     def given(self, value: int) -> Any:
         """The tensor if no step can make it anew: a constant, an input, a shape or a random draw. Else None."""

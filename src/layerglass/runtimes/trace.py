@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
@@ -39,7 +39,7 @@ class StepError(Exception):
 
 class Kernel(Protocol):
     def __call__(self, inputs: Sequence[Any], exact: bool = False) -> Sequence[Any]:
-        """Run a step. With `exact`, leave out the rounding to integers and to floats narrower than float32."""
+        """Run a step. With `exact`, compute in float32 where the step uses a narrower float."""
 
 
 @runtime_checkable
@@ -73,8 +73,25 @@ class Quantization:
     """The spacing of the values that the step's activations can take."""
     result: tuple[float, float, float] | None = None
     """For a step that gives integers: the spacing, the lowest and the highest of the values that they stand for."""
-    removable: bool = False
-    """The step leaves this rounding out when it runs with `exact`."""
+
+
+@dataclass(frozen=True, slots=True)
+class QuantizedWeight:
+    levels: Array
+    """Its integers, unpacked into the weight's own shape."""
+    grid: Grid
+
+
+@dataclass(slots=True)
+class RealForms:
+    """A trace's quantized parts in real numbers. Each tensor that has a grid is replaced by what it stands for."""
+
+    weights: dict[int, Callable[[], QuantizedWeight]] = field(default_factory=dict)
+    """By value."""
+    kernels: dict[int, Callable[[Sequence[Any]], Sequence[Any]]] = field(default_factory=dict)
+    """By step: the step on real numbers, with no rounding and no limits."""
+    grids: dict[int, Grid] = field(default_factory=dict)
+    """For stored integers, and for the rows that are looked up in them."""
 
 
 @dataclass(slots=True)
@@ -99,6 +116,8 @@ class Trace:
     quantization: dict[int, Quantization] = field(default_factory=dict)
     compute_dtypes: dict[int, str] = field(default_factory=dict)
     """Steps that compute in less precision than their tensors show, as with TF32 on a GPU."""
+    accumulators: dict[int, str] = field(default_factory=dict)
+    """Products that add up in this dtype, which is narrower than float32."""
     backward_from: int | None = None
     """The first step of the backward pass."""
     idle_modules: list[tuple[int, tuple[str, ...]]] = field(default_factory=list)

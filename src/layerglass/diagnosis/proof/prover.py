@@ -12,6 +12,7 @@ from layerglass.base.printing import percent
 from layerglass.diagnosis.proof.on_golden import faulty_values, outputs_with
 from layerglass.diagnosis.proof.on_suspect import FixedRun, next_pairs
 from layerglass.diagnosis.stages.locate import Located
+from layerglass.locating.anchors import Replay
 from layerglass.locating.outputs import Outputs, output_errors
 from layerglass.locating.replay.faults import Extent, Fault
 from layerglass.report.result import Culprit, Proof, Remainder
@@ -84,21 +85,39 @@ class _Prover:
         fixed = "this fault" if count == 1 else "both faults" if count == 2 else f"all {count} faults"
         fixed += " and what you ignore" if waived else ""
         lead = f"With {fixed} fixed, the output error{' of the graph as written' if hidden else ''}"
+        if left is not None and (exact := self._log.exact) and groups:
+            self._noise = self._healthy_error(exact, left)
         proof = None if left is None else self._proof(lead, written_error if hidden else error, left, "suspect")
         return proven + culprits[len(proven) :], proof
 
-    def _remaining(self, faults: list[Fault]) -> float | None:
+    def _healthy_error(self, exact: Replay, left: float) -> float:
+        """What is left is rounding only if it goes away once the rounding is taken out of the fixed suspect too."""
+        unexplained = self._remaining([*self._results.faults, *self._results.waived], exact)
+        if unexplained is None or self._log.random_differs or self._log.flipped:
+            return self._noise
+        still_rounds = [
+            a.expected for a in exact.anchors.values() if math.isfinite(a.expected) and a.precision != "float32"
+        ]
+        allowed = max(
+            FLOAT32_OUTPUT, 2 * math.hypot(*still_rounds, *(a.error for a in exact.anchors.values() if a.verifies))
+        )
+        return max(left, FLOAT32_OUTPUT) if unexplained <= allowed else math.sqrt(max(left**2 - unexplained**2, 0))
+
+    def _remaining(self, faults: list[Fault], exact: Replay | None = None) -> float | None:
         errors = []
+        replay, golden = (exact, Outputs.of_run(exact.golden.trace)) if exact else (self._log.replay, self._golden)
         for extents in self._attempts(faults):
             try:
                 released = {value for extent in extents for value in extent.released}
-                outputs = FixedRun(self._log.replay, (extent.pair for extent in extents), released).outputs()
-                error, _ = output_errors(self._golden, outputs, self._log.pairs, self._padding)
+                outputs = FixedRun(replay, (extent.pair for extent in extents), released).outputs()
+                error, _ = output_errors(golden, outputs, self._log.pairs, self._padding)
             except (StepError, LayerglassError):
                 continue
             errors += [] if error is None else [error]
             # While other culprits remain, so does an error, and a second attempt would only hide their part of it.
-            if errors and (errors[-1] <= self._noise or len(faults) < len(self._results.faults)):
+            if errors and (
+                errors[-1] <= (FLOAT32_OUTPUT if exact else self._noise) or len(faults) < len(self._results.faults)
+            ):
                 break
         return min(errors, default=None)
 

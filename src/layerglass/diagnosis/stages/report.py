@@ -70,6 +70,8 @@ def _doubt_about_outputs(log: ReplayLog, difference: str) -> str | None:
     ends = list(graph.inputs.values()), [graph.outputs[pair.suspect] for pair in log.pairs]
     if any(values and all(0 in suspect.shapes[value] for value in values) for values in ends):
         return "The inputs or the outputs are empty, so they show nothing. Give other inputs."
+    if log.unjudged and (node := suspect.node_of(log.unjudged[0])):
+        return f"{node.name} differs, and its rounding could not be simulated, so it may or may not be at fault."
     if log.unverified:
         return (
             f"The output {log.unverified[0]} could not be checked: the golden gives NaN or Inf for it too, "

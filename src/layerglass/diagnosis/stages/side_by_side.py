@@ -93,6 +93,7 @@ def _previews(log: ReplayLog, results: StepResults) -> dict[int, dict[str, Any]]
     for fault in results.faults[:_MOST_PREVIEWS]:
         if fault.origin and fault.step not in previews:
             value, counterpart, layout = fault.origin.pair
+            replay = fault.replay or log.replay
             with contextlib.suppress(StepError, LayerglassError):
                 own = replay.tensor_if(value, {}, [])
                 previews[fault.step] = preview_of(layout.arrange(replay.suspect.numbers(counterpart), own.shape), own)

@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Container
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from layerglass.base.arrays import FLOAT32_FLOOR, FLOAT32_ROUNDOFF, PLAIN_FLOAT32, Array, roundoff, widened
+from layerglass.base.arrays import FLOAT32_FLOOR, FLOAT32_ROUNDOFF, PLAIN_FLOAT32, Array, as_numbers, roundoff
 from layerglass.base.distance import gain, relative_error, without_padding
 from layerglass.base.layouts import Layout
 from layerglass.graph import ABSENT
 from layerglass.locating.anchors import Anchor, Replay
+from layerglass.locating.noise.residual import Excess, excess
 from layerglass.locating.noise.rounding import Rounding, Shadow, magnification
+from layerglass.runtimes.dataflow import Dataflow, Uncertain
 from layerglass.runtimes.trace import StepError
 
 _STEADY_FACTOR = 2e-6
+# How many times its simulated noise a whole tensor may be off. benchmarks/margins.py measures what healthy steps need.
 _FLOAT_MARGIN = 6.0
 _NARROW_MARGIN = 4.0  # For 16-bit floats, once a tensor is large enough for its noise to vary little.
 _STEADY_SIZE = 512
 _QUANTIZED_MARGIN = 2.5  # Tighter, since this noise is simulated more faithfully and is large to begin with.
-_QUANTIZED_GOLDEN = 0.05  # Its rounding is not simulated, since the float weights are on the other side.
-_MOST_SHADOWS = 3
-_MOST_EXCUSED_BY_EXACT_RUN = 0.1
+_COARSE = 0.01
+_MOST_SIMULATIONS = 4
+_BEYOND_DOUBT = 1000
+"""With no simulation to go by, only an error this many times the format's floor is taken for a fault."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,9 +41,13 @@ class Judgement:
     only_padding_differs: bool = False
     inherited: bool = False
     """The two differ because of an earlier fault, so nothing is known of the steps between."""
+    unknown: bool = False
+    """The rounding could not be simulated, so the steps between are not compared."""
+    pattern: str = ""
+    """What gives the difference away, if its size alone does not."""
 
     def anchor(self, counterpart: int, layout: Layout, verifies: bool = True) -> Anchor:
-        blames = not self.passed and not self.inherited
+        blames = not (self.passed or self.inherited or self.unknown)
         return Anchor(counterpart, layout, self.error, self.expected, verifies and self.passed, self.precision, blames)
 
 
@@ -58,8 +66,8 @@ class Judge:
         if not replay.golden.real[value]:
             return self._excusing_padding(replay, own, theirs, Judgement(error, 0.0, 0.0, False))
         dtype = replay.suspect.values[counterpart].dtype or "float32"
-        plain = max(PLAIN_FLOAT32, 1.5 * roundoff(dtype))
-        if error <= plain:
+        if error <= PLAIN_FLOAT32 or (error <= roundoff(dtype) and excess(own, theirs, [], roundoff(dtype)).ratio <= 1):
+            plain = max(PLAIN_FLOAT32, roundoff(dtype))
             return Judgement(
                 error, max(roundoff(dtype), error), plain, True, dtype if plain > PLAIN_FLOAT32 else "float32"
             )
@@ -94,7 +102,7 @@ class Judge:
 
     @staticmethod
     def _excusing_padding(replay: Replay, own: Array, theirs: Array, found: Judgement) -> Judgement:
-        if found.passed or found.error <= found.allowed:
+        if found.passed or (found.error <= found.allowed and not found.unknown):
             return Judgement(found.error, found.expected, found.allowed, True, found.precision)
         if replay.padding is not None and (real := without_padding(own, replay.padding)) is not None:
             error = relative_error(real, without_padding(theirs, replay.padding))  # type: ignore[arg-type]
@@ -121,81 +129,82 @@ def rounding_of(replay: Replay, value: int, counterpart: int) -> tuple[Rounding,
         rounding.stored_dtype = max(rounding.stored_dtype, own.stored_dtype, key=roundoff)
         if own.label and not rounding.label:
             rounding.label = own.label
-            rounding.assumed = max([_QUANTIZED_GOLDEN, *own.weights.values()])
+            # It has integers where errors would be put in, so its weights' error is passed straight on.
+            # Its activations, which have at least as many bits, are taken to add as much again.
+            rounding.assumed = math.sqrt(2) * math.hypot(*own.weights.values())
     if not suspect.signal[counterpart]:
         rounding.include_tables(suspect, suspect.cone([counterpart], (), static=True))
     return rounding, steps
 
 
-def unrounded(replay: Replay, counterpart: int) -> Array | None:
-    """What the suspect's own steps give from the last anchors on, if they do not round. None if they cannot."""
-    suspect = replay.suspect
-
-    def known(value: int) -> Any:
-        if value in replay.taken or (not suspect.signal[value] and not suspect.real[value]) or suspect.is_weight(value):
-            return suspect.tensor(value)
-        tensor = replay.unrounded.get(value)
-        return suspect.given(value) if tensor is None else tensor
-
-    try:
-        tensor = suspect.evaluate(counterpart, known, replay.unrounded.__setitem__, exact=True)
-    except StepError:
-        return None
-    grid = suspect.trace.grids.get(counterpart)
-    return grid.real(tensor) if grid else tensor
-
-
 def _simulated(replay: Replay, value: int, counterpart: int, layout: Layout, error: float) -> Judgement:
+    golden = replay.golden
     rounding, steps = rounding_of(replay, value, counterpart)
     own = replay.tensor(value)
     theirs = layout.arrange(replay.suspect.numbers(counterpart), own.shape)
+    uncertain = _uncertain(golden, value, replay.anchors), _uncertain(replay.suspect, counterpart, replay.taken)
+    stored_error = max((weight.error for side in uncertain for weight in side.values()), default=0.0)
     narrow = roundoff(rounding.dtype) > FLOAT32_ROUNDOFF
-    # Rounding inside a long segment is measured on the suspect itself, since the golden lacks those tensors.
-    judged, measured = error, 0.0
-    if rounding.removable or (narrow and 2 * roundoff(rounding.dtype) < error <= _MOST_EXCUSED_BY_EXACT_RUN):
-        exact = unrounded(replay, counterpart)
-        if exact is not None and (remaining := relative_error(own, layout.arrange(exact, own.shape))) < error:
-            judged, measured = remaining, relative_error(layout.arrange(exact, own.shape), theirs)
     longest = max(
-        (
-            replay.golden.sizes[read]
-            for step in steps
-            for read in replay.golden.reads[step]
-            if replay.golden.signal[read]
-        ),
-        default=1,
+        (golden.sizes[read] for step in steps for read in golden.reads[step] if golden.signal[read]), default=1
     )
     summing = FLOAT32_ROUNDOFF * math.sqrt(longest) / 4
-    floor = max(FLOAT32_FLOOR, summing, 2 * roundoff(rounding.dtype))
-    margin = _QUANTIZED_MARGIN if rounding.quantized or rounding.assumed else _FLOAT_MARGIN
+    unit = max(roundoff(rounding.dtype), stored_error if stored_error < _COARSE else 0.0)
+    floor = max(FLOAT32_FLOOR, summing, 2 * unit)
+    margin = _QUANTIZED_MARGIN if rounding.quantized or rounding.assumed or stored_error >= _COARSE else _FLOAT_MARGIN
     if narrow and own.size >= _STEADY_SIZE:
         margin = min(margin, _NARROW_MARGIN)
-    expected = rounding.assumed
-    for seed in range(_MOST_SHADOWS):
-        expected = max(expected, _response(replay, value, steps, rounding, seed))
+    is_float32 = not (narrow or stored_error or rounding.label or rounding.accumulator)
+
+    expected, allowed, found, simulated = rounding.assumed, floor, Excess(0.0), []
+    for seed in range(_MOST_SIMULATIONS):
+        if (result := _with_rounding(replay, (value, counterpart, layout), steps, rounding, uncertain, seed)) is None:
+            continue
+        simulated.append(result)
+        expected = max(expected, relative_error(own, result))
         allowed = max(floor, margin * expected)
-        if not allowed < judged < 4 * allowed:
+        if error <= allowed and not is_float32:
+            found = excess(own, theirs, simulated, max(floor / 2, rounding.assumed))
+        # One simulation can come out small by chance, so a near miss gets another.
+        if (error <= allowed and found.ratio <= 1) or error > (4 if is_float32 else 12) * allowed:
             break
-    passed = judged <= allowed
+    if not simulated and floor < error < _BEYOND_DOUBT * floor:
+        return Judgement(error, math.nan, floor, False, rounding.precision, unknown=True)
     # Rounding errors point every way. A wrong epsilon scales everything alike.
-    stands_out = error > max(_STEADY_FACTOR, summing, margin * expected) and not narrow and not rounding.label
-    if passed and stands_out and own.size >= 32 and abs(gain(own, theirs) - 1) > 0.7 * error:
-        passed, allowed = False, error / 2
-    return Judgement(error, math.hypot(expected, measured), allowed + measured * passed, passed, rounding.precision)
+    stands_out = is_float32 and error > max(_STEADY_FACTOR, summing, margin * expected) and own.size >= 32
+    if error <= allowed and (found.ratio > 1 or (stands_out and abs(gain(own, theirs) - 1) > 0.7 * error)):
+        return Judgement(error, expected, error / 2, False, rounding.precision, pattern=found.text)
+    return Judgement(error, expected, allowed, error <= allowed, rounding.precision)
 
 
-def _response(replay: Replay, value: int, steps: list[int], rounding: Rounding, seed: int) -> float:
-    golden = replay.golden
-    scale = magnification(rounding)
+def _uncertain(flow: Dataflow, target: int, boundary: Container[int]) -> dict[int, Uncertain]:
+    steps = flow.cone([target], boundary, static=True) if flow.uncertain else []
+    return {read: flow.uncertain[read] for step in steps for read in flow.reads[step] if read in flow.uncertain}
+
+
+def _with_rounding(
+    replay: Replay,
+    pair: tuple[int, int, Layout],
+    steps: list[int],
+    rounding: Rounding,
+    uncertain: tuple[dict[int, Uncertain], dict[int, Uncertain]],
+    seed: int,
+) -> Array | None:
+    """The golden's result, moved as honest rounding would move it. None if that cannot be simulated."""
+    golden, suspect = replay.golden, replay.suspect
+    value, counterpart, layout = pair
+    scale, chance = magnification(rounding), np.random.default_rng(seed)
     read = {golden.values[value].dtype, *(golden.values[read].dtype for step in steps for read in golden.reads[step])}
     exact = max(map(roundoff, read)) > FLOAT32_ROUNDOFF  # A narrow golden would round the errors away.
+    own = as_numbers(replay.tensor(value))
+    shaken = [{weight: one.shaken(chance) for weight, one in side.items()} for side in uncertain]
     try:
-        shaken = Shadow(replay, rounding, seed, scale).run(value, steps, exact)
-    except StepError:
-        return 0.0
-    own = widened(replay.tensor(value))
-    if shaken.shape != own.shape:
-        return 0.0
-    shaken = widened(shaken)
-    response = relative_error(own, np.where(np.isfinite(shaken), shaken, own))
-    return response / scale if math.isfinite(response) else 0.0
+        moves = [(as_numbers(Shadow(replay, rounding, seed, scale).run(value, steps, exact)) - own) / scale]
+        if shaken[0]:
+            moves.append(replay.tensor_if(value, shaken[0], golden.cone([value], replay.anchors, static=True)) - own)
+        if shaken[1]:
+            moved = suspect.value_if(counterpart, shaken[1], replay.taken) - suspect.tensor(counterpart)
+            moves.append(layout.arrange(moved, own.shape))
+        return np.asarray(own + np.nan_to_num(sum(moves), posinf=0, neginf=0))
+    except (StepError, ValueError):  # The second is for a result of another shape.
+        return None

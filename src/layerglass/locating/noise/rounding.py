@@ -61,7 +61,8 @@ class Rounding:
     input_step: float = 0.0
     output_step: float = 0.0
     result: tuple[float, float, float] | None = None
-    removable: bool = False
+    accumulator: float = 0.0
+    """The roundoff of the narrowest type that a product adds up in, if that is declared."""
     label: str = ""
 
     @property
@@ -80,10 +81,15 @@ class Rounding:
         dtypes.update(flow.values[value].dtype for step in (*steps, *tables) for value in flow.reads[step])
         self.dtype = _narrowest(self.dtype, dtypes)
         self.include_tables(flow, tables)
+        self.accumulator = max(
+            [self.accumulator, *(roundoff(trace.accumulators[s]) for s in steps if s in trace.accumulators)]
+        )
+        self.label = self.label or min(
+            (flow.by_hand[step] for step in (*steps, *tables) if step in flow.by_hand), default=""
+        )
         for step in (*steps, *tables):
             if quantization := trace.quantization.get(step):
                 self.label = min(self.label or quantization.label, quantization.label)
-                self.removable |= quantization.removable
                 self.input_step = max(self.input_step, quantization.input_step)
                 if quantization.result and (quantization.weights or not self.result):
                     self.result = quantization.result
@@ -123,17 +129,25 @@ class Shadow:
                 if value not in shaken:
                     shaken[value] = self._read(value, self._table(value, exact), dtype)
                 quantized = golden.works[step] and (step in weighted or not weighted) and golden.signal[value]
-                inputs.append(_on_grid(shaken[value], self._rounding.input_step) if quantized else shaken[value])
+                inputs.append(on_grid(shaken[value], self._rounding.input_step) if quantized else shaken[value])
             for value, tensor in self._take(step, inputs, dtype, exact):
                 if value not in replay.anchors:
                     shaken[value] = _as_integers(tensor, self._rounding.result) if step in last else tensor
         if target not in shaken:
             shaken[target] = self._read(target, self._table(target, exact), dtype)
-        return _on_grid(self._rounded(shaken[target], dtype), self._rounding.output_step)
+        return on_grid(self._rounded(shaken[target], dtype), self._rounding.output_step)
 
     def _take(self, step: int, inputs: list[Any], dtype: str, exact: bool) -> list[tuple[int, Any]]:
         golden = self._replay.golden
         op = golden.canonical[step]
+        if self._rounding.accumulator and golden.is_product(step):
+            first, *others = golden.take(step, inputs, exact)
+            summed = self._added(first, accumulation_error(golden, step, first, self._rounding.accumulator))
+            return [
+                (v, self._rounded(x, dtype))
+                for v, x in zip(golden.steps[step].outputs, (summed, *others), strict=False)
+                if v != ABSENT
+            ]
         results = zip(golden.steps[step].outputs, golden.take(step, inputs, exact), strict=False)
         return [(v, self._result(op, x, dtype) if golden.works[step] else x) for v, x in results if v != ABSENT]
 
@@ -203,11 +217,31 @@ class Shadow:
         return np.resize(errors, like.shape)
 
 
+def accumulation_error(flow: Dataflow, step: int, result: Array, unit: float) -> float:
+    """The root mean square error of a product whose running sum is rounded after each term.
+
+    The sum grows like a random walk, so over n terms the roundings add up to √(n/2) times that of the result.
+    """
+    sizes = sorted(flow.sizes[read] for read in flow.reads[step])[-2:]
+    terms = math.sqrt(math.prod(sizes) / max(result.size, 1))  # As for a product of two matrices.
+    return (
+        _ROUNDING_RMS
+        * unit
+        * math.sqrt(terms / 2)
+        * norm(np.nan_to_num(widened(result)))
+        / math.sqrt(max(result.size, 1))
+    )
+
+
 def magnification(rounding: Rounding) -> int:
-    return MAGNIFIED if roundoff(rounding.dtype) <= FLOAT32_ROUNDOFF and not rounding.quantized else 1
+    return (
+        MAGNIFIED
+        if roundoff(rounding.dtype) <= FLOAT32_ROUNDOFF and not (rounding.quantized or rounding.accumulator)
+        else 1
+    )
 
 
-def _on_grid(tensor: Any, step: float) -> Any:
+def on_grid(tensor: Any, step: float) -> Any:
     if not step or not _is_float(tensor):
         return tensor
     tensor = widened(tensor)
@@ -218,7 +252,7 @@ def _as_integers(tensor: Any, result: tuple[float, float, float] | None) -> Any:
     if result is None or not _is_float(tensor):
         return tensor
     step, low, high = result
-    tensor = _on_grid(tensor, step)
+    tensor = on_grid(tensor, step)
     cuts_only_outliers = np.mean((tensor < low) | (tensor > high)) <= OUTLIER_SHARE
     return np.asarray(tensor.clip(low, high)) if cuts_only_outliers else tensor
 

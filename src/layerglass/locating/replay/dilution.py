@@ -29,6 +29,8 @@ def find_diluted(replay: Replay, judge: Judge, value: int, match: Match) -> Pair
     """
     if replay.unmatched_depth[value] <= 1 or match.judgement.error <= PLAIN_FLOAT32:
         return None
+    if match.judgement.precision != "float32" and match.judgement.error < match.judgement.expected / 4:
+        return None  # Whatever differs inside, such as an overflow before a tanh, does less than rounding would.
     golden, suspect = replay.golden, replay.suspect
     steps = golden.cone([value], replay.anchors)
     theirs = suspect.cone([match.counterpart], replay.taken)

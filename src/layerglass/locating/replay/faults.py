@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from layerglass.base.arrays import Array
+from layerglass.locating.anchors import Replay
 from layerglass.locating.replay.narrowing import Origin
 from layerglass.locating.replay.resync import Pair
 
@@ -34,6 +35,8 @@ class Fault:
     """The suspect lacks work that the golden does."""
     breaks: bool = False
     """The step makes NaN or Inf."""
+    replay: Replay | None = None
+    """The replay without rounding, if the fault shows there. Its cause is then looked for there too."""
     origin: Origin | None = None
     noticed: Pair | None = None
     """The pair at which the replay met the difference, at or after the origin."""

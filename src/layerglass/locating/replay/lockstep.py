@@ -15,6 +15,7 @@ from layerglass.base.distance import is_mostly_finite, relative_error
 from layerglass.base.layouts import SAME_ORDER, likely_layouts
 from layerglass.locating.anchors import Anchor, Replay
 from layerglass.locating.noise.judge import Judge
+from layerglass.locating.noise.stored import note_quantization_by_hand
 from layerglass.locating.replay.branches import Decisions
 from layerglass.locating.replay.dilution import find_diluted
 from layerglass.locating.replay.final_check import check_outputs
@@ -45,7 +46,19 @@ class Setup:
 
 
 def replay_in_step(golden: Dataflow, suspect: Dataflow, setup: Setup) -> ReplayLog:
-    return _LockStep(golden, suspect, setup).run()
+    """A tolerance is about the real results, so with one the rounding stays in."""
+    compared = golden, suspect
+    note_quantization_by_hand(golden, suspect)
+    if setup.tolerance is None and not (golden.is_float32 and suspect.is_float32):
+        from layerglass.locating.noise.unrounded import without_rounding
+
+        compared = without_rounding(golden, suspect)
+    log = _LockStep(*compared, setup).run()
+    if compared[1] is not suspect:
+        from layerglass.locating.replay.remeasure import remeasure
+
+        remeasure(log)
+    return log
 
 
 class _LockStep:

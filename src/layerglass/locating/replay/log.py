@@ -18,12 +18,16 @@ from layerglass.locating.replay.shared_values import blame_the_reader
 class ReplayLog:
     def __init__(self, replay: Replay, judge: Judge) -> None:
         self.replay = replay
+        self.exact: Replay | None = None
+        """The same replay on the traces with their rounding taken out, if the faults were looked for there."""
         self.judge = judge
         self.pairs: list[OutputPair] = []
         self.closing: list[Anchor] = []
         """Comparisons of outputs, which replace nothing."""
         self.unverified: list[str] = []
         """Outputs on which the comparison says nothing."""
+        self.unjudged: list[int] = []
+        """Suspect values that differ by what may or may not be rounding."""
         self.flipped: list[int] = []
         """Suspect values whose choices tipped the other way within noise."""
         self.random_differs = False
@@ -68,7 +72,8 @@ class ReplayLog:
         replay = self.replay
         judgement = self.judge.accuse(replay, *pair)
         self.excused_padding |= judgement.only_padding_differs
-        if judgement.passed:
+        self.unjudged += [pair.counterpart] * judgement.unknown
+        if judgement.passed or judgement.unknown:
             return judgement
         if self.breaks and self._reads_breakage(pair):
             return dataclasses.replace(judgement, inherited=True)
@@ -76,6 +81,8 @@ class ReplayLog:
         for origin in origins:
             fault = blame(replay, origin)
             fault.origin, fault.noticed = origin, pair
+            if origin.judgement.pattern and not origin.weight:
+                fault.explanation += f" Rounding does not explain {origin.judgement.pattern}."
             self._judgements[pair] = judgement
             fault.weights = tuple(other.weight for other in origins if other.weight and other.pair == origin.pair)
             self.add(pair.value, [fault])

@@ -17,7 +17,7 @@ from layerglass.base.distance import Sketch, estimated_error, relative_error, sk
 from layerglass.base.layouts import SAME_ORDER, Layout, layouts
 from layerglass.graph import ABSENT
 from layerglass.locating.anchors import Replay
-from layerglass.locating.noise.judge import Judge, Judgement, rounding_of, unrounded
+from layerglass.locating.noise.judge import Judge, Judgement, rounding_of
 from layerglass.locating.noise.rounding import Shadow, magnification
 from layerglass.runtimes.dataflow import Dataflow
 
@@ -27,6 +27,7 @@ _LOOK_AHEAD = 2
 _MOST_UNUSED = 24
 _NEAREST_NORMS = 12
 _BETTER = 0.999  # Of two equally good matches the earlier one is kept.
+_COARSE = 0.01  # More rounding than any 16-bit float does.
 WEAKEST_ANCHOR = 0.6
 """An error this large says nothing of two tensors being the same, even if noise explains it."""
 
@@ -91,12 +92,11 @@ class Search:
         self._suspect = suspect
         self._judge = judge
         float32 = golden.is_float32 and suspect.is_float32 and judge.tolerance is None
-        quantized = golden.trace.quantization or suspect.trace.quantization
+        coarsest = max(golden.roundoff, suspect.roundoff)
+        quantized = any(flow.trace.quantization or flow.by_hand for flow in (golden, suspect)) or coarsest > _COARSE
         self.reach = max(judge.tolerance or 0, 0.01 if float32 else WEAKEST_ANCHOR if quantized else 0.3)
         """The largest error at which two values are still worth judging."""
-        coarsest = max(golden.roundoff, suspect.roundoff)
         self._usual = math.inf if quantized or judge.tolerance is not None else max(FLOAT32_FLOOR, 8 * coarsest)
-        self._unrounds = any(step.removable for step in suspect.trace.quantization.values())
         self._by_size: dict[int, list[int]] = defaultdict(list)
         for value, size in enumerate(suspect.sizes):
             if suspect.signal[value] and suspect.real[value]:
@@ -129,7 +129,7 @@ class Search:
                 for _, counterpart in group
                 if level and suspect.sizes[counterpart] == own.size and suspect.real[counterpart]
             ]
-            candidate = self._closest(replay, own, drawn, counterparts)
+            candidate = self._closest(own, drawn, counterparts)
             if candidate is None:
                 continue
             if (
@@ -174,7 +174,7 @@ class Search:
             and counterpart not in replay.taken
             and suspect.source[counterpart] not in replay.taken
         ]
-        candidate = self._closest(replay, own, drawn, sorted(counterparts), unrounding=False)
+        candidate = self._closest(own, drawn, sorted(counterparts))
         if candidate is None or candidate.error > _very_close(suspect, candidate.counterpart):
             return None
         if _skips_layers(replay, value, candidate.counterpart):
@@ -199,6 +199,8 @@ class Search:
         differences, counterpart = min(rivals, default=(0, ABSENT))
         if not differences or own.shape != replay.golden.shapes[value]:
             return None
+        if counterpart in suspect.tipped and np.array_equal(suspect.tipped[counterpart].reshape(own.shape), own):
+            return counterpart
         doubted = suspect.tensor(counterpart).reshape(own.shape) != own
         rounding, steps = rounding_of(replay, value, counterpart)
         scale = max(magnification(rounding), 3)
@@ -231,30 +233,23 @@ class Search:
                 stack += earlier
         return found - {counterpart}
 
-    def _closest(
-        self, replay: Replay, own: Array, drawn: Sketch, counterparts: list[int], unrounding: bool = True
-    ) -> Candidate | None:
+    def _closest(self, own: Array, drawn: Sketch, counterparts: list[int]) -> Candidate | None:
         best = None
         for counterpart in counterparts:
-            forms: list[tuple[Array | None, Sketch]] = [(None, self._suspect.sketch(counterpart))]
-            if unrounding and self._unrounds and (exact := unrounded(replay, counterpart)) is not None:
-                forms.append((exact, sketch(exact)))
-            for tensor, theirs in forms:
-                limit = self.reach if best is None else best.error
-                candidate = self._compare(own, drawn, counterpart, tensor, theirs, limit)
-                if candidate and (candidate.error <= limit if best is None else candidate.error < _BETTER * limit):
-                    best = candidate
+            limit = self.reach if best is None else best.error
+            candidate = self._compare(own, drawn, counterpart, limit)
+            if candidate and (candidate.error <= limit if best is None else candidate.error < _BETTER * limit):
+                best = candidate
             if best and not best.error:
                 break
         return best
 
-    def _compare(
-        self, own: Array, drawn: Sketch, counterpart: int, tensor: Array | None, theirs: Sketch, limit: float
-    ) -> Candidate | None:
+    def _compare(self, own: Array, drawn: Sketch, counterpart: int, limit: float) -> Candidate | None:
+        theirs = self._suspect.sketch(counterpart)
         extreme = drawn.extreme or theirs.extreme
         if not extreme and abs(drawn.norm - theirs.norm) > (limit + FLOAT32_FLOOR) * drawn.norm:
             return None
-        tensor = self._suspect.numbers(counterpart) if tensor is None else tensor
+        tensor = self._suspect.numbers(counterpart)
         if tensor.dtype.kind == "c" or own.dtype.kind == "c":
             return (
                 Candidate(relative_error(own, tensor), counterpart, SAME_ORDER)

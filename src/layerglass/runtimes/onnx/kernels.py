@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from layerglass.base.arrays import dtype_name, is_float, numpy_dtype
+from layerglass.base.arrays import dtype_name, numpy_dtype
 from layerglass.formats.onnx.reader import Attributes
 from layerglass.formats.onnx.schema import DTYPES, pb
 from layerglass.graph import Node, Value
-from layerglass.runtimes.onnx.quantization import dequantize, quantize_unrounded
 from layerglass.runtimes.onnx.sessions import NodeRunner
 from layerglass.runtimes.trace import Kind, StepError
 
@@ -74,10 +73,6 @@ class NodeKernel:
                 return [inputs[0].astype(numpy_dtype(target))]
         if op in ("Div", "Mod") and "int" in (dtypes[1] or "") and not inputs[1].all():
             raise StepError("integer division by zero")  # It kills the process in ONNX Runtime 1.22.
-        if exact and op == "QuantizeLinear":
-            return [quantize_unrounded(self._node, inputs)]
-        if exact and op == "DequantizeLinear" and is_float(dtypes[0]):
-            return [dequantize(self._node, inputs)]
         # ONNX Runtime has few bfloat16 kernels, and cannot exchange that dtype with NumPy.
         widen = _NARROW if exact else ("bfloat16",)
         wide = [x.astype(np.float32) if dtype in widen else x for x, dtype in zip(inputs, dtypes, strict=True)]

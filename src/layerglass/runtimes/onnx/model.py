@@ -22,7 +22,7 @@ from layerglass.runtimes.model import InputSpec, Model
 from layerglass.runtimes.onnx.pieces import PIECE, needs_pieces, run_in_pieces
 from layerglass.runtimes.onnx.sessions import NodeRunner, new_session, providers_for
 from layerglass.runtimes.onnx.tracer import Tracer
-from layerglass.runtimes.trace import StepError, Trace
+from layerglass.runtimes.trace import RealForms, StepError, Trace
 
 if TYPE_CHECKING:
     from layerglass.runtimes.dataflow import Dataflow
@@ -124,6 +124,11 @@ class OnnxModel(Model):
         from layerglass.runtimes.onnx.recipes import read_recipe
 
         return read_recipe(parts, golden, self.providers[0]) if isinstance(golden, OnnxModel) else None
+
+    def real_forms(self, flow: Dataflow) -> RealForms:
+        from layerglass.runtimes.onnx.real_forms import real_forms
+
+        return real_forms(flow, self._runner)
 
     def write_reproducer(self, cut: Cut, folder: Path, name: str, side: str, optimized: bool) -> str:
         from layerglass.runtimes.onnx.reproducer import write

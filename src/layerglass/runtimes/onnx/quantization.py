@@ -10,7 +10,7 @@ import numpy as np
 
 from layerglass.base.arrays import Array, dtype_name
 from layerglass.graph import Node
-from layerglass.runtimes.trace import OUTLIER_SHARE, UNIFORM_ERROR, Grid, Kind, Quantization, Trace
+from layerglass.runtimes.trace import UNIFORM_ERROR, Grid, Kind, Quantization, Trace
 
 _SAMPLED_WEIGHTS = 1 << 18
 
@@ -70,45 +70,26 @@ def note_quantization(trace: Trace, step: int, inputs: Sequence[Any], tables: di
     integers = next((x for x in (at.get(2), *inputs) if x is not None and "int" in dtype_name(x.dtype)), None)
     label = "int8" if integers is None or integers.dtype.itemsize > 2 else dtype_name(integers.dtype).lstrip("u")
     if node.op == "QuantizeLinear":
-        trace.quantization[step] = Quantization(label, removable=True)
+        trace.quantization[step] = Quantization(label)
     elif weights or node.op != "DequantizeLinear":
         spacing = _input_step(trace, node, inputs[0])
         trace.quantization[step] = Quantization(label, weights, spacing, _result_range(trace, node))
 
 
-def quantize_unrounded(node: Node, inputs: Sequence[Any]) -> Array:
-    """QuantizeLinear as real numbers. Cutting off a few outliers is part of calibration, and is left out too.
-
-    Cutting off more is kept: it is either a Relu that the quantizer folded in, or a fault.
-    """
-    zero_point = inputs[2] if len(inputs) > 2 else None
-    grid = _grid(node, inputs[0], inputs[1], zero_point)
-    levels = np.asarray(inputs[0].astype(np.float32) / grid.scale + grid.zero_point, np.float32)
-    dtype = np.dtype(np.uint8) if zero_point is None else zero_point.dtype
-    if dtype.kind in "iu":
-        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
-        if np.mean(levels < low - 1) > OUTLIER_SHARE:
-            levels = np.maximum(levels, low)
-        if np.mean(levels > high + 1) > OUTLIER_SHARE:
-            levels = np.minimum(levels, high)
-    return np.asarray(levels)
-
-
-def dequantize(node: Node, inputs: Sequence[Any]) -> Array:
-    return _grid(node, inputs[0], inputs[1], inputs[2] if len(inputs) > 2 else None).real(inputs[0])
-
-
 def _grid(node: Node, tensor: Array, scale: Array, zero_point: Array | None) -> Grid:
-    axis = node.attributes.get("axis", 1) if scale.size > 1 else 0
-    block = node.attributes.get("block_size", 0)
+    return grid_of(
+        tensor.shape, scale, zero_point, node.attributes.get("axis", 1), node.attributes.get("block_size", 0)
+    )
 
+
+def grid_of(shape: tuple[int, ...], scale: Array, zero_point: Array | None, axis: int, block: int = 0) -> Grid:
     def spread(part: Array) -> Array:
         part = part.astype(np.float32)
         if part.size == 1:
             return part.reshape(())
         if block:
-            return np.repeat(part, block, axis).take(range(tensor.shape[axis]), axis)
-        return part.reshape([-1 if index == axis % tensor.ndim else 1 for index in range(tensor.ndim)])
+            return np.repeat(part, block, axis).take(range(shape[axis]), axis)
+        return part.reshape([-1 if index == axis % len(shape) else 1 for index in range(len(shape))])
 
     return Grid(spread(scale), spread(np.zeros(()) if zero_point is None else zero_point))
 

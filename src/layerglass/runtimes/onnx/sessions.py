@@ -61,8 +61,11 @@ class NodeRunner:
         """`inputs` holds the node's own, then the values that its subgraphs know by the names in `captured`."""
         names = [*(f"in:{index}" for index in range(len(inputs) - len(captured))), *captured]
         feeds, packed, types = {}, {}, []
+        # ONNX Runtime ignores this setting unless the weights are stored in the model.
+        stores_weights = any(attribute.name == "accuracy_level" and attribute.i > 1 for attribute in node.attribute)
         for name, tensor in zip(names, inputs, strict=True):
-            if isinstance(tensor, np.ndarray) and tensor.dtype.kind not in _NATIVE_KINDS:
+            is_stored = stores_weights and name != names[0]
+            if isinstance(tensor, np.ndarray) and (is_stored or tensor.dtype.kind not in _NATIVE_KINDS):
                 packed[name] = tensor  # ONNX Runtime takes 4-bit and 8-bit floats only from a model.
                 types.append(hash((tensor.shape, tensor.tobytes())))
             elif tensor is None:

@@ -99,7 +99,10 @@ class AtenKernel:
             with torch.set_grad_enabled(self._with_grad):
                 args = [map_arguments(argument, filled) for argument in self._args]
                 kwargs = {name: map_arguments(argument, filled) for name, argument in self._kwargs.items()}
-                result = (aten.reshape if self._function in _NEED_CONTIGUOUS else self._function)(*args, **kwargs)
+                function = aten.reshape if self._function in _NEED_CONTIGUOUS else self._function
+                if exact and operator.name == "_int_mm" and args[0].is_floating_point():
+                    function = aten.mm
+                result = function(*args, **kwargs)
                 return [to_array(tensor) for tensor in operator.results(result, args, kwargs)]
         except (RuntimeError, IndexError, ValueError, TypeError) as error:
             raise StepError(one_line(error)) from error

@@ -20,16 +20,18 @@ from layerglass.base.errors import LayerglassError, described
 from layerglass.formats.pytorch.tensors import to_array, to_tensor
 from layerglass.graph import Graph
 from layerglass.runtimes.abilities import Parameter, StepRecorder
+from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.inputs.fitting import fit_inputs
 from layerglass.runtimes.inputs.nesting import non_tensors, rebuilt
 from layerglass.runtimes.model import InputSpec, Model
 from layerglass.runtimes.torch.compiled import is_compiled, uncompiled
 from layerglass.runtimes.torch.modules import Tensors, device_of, named_tensors, signature_of, stored_tensors
+from layerglass.runtimes.torch.real_forms import real_forms
 from layerglass.runtimes.torch.recorder import PythonReads, Recorder
 from layerglass.runtimes.torch.scopes import call_model, is_user_code
 from layerglass.runtimes.torch.specs import input_specs
 from layerglass.runtimes.torch.state import Backup, differentiable, preserved
-from layerglass.runtimes.trace import GRADIENT, StepError, Trace
+from layerglass.runtimes.trace import GRADIENT, RealForms, StepError, Trace
 
 if TYPE_CHECKING:
     from layerglass.runtimes.cut import Cut
@@ -88,6 +90,9 @@ class TorchModel(Model):
         finally:
             for name, tensor in before.items():
                 stored[name].data = tensor
+
+    def real_forms(self, flow: Dataflow) -> RealForms:
+        return real_forms(flow)
 
     def write_reproducer(self, cut: Cut, folder: Path, name: str, side: str, optimized: bool) -> str:
         from layerglass.runtimes.torch.reproducer import function_and_inputs

@@ -15,8 +15,11 @@ from layerglass.runtimes.trace import UNIFORM_ERROR, Quantization, Trace
 _ACTIVATION_LEVELS = 127  # Activations get 7 bits, so that x86 kernels do not saturate.
 
 
-def packed_weights(function: Any, args: Sequence[Any]) -> list[torch.Tensor]:
-    """The matrices that a dynamically quantized operator takes inside opaque objects. float16 ones come as float32."""
+def packed_tensors(function: Any, args: Sequence[Any]) -> list[torch.Tensor]:
+    """The weights and biases that a dynamically quantized operator takes inside opaque objects.
+
+    Those in float16 come as float32.
+    """
     if "quantized" not in function._schema.name or any(tensor.is_quantized for tensor in tensors_in(args)):
         return []
     return list(_unpacked(args, inside=False))
@@ -27,7 +30,14 @@ def note_precision(
 ) -> None:
     """Describe the latest step."""
     step = len(trace.kinds) - 1
-    op = trace.graph.nodes[step].op
+    op, packed = trace.graph.nodes[step].op, [tensor for tensor in packed if tensor.ndim >= 2]
+    if (
+        made[0].dtype == torch.float16
+        and made[0].is_cuda
+        and op.endswith("mm")
+        and getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)
+    ):
+        trace.accumulators[step] = "float16"
     if dtype := narrower_dtype(op, made[0]):
         trace.compute_dtypes[step] = dtype
     elif packed and not packed[0].is_quantized:
@@ -65,7 +75,7 @@ def _unpacked(thing: Any, inside: bool) -> Iterator[torch.Tensor]:
     elif isinstance(thing, list | tuple):
         for part in thing:
             yield from _unpacked(part, inside)
-    elif inside and isinstance(thing, torch.Tensor) and thing.ndim >= 2:
+    elif inside and isinstance(thing, torch.Tensor):
         yield thing
 
 

@@ -20,7 +20,7 @@ from layerglass.runtimes.torch.dispatch import Operator, describe, is_setting
 from layerglass.runtimes.torch.kernels import AtenKernel, Slot, map_arguments
 from layerglass.runtimes.torch.memory import Memory, Overlay, Sources, window_of
 from layerglass.runtimes.torch.modules import hook_modules
-from layerglass.runtimes.torch.precision import note_precision, packed_weights
+from layerglass.runtimes.torch.precision import note_precision, packed_tensors
 from layerglass.runtimes.torch.scopes import Scopes
 from layerglass.runtimes.torch.state import Backup
 from layerglass.runtimes.trace import Kernel, Kind, Trace
@@ -89,9 +89,13 @@ class Recorder(TorchDispatchMode):
         attributes = {name: setting for name, setting in named.items() if is_setting(setting)}
         kernel = AtenKernel(func, slots, keyword_slots)
         kind, changes_data = operator.effect(named)
-        packed = packed_weights(func, args)
-        if "embedding" in operator.name:  # Only a table among its inputs makes what a lookup gives an activation.
-            read += map(self._add_constant, packed)
+        packed = packed_tensors(func, args)
+        if packed and ("embedding" in operator.name or "linear" in operator.name):
+            path = ".".join(self._scopes.scope_and_source()[0])
+            read += [
+                self._add_constant(x, f"{path}.{role}".lstrip("."))
+                for x, role in zip(packed, ("weight", "bias"), strict=False)
+            ]
         values = self._add_step(
             operator.name, kind, kernel, read, made, attributes, self._keep_all and not operator.is_view
         )
@@ -176,8 +180,8 @@ class Recorder(TorchDispatchMode):
         dtype = "float32" if tensor.is_quantized else name_of(tensor.dtype)
         return self.trace.graph.add_value(Value(name, dtype, tuple(tensor.shape)))
 
-    def _add_constant(self, tensor: torch.Tensor) -> int:
-        name = self._parameters.get(id(tensor)) or self._buffers.get(id(tensor)) or "constant"
+    def _add_constant(self, tensor: torch.Tensor, otherwise: str = "constant") -> int:
+        name = self._parameters.get(id(tensor)) or self._buffers.get(id(tensor)) or otherwise
         index = self._add_value(name, tensor)
         value, held = self.trace.graph.values[index], tensor.detach()
         value.constant, value.load = True, lambda: to_array(held)

@@ -1,0 +1,123 @@
+"""Question 2: is a step's real result a rounding of what its own inputs and weights give in float32?"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from layerglass.base.arrays import FLOAT32_FLOOR, Array, is_numeric, roundoff, widened
+from layerglass.base.distance import MASKED_BELOW, relative_error
+from layerglass.locating.noise.residual import excess, threshold
+from layerglass.locating.noise.rounding import accumulation_error, on_grid
+from layerglass.locating.noise.stored import SUBNORMAL_FLOAT16
+from layerglass.runtimes.dataflow import Dataflow
+from layerglass.runtimes.trace import UNIFORM_ERROR, Grid, StepError
+
+MOST_UNDERFLOW = 0.1
+"""Rounding to nearest that costs more of a tensor than this is an underflow, which is a fault if it does harm."""
+_MARGIN = 2.5
+"""A kernel may round a few more times inside than the simulation does."""
+
+
+def rounds_honestly(
+    flow: Dataflow,
+    step: int,
+    exact: Callable[[Sequence[Any]], Sequence[Any]],
+    inputs: Sequence[Any],
+    grids: dict[int, Grid],
+) -> bool:
+    """`exact` runs the step on real numbers, and `inputs` are the recorded ones as such. Raises StepError."""
+    node = flow.steps[step]
+    results = exact(inputs)
+    for index, (value, wanted) in enumerate(zip(node.outputs, results, strict=True)):
+        if value < 0 or not is_numeric(wanted) or wanted.dtype.kind not in "f" or not wanted.size:
+            continue
+        grid, recorded = grids.get(value), flow.tensor(value)
+        found = grid.real(recorded) if grid else widened(recorded)
+        if found.shape != wanted.shape:
+            return False
+        dtype = flow.values[value].dtype or "float32"
+        # Integers that stand for no grid are levels, or exact sums.
+        spacing = np.abs(grid.scale) if grid else float(not flow.real[value] and dtype != "int32")
+        if grid:
+            wanted = wanted.clip(*limits(grid, recorded))
+        if _is_nearest(wanted, found, dtype, spacing):
+            if dtype == "float16" and relative_error(wanted, found) > MOST_UNDERFLOW:
+                return False
+        elif (np.isfinite(wanted) & ~np.isfinite(found)).any():
+            return False
+        elif not index and not _is_like_rounding(flow, step, exact, inputs, wanted, found, spacing):
+            return False  # Later results are statistics or scratch space, which the first depends on.
+    return True
+
+
+def limits(grid: Grid, levels: Array) -> tuple[Array, Array]:
+    """The lowest and the highest real number that a quantized tensor can hold."""
+    import ml_dtypes
+
+    ends = ml_dtypes.iinfo(levels.dtype) if "int" in levels.dtype.name else ml_dtypes.finfo(levels.dtype)
+    low, high = (grid.real(np.array(float(end))) for end in (ends.min, ends.max))
+    return np.minimum(low, high), np.maximum(low, high)
+
+
+def _is_nearest(wanted: Array, found: Array, dtype: str, spacing: Any) -> bool:
+    size = np.abs(wanted)
+    # A float32 sum is itself off by a share of the tensor's typical value, where its terms cancel.
+    floor = FLOAT32_FLOOR / 3 * float(np.mean(size, where=size < -MASKED_BELOW) if size.min() < -MASKED_BELOW else 0)
+    size *= 1.01 * roundoff(dtype)
+    size += floor + SUBNORMAL_FLOAT16 * (dtype == "float16") + 0.51 * spacing
+    return bool(((np.abs(found - wanted) <= size) | (found == wanted)).all())
+
+
+def _is_like_rounding(
+    flow: Dataflow,
+    step: int,
+    exact: Callable[[Sequence[Any]], Sequence[Any]],
+    inputs: Sequence[Any],
+    wanted: Array,
+    found: Array,
+    spacing: Any,
+) -> bool:
+    """For a kernel that also rounds inside: its inputs to integers, or its partial results to 16 bits."""
+    node, trace = flow.steps[step], flow.trace
+    dtypes = [
+        trace.compute_dtypes.get(step),
+        *(flow.values[value].dtype for value in (*node.inputs, *node.outputs) if value >= 0),
+    ]
+    unit = max(FLOAT32_FLOOR / 3, *map(roundoff, dtypes))
+    declared = trace.quantization.get(step)
+    input_step = (
+        declared.input_step if declared and flow.real[node.inputs[0]] and node.inputs[0] not in trace.grids else 0.0
+    )
+    summing = accumulation_error(flow, step, wanted, roundoff(trace.accumulators.get(step)))
+    generator, simulated = np.random.default_rng(step), []
+
+    def shaken(tensor: Any, spread: Any = 0.0) -> Any:
+        if not is_numeric(tensor) or tensor.dtype.kind in "biuc":
+            return tensor
+        tensor = widened(tensor)
+        errors = generator.random(tensor.shape, np.float32) * 2 - 1
+        return np.where(tensor < MASKED_BELOW, tensor, tensor + errors * (unit * np.abs(tensor) + spread)).astype(
+            tensor.dtype
+        )
+
+    for really_rounds in (True, False):
+        with contextlib.suppress(StepError):
+            moved = [
+                shaken(x) if value >= 0 and flow.signal[value] else x
+                for value, x in zip(node.inputs, inputs, strict=True)
+            ]
+            if input_step:
+                moved[0] = on_grid(moved[0], input_step) if really_rounds else shaken(moved[0], input_step / 2)
+            result = exact(moved)[0]
+            # An integer kernel may be one level off, as it scales in fixed point or looks functions up.
+            simulated.append(shaken(result, spacing + summing / (2 * UNIFORM_ERROR)))
+    if not simulated:
+        return False
+    expected = max(unit, *(relative_error(wanted, one) for one in simulated))
+    margin = _MARGIN + threshold(1) / math.sqrt(wanted.size)
+    return relative_error(wanted, found) <= margin * expected and excess(wanted, found, simulated, unit).ratio <= 1

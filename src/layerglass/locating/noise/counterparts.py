@@ -1,0 +1,100 @@
+"""Finds the golden's weight that a stored weight was rounded from, by its values alone."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+
+from layerglass.base.arrays import Array, widened
+from layerglass.base.distance import norm, sample_positions
+from layerglass.base.layouts import layouts
+from layerglass.locating.noise.weights import Fit, Restored, Stored, is_rounding, restore
+from layerglass.runtimes.dataflow import Dataflow
+from layerglass.runtimes.trace import StepError
+
+_ALIKE = 0.65
+"""The cosine of two samples of 64. That of unrelated weights has a standard deviation of 0.125."""
+_MOST_TRIED = 4
+_FEWEST_TO_FIT = 16
+
+
+class GoldenWeights:
+    def __init__(self, golden: Dataflow, rounded: Mapping[int, Callable[[], Stored]]) -> None:
+        """`rounded` are those of the golden's own weights that it stores in low precision."""
+        self._golden, self._rounded = golden, rounded
+        self._by_size: dict[int, list[int]] = defaultdict(list)
+        self._samples: dict[tuple[int, ...], list[tuple[int, Array]]] = {}
+        self.has_rounded = bool(rounded)
+        self.found: set[int] = set()
+        """Those that a weight was restored from."""
+        for value, size in enumerate(golden.sizes):
+            if golden.real[value] and not golden.signal[value] and not golden.is_complex(value) and size > 1:
+                step = golden.producer[value]
+                # What one model computes, such as a rotary table, the other may have stored.
+                if golden.values[value].constant or (step >= 0 and golden.works[step] and self._is_final(value)):
+                    self._by_size[size].append(value)
+
+    def _is_final(self, value: int) -> bool:
+        golden = self._golden
+        return any(
+            golden.signal[golden.steps[step].outputs[0]] or not golden.works[step] for step in golden.consumers[value]
+        )
+
+    def restored(self, stored: Stored) -> Restored:
+        ranked = self._candidates(stored.real)[:_MOST_TRIED]
+        for value, arranged in ranked:
+            golden, combined = self._beside(stored, value, arranged)
+            if is_rounding(combined, golden):
+                self.found.add(value)
+                return Restored(Fit.ROUNDED, golden)
+        if ranked and stored.real.size >= _FEWEST_TO_FIT:
+            golden, combined = self._beside(stored, *ranked[0])
+            if (found := restore(combined, golden)).fit is not Fit.UNRELATED:
+                self.found.add(ranked[0][0])
+                return found
+        return Restored(Fit.UNRELATED, stored.real)
+
+    def _beside(self, stored: Stored, value: int, arranged: Callable[[Array], Array]) -> tuple[Array, Stored]:
+        """The golden's weight in the stored one's layout. If it is rounded too, the two steps add up."""
+        golden = arranged(np.asarray(widened(self._golden.tensor(value)), np.float32))
+        if value not in self._rounded:
+            return golden, stored
+        own = self._rounded[value]()
+        step = stored.step + arranged(np.broadcast_to(own.step, own.real.shape))
+        if own.at_limit is None:
+            return golden, Stored(stored.real, step, stored.at_limit)
+        at_limit = arranged(own.at_limit)
+        # Where the golden cut a value off, the other side rightly holds a larger one.
+        step = np.where(at_limit & (np.abs(stored.real) > np.abs(golden)), 2 * np.abs(stored.real - golden), step)
+        return golden, Stored(
+            stored.real, step, np.zeros_like(at_limit) if stored.at_limit is None else stored.at_limit
+        )
+
+    def _candidates(self, real: Array) -> list[tuple[int, Callable[[Array], Array]]]:
+        """The most alike first."""
+        sample = real.reshape(-1)[sample_positions(real.size)].astype(np.float64)
+        size, ranked = norm(sample), []
+        if real.shape not in self._samples:
+            self._samples[real.shape] = list(self._sampled(real.shape))
+        for value, samples in self._samples[real.shape] if 0 < size < math.inf else ():
+            cosines = samples @ sample / (np.sqrt(np.square(samples).sum(1)) * size + 1e-300)
+            distances = np.sqrt(np.square(samples - sample).sum(1)) / size
+            # Factors for each channel, or a scale that is applied later, leave only the cosine to go by.
+            scores = np.minimum(distances, 0.3 + np.sqrt(np.maximum(1 - cosines, 0)))
+            if cosines[best := int(scores.argmin())] > _ALIKE:
+                layout = layouts(real.shape, self._golden.shapes[value]).options[best]
+                ranked.append((float(scores[best]), value, functools.partial(layout.arrange, golden_shape=real.shape)))
+        return [(value, arranged) for _, value, arranged in sorted(ranked, key=lambda entry: entry[:2])]
+
+    def _sampled(self, shape: tuple[int, ...]) -> Iterator[tuple[int, Array]]:
+        for value in self._by_size.get(math.prod(shape), ()):
+            with contextlib.suppress(StepError):
+                positions = layouts(shape, self._golden.shapes[value]).positions
+                samples = widened(self._golden.tensor(value).reshape(-1)[positions]).astype(np.float64)
+                if np.isfinite(samples).all():
+                    yield value, samples

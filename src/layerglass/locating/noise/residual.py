@@ -1,0 +1,115 @@
+"""Tests whether a difference looks like rounding: spread over the whole tensor, with no slope and no offset.
+
+One norm over a tensor hides a fault in one token among thousands. So each token, channel, head and border is
+tested on its own, against simulated rounding of the same tensor.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+
+from layerglass.base.arrays import Array, widened
+from layerglass.base.distance import compared_positions
+
+FALSE_ALARMS = 1e-7
+"""The chance, for each kind of slice, that normal errors of the expected size fail. A model has about 1e4 of those."""
+_HEAD_WIDTHS = (16, 64)
+_SMALLEST = 32
+"""A smaller tensor has no slices worth testing, and too few elements to show a slope."""
+
+
+class Excess(NamedTuple):
+    ratio: float
+    """The statistic over its threshold. Above 1, the difference is not rounding."""
+    text: str = ""
+    """Where and how, as in "a factor of 1.02 at index 7 of axis 2"."""
+
+
+def threshold(tests: int) -> float:
+    """In standard deviations, so that all the tests together fail by chance at the rate `FALSE_ALARMS`."""
+    return -NormalDist().inv_cdf(FALSE_ALARMS / (2 * tests))
+
+
+def excess(golden: Array, suspect: Array, simulated: Sequence[Array], roundoff: float) -> Excess:
+    """The worst of the tests. `simulated` are results with honest rounding; `roundoff` is that of the format."""
+    if golden.size < _SMALLEST or golden.dtype.kind == "c" or suspect.dtype.kind == "c":
+        return Excess(0.0)
+    own, theirs = widened(golden), widened(suspect)
+    kept = compared_positions(own, theirs)
+    size = float(np.abs(own if kept is None else own[kept]).max(initial=0)) or 1.0  # Squares must not overflow.
+
+    def scaled(tensor: Array) -> Array:
+        return np.asarray((tensor if kept is None else np.where(kept, tensor, 0)) / size, np.float32)
+
+    error, noises = (
+        scaled(theirs - own),
+        [np.nan_to_num(scaled(widened(x) - own), posinf=0, neginf=0) for x in simulated],
+    )
+    if not np.isfinite(error).all():
+        return Excess(math.inf, "NaN or Inf")
+    own = scaled(own)
+    parts = _Parts(
+        own, error, noises or [np.zeros_like(own)], np.ones_like(own) if kept is None else kept.astype(np.float32)
+    )
+    return max(found for sums, place in _slicings(own.shape) for found in parts.tested(sums, place, roundoff))
+
+
+Sums = Callable[[Array], Array]
+
+
+def _slicings(shape: tuple[int, ...]) -> Iterator[tuple[Sums, Callable[[int], str]]]:
+    """Ways to add a tensor up into one number for each slice, each with the words for a slice."""
+    yield lambda x: x.sum(dtype=np.float64).reshape(1), lambda _: ""
+    axes = [axis for axis, length in enumerate(shape) if length > 1]
+    if len(axes) < 2:
+        return
+    for axis in axes:
+        others = tuple(other for other in range(len(shape)) if other != axis)
+        yield functools.partial(np.sum, axis=others), lambda at, axis=axis: f" at index {at} of axis {axis}"  # type: ignore[misc]
+    if len(axes) > 2:
+        yield lambda x: x.sum(-1).reshape(-1), lambda at: f" at {list(map(int, np.unravel_index(at, shape[:-1])))}"
+    for width in (width for width in _HEAD_WIDTHS if shape[-1] > width and not shape[-1] % width):
+        yield (
+            lambda x, width=width: x.reshape(-1, shape[-1]).sum(0).reshape(-1, width).sum(1),  # type: ignore[misc]
+            lambda at, width=width: f" in the channels {at * width} to {(at + 1) * width - 1}",  # type: ignore[misc]
+        )
+
+
+class _Parts:
+    """The products that the tests add up, made once for all ways to slice."""
+
+    def __init__(self, own: Array, error: Array, noises: Sequence[Array], counts: Array) -> None:
+        self._squares, self._counts, self._own = own * own, counts, own
+        self._errors = error * error, error * own, error
+        self._noise = np.mean([noise * noise for noise in noises], axis=0)
+        self._noises = [(noise * own, noise) for noise in noises]
+
+    def tested(self, sums: Sums, place: Callable[[int], str], roundoff: float) -> Iterator[Excess]:
+        squares, counts, noise = (
+            sums(x).astype(np.float64) + 1e-60 for x in (self._squares, self._counts, self._noise)
+        )
+        # A weight's rounding repeats in every token, so a simulation can miss a slice's noise by chance.
+        # No slice is therefore held to less than the tensor's average, in absolute or in relative terms.
+        share = np.maximum(counts / counts.sum(), squares / squares.sum())
+        expected = np.sqrt(np.maximum(noise, share * max(noise.sum(), roundoff**2 / 3 * squares.sum())))
+        limit = threshold(len(squares))
+        energy, *along = (sums(x).astype(np.float64) for x in self._errors)
+        if len(squares) > 1:  # The threshold holds even if all the errors in a slice are one draw.
+            at = int((ratios := np.sqrt(energy) / (limit * expected)).argmax())
+            yield Excess(float(ratios[at]), f"an error of {math.sqrt(energy[at] / squares[at]):.2%}{place(at)}")
+        # Rounding to nearest moves the small values of a coarse grid one way, by up to the square of its noise.
+        bias = 1.5 * roundoff + 2 * noise.sum() / squares.sum()
+        for kind, (found, lengths) in enumerate(zip(along, (np.sqrt(squares), np.sqrt(counts)), strict=True)):
+            # The simulation shows how many independent errors a slice holds: all, or one shared by its tokens.
+            chance = np.array([sums(products[kind]) for products in self._noises]) / lengths / expected
+            spread = np.maximum(math.sqrt(np.square(chance).mean()) * (1 + 2 / chance.size**0.5), counts**-0.5)
+            allowed = limit * np.minimum(spread, 1) * expected + bias * np.sqrt(squares)
+            at = int((ratios := np.abs(found) / lengths / allowed).argmax())
+            what = f"a factor of {1 + found[at] / squares[at]:.4g}" if kind == 0 else "a steady offset"
+            yield Excess(float(ratios[at]), what + place(at))
