@@ -1,0 +1,170 @@
+"""Healthy low-precision copies of pretrained text, vision and speech models: `diff` must blame none of them.
+
+    python benchmarks/zoo.py [WORD]... [--cache FOLDER]
+
+A word picks the pairs whose name holds it. Static quantization is calibrated on other inputs than it is compared on.
+The pictures are scikit-learn's two samples, and the sound is synthetic. It needs the dev extra, downloads 3 GB, and
+keeps some 10 GB of exports in the cache. The exit status is 1 if a pair has a culprit or is inconclusive.
+"""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import sys
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import precisions
+import torch
+import transformers as hf
+from sklearn.datasets import load_sample_images
+from torch import nn
+
+import layerglass
+
+TEXTS = (
+    ("The night train to Vienna leaves from the last platform, unless the fog comes back before ten.", "Thanks a lot!"),
+    ("Whisk the eggs, then fold in the flour a little at a time until the batter is smooth again.", "Who is there?"),
+    ("Interest rates rose for the third quarter in a row, and house prices in the north began to fall.", "No, never."),
+)
+Inputs = dict[str, torch.Tensor]
+
+
+class First(nn.Module):
+    """Gives only the first output, as an export for serving does."""
+
+    def __init__(self, model: nn.Module, **settings: Any) -> None:
+        super().__init__()
+        self.model, self._settings = model, settings
+
+    def forward(self, **inputs: torch.Tensor) -> torch.Tensor:
+        return self.model(**inputs, **self._settings)[0]
+
+
+def text(name: str, turn: int) -> Inputs:
+    tokenizer = hf.AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    batch = tokenizer(TEXTS[turn], padding="max_length", truncation=True, max_length=20, return_tensors="pt")
+    return {key: batch[key] for key in ("input_ids", "attention_mask")}
+
+
+def translation(name: str, turn: int) -> Inputs:
+    inputs = text(name, turn)
+    return inputs | {"decoder_input_ids": nn.functional.pad(inputs["input_ids"][:, :7], (1, 0))}
+
+
+def picture(_: str, turn: int) -> Inputs:
+    pixels = load_sample_images().images[turn % 2][100 * (turn // 2) :, 200:][:224, :224]
+    return {"pixel_values": (torch.tensor(pixels).permute(2, 0, 1)[None] / 255 - 0.45) / 0.25}
+
+
+def _sound(turn: int) -> np.ndarray:
+    """A second of a gliding tone with overtones, in bursts, over a little noise."""
+    seconds = np.arange(16000) / 16000
+    phase = 2 * np.pi * (110 + 30 * turn + 40 * seconds) * seconds
+    voice = sum(np.sin(overtone * phase) / overtone for overtone in range(1, 20)) * np.sin(9 * seconds + turn) ** 2
+    return (0.1 * voice + 0.005 * np.random.default_rng(turn).standard_normal(16000)).astype(np.float32)
+
+
+def waveform(name: str, turn: int) -> Inputs:
+    return dict(hf.AutoFeatureExtractor.from_pretrained(name)(_sound(turn), sampling_rate=16000, return_tensors="pt"))
+
+
+def transcription(name: str, turn: int) -> Inputs:
+    return waveform(name, turn) | {"decoder_input_ids": torch.tensor([[50258, 50259, 50359, 50363, 440 + turn, 286]])}
+
+
+class Entry(NamedTuple):
+    name: str
+    kind: Any
+    inputs: Callable[[str, int], Inputs]
+    left_out: tuple[str, ...] = ()
+    """Precisions that would change nothing in it, or in which it really overflows."""
+
+
+_NO_MATMUL = ("ONNX 4-bit", "ONNX 4-bit, int8 inputs")
+MODELS = [
+    Entry("sentence-transformers/all-MiniLM-L6-v2", hf.AutoModel, text),
+    Entry("intfloat/e5-small-v2", hf.AutoModel, text),
+    Entry("cross-encoder/ms-marco-MiniLM-L6-v2", hf.AutoModelForSequenceClassification, text),
+    Entry("distilbert/distilbert-base-uncased-finetuned-sst-2-english", hf.AutoModelForSequenceClassification, text),
+    Entry("google-t5/t5-small", hf.AutoModelForSeq2SeqLM, translation, ("ONNX float16",)),
+    Entry("distilbert/distilgpt2", hf.AutoModelForCausalLM, text),
+    Entry("HuggingFaceTB/SmolLM2-135M-Instruct", hf.AutoModelForCausalLM, text, ("ONNX float16",)),
+    Entry("microsoft/resnet-50", hf.AutoModelForImageClassification, picture, _NO_MATMUL),
+    Entry("facebook/dinov2-small", hf.AutoModel, picture),
+    Entry("google/vit-base-patch16-224", hf.AutoModelForImageClassification, picture),
+    Entry("openai/whisper-tiny", hf.AutoModelForSpeechSeq2Seq, transcription),
+    Entry("facebook/wav2vec2-base-960h", hf.AutoModelForCTC, waveform),
+]
+
+
+def load(entry: Entry) -> nn.Module:
+    model = entry.kind.from_pretrained(entry.name, dtype=torch.float32)
+    return First(model, **({"use_cache": False} if model.can_generate() else {})).eval()
+
+
+def reports(entry: Entry, wanted: list[str], cache: Path) -> Iterator[tuple[str, layerglass.Report, float]]:
+    """An ONNX suspect is compared with the float file and with the PyTorch model in turns."""
+    model, inputs = load(entry), entry.inputs(entry.name, 0)
+    calibration = [{name: x.numpy() for name, x in entry.inputs(entry.name, turn).items()} for turn in (1, 2)]
+    for precision in wanted:
+        if precision in precisions.IN_PYTORCH:
+            golden, (suspect, options) = model, precisions.IN_PYTORCH[precision](model)
+        else:
+            exported = precisions.export(model, inputs, cache / f"{entry.name.rpartition('/')[2]}.onnx")
+            golden = (exported, model)[(MODELS.index(entry) + list(precisions.IN_ONNX).index(precision)) % 2]
+            suspect, options = precisions.lowered(precision, exported, calibration), {}
+        start = time.process_time()
+        yield precision, layerglass.diff(golden, suspect, inputs, **options), time.process_time() - start
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("words", nargs="*", metavar="WORD")
+    parser.add_argument("--cache", type=Path, default=Path(__file__).parents[1] / "build" / "zoo")
+    options = parser.parse_args()
+    options.cache.mkdir(parents=True, exist_ok=True)
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    hf.logging.disable_progress_bar()
+    verdicts: Counter[str] = Counter()
+    rows, models = [], set()
+    for entry in MODELS:
+        short = entry.name.rpartition("/")[2]
+        every = [name for name in (*precisions.IN_PYTORCH, *precisions.IN_ONNX) if name not in entry.left_out]
+        wanted = [name for name in every if not options.words or any(w in f"{short}/{name}" for w in options.words)]
+        for precision, report, seconds in reports(entry, wanted, options.cache) if wanted else ():
+            verdicts[report.verdict] += 1
+            models.add(short)
+            print(
+                f"{short}/{precision}: {report.verdict}, {seconds:.1f} s. {report.headline}",
+                file=sys.stderr,
+                flush=True,
+            )
+            if report.verdict in ("diverged", "inconclusive"):
+                print(report, file=sys.stderr, flush=True)
+            if report.verdict not in ("match", "noise"):
+                rows.append(f"| {short} | {precision} | {report.verdict} | {_figures(report)} |")
+    counts = ", ".join(
+        f"{verdicts[name]} `{name}`" for name in ("match", "noise", "degraded", "diverged", "inconclusive")
+    )
+    print("| Model | Precision | Verdict | Figures |\n|---|---|---|---|")
+    print(f"| All {len(models)} | {verdicts.total()} pairs | {counts} | |", *rows, sep="\n")
+    return int(bool(verdicts["diverged"] or verdicts["inconclusive"]))
+
+
+def _figures(report: layerglass.Report) -> str:
+    (output,) = report.to_dict()["outputs"]
+    forms = {"error": "error {:.1%}", "kl": "KL {:.2g}", "top1": "same first choice {:.0%}", "cosine": "cosine {:.3f}"}
+    return ", ".join(form.format(float(output[key])) for key, form in forms.items() if output.get(key) is not None)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
