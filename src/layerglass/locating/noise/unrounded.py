@@ -42,7 +42,7 @@ class Unrounded(Dataflow):
         super().__init__(rounded.model, rounded.feeds, golden is not None, built.trace)
         self.rounded, self._is_golden = rounded, golden is None
         self.uncertain, self.tipped = built.uncertain, built.tipped
-        self.weights = built.weights
+        self.weights, self.grids = built.weights, built.grids
         self.damage.update(built.damage)
         self.kept: set[int] = built.kept
         """The steps that still round or cut values off."""
@@ -88,7 +88,7 @@ class _Builder:
     def __init__(self, flow: Dataflow, golden: GoldenWeights | None) -> None:
         self._flow, self._golden = flow, golden
         self._forms = flow.model.real_forms(flow) if isinstance(flow.model, Quantized) else RealForms()
-        self._grids = flow.trace.grids | self._forms.grids
+        self.grids = flow.trace.grids | self._forms.grids
         self._stored = stored_weights(flow, self._forms)
         self.weights: dict[int, Callable[[], Stored]] = {}
         """Those in low precision, by their value in the new trace."""
@@ -219,7 +219,7 @@ class _Builder:
             try:
                 results = self._exactly(step, inputs)
             except StepError:
-                kernel = trace.kernels[step] = exact_kernels.AsRecorded(flow, step, self._grids)
+                kernel = trace.kernels[step] = exact_kernels.AsRecorded(flow, step, self.grids)
                 results = list(kernel(inputs))
                 self.kept.add(step)
                 if step in flow.trace.quantization:
@@ -238,10 +238,10 @@ class _Builder:
     def _exactly(self, step: int, inputs: list[Any]) -> list[Any]:
         """Raises StepError if the step has to keep its rounding."""
         flow, node = self._flow, self._flow.steps[step]
-        kernel = exact_kernels.exact_kernel(flow, step, self._forms, self._grids, inputs)
+        kernel = exact_kernels.exact_kernel(flow, step, self._forms, self.grids, inputs)
         if self._golden and self._may_round(step):
             recorded = [self._recorded(value) for value in node.inputs]
-            if not rounds_honestly(flow, step, kernel.unlimited, recorded, self._grids):
+            if not rounds_honestly(flow, step, kernel.unlimited, recorded, self.grids):
                 raise StepError("its result is no rounding of the exact one")
         results = list(kernel(inputs))
         if self._decide(step, kernel, inputs, results):
@@ -272,7 +272,7 @@ class _Builder:
         if value in self._as_stored and (value in self._forms.weights):
             return self._as_stored[value]
         tensor = None if value == ABSENT else self._flow.tensor(value)
-        return self._grids[value].real(tensor) if value in self._grids else tensor  # type: ignore[arg-type]
+        return self.grids[value].real(tensor) if value in self.grids else tensor  # type: ignore[arg-type]
 
     def _decide(self, step: int, kernel: exact_kernels.Run, inputs: list[Any], results: list[Any]) -> bool:
         """Judges each moved weight on the result of its first layer. True if one has to stay as it is stored."""
