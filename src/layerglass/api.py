@@ -14,6 +14,8 @@ from layerglass.diagnosis.extras import Extras
 from layerglass.diagnosis.options import Options
 from layerglass.diagnosis.user_inputs import Files, Tensors
 from layerglass.formats.recordings import GRAPH_SUFFIXES, is_recording
+from layerglass.locating.limits import Limits
+from layerglass.locating.verdict import PASSING
 from layerglass.report import result
 from layerglass.report.redaction import without_values
 from layerglass.report.wording import report_text
@@ -65,6 +67,10 @@ def diff(
     mapping: Mapping[str, str] | str | os.PathLike[str] | None = None,
     ignore: str | Sequence[str] = (),
     tolerance: float | None = None,
+    max_error: float | None = None,
+    max_kl: float | None = None,
+    min_top1: float | None = None,
+    min_cosine: float | None = None,
     suspect_dtype: Any = None,
     weights: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     golden_device: Any = None,
@@ -100,12 +106,13 @@ def diff(
     )
     patterns = (ignore,) if isinstance(ignore, str) else tuple(ignore or ())
     folders = (Path(tensors),) if isinstance(tensors, str | os.PathLike) else tuple(map(Path, tensors))
+    limits = Limits(max_error, max_kl, min_top1, min_cosine)
     found = compare(
         (golden, suspect),
         placements,
         Files([os.fspath(inputs)]) if isinstance(inputs, str | os.PathLike) else Tensors(inputs),
         [mapping] if mapping else [],
-        Options(backward, ignore=patterns, tolerance=tolerance, hypotheses=hypotheses),
+        Options(backward, ignore=patterns, tolerance=tolerance, hypotheses=hypotheses, limits=limits),
         Extras(sweep, Path(save_input) if save_input else None, advise, target_error, Path(repro) if repro else None),
         Selection(step, rank, folders, scheduler, jobs),
     )
@@ -119,18 +126,20 @@ def assert_matches(
     backward: bool = False,
     *,
     max_error: float | None = None,
+    max_kl: float | None = None,
+    min_top1: float | None = None,
+    min_cosine: float | None = None,
     **options: Any,
 ) -> Report:
     """Fail a test, with the report as its message, unless the verdict is "match" or "noise".
 
-    `max_error` also fails an output error above it, which noise alone can cause. Other keywords are `diff`'s.
+    The four limits replace the default ones on the outputs. Other keywords are `diff`'s.
     """
     __tracebackhide__ = True
+    options |= {"max_error": max_error, "max_kl": max_kl, "min_top1": min_top1, "min_cosine": min_cosine}
     report = diff(golden, suspect, inputs, backward, **options)
-    if report.verdict not in ("match", "noise"):
+    if report.verdict not in PASSING:
         raise AssertionError(f"the models do not match\n\n{report}")
-    if max_error is not None and (report.output_error is None or report.output_error > max_error):
-        raise AssertionError(f"the output error is not within {max_error:g}\n\n{report}")
     return report
 
 

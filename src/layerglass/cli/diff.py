@@ -16,7 +16,7 @@ from layerglass.formats.recordings import is_recording
 if TYPE_CHECKING:
     from layerglass.api import Report
 
-_EXIT_STATUS = {"match": 0, "noise": 0, "diverged": 1, "inconclusive": 2}
+_EXIT_STATUS = {"match": 0, "noise": 0, "degraded": 1, "diverged": 1, "inconclusive": 2}
 _EXAMPLES = examples(
     "diff model.onnx model_int8.onnx --input batch.npz",
     'diff hf:gpt2 gpt2.onnx --text "Hello there"',
@@ -40,6 +40,10 @@ _EXAMPLES = examples(
 @click.option("--map", "maps", multiple=True, metavar="GOLDEN=SUSPECT", help="Pair two names; or a file of pairs.")
 @click.option("--ignore", multiple=True, metavar="PATTERN", help="Never blame this node, module, operator or output.")
 @click.option("--tolerance", type=float, help="The relative error allowed per step, in place of the expected noise.")
+@click.option("--max-error", type=float, metavar="ERROR", help="The largest relative error of the outputs that passes.")
+@click.option("--max-kl", type=float, metavar="NATS", help="The largest mean KL divergence of logits that passes.")
+@click.option("--min-top1", type=float, metavar="SHARE", help="The share of first choices or ids that must stay.")
+@click.option("--min-cosine", type=float, metavar="COSINE", help="The lowest cosine of embeddings that passes.")
 @click.option(
     "--sweep", is_flag=True, help="Vary sizes, padding and magnitude; diagnose the smallest input that fails."
 )
@@ -47,7 +51,7 @@ _EXAMPLES = examples(
     "--repro", type=PATH, metavar="FOLDER", help="Write each culprit alone, with a script that shows the fault."
 )
 @click.option("--save-input", type=PATH, metavar="FILE.npz", help="Save the input that the report is about.")
-@click.option("--advise", is_flag=True, help="For noise: find layers to keep in higher precision, to halve the error.")
+@click.option("--advise", is_flag=True, help="Find layers to keep in higher precision, to halve the error.")
 @click.option("--target-error", type=float, metavar="ERROR", help="Advise, to reach this output error.")
 @click.option("--step", type=int, help="Of a recording, compare only this step.")
 @click.option("--rank", type=int, help="Of a recording, compare only this rank.")
@@ -69,13 +73,13 @@ def command(
 
     A model is an ONNX file, file.py:name or hf:NAME. With one argument, show a saved report again.
     The suspect, or both, may be a capture or an msprobe dump. A .vis or .vis.db file is given alone.
-    Exit status: 0 for match and noise, 1 for diverged, 2 for inconclusive and errors.
+    Exit status: 0 for match and noise, 1 for degraded and diverged, 2 for inconclusive and errors.
     """
     from layerglass.api import Report
     from layerglass.report.redaction import without_values
 
     if suspect is None and not is_recording(golden):
-        if any(settings.values()):
+        if _has_options(settings):
             raise LayerglassError(f"{golden}: these options apply to a comparison; name a suspect too")
         report = Report.load(golden)
     else:
@@ -94,9 +98,13 @@ def command(
         from layerglass.cli.view import show_until_stopped
 
         # A graph that is opened as a file can be edited too, but its verdict then knows of no options.
-        as_file = suspect is None and is_recording(golden) and not any(settings.values())
+        as_file = suspect is None and is_recording(golden) and not _has_options(settings)
         show_until_stopped(golden if as_file else report, quiet_stdout=as_json)
     raise SystemExit(_EXIT_STATUS[report.verdict])
+
+
+def _has_options(settings: dict[str, Any]) -> bool:
+    return any(setting or isinstance(setting, float) for setting in settings.values())  # A limit may be 0.
 
 
 def _compare(golden: str, suspect: str | None, settings: dict[str, Any], for_viewer: bool) -> Report:
@@ -105,6 +113,7 @@ def _compare(golden: str, suspect: str | None, settings: dict[str, Any], for_vie
     from layerglass.diagnosis.extras import Extras
     from layerglass.diagnosis.options import Options
     from layerglass.diagnosis.user_inputs import Files
+    from layerglass.locating.limits import Limits
     from layerglass.runtimes.model import Placement
 
     def some(*names: str) -> dict[str, Any]:
@@ -115,13 +124,16 @@ def _compare(golden: str, suspect: str | None, settings: dict[str, Any], for_vie
         Placement(settings["golden_device"], settings["golden_provider"]),
         Placement(settings["suspect_device"], settings["suspect_provider"], *changes),
     )
+    limits = Limits(**some("max_error", "max_kl", "min_top1", "min_cosine"))
     with progress_bar() as progress:
         found = compare(
             (golden, suspect),
             placements,
             Files(settings["files"], lambda folder: with_media({}, settings, folder)),
             settings["maps"],
-            Options(**some("backward", "ignore", "tolerance"), progress=progress, accumulates=for_viewer),
+            Options(
+                **some("backward", "ignore", "tolerance"), progress=progress, accumulates=for_viewer, limits=limits
+            ),
             Extras(**some("sweep", "save_input", "advise", "target_error", "repro")),
             Selection(**some("step", "rank", "tensors", "scheduler", "jobs")),
         )

@@ -9,6 +9,7 @@ from numbers import Real
 from typing import TYPE_CHECKING
 
 from layerglass.base.errors import LayerglassError
+from layerglass.locating.limits import Limits
 
 if TYPE_CHECKING:
     from layerglass.causes import Hypothesis
@@ -34,6 +35,7 @@ class Options:
     """Adds to a report what only the finished replay can tell."""
     accumulates: bool = False
     """Measure the accumulated error at every step, for the viewer."""
+    limits: Limits = field(default_factory=Limits)
 
     def __post_init__(self) -> None:
         if self.tolerance is not None and not (isinstance(self.tolerance, Real) and 0 <= self.tolerance < math.inf):

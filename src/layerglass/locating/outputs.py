@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from layerglass.base.arrays import Array, dtype_name, is_float, is_numeric
 from layerglass.base.distance import comparable, norm, ratio, without_padding
 from layerglass.base.layouts import SAME_ORDER, Layout, likely_layouts
+from layerglass.locating.output_kinds import holds_ids
 from layerglass.runtimes.trace import GRADIENT, Trace
 
 _POSITIONAL = re.compile(r"(gradient of )?(output|out|y|t)?[\W_]*[\d\W_]*")
@@ -112,10 +113,14 @@ def _layouts(own: Array, theirs: Array) -> list[tuple[float, Layout]]:
 def output_errors(
     golden: Outputs, suspect: Outputs, pairs: list[OutputPair], padding: Array | None
 ) -> tuple[float | None, dict[str, float | None]]:
-    """The error over all floating outputs together, and that of each output, by the suspect's name for it."""
+    """The error over all floating outputs together, and that of each output, by the suspect's name for it.
+
+    The error of ids is the share of them that differ, since their sizes mean nothing.
+    """
     each: dict[str, float | None] = {}
     squares = {True: [0.0, 0.0], False: [0.0, 0.0]}
     kinds = set()
+    ids: list[int] = []
     for pair in pairs:
         each[pair.suspect] = None
         own, theirs = golden.tensor(pair.golden), suspect.tensor(pair.suspect)
@@ -125,10 +130,17 @@ def output_errors(
         floating = own.dtype.kind not in "biu"
         if padding is not None and (real := without_padding(own, padding)) is not None:
             own, theirs = real, without_padding(theirs, padding)
+        if holds_ids(own):
+            changed = int((own != theirs).sum())
+            each[pair.suspect] = changed / (own.size or 1)
+            ids = [ids[0] + changed, ids[1] + own.size] if ids else [changed, own.size]
+            continue
         own, theirs = comparable(own, theirs)
         difference, size = norm(own - theirs), norm(own)
         each[pair.suspect] = ratio(difference, size)
         squares[floating][0] += difference * difference
         squares[floating][1] += size * size
         kinds.add(floating)
-    return (ratio(*map(math.sqrt, squares[max(kinds)])) if kinds else None), each
+    if kinds:
+        return ratio(*map(math.sqrt, squares[max(kinds)])), each
+    return (ratio(*ids) if ids else None), each

@@ -10,8 +10,9 @@ from layerglass.base.arrays import FLOAT32_OUTPUT, PLAIN_FLOAT32
 from layerglass.base.printing import counted
 from layerglass.report.result import Verdict
 
-WORST_FIRST: tuple[Verdict, ...] = ("diverged", "inconclusive", "noise", "match")
+WORST_FIRST: tuple[Verdict, ...] = ("diverged", "degraded", "inconclusive", "noise", "match")
 PASSING: tuple[Verdict, ...] = ("noise", "match")
+FAULTLESS: tuple[Verdict, ...] = ("degraded", *PASSING)
 _MOST_AMPLIFIED = 1e-2
 """The largest error that is put down to a model amplifying float32 rounding."""
 
@@ -37,6 +38,10 @@ class Facts:
     near_tie_flipped: bool = False
     only_compiled_differs: bool = False
     """The traces agree, and the error comes from running a model as compiled."""
+    shortfall: str | None = None
+    """Why the outputs are not fit for use."""
+    outputs_are_fit: bool = False
+    """They were measured, and are within the limits."""
 
 
 def decide(facts: Facts) -> tuple[Verdict, str]:
@@ -50,7 +55,9 @@ def _verdict_and_sentences(facts: Facts) -> tuple[Verdict, *tuple[str, ...]]:
         rest = "Nothing else that was compared is wrong." if facts.rest_is_verified else ""
         return "diverged", f"{counted(facts.faults, 'fault')}.", difference, rest
     if facts.doubt:
-        return "inconclusive", facts.doubt
+        return "inconclusive", facts.doubt, facts.shortfall or ""
+    if facts.shortfall:
+        return "degraded", facts.shortfall, difference if math.isfinite(error) else "", _why_no_fault(facts)
     if facts.only_compiled_differs and FLOAT32_OUTPUT < error < math.inf:
         return "noise", f"{difference.removesuffix('.')}, because compiled code rounds in other places."
     if facts.has_ignored_faults:
@@ -60,9 +67,11 @@ def _verdict_and_sentences(facts: Facts) -> tuple[Verdict, *tuple[str, ...]]:
     if facts.has_tolerance and error > FLOAT32_OUTPUT:
         return "noise", f"No {unit} is off by more than your tolerance.", difference
     if facts.low_precisions and (facts.error is None or error > PLAIN_FLOAT32):
-        rounding = f"Rounding to {' and '.join(facts.low_precisions[:2])} explains every {unit}, but"
+        rounding = f"{_rounding(facts)}, but"
         if error > facts.most_rounding:
             return "inconclusive", difference, rounding, "the error grows so large that a fault could hide in it."
+        if facts.outputs_are_fit:
+            return "noise", difference, f"{_rounding(facts)}, and the outputs are within the limits on this input."
         return "noise", difference, rounding, "that does not make the error harmless: check it against your own metric."
     if error <= FLOAT32_OUTPUT:
         return "match", f"Every {unit} compared agrees to float32 rounding.", difference
@@ -70,3 +79,22 @@ def _verdict_and_sentences(facts: Facts) -> tuple[Verdict, *tuple[str, ...]]:
         return "noise", difference, f"Every {unit} agrees to float32 rounding, which this model amplifies."
     reasons = "the model amplifies it, or differs from run to run."
     return "inconclusive", difference, f"Yet every {unit} agrees to float32 rounding:", reasons
+
+
+def _rounding(facts: Facts) -> str:
+    return f"Rounding to {' and '.join(facts.low_precisions[:2])} explains every {facts.unit}"
+
+
+def _why_no_fault(facts: Facts) -> str:
+    if facts.has_ignored_faults:
+        return "No fault was found, apart from what you ignore."
+    if facts.only_compiled_differs:
+        return "The uncompiled steps agree, and compiled code rounds in other places."
+    if facts.has_tolerance:
+        return f"No {facts.unit} is off by more than your tolerance."
+    if not math.isfinite(facts.error or 0):
+        return f"No {facts.unit} was found at fault."
+    if not facts.low_precisions:
+        return f"Every {facts.unit} agrees to float32 rounding."
+    hides = ", but the error grows so large that a fault could hide in it"
+    return f"{_rounding(facts)}{hides * ((facts.error or 0) > facts.most_rounding)}."

@@ -22,7 +22,7 @@ from layerglass.report.side_by_side import SideBySide
 FORMAT = "layerglass-report"
 VERSION = 1
 
-Verdict = Literal["match", "noise", "diverged", "inconclusive"]
+Verdict = Literal["match", "noise", "degraded", "diverged", "inconclusive"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +36,7 @@ class Step:
     error: float
     expected: float
     precision: str
+    golden_module: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +90,15 @@ class Output:
     golden: str
     suspect: str
     error: float | None
+    """Relative; for ids, the share that differ."""
+    kind: str | None = None
+    kl: float | None = None
+    top1: float | None = None
+    cosine: float | None = None
+    agreement: float | None = None
+    worst_part: float | None = None
+    shortfall: str | None = None
+    """Why it is not fit for use."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,7 +21,13 @@ Line = list[tuple[str, str]]
 """Pieces of text, each with a terminal style."""
 
 WIDTH = 110
-_STYLES = {"match": "bold green", "noise": "bold yellow", "diverged": "bold red", "inconclusive": "bold magenta"}
+_STYLES = {
+    "match": "bold green",
+    "noise": "bold yellow",
+    "degraded": "bold red",
+    "diverged": "bold red",
+    "inconclusive": "bold magenta",
+}
 _CULPRITS_IN_FULL = 3
 _CULPRITS_IN_BRIEF = 5
 _MOST_LISTED = 4
@@ -82,7 +88,7 @@ def _lines(report: Report, width: int) -> Iterator[Line]:
         from layerglass.report.sections import section_lines
 
         yield from section_lines(report, width)
-    if report.verdict == "noise" and report.contributors and not report.advice:
+    if report.verdict in ("noise", "degraded") and report.contributors and not report.advice:
         yield [("Steps that add most, each as a share of its own result:", "bold")]
         for step in report.contributors:
             kind = f"  {step.operator}, {step.precision}"

@@ -60,7 +60,7 @@ def advised(
     adviser = _Adviser(models, options)
     report = report or adviser.add_sample(inputs)
     try:
-        if report.verdict != "noise":
+        if report.verdict not in ("noise", "degraded"):
             raise _NoAdviceError(_REFUSALS[report.verdict])
         if report.sweep:
             trials = [trial for trial in report.sweep["trials"] if trial["varied"] == "given"]
@@ -91,7 +91,7 @@ class _Adviser:
 
     def _measure(self, inputs: Any, log: ReplayLog, report: Report) -> Report:
         golden = log.replay.golden.trace
-        if report.verdict != "noise" or not report.output_error:
+        if report.verdict not in ("noise", "degraded") or not report.output_error:
             return report
         if golden.quantization:
             self._why_no_advice = "the golden is quantized. Make the float model the golden"

@@ -7,7 +7,7 @@ from typing import Any
 
 from layerglass.base.arrays import FLOAT32_FLOOR
 from layerglass.locating.noise.deployed import drift, errors_against
-from layerglass.locating.verdict import PASSING
+from layerglass.locating.verdict import FAULTLESS
 from layerglass.runtimes.abilities import Optimizing
 from layerglass.runtimes.model import Model
 from layerglass.runtimes.trace import Kind, StepError, Trace
@@ -26,7 +26,7 @@ def add_optimizer_fault(model: Model, feeds: Mapping[str, Any], trace: Trace) ->
     except StepError as error:
         return [f"Its nodes run one by one, but {runtime} cannot run the whole model: {error}"]
     # In low precision the two runs round differently, and only a diagnosis can tell that from a fault.
-    if drift(trace, deployed) <= FLOAT32_FLOOR or diagnose(model, model, feeds, Options()).verdict in PASSING:
+    if drift(trace, deployed) <= FLOAT32_FLOOR or diagnose(model, model, feeds, Options()).verdict in FAULTLESS:
         return []
     outputs = trace.graph.outputs
     for name, moved in errors_against(trace, deployed).items():

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 
 from layerglass.base.arrays import FLOAT32_FLOOR, Array
 from layerglass.base.printing import first_few
 from layerglass.diagnosis.options import Options
 from layerglass.diagnosis.stages.run import Runs
+from layerglass.locating.fitness import Fitness, assess
+from layerglass.locating.output_kinds import origin_of
 from layerglass.locating.outputs import Outputs, output_errors, pair_outputs
 from layerglass.locating.overrides import Ignored, mapped_values
 from layerglass.locating.replay.ignored_inputs import ignored_by_golden
@@ -39,6 +42,7 @@ class Located:
     """Between the runs as deployed."""
     each: dict[str, float | None] = dataclasses.field(default_factory=dict)
     """The same for each of the suspect's outputs."""
+    fitness: Fitness = dataclasses.field(default_factory=Fitness)
 
 
 def locate(runs: Runs, options: Options) -> Located:
@@ -59,7 +63,7 @@ def locate(runs: Runs, options: Options) -> Located:
         if (error or 0) > 100 * FLOAT32_FLOOR:  # What differs at the padded positions reaches the real ones.
             found = _replayed(runs, dataclasses.replace(setup, padding=None), options)
     found.mismatch = _mismatch(runs, found.log)
-    _measure_outputs(runs, found, own, theirs)
+    _measure_outputs(runs, found, own, theirs, options)
     return found
 
 
@@ -93,18 +97,22 @@ def _look_unrelated(log: ReplayLog) -> bool:
     return len(log.matrices) >= (_FEWEST_MATRICES if same_build else _FEWEST_MATRICES - 1)
 
 
-def _measure_outputs(runs: Runs, found: Located, own: Outputs, theirs: Outputs) -> None:
+def _measure_outputs(runs: Runs, found: Located, own: Outputs, theirs: Outputs, options: Options) -> None:
     log = found.log
     found.expected = outputs_on_shared_draws(log.replay) if log.random_differs else own
     if log.random_differs:
         runs.notes.append("The models draw different random numbers; the golden was given the suspect's.")
     if found.expected is None:
         found.each = {pair.suspect: None for pair in log.pairs}
-        return
-    found.error, found.each = output_errors(found.expected, theirs, log.pairs, found.padding)
-    found.traced_error = found.error
+    else:
+        own = found.expected
+        found.error, found.each = output_errors(own, theirs, log.pairs, found.padding)
+        found.traced_error = found.error
     if not log.random_differs and any(side.outputs for side in runs.deployed):
         own, theirs = (
             Outputs.of(s.outputs) if s.outputs else x for s, x in zip(runs.deployed, (own, theirs), strict=True)
         )
         found.error, found.each = output_errors(own, theirs, log.pairs, found.padding)
+    limits = dataclasses.replace(options.limits, has_defaults=not found.results.waived)
+    origin = functools.partial(origin_of, runs.golden)
+    found.fitness = assess(own, theirs, log.pairs, (found.error, found.each), limits, runs.padding, origin)

@@ -13,7 +13,7 @@ from layerglass.diagnosis.stages.side_by_side import with_side_by_side
 from layerglass.locating.outputs import Outputs, pairing_notes
 from layerglass.locating.replay.log import ReplayLog
 from layerglass.locating.verdict import Facts, decide
-from layerglass.report.result import Output, Report
+from layerglass.report.result import Report
 from layerglass.runtimes.trace import GRADIENT
 
 
@@ -30,7 +30,7 @@ def report_on(runs: Runs, located: Located, explained: Explained, options: Optio
         contributors=results.contributors() if compared else [],
         not_compared=_unpaired(runs, located) + results.not_compared() if compared else [],
         notes=runs.notes + golden.notes + suspect.notes + (_notes(runs, located, explained) if compared else []),
-        outputs=[Output(golden=p.golden, suspect=p.suspect, error=located.each[p.suspect]) for p in log.pairs],
+        outputs=located.fitness.outputs,
         golden=golden.label,
         suspect=suspect.label,
         graph=results.graph(blank=not compared),
@@ -53,12 +53,14 @@ def _facts(runs: Runs, located: Located, explained: Explained) -> Facts:
         difference=difference,
         faults=len(explained.culprits),
         rest_is_verified=results.coverage() >= 0.9 and (proof is None or proof.complete),
-        doubt=" ".join(explained.doubts) or _doubt_about_outputs(log, difference),
+        doubt=" ".join(explained.doubts) or _doubt_about_outputs(log, difference) or located.fitness.doubt,
         has_ignored_faults=bool(results.waived),
         has_tolerance=log.judge.tolerance is not None,
         low_precisions=results.precisions,
         near_tie_flipped=bool(log.flipped),
         only_compiled_differs=is_compiled and (located.traced_error or 0) <= FLOAT32_OUTPUT,
+        shortfall=located.fitness.shortfall,
+        outputs_are_fit=located.error is not None,
     )
 
 

@@ -20,6 +20,7 @@ from layerglass.diagnosis.sweep.dimensions import BATCH, Dimension
 from layerglass.diagnosis.sweep.failures import crash_report, fixed_size
 from layerglass.diagnosis.sweep.sizes import try_sizes
 from layerglass.diagnosis.sweep.trials import Trial, TrialRunner, TrialStatus
+from layerglass.locating.verdict import FAULTLESS
 from layerglass.report.result import Report
 from layerglass.runtimes.inputs.fitting import given_inputs
 from layerglass.runtimes.model import Model
@@ -80,7 +81,7 @@ class _Search:
                 continue
             self._runner.partners.update({output.golden: output.suspect for output in report.outputs})
             self._runner.measure(trial)
-            if report.verdict in ("match", "noise"):
+            if report.verdict in FAULTLESS:
                 self._explained = max(self._explained, _error_of(trial))
             return trial
         raise failures[0]

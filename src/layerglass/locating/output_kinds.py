@@ -1,0 +1,132 @@
+"""Tells what an output holds, since that decides how it is measured."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+
+import numpy as np
+
+from layerglass.base.arrays import Array, widened
+from layerglass.base.distance import MASKED_BELOW
+from layerglass.graph import ABSENT
+from layerglass.graph.operators import Op
+from layerglass.runtimes.dataflow import CONVERSIONS, Dataflow
+from layerglass.runtimes.trace import GRADIENT
+
+
+class OutputKind(StrEnum):
+    LOGITS = "logits"
+    PROBABILITIES = "probabilities"
+    EMBEDDINGS = "embeddings"
+    IDS = "ids"
+    CACHE = "cache"
+    GRADIENT = "gradient"
+    OTHER = "other"
+
+
+CHOICES = (OutputKind.LOGITS, OutputKind.PROBABILITIES)
+
+_CACHE = re.compile(r"past|present|cache|(^|[\W_])(kv|mems)($|[\W_\d])|key_?values?")
+_LOGITS = re.compile(r"logit|log_?prob|prediction_scores")
+_EMBEDDINGS = re.compile(r"embed|hidden|pool(er|ed)|feature|encoding|latent")
+_IDS = re.compile(r"(^|[\W_])ids?$|token|label|class|ind(ex|ices)|argmax|sequences")
+_OTHER = re.compile(r"box|attentions|attn|loss|mask|depth|image|audio|wave|sample|mel|point|coord|value|forecast")
+_HEAD = re.compile(r"lm_?head|classif|causallm|maskedlm|ctc|unembed|vocab")
+_NORMS = (Op.LAYER_NORM, Op.RMS_NORM)
+_LARGEST_LOGIT = 300.0
+"""GPT-2 has the largest logits in common use, and they stay below this."""
+_SUM_TOLERANCE = 0.02
+"""Probabilities in bfloat16 sum to 1 within this."""
+_NARROWEST_EMBEDDING = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """The step that made an output, apart from those that only move it, convert it, or add a bias."""
+
+    op: Op = Op.OTHER
+    names: str = ""
+    """Those of its module and of the model."""
+    is_head: bool = False
+    """It multiplies by weights, and gives another width than the model's input has."""
+    scores: Callable[[], Array] | None = None
+    """For an output of integers: the real numbers that the step read."""
+
+
+@dataclass(frozen=True, slots=True)
+class Meaning:
+    kind: OutputKind
+    axis: int = -1
+    """That of the classes or the features."""
+    is_guess: bool = False
+    """Nothing names it, so it may be a regression."""
+
+
+def origin_of(flow: Dataflow, output: str) -> Origin:
+    value = last = flow.trace.graph.outputs[output]
+    while (step := flow.producer[value]) != ABSENT:
+        op, reads = flow.canonical[step], [read for read in flow.reads[step] if flow.signal[read]]
+        names = f"{'.'.join(flow.steps[step].scope)} {flow.model.label}"
+        if not flow.real[last] and reads and flow.real[reads[0]] and op not in CONVERSIONS:
+            return Origin(op, names, scores=lambda: flow.tensor(reads[0]))
+        rescales = op in (Op.ADD, Op.MUL, Op.DIV) or op in CONVERSIONS
+        if len(reads) != 1 or (flow.works[step] and not rescales):
+            widths = {flow.shapes[given][-1:] for given in flow.trace.graph.inputs.values() if flow.real[given]}
+            is_dense = flow.is_layer(step) and op not in (Op.CONV, Op.CONV_TRANSPOSE, Op.ATTENTION, Op.RECURRENT)
+            return Origin(op, names, is_dense and flow.shapes[last][-1:] not in widths)
+        value = reads[0]
+    return Origin()
+
+
+def meaning_of(names: tuple[str, str], golden: Array, origin: Origin) -> Meaning:
+    """`names` are the golden's and the suspect's for the output. An export often drops or adds a name."""
+    name = " ".join(names).lower()
+    if names[0].startswith(GRADIENT):
+        return Meaning(OutputKind.GRADIENT)
+    if _CACHE.search(name):
+        return Meaning(OutputKind.CACHE)
+    if golden.dtype.kind in "biu":
+        return Meaning(OutputKind.IDS if holds_ids(golden) or _IDS.search(name) else OutputKind.OTHER)
+    wide = [axis for axis in range(min(1, golden.ndim - 1), golden.ndim) if golden.ndim and golden.shape[axis] > 1]
+    if not wide or not golden.size or golden.dtype.kind == "c":
+        return Meaning(OutputKind.OTHER)
+    # A picture's classes or features come before its height and width.
+    axis = 1 if golden.ndim > 3 else golden.ndim - 1
+    if axis in wide and _LOGITS.search(name):
+        return Meaning(OutputKind.LOGITS, axis)
+    if axis in wide and _EMBEDDINGS.search(name):
+        return Meaning(OutputKind.EMBEDDINGS, axis)
+    if _OTHER.search(name):
+        return Meaning(OutputKind.OTHER)
+    sample = widened(golden[:4, :64] if golden.ndim == 3 and 1 not in wide[-1:] else golden)
+    for along in dict.fromkeys((wide[-1], wide[0])):
+        if kind := _by_values(sample if along == golden.ndim - 1 else widened(golden), along):
+            return Meaning(kind, along)
+    if golden.ndim > 3 or axis not in wide:
+        return Meaning(OutputKind.OTHER)
+    if origin.op in _NORMS and golden.shape[-1] >= _NARROWEST_EMBEDDING:
+        return Meaning(OutputKind.EMBEDDINGS, axis)
+    if origin.is_head and np.abs(sample[sample > MASKED_BELOW]).max(initial=0) < _LARGEST_LOGIT:
+        return Meaning(OutputKind.LOGITS, axis, is_guess=not _HEAD.search(origin.names.lower()))
+    return Meaning(OutputKind.OTHER)
+
+
+def holds_ids(tensor: Array) -> bool:
+    """Integers of 8 bits are pixels or quantized values, whose sizes mean something."""
+    return tensor.dtype.kind == "b" or (tensor.dtype.kind in "iu" and tensor.dtype.itemsize > 1)
+
+
+def _by_values(values: Array, axis: int) -> OutputKind | None:
+    def all_one(sums: Array) -> bool:
+        return bool((np.abs(sums - 1) < _SUM_TOLERANCE).all())
+
+    if values.min() >= 0 and all_one(values.sum(axis)):
+        return OutputKind.PROBABILITIES
+    if values.max() <= 0 and all_one(np.exp(values).sum(axis)):
+        return OutputKind.LOGITS
+    if values.shape[axis] >= _NARROWEST_EMBEDDING and all_one(np.square(values).sum(axis)):
+        return OutputKind.EMBEDDINGS
+    return None
