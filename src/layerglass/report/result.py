@@ -37,6 +37,11 @@ class Step:
     expected: float
     precision: str
     golden_module: str | None = None
+    harm: float | None = None
+    """For a contributor: how far its rounding alone moves the outputs, if that was measured."""
+    measure: str | None = None
+    """That of `harm`: "kl", "cosine" for 1 minus the cosine, or "error"."""
+    cause: Cause | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +81,6 @@ class Culprit(Step):
     step: int | None = None
     rank: int | None = None
     """In a recording, where it first shows."""
-    cause: Cause | None = None
     pattern: str | None = None
     """What the error looks like, if no cause is known."""
     proof: Remainder | None = None
@@ -109,7 +113,7 @@ class Report(DisplayedWithGraph):
     coverage: float
     culprits: list[Culprit]
     contributors: list[Step]
-    """The steps within noise that add most."""
+    """The steps without a fault that do the outputs most harm, worst first."""
     not_compared: list[str]
     notes: list[str]
     outputs: list[Output]

@@ -76,7 +76,7 @@ def _lines(report: Report, width: int) -> Iterator[Line]:
     rest = entries[_CULPRITS_IN_FULL:]
     for number, culprit, alike in rest[:_CULPRITS_IN_BRIEF]:
         brief = f"  {culprit.operator}, {percent(culprit.error)}{f', {culprit.cause.kind}' if culprit.cause else ''}"
-        yield [(f"{number}. ", ""), (_place(culprit), "bold"), (brief + f", and {len(alike)} alike" * bool(alike), "")]
+        yield [(f"{number}. ", ""), (place_of(culprit), "bold"), (brief + f", and {len(alike)} alike" * bool(alike), "")]
     if unlisted := sum(1 + len(alike) for _, _, alike in rest[_CULPRITS_IN_BRIEF:]):
         yield [(f"... and {unlisted} more; --json lists them all.", "")]
     if rest:
@@ -89,11 +89,9 @@ def _lines(report: Report, width: int) -> Iterator[Line]:
 
         yield from section_lines(report, width)
     if report.verdict in ("noise", "degraded") and report.contributors and not report.advice:
-        yield [("Steps that add most, each as a share of its own result:", "bold")]
-        for step in report.contributors:
-            kind = f"  {step.operator}, {step.precision}"
-            yield [(f"  {percent(step.error):>8}  {_place(step)}", ""), (kind, "dim")]
-        yield []
+        from layerglass.report.contributors import contributor_lines
+
+        yield from contributor_lines(report.contributors, width)
     if report.recorded and report.recorded["places"][1:]:
         from layerglass.report.places import table_lines
 
@@ -116,7 +114,7 @@ def _again(alike: list[Culprit]) -> str:
     return f"a like difference{f' of {sizes}' if sizes else ''} in {places}"
 
 
-def _place(step: Step) -> str:
+def place_of(step: Step) -> str:
     names_its_module = (step.module or "").replace(".", "/") in step.node.replace(".", "/")
     return step.node if names_its_module else f"{step.module} ({step.node})"
 

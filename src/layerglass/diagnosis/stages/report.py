@@ -13,7 +13,7 @@ from layerglass.diagnosis.stages.side_by_side import with_side_by_side
 from layerglass.locating.outputs import Outputs, pairing_notes
 from layerglass.locating.replay.log import ReplayLog
 from layerglass.locating.verdict import Facts, decide
-from layerglass.report.result import Report
+from layerglass.report.result import Report, Step, Verdict
 from layerglass.runtimes.trace import GRADIENT
 
 
@@ -27,7 +27,7 @@ def report_on(runs: Runs, located: Located, explained: Explained, options: Optio
         output_error=located.error,
         coverage=results.coverage() if compared else 0.0,
         culprits=explained.culprits,
-        contributors=results.contributors() if compared else [],
+        contributors=_contributors(runs, located, verdict, options) if compared else [],
         not_compared=_unpaired(runs, located) + results.not_compared() if compared else [],
         notes=runs.notes + golden.notes + suspect.notes + (_notes(runs, located, explained) if compared else []),
         outputs=located.fitness.outputs,
@@ -40,6 +40,16 @@ def report_on(runs: Runs, located: Located, explained: Explained, options: Optio
     if compared:
         report = with_side_by_side(report, log, results, options.accumulates)
     return options.adviser(log, report) if options.adviser else report
+
+
+def _contributors(runs: Runs, located: Located, verdict: Verdict, options: Options) -> list[Step]:
+    """Their harm is measured only if rounding is all that sets the two models apart."""
+    if verdict not in ("noise", "degraded"):
+        return located.results.contributors()
+    from layerglass.diagnosis.harm.contributors import contributors
+
+    options.progress("Measuring the harm of each step", 0, 0)
+    return contributors(located, runs.padding, explains=verdict == "degraded" or options.adviser is not None)
 
 
 def _facts(runs: Runs, located: Located, explained: Explained) -> Facts:

@@ -20,7 +20,7 @@ from layerglass.locating.replay.nonfinite import count_broken
 from layerglass.report.result import Culprit, Step
 from layerglass.report.status import CULPRIT, IGNORED, NOT_COMPARED, VERIFIED
 
-_CONTRIBUTORS = 5
+CONTRIBUTORS = 5
 
 
 class StepResults:
@@ -92,17 +92,28 @@ class StepResults:
         return [self._culprit(group) for group in self.groups]
 
     def contributors(self) -> list[Step]:
-        ranked = sorted(self._measured.items(), key=lambda entry: -entry[1].error)[:_CONTRIBUTORS]
+        """The steps without a fault that have the largest errors of their own."""
+        ranked = sorted(self._measured.items(), key=lambda entry: -entry[1].error)
+        steps = [(step, anchor) for step, anchor in ranked if anchor.error and self.is_verified(step)][:CONTRIBUTORS]
         return [
-            Step(
-                **self._where(step, self._scope_of(step, anchor)),
-                error=anchor.error,
-                expected=anchor.expected,
-                precision=anchor.precision,
-            )
-            for step, anchor in ranked
-            if anchor.error and self._status[step] == VERIFIED
+            dataclasses.replace(self.step(step, anchor.error, anchor.precision), expected=anchor.expected)
+            for step, anchor in steps
         ]
+
+    def is_verified(self, step: int) -> bool:
+        return self._status[step] == VERIFIED
+
+    def step(self, step: int, error: float, precision: str) -> Step:
+        """A step whose error is all rounding."""
+        replay, node = self._log.replay, self._suspect.steps[step]
+        anchor = self._measured.get(step)
+        made = [anchor.counterpart] if anchor else self._suspect.outputs_of(step)
+        partner = next((replay.golden.node_of(replay.taken[value]) for value in made if value in replay.taken), None)
+        golden_scope = partner.scope if partner else ()
+        # A quantizer writes nodes without their module, which the golden still knows.
+        where = self._where(step, node.scope if node.scope or self._suspect.trace.scopes_are_calls else golden_scope)
+        golden_module = ".".join(golden_scope) or None
+        return Step(**where, error=error, expected=error, precision=precision, golden_module=golden_module)
 
     def not_compared(self) -> list[str]:
         suspect = self._suspect
@@ -159,13 +170,6 @@ class StepResults:
                 if not any(suspect.sketch(read).norm == float("inf") or count_broken(suspect, read) for read in reads):
                     return step
         return None
-
-    def _scope_of(self, step: int, anchor: Anchor) -> tuple[str, ...]:
-        """A quantizer writes nodes without their module, which the golden still knows."""
-        replay, node = self._log.replay, self._suspect.steps[step]
-        value = replay.taken.get(anchor.counterpart)
-        counterpart = None if value is None or self._suspect.trace.scopes_are_calls else replay.golden.node_of(value)
-        return node.scope or (counterpart.scope if counterpart else ())
 
     def _where(self, step: int, scope: tuple[str, ...] | None = None) -> dict[str, Any]:
         node = self._suspect.steps[step]

@@ -1,0 +1,1 @@
+"""What each step's rounding does to the outputs, and why."""

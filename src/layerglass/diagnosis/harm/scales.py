@@ -1,0 +1,171 @@
+"""Causes that lie in a quantizer's scale: its calibration, and what has to share it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from layerglass.base.arrays import Array, is_numeric, numpy_dtype
+from layerglass.base.distance import MASKED_BELOW
+from layerglass.base.printing import counted
+from layerglass.diagnosis.harm.injection import Changes, Injector
+from layerglass.diagnosis.harm.places import Place
+from layerglass.diagnosis.harm.trials import Trial
+from layerglass.graph.operators import Op
+from layerglass.locating.noise.arithmetic import limits
+
+# These only choose what is tried and how it is worded. A trial decides.
+_TOO_WIDE = 4
+"""Two bits are lost. Sound calibration on many inputs gives a range somewhat wider than any one of them needs."""
+_TOO_NARROW = 1.5
+_UNEVEN = 8
+"""The smaller values that share a scale lose three bits."""
+_FEW_CHANNELS = 0.02
+_INT8_STEPS = 255
+
+
+class _Range(NamedTuple):
+    low: float
+    high: float
+    steps: int
+
+    def rounded(self, tensor: Array) -> Array:
+        spacing = (self.high - self.low) / self.steps or 1.0
+        return np.asarray((np.rint(tensor / spacing) * spacing).clip(self.low, self.high), tensor.dtype)
+
+
+def calibration(injector: Injector, place: Place) -> Iterator[Trial]:
+    """A calibration on the wrong data spoils many ranges, so all of them are fitted at once, and then this one."""
+    for value, stored in _ranges(injector, place.steps).items():
+        if not (misfit := _misfit(stored, injector.exact.tensor(value))):
+            continue
+        text = f"Its calibrated range is {misfit}. Calibrate again on inputs like these"
+        text += " before you keep any layer in float."
+        ranges = _ranges(injector, injector.steps)
+        fitted = {value: _fitted(stored, injector.exact.tensor(value)) for value, stored in ranges.items()}
+        weights = {weight: _giving(lambda load=load: load().real) for weight, load in injector.exact.weights.items()}  # type: ignore[misc]
+        everywhere: Changes = weights | {value: one.rounded for value, one in fitted.items()}
+        yield Trial("calibration", text, "With every range fitted to the data", everywhere)
+        here = {value: fitted[value].rounded}, {value: stored.rounded}
+        yield Trial("calibration", text, "With this range fitted to the data", *here)
+        return
+
+
+def shared_scale(injector: Injector, place: Place) -> Iterator[Trial]:
+    """One scale for a whole tensor, whose slices differ in size. Each axis is tried with a scale per slice."""
+    joins = injector.rounded.canonical[place.step] in (Op.CONCAT, Op.STACK)
+    for what, tensor, rounded, steps, put in _quantized_tensors(injector, place):
+        for axis, peaks in _uneven_axes(tensor):
+            sizes = peaks[peaks > 0]
+            massive = np.count_nonzero(sizes > _UNEVEN * np.median(sizes))
+            if what != "weight" and not joins and 0 < massive <= max(_FEW_CHANNELS * peaks.size, peaks.size > 8):
+                kind = "massive-channel"
+                text = (
+                    f"Its {what} has one scale, set by {counted(massive, 'massive channel')} of {peaks.size:,} on axis "
+                    f"{axis}, up to {sizes.max() / np.median(sizes):,.0f} times the typical size. Leave it in float, "
+                    "or move that size into the weights, as SmoothQuant does."
+                )
+            else:
+                kind = "shared-scale"
+                remedy = "Quantize the weights per channel" if what == "weight" else "Leave it in float"
+                remedy = "Leave this step in float, or keep the parts apart" if joins else remedy
+                text = (
+                    f"Its {what} has one scale for values of different sizes: along axis {axis}, some are "
+                    f"{_spread(peaks):,.0f} times as large as others. {remedy}."
+                )
+            repaired = put(_rounded_per_slice(tensor, axis, steps))
+            yield Trial(kind, text, "With a scale for each index of that axis", repaired, put(rounded), {"axis": axis})
+
+
+def _quantized_tensors(
+    injector: Injector, place: Place
+) -> Iterator[tuple[str, Array, Array, int, Callable[[Array], Changes]]]:
+    """Each with its role, as it is exactly and as rounded, its number of steps, and how to put another in its place."""
+    exact, flow = injector.exact, injector.rounded
+    for value, stored in _ranges(injector, place.steps).items():
+        tensor, is_read = exact.tensor(value), flow.producer[value] < place.step
+        put = functools.partial(_replacing, value)
+        yield "input" if is_read else "result", tensor, stored.rounded(tensor), stored.steps, put
+    for step in place.steps:
+        quantization, read = flow.trace.quantization.get(step), flow.reads[step][0]
+        is_dynamic = flow.canonical[step] is Op.QUANTIZE and flow.steps[step].outputs[0] not in flow.trace.grids
+        if is_dynamic or (quantization and quantization.input_step and flow.real[read] and read not in exact.grids):
+            tensor = exact.tensor(read)
+            own = _fitted(_Range(0, 0, _INT8_STEPS), tensor)
+            if quantization and quantization.input_step:  # Some runtimes use 7 bits only.
+                own = own._replace(steps=max(round(np.ptp(flow.tensor(read)) / quantization.input_step), 1))
+            yield "input", tensor, own.rounded(tensor), own.steps, functools.partial(_reading, injector, step)
+        for weight in {exact.source[read] for read in exact.reads[step]} & exact.weights.keys():
+            kept = exact.weights[weight]()
+            if kept.at_limit is not None and kept.real.ndim > 1 and not np.ptp(kept.step):
+                steps = max(round(np.ptp(kept.real) / float(kept.step.max())), 1)
+                yield "weight", exact.tensor(weight), kept.real, steps, functools.partial(_replacing, weight)
+
+
+def _ranges(injector: Injector, steps: list[int]) -> dict[int, _Range]:
+    """The values that these steps round to a stored grid with one scale."""
+    flow, found = injector.rounded, {}
+    for step in (step for step in steps if step in flow.trace.quantization):
+        value = flow.steps[step].outputs[0]
+        grid, dtype = flow.trace.grids.get(value), flow.values[value].dtype or ""
+        if grid and grid.scale.size == 1 and "int" in dtype and flow.signal[value] and flow.sizes[value]:
+            low, high = (end.item() for end in limits(grid, np.zeros((), numpy_dtype(dtype))))
+            found[value] = _Range(low, high, round((high - low) / (abs(grid.scale.item()) or 1)))
+    return found
+
+
+def _fitted(stored: _Range, tensor: Array) -> _Range:
+    counted_in = np.isfinite(tensor) & (tensor > MASKED_BELOW)
+    low, high = (float(end(tensor, where=counted_in, initial=0)) for end in (np.min, np.max))
+    return _Range(low, high, stored.steps)
+
+
+def _misfit(stored: _Range, tensor: Array) -> str | None:
+    needed = _fitted(stored, tensor)
+    has, needs = stored.high - stored.low, needed.high - needed.low
+    is_probability = stored.low == 0 and abs(stored.high - 1) < 0.01  # That range is fixed, not calibrated.
+    if has >= _TOO_WIDE * needs > 0 and not is_probability:
+        return f"{has / needs:,.0f} times as wide as the data"
+    return f"too narrow: the data is {needs / has:,.1f} times as wide" if needs >= _TOO_NARROW * has > 0 else None
+
+
+def _uneven_axes(tensor: Array) -> list[tuple[int, Array]]:
+    """Those whose slices differ most in size first, each with the largest size in each slice."""
+    if not is_numeric(tensor) or tensor.ndim < 2:
+        return []
+    sizes = np.abs(tensor)
+    axes = [(axis, sizes.max(_others(tensor, axis))) for axis in range(tensor.ndim) if tensor.shape[axis] > 1]
+    uneven = [(axis, peaks) for axis, peaks in axes if peaks.size < tensor.size and _spread(peaks) >= _UNEVEN]
+    return sorted(uneven, key=lambda entry: -_spread(entry[1]))[:2]
+
+
+def _spread(peaks: Array) -> float:
+    return float(peaks.max() / np.quantile(peaks[peaks > 0], 0.1, method="lower")) if peaks.any() else 1.0
+
+
+def _rounded_per_slice(tensor: Array, axis: int, steps: int) -> Array:
+    low, high = (end(tensor, _others(tensor, axis), keepdims=True, initial=0) for end in (np.min, np.max))
+    spacing = np.where(high > low, (high - low) / steps, 1)
+    return np.asarray(np.rint(tensor / spacing) * spacing, tensor.dtype)
+
+
+def _others(tensor: Array, axis: int) -> tuple[int, ...]:
+    return tuple(other for other in range(tensor.ndim) if other != axis)
+
+
+def _giving(load: Callable[[], Array]) -> Callable[[Array], Array]:
+    return lambda _: load()
+
+
+def _replacing(value: int, tensor: Array) -> Changes:
+    return {value: lambda _: tensor}
+
+
+def _reading(injector: Injector, step: int, tensor: Array) -> Changes:
+    """Only this step reads the other tensor as its first input."""
+    exact, node = injector.exact, injector.exact.steps[step]
+    results = exact.take(step, [tensor, *(exact.tensor(value) if value >= 0 else None for value in node.inputs[1:])])
+    return {value: lambda _, result=result: result for value, result in zip(node.outputs, results, strict=True)}  # type: ignore[misc]
