@@ -76,7 +76,11 @@ def _lines(report: Report, width: int) -> Iterator[Line]:
     rest = entries[_CULPRITS_IN_FULL:]
     for number, culprit, alike in rest[:_CULPRITS_IN_BRIEF]:
         brief = f"  {culprit.operator}, {percent(culprit.error)}{f', {culprit.cause.kind}' if culprit.cause else ''}"
-        yield [(f"{number}. ", ""), (place_of(culprit), "bold"), (brief + f", and {len(alike)} alike" * bool(alike), "")]
+        yield [
+            (f"{number}. ", ""),
+            (place_of(culprit), "bold"),
+            (brief + f", and {len(alike)} alike" * bool(alike), ""),
+        ]
     if unlisted := sum(1 + len(alike) for _, _, alike in rest[_CULPRITS_IN_BRIEF:]):
         yield [(f"... and {unlisted} more; --json lists them all.", "")]
     if rest:
