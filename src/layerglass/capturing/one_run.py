@@ -17,7 +17,7 @@ from layerglass.formats.calls import MODULE, OPERATOR
 from layerglass.formats.capture.lines import BUFFER, WEIGHT, Returned
 from layerglass.formats.capture.writer import StepWriter
 from layerglass.graph import ABSENT
-from layerglass.runtimes.abilities import Hookable, Seedable
+from layerglass.runtimes.abilities import Hookable, Quantized, Seedable
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.inputs.fitting import fit_inputs
 from layerglass.runtimes.model import Model
@@ -71,6 +71,7 @@ def capture_run(
 def _write(flow: Dataflow, writer: StepWriter) -> None:
     trace, graph = flow.trace, flow.trace.graph
     ids: dict[int, int] = {}
+    quantized = flow.model.real_forms(flow).weights if isinstance(flow.model, Quantized) and writer.tensors else {}
 
     def written(values: Mapping[Any, int]) -> dict[str, int]:
         for value in values.values():
@@ -80,7 +81,9 @@ def _write(flow: Dataflow, writer: StepWriter) -> None:
                 parts = (
                     (writer.array(np.asarray(grid.scale)), writer.array(np.asarray(grid.zero_point))) if grid else None
                 )
-                ids[value] = writer.array(tensor, name=facts.name, role=role, grid=parts)
+                weight = quantized[value]() if value in quantized else None
+                levels = weight and writer.levels(weight.levels, weight.grid.scale, weight.grid.zero_point)
+                ids[value] = writer.array(tensor, name=facts.name, role=role, grid=parts, levels=levels)
         return {str(key): ids[value] for key, value in values.items() if value in ids}
 
     model = writer.call(MODULE, graph.name or "model", module="", inputs=written(graph.inputs))
@@ -99,7 +102,9 @@ def _write(flow: Dataflow, writer: StepWriter) -> None:
             stack=writer.stack((node.source,)) if node.source else None,
             domain=flow.model.operator_domain,
             effect=trace.kinds[step].name.lower(),
+            canonical=trace.canonical[step].value,
             precision=trace.compute_dtypes.get(step),
+            accumulator=trace.accumulators.get(step),
             quantization={name: getattr(rounding, name) for name in fields} if rounding else None,
         )
     writer.add(Returned(model, written(graph.outputs)))

@@ -10,13 +10,10 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self
 
-import numpy as np
-
-from layerglass.base.arrays import Array, is_numeric
 from layerglass.base.errors import LayerglassError
 from layerglass.base.files import to_json, write_atomically
-from layerglass.formats.calls import MODULE, OPERATOR
-from layerglass.formats.capture.lines import BY_HAND, FORMAT, VERSION, Returned
+from layerglass.capturing.by_hand import ArrayRecorder, checked
+from layerglass.formats.capture.lines import BY_HAND, FORMAT, VERSION
 from layerglass.formats.capture.reader import steps_in
 from layerglass.formats.capture.writer import StepWriter
 from layerglass.formats.recordings import CAPTURE_MARKER
@@ -51,7 +48,7 @@ def capture(
     for name, chosen in (("steps", steps), ("ranks", ranks)):
         if chosen is not None and (isinstance(chosen, str) or not isinstance(chosen, Container)):
             raise LayerglassError(f"{name} is {chosen!r}; give a list or a range of numbers")
-    recorder: StepRecorder = _ArrayRecorder()
+    recorder: StepRecorder = ArrayRecorder()
     if model is not None:
         runtime = None if isinstance(model, str | os.PathLike) else runtime_for(model)
         opened = runtime.open(model, Placement()) if runtime else None
@@ -102,18 +99,30 @@ class Capture:
         self._end(finished=True, last=False)
         self._begin()
 
-    def add(self, name: str, array: Any, role: Literal["input", "output"] | None = None) -> None:
-        """Record an array of a model in another framework: its inputs, then its layers' results, then its outputs."""
+    def add(
+        self,
+        name: str,
+        array: Any,
+        role: Literal["input", "output", "weight"] | None = None,
+        *,
+        precision: Any = None,
+        scale: Any = None,
+        zero_point: Any = None,
+        accumulator: Any = None,
+        inputs: str | Sequence[str] | None = None,
+    ) -> None:
+        """Record an array of a model in another framework: its inputs, then its layers' results, then its outputs.
+
+        `precision` is the type that it was computed in, such as "float16" or "int8"; integers have a `scale` and a
+        `zero_point`. `accumulator` is the type that its products add up in. `inputs` names the earlier arrays and
+        weights that it was made from. See docs/capture.md.
+        """
         self._check_open()
-        if not isinstance(self._recorder, _ArrayRecorder):
+        if not isinstance(self._recorder, ArrayRecorder):
             raise LayerglassError("this capture watches a model; open one with None as the model to add arrays")
-        if role not in (None, "input", "output"):
-            raise LayerglassError(f"{name}: the role is {role!r}; choose 'input' or 'output', or leave it out")
-        numbers = np.asarray(array)
-        if not is_numeric(numbers):
-            raise LayerglassError(f"{name}: a {type(array).__name__} is not an array of numbers; convert it first")
+        added = checked(str(name), array, role, precision, scale, zero_point, accumulator, inputs)
         if self._writer:
-            self._recorder.add(str(name), numbers, role)
+            self._recorder.add(added)
 
     def _check_open(self) -> None:
         if not self._entered:
@@ -141,40 +150,6 @@ class Capture:
         self._step += not (last and unused)
         if self._folder:
             _next_steps[self._folder] = self._step
-
-
-class _ArrayRecorder:
-    """Arrays added by hand, as one call of a model in which each step reads the one before."""
-
-    def start(self, writer: StepWriter) -> None:
-        self._writer = writer
-        self._call: int | None = None
-        self._latest: dict[str, int] = {}
-        self._outputs: dict[str, int] = {}
-        self._calls = 0
-
-    def add(self, name: str, array: Array, role: str | None) -> None:
-        writer = self._writer
-        if role == "input" and self._call is not None:
-            self.stop()
-        value = writer.array(array, name=name)
-        if role == "input":
-            self._latest[name] = value
-            return
-        if self._call is None:
-            writer.micro_step, self._calls = self._calls, self._calls + 1
-            self._call = writer.call(MODULE, "model", module="", inputs=self._latest)
-        fields = {"module": name, "name": name, "parent": self._call, "inputs": self._latest}
-        writer.call(OPERATOR, BY_HAND, **fields, outputs={"output": value})
-        self._latest = {"input": value}
-        if role == "output":
-            self._outputs[name] = value
-
-    def stop(self) -> bool:
-        if self._call is not None:
-            self._writer.add(Returned(self._call, self._outputs or {"output": self._latest["input"]}))
-        self._call, self._latest, self._outputs = None, {}, {}
-        return self._calls > 0
 
 
 def rank_folder(folder: str | os.PathLike[str], rank: int) -> Path:

@@ -21,6 +21,14 @@ _FRAME = re.compile(r"File (.+), line (\d+), in ")
 _FRAMEWORK = re.compile(r"-packages[/\\](torch|torch_npu|msprobe|mindspore)[/\\]")
 
 
+class ValueGrid(NamedTuple):
+    """The evenly spaced values of a quantized tensor that was recorded as real numbers."""
+
+    step: float
+    low: float
+    high: float
+
+
 # Structs, because a recording holds these by the hundred thousand, and they are made several times faster.
 class Slot(Struct, gc=False, eq=False):
     """A tensor that a call takes or gives. A statistic that was not recorded is None."""
@@ -39,6 +47,7 @@ class Slot(Struct, gc=False, eq=False):
     """The same for every use of one tensor, where the recording knows the data flow."""
     detail: Any = None
     """The tensor's line in a capture."""
+    grid: ValueGrid | None = None
 
     @property
     def size(self) -> int:
@@ -100,6 +109,10 @@ class Call(Struct, eq=False):
     """The call's line in a capture."""
     forward: Call | None = None
     """For a backward call, its forward call, if the recording names it."""
+    precision: str | None = None
+    """What it computes in, which its tensors need not show: a type of floats or of integers."""
+    accumulator: str | None = None
+    """The type that its products add up in."""
 
     def __repr__(self) -> str:
         return f"Call({self.name!r})"

@@ -143,7 +143,11 @@ class StepRecorder(Protocol):
 
 @runtime_checkable
 class Hookable(Protocol):
-    """Lets `layerglass.capture` record the user's own calls. Without this, only the command works, from a trace."""
+    """Lets `layerglass.capture` record the user's own calls. Without this, only the command works, from a trace.
+
+    Only the built-in runtimes can have this ability, since the `StepWriter` that a recorder writes to is private.
+    In another runtime, let your hooks call `add` on `layerglass.capture(None, folder)`.
+    """
 
     def step_recorder(self, operators: bool, modules: Sequence[str]) -> StepRecorder:
         """`modules` are patterns for the paths to record, or none for all. Raises LayerglassError."""

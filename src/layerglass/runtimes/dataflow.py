@@ -65,6 +65,8 @@ class Dataflow:
         self.by_hand: dict[int, str] = {}
         """The steps of a quantization that is written in ordinary operators, each with the name of its precision."""
         self.uncertain: dict[int, Uncertain] = {}
+        self.shared_weights: set[int] = set()
+        """Those that hold the other model's rounded values, so that no rounding of them is simulated."""
         self.damage: dict[int, Any] = {}
         """What is wrong with each quantized weight that is no rounding of the golden's."""
         self.tipped: dict[int, Array] = {}

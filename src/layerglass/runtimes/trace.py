@@ -73,6 +73,8 @@ class Quantization:
     """The spacing of the values that the step's activations can take."""
     result: tuple[float, float, float] | None = None
     """For a step that gives integers: the spacing, the lowest and the highest of the values that they stand for."""
+    bits: int = 0
+    """For a step whose inside was not recorded: its products round to integers of this width, on unknown grids."""
 
 
 @dataclass(frozen=True, slots=True)

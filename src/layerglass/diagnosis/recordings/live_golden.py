@@ -19,6 +19,7 @@ from layerglass.diagnosis.recordings.compare import Request, compare_recordings
 from layerglass.diagnosis.recordings.reporting import first_worst, report_of, unless_skipped
 from layerglass.diagnosis.stages.run import Runs, runs_of
 from layerglass.formats.calls import MODULE, OPERATOR, Call, CallTree, Place, Recording
+from layerglass.formats.precisions import infer_precisions, note_of
 from layerglass.formats.recordings import open_recording
 from layerglass.locating.recorded.jumps import JumpKind
 from layerglass.locating.recorded.mapping import read_overrides
@@ -51,12 +52,15 @@ def diff_with_model(golden: Model, suspect: Recording, inputs: Any, request: Req
     verdicts: list[StepVerdict] = []
     for place in places:
         tree = tree if place == places[0] else suspect.parts[place]().suspect
+        inferred = note_of("suspect", infer_precisions(tree))
         own = [
             _replayed(golden, CapturedModel(tree, call, suspect.label, backward), place, options)
             for call in model_calls(tree)
         ]
         if reason := _why_not_replayed(tree):
             own.append(StepVerdict(StepResult(place), "inconclusive", reason))
+        for part in own:
+            part.result.notes += inferred
         culprits = [entry for part in own for entry in part.culprits]
         verdicts.append(dataclasses.replace(first_worst(own), culprits=culprits))
         shown = first_worst(verdicts)

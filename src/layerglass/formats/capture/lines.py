@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 from msgspec import Struct
+
+from layerglass.base.arrays import Array
 
 FORMAT = "layerglass-capture"
 VERSION = 1
@@ -30,6 +33,10 @@ class Tensor(Line, tag="tensor"):
     role: str | None = None
     grid: tuple[int, int] | None = None
     """The scale and the zero point of a quantized tensor."""
+    levels: tuple[int, int, int] | None = None
+    """For a quantized weight, however it is packed: its integers, their scale and their zero point. See `spread`."""
+    spacing: tuple[float, float, float] | None = None
+    """For real numbers that lie on a grid: its step, and the lowest and the highest of them."""
 
 
 class Stack(Line, tag="stack"):
@@ -59,6 +66,9 @@ class Called(Line, tag="call"):
     """Or "move", "shape" or "random"."""
     precision: str | None = None
     quantization: dict[str, Any] | None = None
+    accumulator: str | None = None
+    canonical: str | None = None
+    """Its canonical operator. Without it, `op` is looked up as ONNX or PyTorch spells it."""
 
 
 class Returned(Line, tag="return"):
@@ -78,3 +88,14 @@ class Differentiated(Line, tag="backward"):
 
 class End(Line, tag="end"):
     pass
+
+
+def spread(part: Array, shape: tuple[int, ...]) -> Array:
+    """A scale or a zero point, so that it broadcasts. Each element may stand for a block. Raises ValueError."""
+    if part.size == 1:
+        return part.reshape(())
+    for axis, (own, length) in enumerate(zip(part.shape, shape, strict=True)):
+        if not own or length % own or length < own:
+            raise ValueError("a scale does not fit its tensor")
+        part = np.repeat(part, length // own, axis) if 1 < own < length else part
+    return part

@@ -28,15 +28,18 @@ from layerglass.formats.calls import (
     Place,
     Sides,
     Slot,
+    ValueGrid,
 )
 from layerglass.formats.capture.lines import FORMAT, VERSION, Called, Differentiated, End, Returned, Stack, Tensor
 from layerglass.formats.contents import damaged
 from layerglass.formats.onnx.operators import ONNX_OPERATORS
 from layerglass.formats.pytorch.operators import PYTORCH_OPERATORS
 from layerglass.formats.recordings import CAPTURE_MARKER, levels_in
+from layerglass.graph.operators import Op
 
 _STEP = re.compile(r"step(\d+)\.jsonl")
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional")
+_CANONICAL = {op.value: op for op in Op}
 _DAMAGE = (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError)
 _LINE = msgspec.json.Decoder(Tensor | Stack | Called | Returned | Differentiated | End)
 
@@ -126,7 +129,11 @@ class _Builder:
         call = self._calls[line.id] = Call(name, line.kind, line.op, module, line.backward, detail=line)
         call.inputs, call.outputs, call.parameters = map(self._slots, (line.inputs, line.outputs, line.parameters))
         call.settings, call.stack, call.seconds = line.settings, self._stacks[line.stack], line.seconds
-        call.canonical = (ONNX_OPERATORS if line.domain == "onnx" else PYTORCH_OPERATORS).canonical(line.op)
+        call.precision, call.accumulator = line.precision, line.accumulator
+        if line.canonical:
+            call.canonical = _CANONICAL.get(line.canonical, Op.OTHER)  # A later release may know more of them.
+        else:
+            call.canonical = (ONNX_OPERATORS if line.domain == "onnx" else PYTORCH_OPERATORS).canonical(line.op)
         if line.domain in _COLLECTIVES:
             call.collective = Collective.of(line.op)
         elif line.domain == "onnx" and call.outputs:
@@ -161,6 +168,8 @@ class _Builder:
         slot = Slot(key, line.dtype, checked_shape(line.shape), value=value, detail=line)
         if line.statistics:
             slot.max, slot.min, slot.mean, slot.norm = map(float, line.statistics)
+        if line.spacing:
+            slot.grid = ValueGrid(*line.spacing)
         if line.at is not None and (self._stored or not slot.size):
             slot.load = partial(_load, self._data, line)
         return slot

@@ -58,6 +58,13 @@ class StepWriter:
         at = self.store(array) if self.tensors else None
         return self.tensor(dtype_name(array.dtype), array.shape, statistics=_statistics(array), at=at, **fields).id
 
+    def levels(self, levels: Array | None, scale: Array, zero_point: Array) -> tuple[int, int, int] | None:
+        """The field of that name."""
+        if not self.tensors or levels is None:
+            return None
+        parts = (_one_for_each_block(np.array(part, np.float32, ndmin=levels.ndim)) for part in (scale, zero_point))
+        return self.array(levels), *map(self.array, parts)  # type: ignore[return-value]
+
     def store(self, array: Array) -> int:
         """Returns where the elements start, which are written in C order."""
         start = self._bytes
@@ -102,6 +109,14 @@ class StepWriter:
         except OSError as error:
             self.failed = True
             warnings.warn(f"{path}: cannot write it ({error.strerror}); the capture ends here", stacklevel=1)
+
+
+def _one_for_each_block(part: Array) -> Array:
+    for axis, length in enumerate(part.shape):
+        along = np.moveaxis(part, axis, 0).reshape(length, -1)
+        changes = np.flatnonzero((along[1:] != along[:-1]).any(1)) + 1
+        part = part.take(range(0, length, math.gcd(length, *changes.tolist())), axis)
+    return part
 
 
 def _statistics(array: Array) -> list[float | str] | None:

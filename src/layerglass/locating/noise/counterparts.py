@@ -7,6 +7,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,13 @@ _ALIKE = 0.65
 """The cosine of two samples of 64. That of unrelated weights has a standard deviation of 0.125."""
 _MOST_TRIED = 4
 _FEWEST_TO_FIT = 16
+
+
+class Counterpart(NamedTuple):
+    value: int
+    arranged: Callable[[Array], Array]
+    """Puts a tensor of the golden's shape into the stored weight's layout."""
+    restored: Restored
 
 
 class GoldenWeights:
@@ -46,18 +54,22 @@ class GoldenWeights:
         )
 
     def restored(self, stored: Stored) -> Restored:
+        found = self.counterpart(stored)
+        return found.restored if found else Restored(Fit.UNRELATED, stored.real)
+
+    def counterpart(self, stored: Stored) -> Counterpart | None:
         ranked = self._candidates(stored.real)[:_MOST_TRIED]
         for value, arranged in ranked:
             golden, combined = self._beside(stored, value, arranged)
             if is_rounding(combined, golden):
                 self.found.add(value)
-                return Restored(Fit.ROUNDED, golden)
+                return Counterpart(value, arranged, Restored(Fit.ROUNDED, golden))
         if ranked and stored.real.size >= _FEWEST_TO_FIT:
             golden, combined = self._beside(stored, *ranked[0])
             if (found := restore(combined, golden)).fit is not Fit.UNRELATED:
                 self.found.add(ranked[0][0])
-                return found
-        return Restored(Fit.UNRELATED, stored.real)
+                return Counterpart(*ranked[0], found)
+        return None
 
     def _beside(self, stored: Stored, value: int, arranged: Callable[[Array], Array]) -> tuple[Array, Stored]:
         """The golden's weight in the stored one's layout. If it is rounded too, the two steps add up."""

@@ -25,7 +25,7 @@ from layerglass.graph import ABSENT
 from layerglass.graph.operators import Op
 from layerglass.locating.anchors import Replay
 from layerglass.runtimes.dataflow import Dataflow
-from layerglass.runtimes.trace import OUTLIER_SHARE
+from layerglass.runtimes.trace import OUTLIER_SHARE, UNIFORM_ERROR
 
 _ROUNDING_RMS = 0.43  # Of the roundoff, for values spread over many powers of two.
 _SMALLEST_FLOAT16 = 2.0**-24
@@ -64,10 +64,12 @@ class Rounding:
     accumulator: float = 0.0
     """The roundoff of the narrowest type that a product adds up in, if that is declared."""
     label: str = ""
+    bits: int = 0
+    """The width of the integers that its products round to, where their grids were not recorded."""
 
     @property
     def quantized(self) -> bool:
-        return bool(self.weights or self.input_step or self.output_step or self.result)
+        return bool(self.weights or self.input_step or self.output_step or self.result or self.bits)
 
     @property
     def precision(self) -> str:
@@ -91,7 +93,8 @@ class Rounding:
             if quantization := trace.quantization.get(step):
                 self.label = min(self.label or quantization.label, quantization.label)
                 self.input_step = max(self.input_step, quantization.input_step)
-                if quantization.result and (quantization.weights or not self.result):
+                self.bits = min(self.bits or quantization.bits, quantization.bits or self.bits)
+                if quantization.result and (quantization.bits or quantization.weights or not self.result):
                     self.result = quantization.result
                 for size, error in quantization.weights.items():
                     self.weights[size] = max(error, self.weights.get(size, 0.0))
@@ -120,7 +123,7 @@ class Shadow:
         """Raises StepError."""
         golden, replay = self._replay.golden, self._replay
         weighted = [step for step in steps if any(map(golden.is_matrix, golden.reads[step]))]
-        last = weighted[-1:] or steps[-1:]
+        last = (weighted[-1:] if not self._rounding.bits else []) or steps[-1:]
         dtype = self._rounding.dtype
         shaken: dict[int, Any] = {ABSENT: None}
         for step in (step for step in steps if golden.signal[target] and golden.reads[step]):
@@ -130,12 +133,21 @@ class Shadow:
                     shaken[value] = self._read(value, self._table(value, exact), dtype)
                 quantized = golden.works[step] and (step in weighted or not weighted) and golden.signal[value]
                 inputs.append(on_grid(shaken[value], self._rounding.input_step) if quantized else shaken[value])
+                if self._rounding.bits and golden.is_product(step) and golden.signal[value]:
+                    inputs[-1] = self._on_unknown_grid(inputs[-1])
             for value, tensor in self._take(step, inputs, dtype, exact):
                 if value not in replay.anchors:
                     shaken[value] = _as_integers(tensor, self._rounding.result) if step in last else tensor
         if target not in shaken:
             shaken[target] = self._read(target, self._table(target, exact), dtype)
         return on_grid(self._rounded(shaken[target], dtype), self._rounding.output_step)
+
+    def _on_unknown_grid(self, activation: Any) -> Any:
+        """As dynamic quantization rounds it, with seven bits: x86 kernels saturate with eight."""
+        if not _is_float(activation) or not activation.size:
+            return activation
+        width = float(activation.max(initial=0)) - float(activation.min(initial=0))
+        return self._added(activation, UNIFORM_ERROR * width / _highest_level(max(self._rounding.bits, 8)))
 
     def _take(self, step: int, inputs: list[Any], dtype: str, exact: bool) -> list[tuple[int, Any]]:
         golden = self._replay.golden
@@ -175,8 +187,16 @@ class Shadow:
 
     def _read(self, value: int, tensor: Any, dtype: str) -> Any:
         golden, weights = self._replay.golden, self._rounding.weights
+        size, bits = golden.sizes[golden.source[value]], self._rounding.bits
+        if golden.source[value] in golden.shared_weights:
+            return tensor
+        if bits and size not in weights and _is_float(tensor) and golden.is_matrix(value):
+            # With eight bits one scale may serve a whole matrix. With fewer, each row has its own at the least.
+            rows = np.abs(widened(self._replay.tensor(golden.source[value])))
+            reach = rows.max() if bits >= 8 else np.sqrt(np.square(rows.reshape(len(rows), -1).max(1)).mean())
+            if reach < -MASKED_BELOW:
+                return self._added(tensor, UNIFORM_ERROR * float(reach) / _highest_level(bits))
         if weights and _is_float(tensor) and golden.is_weight(value):
-            size = golden.sizes[golden.source[value]]
             error = weights.get(size, max(weights.values()) if golden.is_matrix(value) else 0.0)
             tensor = widened(tensor)
             if tensor.min() > MASKED_BELOW:
@@ -191,7 +211,7 @@ class Shadow:
         return self._rounded(tensor, dtype)
 
     def _rounded(self, tensor: Any, dtype: str) -> Any:
-        if not _is_float(tensor) or not tensor.size:
+        if not _is_float(tensor) or not tensor.size or _holds_counts(tensor, dtype):
             return tensor
         tensor = widened(tensor)
         factors = self._errors(tensor, _ROUNDING_RMS * roundoff(dtype))
@@ -248,6 +268,10 @@ def on_grid(tensor: Any, step: float) -> Any:
     return np.asarray(np.where(tensor > MASKED_BELOW, np.rint(tensor / step) * step, tensor), tensor.dtype)
 
 
+def _highest_level(bits: int) -> int:
+    return (1 << bits - 1) - 1
+
+
 def _as_integers(tensor: Any, result: tuple[float, float, float] | None) -> Any:
     if result is None or not _is_float(tensor):
         return tensor
@@ -255,6 +279,13 @@ def _as_integers(tensor: Any, result: tuple[float, float, float] | None) -> Any:
     tensor = on_grid(tensor, step)
     cuts_only_outliers = np.mean((tensor < low) | (tensor > high)) <= OUTLIER_SHARE
     return np.asarray(tensor.clip(low, high)) if cuts_only_outliers else tensor
+
+
+def _holds_counts(tensor: Array, dtype: str) -> bool:
+    """Whole numbers that the format holds exactly. Shaken and cast to integers, they would come out one too small."""
+    return (
+        not any((part % 1).any() for part in (tensor.flat[:16], tensor)) and abs(tensor).max() * roundoff(dtype) < 0.5
+    )
 
 
 def _is_float(tensor: Any) -> bool:

@@ -53,8 +53,12 @@ def replay_in_step(golden: Dataflow, suspect: Dataflow, setup: Setup) -> ReplayL
         from layerglass.locating.noise.unrounded import without_rounding
 
         compared = without_rounding(golden, suspect)
+        if not suspect.can_rerun:
+            from layerglass.locating.noise.recorded_weights import with_suspect_weights
+
+            compared = with_suspect_weights(golden, suspect), suspect
     log = _LockStep(*compared, setup).run()
-    if compared[1] is not suspect:
+    if compared[0] is not golden or compared[1] is not suspect:
         from layerglass.locating.replay.remeasure import remeasure
 
         remeasure(log)

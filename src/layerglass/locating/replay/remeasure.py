@@ -9,17 +9,19 @@ from layerglass.base.arrays import PLAIN_FLOAT32
 from layerglass.base.distance import relative_error, without_padding
 from layerglass.locating.anchors import Anchor, Replay
 from layerglass.locating.noise.judge import rounding_of
+from layerglass.locating.noise.recorded_weights import WithSuspectWeights
 from layerglass.locating.noise.unrounded import Unrounded
 from layerglass.locating.replay.log import ReplayLog
+from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.trace import StepError
 
 
 def remeasure(log: ReplayLog) -> None:
     """The log then holds the real traces, with the same anchors. Each fault stays with the traces that show it best."""
-    exact = log.exact = log.replay
-    assert isinstance(exact.suspect, Unrounded)
-    golden = exact.golden.rounded if isinstance(exact.golden, Unrounded) else exact.golden
-    log.replay = replay = Replay(golden, exact.suspect.rounded)
+    exact = log.replay
+    log.exact = exact if isinstance(exact.suspect, Unrounded) else None
+    log.replay = replay = Replay(_as_it_ran(exact.golden), _as_it_ran(exact.suspect))
+    golden = replay.golden
     replay.padding = exact.padding
     for value, anchor in sorted(exact.anchors.items()):
         # Integers with no grid cannot stand in for real numbers.
@@ -29,10 +31,16 @@ def remeasure(log: ReplayLog) -> None:
     values = {outputs[1][pair.suspect]: outputs[0][pair.golden] for pair in log.pairs}
     log.closing = [_measured(log, values[anchor.counterpart], anchor) for anchor in log.closing]
     for fault in log.faults:
-        if exact.suspect.kept.isdisjoint([fault.step, *fault.region]):
+        if not isinstance(exact.suspect, Unrounded) or exact.suspect.kept.isdisjoint([fault.step, *fault.region]):
             fault.replay = exact
         else:
             fault.weights = ()
+
+
+def _as_it_ran(flow: Dataflow) -> Dataflow:
+    if isinstance(flow, WithSuspectWeights):
+        return flow.original
+    return flow.rounded if isinstance(flow, Unrounded) else flow
 
 
 def _measured(log: ReplayLog, value: int, anchor: Anchor) -> Anchor:

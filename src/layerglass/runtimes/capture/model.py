@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,15 +14,28 @@ from layerglass.base.arrays import Array, numpy_dtype
 from layerglass.base.distance import MASKED_BELOW
 from layerglass.base.errors import LayerglassError
 from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Call, CallTree, Slot, source_of
-from layerglass.formats.capture.lines import BY_HAND, EMPTY, WEIGHT
+from layerglass.formats.capture.lines import BY_HAND, EMPTY, WEIGHT, spread
 from layerglass.formats.onnx.operators import ONNX_OPERATORS
+from layerglass.formats.precisions import integer_bits
 from layerglass.formats.pytorch.operators import PYTORCH_OPERATORS
 from layerglass.formats.recordings import open_recording
 from layerglass.graph import Node, Value
+from layerglass.graph.operators import OperatorTable
+from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.model import InputSpec, Model
-from layerglass.runtimes.trace import GRADIENT, Grid, Kind, Quantization, Trace
+from layerglass.runtimes.trace import (
+    GRADIENT,
+    UNIFORM_ERROR,
+    Grid,
+    Kind,
+    Quantization,
+    QuantizedWeight,
+    RealForms,
+    Trace,
+)
 
 _CACHE = re.compile(r"cache\.|past_key_value")
+_NO_TABLE = OperatorTable()
 _EFFECTS = {kind.name.lower(): kind for kind in Kind}
 
 
@@ -62,6 +76,7 @@ class CapturedModel(Model):
         self.example = {name: array for name, array in arrays.items() if not name.startswith(GRADIENT)}
         self.seeds = {name.removeprefix(GRADIENT): x for name, x in arrays.items() if name.startswith(GRADIENT)}
         self.settings = call.settings or {}
+        self._forms = RealForms()
         self.has_operators = any(inner.kind == OPERATOR and inner.op != BY_HAND for inner in call.walk())
 
     def _seeds(self, backward: Call) -> list[Slot]:
@@ -105,6 +120,7 @@ class CapturedModel(Model):
         ):
             raise LayerglassError(f"{self.label}: a capture has run already, and takes no other inputs than its own")
         builder = _Builder(self._tree)
+        self._forms = builder.forms
         trace, graph = builder.trace, builder.trace.graph
         graph.name = self._call.op
         graph.inputs = {name: builder.stored(name, slot) for name, slot in self._inputs.items()}
@@ -116,10 +132,14 @@ class CapturedModel(Model):
             graph.outputs |= {name: builder.result(slot) for name, slot in self._gradients().items()}
         return trace
 
+    def real_forms(self, flow: Dataflow) -> RealForms:
+        """Only the weights: no step can run again."""
+        return self._forms
+
 
 class _Builder:
     def __init__(self, tree: CallTree) -> None:
-        self.trace = Trace()
+        self.trace, self.forms = Trace(), RealForms()
         self._tree = tree
         self._values: dict[int | None, int] = {}
 
@@ -139,6 +159,9 @@ class _Builder:
         index = self._values[slot.value] = self.trace.graph.add_value(value)
         if slot.detail.grid and self._tree.tensors:
             self.trace.grids[index] = Grid(*(_array(self._tree.tensors(part)) for part in slot.detail.grid))
+        if slot.detail.levels and self._tree.tensors:
+            parts = [self._tree.tensors(part) for part in slot.detail.levels]
+            self.forms.weights[index] = functools.partial(_quantized_weight, *parts)
         return index
 
     def result(self, slot: Slot) -> int:
@@ -149,7 +172,8 @@ class _Builder:
     def add_inside(self, module: Call) -> None:
         if any(call.kind == OPERATOR for call in module.walk()):
             for call in (call for call in module.walk() if call.kind == OPERATOR and call.outputs):
-                self._add_step(call, call.name, [self.read(slot) for slot in call.inputs], call.outputs)
+                reads = [self.read(slot) for slot in (*call.inputs, *call.parameters)]
+                self._add_step(call, call.name, reads, call.outputs)
         else:
             self._add_module(module)
 
@@ -179,19 +203,45 @@ class _Builder:
         made = [self.stored(f"{name}:{index}" if index else name, slot) for index, slot in enumerate(results)]
         scope = tuple(call.module.split(".")) if call.module else ()
         trace.scopes_are_calls = call.module is not None and line.domain != "onnx"
-        trace.operators = ONNX_OPERATORS if line.domain == "onnx" else PYTORCH_OPERATORS
-        domain = "aten" if trace.scopes_are_calls else ""
+        is_hooked = line.domain != "onnx" and not line.canonical
+        trace.operators = PYTORCH_OPERATORS if is_hooked else ONNX_OPERATORS if line.domain == "onnx" else _NO_TABLE
+        domain = "aten" if trace.scopes_are_calls and is_hooked else ""
         node = Node(
             name, call.op, tuple(reads), tuple(made), scope, domain, call.settings or {}, source=source_of(call)
         )
-        step = trace.add_step(node, _EFFECTS.get(line.effect, Kind.ARITHMETIC), None)
-        if line.precision:
-            trace.compute_dtypes[step] = line.precision
-        if rounding := line.quantization:
-            weights = {int(size): float(error) for size, error in rounding["weights"].items()}
-            result = tuple(rounding["result"]) if rounding["result"] else None
-            trace.quantization[step] = Quantization(rounding["label"], weights, rounding["input_step"], result)
+        step = trace.add_step(node, _EFFECTS.get(line.effect, Kind.ARITHMETIC), None, call.canonical)
+        self._note_rounding(step, call, reads, results[0])
         return made
+
+    def _note_rounding(self, step: int, call: Call, reads: list[int], result: Slot) -> None:
+        trace, bits = self.trace, integer_bits(call.precision)
+        if call.precision and not bits and call.precision != "float32":
+            trace.compute_dtypes[step] = call.precision
+        if call.accumulator and call.accumulator != "float32":
+            trace.accumulators[step] = call.accumulator
+        if rounding := call.detail.quantization:
+            weights = {int(size): float(error) for size, error in rounding["weights"].items()}
+            ends = tuple(rounding["result"]) if rounding["result"] else None
+            trace.quantization[step] = Quantization(rounding["label"], weights, rounding["input_step"], ends)
+            return
+        stored = [self.forms.weights[read]() for read in reads if read in self.forms.weights]
+        if bits or stored:
+            width = bits or min(max(int(np.ptp(weight.levels.astype(int))).bit_length(), 2) for weight in stored)
+            errors = {weight.levels.size: _rounding_error(weight) for weight in stored}
+            label = "int8" if width in (7, 8) else f"{width}-bit"
+            trace.quantization[step] = Quantization(label, errors, result=result.grid, bits=bits)
+
+
+def _quantized_weight(levels: Slot, scale: Slot, zero_point: Slot) -> QuantizedWeight:
+    try:
+        return QuantizedWeight(_array(levels), Grid(*(spread(_array(x), levels.shape) for x in (scale, zero_point))))
+    except ValueError as error:
+        raise LayerglassError(f"the capture is damaged ({error}); record it again") from error
+
+
+def _rounding_error(weight: QuantizedWeight) -> float:
+    """Relative to the weight's size. It depends on the integers alone, so that a wrong scale cannot excuse itself."""
+    return UNIFORM_ERROR / max(float(np.sqrt(np.square(weight.levels - weight.grid.zero_point).mean())), UNIFORM_ERROR)
 
 
 def _is_static(slot: Slot) -> bool:

@@ -26,12 +26,12 @@ def real_forms(flow: Dataflow) -> RealForms:
         if step in flow.trace.quantization and node.op in (*_LINEAR, _LOOKUP):
             function, args, _ = flow.trace.kernels[step].call  # type: ignore[union-attr]
             weight = packed_tensors(function, args)[0]
-            forms.weights[node.inputs[1]] = functools.partial(_levels, weight)
+            forms.weights[node.inputs[1]] = functools.partial(levels_of, weight)
             forms.kernels[step] = functools.partial(_run, node.op)
     return forms
 
 
-def _levels(weight: torch.Tensor) -> QuantizedWeight:
+def levels_of(weight: torch.Tensor) -> QuantizedWeight:
     if weight.qscheme() == torch.per_tensor_affine:
         parts = [np.array(part, np.float32) for part in (weight.q_scale(), weight.q_zero_point())]
     else:

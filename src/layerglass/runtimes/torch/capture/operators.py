@@ -15,6 +15,7 @@ from layerglass.formats.calls import OPERATOR
 from layerglass.formats.capture.lines import EMPTY, Tensor
 from layerglass.formats.capture.writer import StepWriter
 from layerglass.formats.pytorch.tensors import name_of
+from layerglass.runtimes.torch.capture.quantized import operator_precision
 from layerglass.runtimes.torch.capture.values import Values, storage_of
 from layerglass.runtimes.torch.dispatch import describe, is_setting, tensors_in
 from layerglass.runtimes.torch.fast_math import narrower_dtype
@@ -118,6 +119,8 @@ class OperatorRecorder(TorchDispatchMode):
             values.allocated(result := func(*args, **kwargs))
             return result
         inputs, settings = self._arguments(operator.parameters, args, kwargs)
+        if quantized := operator_precision(operator.domain, name):
+            inputs, values.packed = inputs | values.packed, {}
         started = time.perf_counter()
         result = func(*args, **kwargs)
         seconds = round(time.perf_counter() - started, 7)
@@ -150,7 +153,7 @@ class OperatorRecorder(TorchDispatchMode):
             seconds=seconds,
             domain=operator.domain,
             effect=kind._name_.lower(),  # `name` is a property, and slower.
-            precision=narrower_dtype(name, made[0]) if made else None,
+            precision=quantized or (narrower_dtype(name, made[0]) if made else None),
         )
         return result
 

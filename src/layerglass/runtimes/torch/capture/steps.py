@@ -24,6 +24,7 @@ from layerglass.runtimes.inputs.nesting import enclosing_paths
 from layerglass.runtimes.torch.capture.gradients import BackwardRecorder, Edge, edge_of
 from layerglass.runtimes.torch.capture.operators import OperatorRecorder, ValuesByMemory
 from layerglass.runtimes.torch.capture.own_code import OwnCode
+from layerglass.runtimes.torch.capture.quantized import module_precision, packed_weights
 from layerglass.runtimes.torch.capture.values import Values
 from layerglass.runtimes.torch.compiled import uncompiled
 from layerglass.runtimes.torch.fast_math import inner_dtype
@@ -135,9 +136,13 @@ class ModuleRecorder:
             stored = (*module._parameters.items(), *module._buffers.items())  # The public way takes far longer.
             fields["inputs"] = {key: values.of(tensor) for key, tensor in tensors.items()}
             fields["parameters"] = {name: values.of(tensor) for name, tensor in stored if tensor is not None}
+            values.packed = {
+                name: values.of_packed(f"{path}.{name}".lstrip("."), x) for name, x in packed_weights(module).items()
+            }
+            fields["parameters"] |= values.packed
             fields["settings"] = strict({k: v for k, v in named.items() if type(v) in (int, float, str, bool)}) or None
             if not self._operators:
-                fields["precision"] = inner_dtype(module, tensors.values())
+                fields["precision"] = module_precision(module) or inner_dtype(module, tensors.values())
         call.id = writer.call(MODULE, type(module).__name__, module=path, stack=self._stack(), **fields)
         self._first_calls.setdefault(path, call.id)
         self._calls.push(call)

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from layerglass.formats.capture.lines import Tensor
+from layerglass.formats.capture.lines import WEIGHT, Tensor
 from layerglass.formats.capture.writer import StepWriter
 from layerglass.formats.pytorch.tensors import name_of, to_array
+from layerglass.runtimes.torch.real_forms import levels_of
 
 _WIDE = (torch.float32, torch.float64)
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
@@ -25,6 +26,8 @@ class Values:
 
     def __init__(self, writer: StepWriter, names: dict[int, tuple[str, str]]) -> None:
         self.writer = writer
+        self.packed: dict[str, int] = {}
+        """The weights of the quantized layer that is running. Its operator does not show them."""
         self._names = names
         self._seen: dict[int, tuple[weakref.ref[torch.Tensor], int, int]] = {}
         self._pending: list[tuple[list[Any], torch.Tensor]] = []
@@ -37,6 +40,14 @@ class Values:
         if known is None or known[0]() is not tensor or known[1] != tensor._version:
             known = self._seen[id(tensor)] = (weakref.ref(tensor), tensor._version, self.record(tensor).id)
         return known[2]
+
+    def of_packed(self, name: str, weight: torch.Tensor) -> int:
+        """A quantized layer unpacks a new tensor each time, so it has neither a name nor a counter."""
+        self._names[id(weight)] = name, WEIGHT
+        try:
+            return self.record(weight).id
+        finally:
+            del self._names[id(weight)]
 
     def forget(self) -> None:
         """Tensors may have changed unseen."""
@@ -58,6 +69,10 @@ class Values:
             stored = plain.detach().permute(sorted(range(plain.ndim), key=plain.stride().__getitem__, reverse=True))
             strides = plain.stride() if stored.is_contiguous() else None
             at = self.writer.store(to_array(stored if strides is not None else plain))
+        levels = None
+        if tensor.is_quantized and role and self.writer.tensors:
+            weight = levels_of(tensor)
+            levels = self.writer.levels(weight.levels, weight.grid.scale, weight.grid.zero_point)
         return self.writer.tensor(
             name_of(plain.dtype),
             tuple(plain.shape),
@@ -66,6 +81,8 @@ class Values:
             strides=strides,
             name=name,
             role=role,
+            levels=levels,
+            spacing=_spacing(tensor) if tensor.is_quantized and not role else None,
         )
 
     def _statistics(self, tensor: torch.Tensor) -> list[Any] | None:
@@ -90,6 +107,13 @@ class Values:
             there = [entry for entry in pending if entry[1].device == device]
             for (found, _), row in zip(there, torch.stack([results for _, results in there]).tolist(), strict=True):
                 found[:] = row
+
+
+def _spacing(quantized: torch.Tensor) -> tuple[float, float, float] | None:
+    if not quantized.numel() or quantized.qscheme() != torch.per_tensor_affine:
+        return None
+    low, high = torch.aminmax(quantized.dequantize())
+    return quantized.q_scale(), low.item(), high.item()
 
 
 def _of_small(flat: Any) -> list[float]:
