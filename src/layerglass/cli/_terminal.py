@@ -37,11 +37,11 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
             yield update
 
 
-def show(report: Report) -> None:
+def show(report: Report, command: str | None = None) -> None:
     from layerglass.report.wording import WIDTH, report_lines
 
     width = min(shutil.get_terminal_size().columns, WIDTH) if sys.stdout.isatty() else WIDTH
-    for line in report_lines(report, width):
+    for line in report_lines(report, width, command):
         click.echo("".join(_styled(text, style.split()) for text, style in line))
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shlex
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -93,7 +95,7 @@ def command(
         if as_json:
             click.echo(to_json(report.to_dict(with_values=with_values)))
         else:
-            show(report if with_values else without_values(report))
+            show(report if with_values else without_values(report), _typed_command(suspect, settings))
     if view:
         from layerglass.cli.view import show_until_stopped
 
@@ -101,6 +103,14 @@ def command(
         as_file = suspect is None and is_recording(golden) and not _has_options(settings)
         show_until_stopped(golden if as_file else report, quiet_stdout=as_json)
     raise SystemExit(_EXIT_STATUS[report.verdict])
+
+
+def _typed_command(suspect: str | None, settings: dict[str, Any]) -> str | None:
+    """Without the texts, since a report holds no values of the user's inputs."""
+    if suspect not in sys.argv or settings["advise"] or settings["target_error"]:
+        return None
+    hidden = dict.fromkeys(settings["texts"], "...") | {f"--text={text}": "--text=..." for text in settings["texts"]}
+    return shlex.join(["layerglass", *(hidden.get(word, word) for word in sys.argv[1:])])
 
 
 def _has_options(settings: dict[str, Any]) -> bool:

@@ -52,7 +52,12 @@ def compare(
 
     extras.refuse_for_recordings()
     request = Request(
-        **chosen, maps=tuple(maps), ignore=options.ignore, tolerance=options.tolerance, progress=options.progress
+        **chosen,
+        maps=tuple(maps),
+        ignore=options.ignore,
+        tolerance=options.tolerance,
+        progress=options.progress,
+        limits=options.limits,
     )
     if placements[1] != Placement():
         raise LayerglassError(f"{suspect}: a recording has run already; leave out its device, dtype and weights")

@@ -22,6 +22,7 @@ _BANDS = (
     (math.inf, "#93bfe6", "error over 1%, within noise"),
 )
 _MOST_NAMED = 3
+_OF_DEGRADED = {"unfit": "Not fit for use", "most_harm": "Most harm"}
 
 
 def findings_of(graph: Graph) -> list[Finding]:
@@ -73,6 +74,7 @@ def notes_on(graph: Graph, findings: list[Finding]) -> list[str]:
     facts = graph.metadata
     notes = [f"{role.capitalize()}: {facts[role]}" for role in ("golden", "suspect") if role in facts]
     notes.append(f"Nodes: {tally}")
+    notes += [f"{title}: {facts[key]}" for key, title in _OF_DEGRADED.items() if key in facts]
     culprits = [node for node, finding in zip(graph.nodes, findings, strict=True) if finding.status == CULPRIT]
     notes += [f"Culprit: {node.name or '.'.join(node.scope)} ({node.op})" for node in culprits[:_MOST_NAMED]]
     return notes + [f"and {len(culprits) - _MOST_NAMED:,} more"] * (len(culprits) > _MOST_NAMED)

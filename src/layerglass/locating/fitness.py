@@ -23,7 +23,8 @@ from layerglass.locating.output_measures import (
     worst_cosine,
     worst_part,
 )
-from layerglass.locating.outputs import OutputPair, Outputs, output_errors
+from layerglass.locating.outputs import OutputPair, Outputs, output_errors, pair_outputs
+from layerglass.report.figures import figure_text
 from layerglass.report.result import Output
 from layerglass.runtimes.trace import GRADIENT
 
@@ -45,7 +46,7 @@ class Fitness:
     doubt: str | None = None
     """Names a limit of the user's that could not be checked."""
     meanings: dict[str, Meaning] = field(default_factory=dict)
-    """By the suspect's name for each output."""
+    """By the suspect's name for each output. diagnosis/harm/meter.py measures each step's harm by these."""
 
 
 def assess(
@@ -56,12 +57,11 @@ def assess(
     limits: Limits,
     real: Array | None = None,
     origin: Callable[[str], Origin] = lambda name: Origin(),
-    known: Mapping[str, Meaning] | None = None,
 ) -> Fitness:
     """`errors` are the `output_errors`, and `origin` takes the golden's name for an output."""
     total, each = errors
     measured = [pair for pair in pairs if each.get(pair.suspect) is not None]
-    meanings = {p.suspect: (known or {}).get(p.suspect) or _meaning(p, golden, origin) for p in measured}
+    meanings = {p.suspect: _meaning(p, golden, origin) for p in measured}
     _follow_limits(meanings, limits, suspect)
     is_close = (total or 0) <= _CLOSE
     has_scores = any(meaning.kind in CHOICES for meaning in meanings.values())
@@ -90,8 +90,6 @@ def assess(
 
 def assess_tensors(golden: Mapping[str, Any], suspect: Mapping[str, Any], limits: Limits) -> Fitness:
     """For outputs that are known by their names and values alone."""
-    from layerglass.locating.outputs import pair_outputs
-
     sides = Outputs.of(golden), Outputs.of(suspect)
     pairs = pair_outputs(*sides, {name: name for name in golden})
     with np.errstate(all="ignore"):
@@ -232,16 +230,19 @@ class _Check:
         self._figures = {"cosine": cosine}
         limit = MIN_COSINE if self._by_default(self._limits.min_cosine) else self._limits.min_cosine
         if limit is not None and cosine < limit:
-            digits = max(3, 1 - math.floor(math.log10(max(1 - cosine, 1e-12))))
-            self._reasons.append(f"its cosine to the golden's is {cosine:.{digits}f} (limit {limit:.12g})")
+            shown = figure_text("cosine", cosine)
+            self._reasons.append(f"its cosine to the golden's is {shown} (limit {limit:.12g})")
 
     def _parts(self, own: Array, theirs: Array) -> None:
         part = worst_part(own, theirs, self._real) if self._error else None
         self._figures = {"worst_part": part.error if part else self._error}
         limit = max(MAX_PART_ERROR, self._limits.max_error or 0)
-        if part and part.error > limit and self._limits.has_defaults and self._error <= max(MAX_ERROR, limit / 2):
-            if not self._is_close or np.nanmax(np.abs(widened(own))) >= NEGLIGIBLE:
-                self._reasons.append(f"its part {part.place} is off by {percent(part.error)} (limit {percent(limit)})")
+        if not part or part.error <= limit or not self._limits.has_defaults:
+            return
+        if self._by_default() and self._error > MAX_PART_ERROR:
+            return  # The whole is wrong, so no part of it is worth naming.
+        if not self._is_close or np.nanmax(np.abs(widened(own))) >= NEGLIGIBLE:
+            self._reasons.append(f"its part {part.place} is off by {percent(part.error)} (limit {percent(limit)})")
 
 
 def _scores_behind(ids: Array, origin: Origin) -> Array | None:

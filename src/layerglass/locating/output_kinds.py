@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -71,7 +72,7 @@ def origin_of(flow: Dataflow, output: str) -> Origin:
         op, reads = flow.canonical[step], [read for read in flow.reads[step] if flow.signal[read]]
         names = f"{'.'.join(flow.steps[step].scope)} {flow.model.label}"
         if not flow.real[last] and reads and flow.real[reads[0]] and op not in CONVERSIONS:
-            return Origin(op, names, scores=lambda: flow.tensor(reads[0]))
+            return Origin(op, names, scores=functools.partial(flow.tensor, reads[0]))
         rescales = op in (Op.ADD, Op.MUL, Op.DIV) or op in CONVERSIONS
         if len(reads) != 1 or (flow.works[step] and not rescales):
             widths = {flow.shapes[given][-1:] for given in flow.trace.graph.inputs.values() if flow.real[given]}

@@ -8,7 +8,9 @@ import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from layerglass.base.arrays import FLOAT32_OUTPUT
 from layerglass.base.printing import counted, first_few, percent
+from layerglass.report.figures import FIGURES, figure_text
 from layerglass.report.wording import Line, wrapped
 
 if TYPE_CHECKING:
@@ -20,6 +22,7 @@ Entry = dict[str, Any]
 _OUTCOMES = {
     "agrees": ("agrees", "green"),
     "differs": ("differs", "red"),
+    "degraded": ("degraded", "red"),
     "fails": ("suspect fails", "red"),
     "declined": ("suspect declines", "dim"),
     "refused": ("golden refuses", "dim"),
@@ -62,11 +65,22 @@ def _sweep(sweep: Entry, width: int) -> Iterator[Line]:
             rows = textwrap.wrap(_run_of(list(run)), max(width - column - 18, 30), break_on_hyphens=False)
             yield [(f"  {'' if index else varied}".ljust(column), ""), (word.ljust(18), style), (rows[0], "")]
             yield from ([(" " * (column + 18) + row, "")] for row in rows[1:])
+    yield from _distribution(sweep.get("distribution", {}))
     for fixed in sweep["fixed_sizes"]:
         if not sweep["diagnosed"].startswith(fixed["dimension"]) or fixed["how"] == "declared":
             yield from wrapped(fixed["explanation"], width)
     shapes = first_few([f"{name} {shape}" for name, shape in sweep["shapes"].items()], _MOST_NAMED)
     yield from wrapped(f"This report is on {sweep['diagnosed']}: {shapes}.", width)
+
+
+def _distribution(spread: Entry) -> Iterator[Line]:
+    columns = {"best": "best", "median": "median", "p90": "9 in 10", "worst": "worst"}
+    if spread and float(spread["error"]["worst"]) > FLOAT32_OUTPUT:
+        yield [(" " * 22 + "".join(f"{title:>11}" for title in columns.values()), "dim")]
+        for name, row in spread.items():
+            figures = "".join(f"{figure_text(name, float(row[key])):>11}" for key in columns)
+            on = f"  on {row['worst_input']}" * (row["worst"] != row["best"])
+            yield [(f"  {FIGURES[name]:20}{figures}", ""), (on, "dim")]
 
 
 def _run_of(trials: list[Entry]) -> str:
@@ -84,6 +98,10 @@ def _run_of(trials: list[Entry]) -> str:
 
 def _advice(advice: Entry, width: int) -> Iterator[Line]:
     layers = advice["layers"]
+    if advice.get("recalibrate"):
+        first = "Calibrate again first, on inputs like these. The advice below is for the ranges as they are now."
+        yield from wrapped(first, width, "bold")
+        yield []
     yield [("Layers by their share of the output error:", "bold")]
     yield [(f"  {'share':>7}  {'own error':>9}  {'weights':>11}", "dim")]
     for layer in layers[:_MOST_LAYERS]:

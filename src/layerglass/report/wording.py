@@ -37,8 +37,9 @@ def report_text(report: Report) -> str:
     return "\n".join("".join(text for text, _ in line) for line in report_lines(report))
 
 
-def report_lines(report: Report, width: int = WIDTH) -> list[Line]:
-    return [[(printable(text), style) for text, style in line] for line in _lines(report, width)]
+def report_lines(report: Report, width: int = WIDTH, command: str | None = None) -> list[Line]:
+    """`command` is the one that made the report, so that the next one can be spelled out."""
+    return [[(printable(text), style) for text, style in line] for line in _lines(report, width, command)]
 
 
 def wrapped(text: str, width: int, style: str = "", label: Line | None = None) -> Iterator[Line]:
@@ -49,7 +50,10 @@ def wrapped(text: str, width: int, style: str = "", label: Line | None = None) -
         yield [*(label if label and not index else [(" " * indent, "")]), (row, style)]
 
 
-def _lines(report: Report, width: int) -> Iterator[Line]:
+def _lines(report: Report, width: int, command: str | None) -> Iterator[Line]:
+    from layerglass.report.contributors import contributor_lines
+    from layerglass.report.outputs import next_step_lines, output_lines
+
     def labelled(label: str, text: str) -> Iterator[Line]:
         return wrapped(text, width, label=[(f"   {label:8}", "dim")])
 
@@ -88,14 +92,16 @@ def _lines(report: Report, width: int) -> Iterator[Line]:
     if report.proof:
         yield from wrapped(report.proof.text, width)
         yield []
+    steps = [step for step in report.contributors if step.cause or not report.advice]  # Advice has its own ranking.
+    if report.verdict in ("noise", "degraded"):
+        yield from output_lines(report, width)
+        yield from contributor_lines(steps, width) if steps else ()
+    if report.verdict == "degraded" and not report.advice:
+        yield from next_step_lines(report, width, command)
     if report.optimizer or report.sweep or report.advice:
         from layerglass.report.sections import section_lines
 
         yield from section_lines(report, width)
-    if report.verdict in ("noise", "degraded") and report.contributors and not report.advice:
-        from layerglass.report.contributors import contributor_lines
-
-        yield from contributor_lines(report.contributors, width)
     if report.recorded and report.recorded["places"][1:]:
         from layerglass.report.places import table_lines
 

@@ -1,11 +1,31 @@
 import { Icon, IconButton } from "../shell/Icon";
 import { percent, toNumber } from "./numbers";
 import { t } from "./strings";
+import type { Output } from "./types";
 import type { View } from "./view";
 
-const TONES = { diverged: "danger", inconclusive: "warning", noise: "good", match: "good" };
+const TONES = { diverged: "danger", degraded: "danger", inconclusive: "warning", noise: "good", match: "good" };
 /** Rounding that moves the outputs by more than this gets no green tick. */
 const HARMLESS = 0.01;
+
+/** Those of the first output that is not fit for use, or else of the first that has any. */
+function figuresOf(outputs: Output[]): [string, string][] {
+  const share = (part: number) => `${Math.floor(100 * part + 1e-9)}%`;
+  for (const output of [...outputs.filter(({ shortfall }) => shortfall), ...outputs]) {
+    const { kl, top1, agreement, cosine, worst_part } = output;
+    const names = t().outputFigures;
+    if (kl != null && top1 != null) {
+      return [
+        [names.kl, toNumber(kl).toPrecision(2)],
+        [names.top1, share(top1)],
+      ];
+    }
+    if (agreement != null) return [[names.agreement, share(agreement)]];
+    if (cosine != null) return [[names.cosine, (Math.floor(1e4 * cosine + 1e-9) / 1e4).toFixed(4)]];
+    if (worst_part != null) return [[names.worstPart, percent(worst_part)]];
+  }
+  return [];
+}
 
 export function Verdict({ view }: { view: View }) {
   const { report, pending, trouble } = view.sheet;
@@ -27,6 +47,8 @@ export function Verdict({ view }: { view: View }) {
   const culprit = culprits[at]?.culprit;
   const turn = (by: number) => view.showCulprit((at + by + culprits.length) % culprits.length);
   const why = culprit?.cause?.text ?? culprit?.explanation;
+  const harmful = report.verdict === "degraded" ? report.contributors[0] : undefined;
+  const entry = harmful && view.trees[0].find(harmful.node);
   const tone =
     report.verdict === "noise" && toNumber(report.output_error ?? 0) > HARMLESS ? "warning" : TONES[report.verdict];
   return (
@@ -46,6 +68,21 @@ export function Verdict({ view }: { view: View }) {
             </p>
             <p title={why}>{why}</p>
           </>
+        ) : harmful ? (
+          <>
+            <p title={report.headline}>{report.headline}</p>
+            <p title={harmful.cause?.text}>
+              <span class="muted">{t().mostHarm}</span>{" "}
+              <button
+                type="button"
+                class="link strong"
+                onClick={() => entry !== undefined && view.reveal({ side: 0, entry })}
+              >
+                {harmful.module || harmful.node}
+              </button>
+              {` ${harmful.cause?.text ?? ""}`}
+            </p>
+          </>
         ) : (
           <p title={report.headline}>{report.headline}</p>
         )}
@@ -64,6 +101,14 @@ export function Verdict({ view }: { view: View }) {
             <dd>{percent(report.output_error)}</dd>
           </div>
         )}
+        {!culprit &&
+          report.verdict !== "match" &&
+          figuresOf(report.outputs).map(([name, figure]) => (
+            <div key={name}>
+              <dt>{name}</dt>
+              <dd>{figure}</dd>
+            </div>
+          ))}
         <div title={t().coverageHint}>
           <dt>{t().coverage}</dt>
           <dd>{`${Math.floor(100 * report.coverage)}%`}</dd>

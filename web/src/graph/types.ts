@@ -32,6 +32,7 @@ export interface Step {
   source: string | null;
   error: Figure;
   expected: Figure;
+  cause?: { kind: string; text: string } | null;
 }
 
 export interface Culprit extends Step {
@@ -41,19 +42,30 @@ export interface Culprit extends Step {
   region: string[];
   step: number | null;
   rank: number | null;
-  cause?: { kind: string; text: string } | null;
   pattern?: string | null;
   proof?: { output_error: Figure } | null;
 }
 
+export interface Output {
+  suspect: string;
+  kl?: Figure | null;
+  top1?: number | null;
+  agreement?: number | null;
+  cosine?: number | null;
+  worst_part?: Figure | null;
+  /** Why it is not fit for use. */
+  shortfall?: string | null;
+}
+
 export interface Report {
   holds_values: boolean;
-  verdict: "match" | "noise" | "diverged" | "inconclusive";
+  verdict: "match" | "noise" | "degraded" | "diverged" | "inconclusive";
   headline: string;
   output_error: Figure | null;
   coverage: number;
   culprits: Culprit[];
   contributors: Step[];
+  outputs: Output[];
   not_compared: string[];
   notes: string[];
   golden: string;

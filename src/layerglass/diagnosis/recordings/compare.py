@@ -12,6 +12,7 @@ from layerglass.diagnosis.recordings.pool import compare_steps
 from layerglass.diagnosis.recordings.reporting import first_worst, listed, report_of, unless_skipped
 from layerglass.formats.calls import Place, Recording
 from layerglass.formats.mappings import MappingSpec
+from layerglass.locating.limits import Limits
 from layerglass.locating.recorded.comparison import compare_step
 from layerglass.locating.recorded.jumps import JumpKind
 from layerglass.locating.recorded.mapping import read_overrides
@@ -31,6 +32,7 @@ class Request:
     ignore: Sequence[str] = ()
     tolerance: float | None = None
     progress: Callable[[str, int, int], None] = lambda task, done, total: None
+    limits: Limits = dataclasses.field(default_factory=Limits)
 
     def __post_init__(self) -> None:
         if self.tolerance is not None and not 0 <= self.tolerance < float("inf"):
@@ -59,9 +61,8 @@ def compare_recordings(
 
     def task_at(place: Place, in_full: bool = False) -> Task:
         own = golden.parts[golden_places[place]] if golden else None
-        return Task(
-            place, suspect.parts[place], own, overrides, request.ignore, request.tolerance, in_full, forward_only
-        )
+        asked = request.ignore, request.tolerance, in_full, forward_only, request.limits
+        return Task(place, suspect.parts[place], own, overrides, *asked)
 
     def compared(places: Sequence[Place]) -> list[StepResult]:
         tasks = [task_at(place, len(chosen) == 1 and place in chosen) for place in places]

@@ -25,8 +25,7 @@ def export(report: Report, path: Path, stored: str) -> None:
     """`stored` is the report's own JSON. It goes into the file, so that `diff` can show it again."""
     if not report.tasks and not report.graph.nodes:
         raise LayerglassError(f"{path}: the report holds no graph to write; compare the models again with -o")
-    facts = report.recorded or {}
-    shown = Place(facts.get("step", 0), facts.get("rank", 0))
+    shown = _shown(report)
     if path.suffix.lower() == ".db":
         places = (_of_task(task, report) for task in report.tasks) if report.tasks else [_of_graph(report, shown)]
         writer.write_database(path, places, stored)
@@ -48,6 +47,8 @@ def _of_task(task: Task, report: Report) -> Marked:
     if not report.holds_values:
         advice = {call: redacted_text(sentence) for call, sentence in advice.items()}
     root = found.suspect.root
+    if task.place == _shown(report):
+        _mark_harm(report, root, indexes, advice)
     return Marked(task.place, root, golden, found.partners, indexes, overflows, advice, report.holds_values)
 
 
@@ -63,7 +64,27 @@ def _of_graph(report: Report, place: Place) -> Marked:
     for call, mirror in zip(calls, mirrored, strict=True):
         mirror.name = (named[call.name].golden_node if call.name in named else None) or mirror.name
     advice = {call: named[call.name].explanation for call in calls if call.name in named}
-    return Marked(place, suspect, golden, partners, _indexes(suspect, status, partners), advice=advice)
+    indexes = _indexes(suspect, status, partners)
+    _mark_harm(report, suspect, indexes, advice)
+    return Marked(place, suspect, golden, partners, indexes, advice=advice)
+
+
+def _shown(report: Report) -> Place:
+    facts = report.recorded or {}
+    return Place(facts.get("step", 0), facts.get("rank", 0))
+
+
+def _mark_harm(report: Report, root: Call, indexes: dict[Call, float], advice: dict[Call, str]) -> None:
+    """A degraded build has no culprit, and must not look as if it passed."""
+    if report.verdict != "degraded":
+        return
+    steps = {step.node: step for step in report.contributors}
+    for call in (*root.walk(), root):
+        if step := steps.get(call.name):
+            sentence = "The outputs are not fit for use, and this step's rounding is among those that add most."
+            advice[call] = step.cause.text if step.cause else sentence
+        if step or call is root or any(indexes.get(child) == writer.CONTAINS for child in call.children):
+            indexes[call] = writer.CONTAINS
 
 
 def _indexes(root: Call, status: Mapping[Call, str], partners: Mapping[Call, Call]) -> dict[Call, float]:

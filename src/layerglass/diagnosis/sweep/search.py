@@ -17,10 +17,11 @@ from layerglass.diagnosis.pipeline import diagnose
 from layerglass.diagnosis.sweep import variations
 from layerglass.diagnosis.sweep.base_input import BaseInput, tensors_of
 from layerglass.diagnosis.sweep.dimensions import BATCH, Dimension
+from layerglass.diagnosis.sweep.distribution import distribution, figures_of, severity
 from layerglass.diagnosis.sweep.failures import crash_report, fixed_size
 from layerglass.diagnosis.sweep.sizes import try_sizes
 from layerglass.diagnosis.sweep.trials import Trial, TrialRunner, TrialStatus
-from layerglass.locating.verdict import FAULTLESS
+from layerglass.locating.verdict import FAULTLESS, PASSING
 from layerglass.report.result import Report
 from layerglass.runtimes.inputs.fitting import given_inputs
 from layerglass.runtimes.model import Model
@@ -42,7 +43,7 @@ class _Search:
     def __init__(self, models: Sequence[Model], options: Options) -> None:
         self._models = models
         self._options = options
-        self._runner = TrialRunner(models, options.mapping, options.ignore)
+        self._runner = TrialRunner(models, options)
         self._trials: list[Trial] = []
         self._reports: dict[int, Report] = {}
         self._explained = _FLOAT32_OUTPUT / _MARGIN
@@ -67,7 +68,9 @@ class _Search:
         elif vary:
             self._notes.append("The input was not varied, since the models do not agree on it as it is.")
         if chosen is None:
-            chosen = max((trial for trial in given if trial.error is not None), key=_error_of, default=first)
+            chosen = self._worst_unfit(first) or max(
+                given, key=lambda trial: (trial.error is not None, severity(trial))
+            )
         return self._finished(chosen, first), chosen.inputs
 
     def _baseline(self, given: list[Trial]) -> Trial:
@@ -81,6 +84,8 @@ class _Search:
                 continue
             self._runner.partners.update({output.golden: output.suspect for output in report.outputs})
             self._runner.measure(trial)
+            if trial.shortfall and report.verdict in PASSING:  # An ignored fault makes them differ.
+                self._runner.limits = dataclasses.replace(self._runner.limits, has_defaults=False)
             if report.verdict in FAULTLESS:
                 self._explained = max(self._explained, _error_of(trial))
             return trial
@@ -99,17 +104,40 @@ class _Search:
             return
         explained = max(self._explained, self._explained_along.get(trial.varied, 0.0))
         wrong = trial.verdict == "diverged" or (trial.verdict is None and not trial.error <= _MARGIN * explained)
-        trial.status = TrialStatus.DIFFERS if wrong or trial.verdict == "inconclusive" else TrialStatus.AGREES
+        if wrong or trial.verdict == "inconclusive":
+            trial.status = TrialStatus.DIFFERS
+        elif trial.verdict == "degraded" or (trial.verdict is None and trial.shortfall):
+            trial.status = TrialStatus.DEGRADED
+        else:
+            trial.status = TrialStatus.AGREES
+
+    def _worst_unfit(self, first: Trial) -> Trial | None:
+        """The user's own inputs come first. No build is made for values far out of range, so those do not count."""
+        for trial in sorted(self._trials, key=lambda trial: (trial.varied == GIVEN, severity(trial)), reverse=True):
+            if trial.status is TrialStatus.DEGRADED and trial.varied != variations.MAGNITUDE:
+                verdict = self._examine(trial, first).verdict
+                self._judge(trial)
+                if verdict not in PASSING:
+                    return trial
+        if any(trial.status is TrialStatus.DEGRADED for trial in self._trials):
+            self._notes.append("The outputs are not fit for some scaled values, which do not decide the verdict.")
+        return None
 
     def _vary(self, first: Trial) -> None:
         base = BaseInput(self._models, first.inputs, self._options.mapping)
-        contents = [*variations.paddings(base.tensors), *variations.other_tokens(base.tensors, base.limits)]
+        changes = (*variations.paddings(base.tensors), *variations.other_tokens(base.tensors, base.limits))
+        contents = [(base.tensors, variation) for variation in changes]
         for dimension in base.dimensions:
             self._resize(base, dimension, first)
             if dimension.name == BATCH and dimension.size == 1:  # One row's mask may be used for all.
-                contents += variations.paddings(dimension.at(base.tensors, 2), ", in batch 2")
-        for variation in (*contents, *variations.magnitudes(base.tensors)):
-            self._try(Trial(variation.varied, variation.label, base.inputs(variation.tensors), real=variation.real))
+                pair = dimension.at(base.tensors, 2)
+                contents += [(pair, variation) for variation in variations.paddings(pair, ", in batch 2")]
+        contents += [(base.tensors, variation) for variation in variations.magnitudes(base.tensors)]
+        for before, variation in contents:
+            if name := base.one_sided_change(before, variation.tensors, variation.real):
+                self._notes.append(f"Only one of the models takes {name}, so no input that changes it was tried.")
+            else:
+                self._try(Trial(variation.varied, variation.label, base.inputs(variation.tensors), real=variation.real))
         if not any(trial.varied != GIVEN and trial.error is not None for trial in self._trials):
             self._notes.append("The sweep found no other input that both models run on.")
 
@@ -188,7 +216,11 @@ class _Search:
         compared = sum(trial.error is not None or trial.is_wrong for trial in self._trials)
         if chosen.is_wrong and self._trials[1:]:
             headline = f"With {chosen.label}: {headline[0].lower()}{headline[1:]}"
-        elif report.verdict in ("match", "noise") and compared > 1:
+        elif report.verdict == "degraded" and compared > 1:
+            unfit = sum(trial.status is TrialStatus.DEGRADED for trial in self._trials)
+            headline = f"With {chosen.label}: {headline[0].lower()}{headline[1:]}"
+            headline += f" The outputs are not fit on {unfit} of {compared} inputs."
+        elif report.verdict in PASSING and compared > 1:
             headline += f" No fault shows on {counted(compared - 1, 'other input')}."
         fixed = next((entry for entry in self._fixed if entry["dimension"] == chosen.varied), None)
         if fixed and culprits:
@@ -199,6 +231,7 @@ class _Search:
             "shapes": {name: list(tensor.shape) for name, tensor in tensors_of(chosen.inputs).items()},
             "fixed_sizes": self._fixed,
             "trials": [_entry(trial) for trial in self._trials],
+            "distribution": distribution([trial for trial in self._trials if trial.varied == GIVEN]),
         }
         notes = list(dict.fromkeys(self._notes + report.notes))
         return dataclasses.replace(report, headline=headline, culprits=culprits, notes=notes, sweep=sweep)
@@ -220,6 +253,7 @@ def _entry(trial: Trial) -> dict[str, Any]:
         "size": trial.size,
         "outcome": trial.status.value,
         "error": trial.error,
+        **figures_of(trial),
         "verdict": trial.verdict,
         "reason": trial.reason,
     }

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,13 @@ import numpy as np
 from layerglass.base.arrays import Array, is_numeric, widened
 from layerglass.base.distance import without_padding
 from layerglass.base.errors import LayerglassError, one_line
+from layerglass.diagnosis.options import Options
+from layerglass.locating.fitness import assess
+from layerglass.locating.output_kinds import Origin, origin_of
 from layerglass.locating.outputs import Outputs, output_errors, pair_outputs
 from layerglass.locating.overrides import Ignored
+from layerglass.report.result import Output
+from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.inputs.fitting import fit_inputs
 from layerglass.runtimes.inputs.nesting import leaves
 from layerglass.runtimes.model import Model
@@ -25,6 +31,8 @@ class TrialStatus(enum.StrEnum):
     AGREES = "agrees"
     DIFFERS = "differs"
     """By more than the given input's error accounts for, or in shape."""
+    DEGRADED = "degraded"
+    """No step is at fault, but the outputs are not fit for use."""
     FAILS = "fails"
     """The golden runs and the suspect does not."""
     DECLINED = "declined"
@@ -49,6 +57,9 @@ class Trial:
     """Once it has been diagnosed."""
     activations: tuple[int, int] = (0, 0)
     """The elements that the busier model computes, in all and in its largest tensor."""
+    outputs: list[Output] = field(default_factory=list)
+    shortfall: str | None = None
+    """Why the outputs are not fit for use."""
 
     @property
     def elements(self) -> int:
@@ -66,11 +77,12 @@ class Trial:
 class TrialRunner:
     """Runs trials on the two models, and remembers what earlier trials showed about them."""
 
-    def __init__(self, models: Sequence[Model], mapping: Mapping[str, str], ignore: Sequence[str]) -> None:
+    def __init__(self, models: Sequence[Model], options: Options) -> None:
         self._models = models
-        self._mapping = mapping
-        self._ignored = Ignored(ignore)
-        self.partners = dict(mapping)
+        self._mapping = options.mapping
+        self._ignored = Ignored(options.ignore)
+        self.limits = options.limits
+        self.partners = dict(options.mapping)
         """Outputs that are known to pair."""
         self._deploys: bool | None = None  # False if the suspect cannot run as deployed, whatever the input.
 
@@ -99,7 +111,9 @@ class TrialRunner:
             trial.status, trial.reason, trial.failure = step, one_line(error, 400), error
             return
         trial.activations = max(map(_activations, runs))
-        trial.error = max(self._error(expected, outputs, trial) for outputs in forms)
+        flow = functools.cache(lambda: Dataflow(golden, feeds[0], False, runs[0]))
+        errors = [self._error(expected, outputs, trial) for outputs in forms[:-1]]
+        trial.error = max([*errors, self._error(expected, forms[-1], trial, lambda name: origin_of(flow(), name))])
 
     def _deployed(self, feeds: Mapping[str, Any]) -> list[dict[str, Any]]:
         """The first input has had a diagnosis, which reports a suspect that does not run as deployed."""
@@ -118,10 +132,20 @@ class TrialRunner:
         except LayerglassError:
             return None
 
-    def _error(self, expected: Mapping[str, Any], outputs: Mapping[str, Any], trial: Trial) -> float:
+    def _error(
+        self,
+        expected: Mapping[str, Any],
+        outputs: Mapping[str, Any],
+        trial: Trial,
+        origin: Callable[[str], Origin] | None = None,
+    ) -> float:
+        """With `origin`, the outputs are those that users get, and the trial takes their figures."""
         sides = Outputs.of(expected), Outputs.of({k: x for k, x in outputs.items() if not self._ignored.names(k)})
         pairs = [pair for pair in pair_outputs(*sides, self.partners) if self.partners.get(pair.golden) == pair.suspect]
-        _, each = output_errors(*sides, pairs, trial.real)
+        total, each = output_errors(*sides, pairs, trial.real)
+        if origin:
+            fitness = assess(*sides, pairs, (total, each), self.limits, trial.real, origin)
+            trial.outputs, trial.shortfall = fitness.outputs, fitness.shortfall
         errors = [0.0]
         for pair in pairs:
             shapes = sides[0].shapes[pair.golden], sides[1].shapes[pair.suspect]

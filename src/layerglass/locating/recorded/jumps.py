@@ -58,6 +58,7 @@ class ErrorJump:
             explanation=self.explanation,
             stage="backward" if call.backward else "forward",
             golden_node=partner.name if partner else None,
+            golden_module=partner.module if partner else None,
             region=list(dict.fromkeys(other.name for other in (*self.region, call))),
             repeats=[],
         )

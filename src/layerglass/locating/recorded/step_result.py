@@ -9,6 +9,7 @@ from typing import Any
 
 from layerglass.formats.calls import Collective, Part, Place
 from layerglass.graph import Graph
+from layerglass.locating.limits import Limits
 from layerglass.locating.recorded.jumps import JumpKind
 from layerglass.locating.recorded.mapping import Overrides
 from layerglass.report.result import Culprit, Output, Proof, Step, Verdict
@@ -28,6 +29,7 @@ class Task:
     """Make the graph and the long lists too. Only one step of one rank is shown in full."""
     forward_only: bool = False
     """The golden was run for this comparison, and its backward pass was not asked for."""
+    limits: Limits = field(default_factory=Limits)
 
 
 @dataclass(frozen=True, slots=True)

@@ -84,6 +84,7 @@ function Slowest({ view }: { view: View }) {
 function Findings({ view, report }: { view: View; report: Report }) {
   const contributors = report.contributors.flatMap(({ node }) => view.trees[0].find(node) ?? []);
   const places = view.sheet.places ?? [];
+  const isDegraded = report.verdict === "degraded";
   return (
     <>
       <p>{report.headline}</p>
@@ -97,14 +98,15 @@ function Findings({ view, report }: { view: View; report: Report }) {
       ))}
       {report.proof && <p class={report.proof.complete ? "proof" : "proof partial"}>{report.proof.text}</p>}
       {!report.culprits.length && contributors.length > 0 && (
-        <Section title={t().contributors}>
+        <Section title={isDegraded ? t().harmful : t().contributors}>
           <EntryList view={view} spots={contributors.map((entry) => ({ side: 0, entry }))} />
+          {report.contributors.map(({ node, cause }) => cause && <p key={node}>{`${node}: ${cause.text}`}</p>)}
         </Section>
       )}
       <Sentences title={t().notCompared} lines={report.not_compared} />
       <Sentences title={t().notes} lines={report.notes} />
       {!report.holds_values && <p class="muted">{t().valuesLeftOut}</p>}
-      <Section title={t().asText} closed={!report.advice && !report.optimizer && !report.sweep}>
+      <Section title={t().asText} closed={!isDegraded && !report.advice && !report.optimizer && !report.sweep}>
         <pre class="stack">{view.sheet.text}</pre>
       </Section>
     </>
