@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 NPM := cd web && PATH="$(CURDIR)/$(BIN):$$PATH" npm
 
-.PHONY: demo test bench lint page
+.PHONY: demo test quick bench lint page
 
 demo: .venv/installed
 	@$(BIN)/python examples/demo.py build/demo
 
 test: page
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile --durations 15
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile --durations 15 tests/$(AREA)
+
+quick: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 -m "not slow" tests/$(AREA)
 
 bench: page
 	$(BIN)/python benchmarks/everything.py $(ONLY)

@@ -95,7 +95,7 @@ MODELS = [
     Entry("cross-encoder/ms-marco-MiniLM-L6-v2", hf.AutoModelForSequenceClassification, text),
     Entry("distilbert/distilbert-base-uncased-finetuned-sst-2-english", hf.AutoModelForSequenceClassification, text),
     Entry("google-t5/t5-small", hf.AutoModelForSeq2SeqLM, translation, ("ONNX float16",)),
-    Entry("distilbert/distilgpt2", hf.AutoModelForCausalLM, text),
+    Entry("distilbert/distilgpt2", hf.AutoModelForCausalLM, text, _NO_MATMUL),
     Entry("HuggingFaceTB/SmolLM2-135M-Instruct", hf.AutoModelForCausalLM, text, ("ONNX float16",)),
     Entry("microsoft/resnet-50", hf.AutoModelForImageClassification, picture, _NO_MATMUL),
     Entry("facebook/dinov2-small", hf.AutoModel, picture),
@@ -106,7 +106,8 @@ MODELS = [
 
 
 def load(entry: Entry) -> nn.Module:
-    model = entry.kind.from_pretrained(entry.name, dtype=torch.float32)
+    attention = "eager" if "t5" in entry.name else None  # The exporter fails on T5's fused attention.
+    model = entry.kind.from_pretrained(entry.name, dtype=torch.float32, attn_implementation=attention)
     return First(model, **({"use_cache": False} if model.can_generate() else {})).eval()
 
 

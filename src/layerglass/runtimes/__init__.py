@@ -8,6 +8,7 @@ from layerglass.runtimes.abilities import (
     LocatingErrors,
     Optimizing,
     Parameter,
+    Quantized,
     Reloadable,
     Replacing,
     Reproducing,
@@ -16,7 +17,17 @@ from layerglass.runtimes.abilities import (
     StepRecorder,
 )
 from layerglass.runtimes.model import InputSpec, Model, Placement, Runtime
-from layerglass.runtimes.trace import Adjustable, Grid, Kernel, Kind, Quantization, StepError, Trace
+from layerglass.runtimes.trace import (
+    Adjustable,
+    Grid,
+    Kernel,
+    Kind,
+    Quantization,
+    QuantizedWeight,
+    RealForms,
+    StepError,
+    Trace,
+)
 
 __all__ = [
     "Adjustable",
@@ -35,6 +46,9 @@ __all__ = [
     "Parameter",
     "Placement",
     "Quantization",
+    "Quantized",
+    "QuantizedWeight",
+    "RealForms",
     "Reloadable",
     "Replacing",
     "Reproducing",

@@ -108,7 +108,8 @@ class _Parts:
         for kind, (found, lengths) in enumerate(zip(along, (np.sqrt(squares), np.sqrt(counts)), strict=True)):
             # The simulation shows how many independent errors a slice holds: all, or one shared by its tokens.
             chance = np.array([sums(products[kind]) for products in self._noises]) / lengths / expected
-            spread = np.maximum(math.sqrt(np.square(chance).mean()) * (1 + 2 / chance.size**0.5), counts**-0.5)
+            typical = math.sqrt(np.square(chance).mean()) * (1 + 2 / chance.size**0.5)
+            spread = np.maximum(np.sqrt(np.square(chance).mean(0)), np.maximum(typical, counts**-0.5))
             allowed = limit * np.minimum(spread, 1) * expected + bias * np.sqrt(squares)
             at = int((ratios := np.abs(found) / lengths / allowed).argmax())
             what = f"a factor of {1 + found[at] / squares[at]:.4g}" if kind == 0 else "a steady offset"

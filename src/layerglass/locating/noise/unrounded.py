@@ -330,10 +330,9 @@ def _is_exact(tensor: Array) -> bool:
 
 
 def _rounded_anew(load: Callable[[], Stored], chance: np.random.Generator) -> Array:
-    """One draw decides the error of a single number, so it gets the largest that it can have."""
+    """No error is small by chance, as one draw decides a whole channel of a bias. A single number gets the largest."""
     stored = load()
-    shape = stored.real.shape
-    errors = _signs(chance, shape) / 2 if stored.real.size < 8 else chance.random(shape, np.float32) - 0.5
+    errors = _signs(chance, stored.real.shape) * (0.5 if stored.real.size < 8 else UNIFORM_ERROR)
     return np.asarray(np.where(stored.real < MASKED_BELOW, stored.real, stored.real + errors * stored.step), np.float32)
 
 

@@ -110,25 +110,34 @@ def _with_factors(own: Array, golden: Array, inner: Array) -> tuple[Array, Array
     best: tuple[Array, Array | None] = golden, None
     left = float(np.square(own - used).sum())
     for axes in _factor_axes(golden.shape):
-        factors, variance, free = np.ones(()), np.zeros(()), 0
-        for axis in axes * len(axes) ** 2:  # Factors along two axes are fitted in turns.
-            others = tuple(other for other in range(golden.ndim) if other != axis)
-            scaled = used * factors
-            squares = np.square(scaled).sum(others, keepdims=True) + 1e-30
-            factors = factors * np.where(squares > 1e-20, (scaled * own).sum(others, keepdims=True) / squares, 1)
-            if free < sum(golden.shape[one] if one is not None else 1 for one in axes):
-                variance, free = variance + 1 / squares, free + squares.size
+        factors, variance, free = _fitted(own, used, axes)
         rest = float(np.square(own - used * factors).sum())
         # On a coarse grid small values round to zero, which lowers the slope by about the square of the noise.
         bias = rest / energy
         by_chance = rest / count * (1.5 * free + threshold(1) * math.sqrt(2 * free) + threshold(1) ** 2)
         if left - rest > by_chance + (1.5 * bias + (_SCALE_ROUNDOFF if bias > 1e-5 else 0)) ** 2 * energy:
             noise = max(rest / count, UNIFORM_ERROR**2 / 4)
-            steady = bias if bias > _COARSE else bias / 4  # On a finer grid, only leaving the ends out biases the fit.
-            best, left = (golden * factors, np.minimum(np.sqrt(noise * variance + steady**2), 1)), rest
+            each = np.maximum(bias, noise * variance * count / free)  # A channel of small weights has a coarser grid.
+            steady = np.where(each > _COARSE, each, each / 4)  # On a finer grid, only leaving the ends out biases it.
+            best, left = (golden * factors, np.minimum(np.sqrt(noise * variance + steady**2), 2)), rest
             if rest / count < 1.1 * UNIFORM_ERROR**2 and free > 1:
                 break
     return best
+
+
+def _fitted(own: Array, golden: Array, axes: tuple[int | None, ...]) -> tuple[Array, Array, int]:
+    """The factors, their relative variances under errors of size 1, and how many there are."""
+    across = [tuple(other for other in range(golden.ndim) if other != axis) for axis in axes]
+    factors = np.ones(())
+    for others in across * len(axes) ** 2:  # Factors along two axes are fitted in turns.
+        scaled = golden * factors
+        squares = np.square(scaled).sum(others, keepdims=True) + 1e-30
+        slopes = (scaled * own).sum(others, keepdims=True) / squares
+        # A channel that was rounded to zeros had some factor too small to measure, not a factor of 0.
+        slopes = np.copysign(np.maximum(np.abs(slopes), UNIFORM_ERROR / 2 / np.sqrt(squares)), slopes)
+        factors = factors * np.where(squares > 1e-20, slopes, 1)
+    energies = [np.square(golden * factors).sum(others, keepdims=True) + 1e-30 for others in across]
+    return factors, np.asarray(sum(1 / energy for energy in energies)), sum(energy.size for energy in energies)
 
 
 def _factor_axes(shape: tuple[int, ...]) -> Iterator[tuple[int | None, ...]]:
