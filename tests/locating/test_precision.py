@@ -60,8 +60,9 @@ def test_a_healthy_copy_is_noise_and_says_how_much(name, kind, tmp_path):
         report = layerglass.diff(golden, suspect, inputs)
         assert report.verdict == "noise", str(report)
         assert report.output_error > 1e-5
-        assert [step.error for step in report.contributors] == sorted(s.error for s in report.contributors)[::-1]
-        assert "Steps that add most" in str(report)
+        harms = [step.harm for step in report.contributors if step.harm is not None]
+        assert harms == sorted(harms, reverse=True)
+        assert "Steps that do most harm" in str(report)
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "4-bit"])

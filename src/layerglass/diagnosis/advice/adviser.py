@@ -82,6 +82,7 @@ class _Adviser:
         self._layers: dict[frozenset[str], Layer] = {}
         self._weights: dict[str, int] = {}
         self._recipe: Recipe | None = None
+        self._recalibrate = False
         self._why_no_advice = "no layer that rounds changes the floating outputs"
         self.notes: list[str] = []
 
@@ -101,7 +102,7 @@ class _Adviser:
         try:
             layers = measure_layers(log, low, functools.partial(self._options.progress, "Ranking layers"))
         except StepError as error:
-            self._why_no_advice = f"the golden does not run on the suspect's tensors ({error})"
+            self._why_no_advice = f"the suspect's steps do not run again ({error})"
             return report
         if not (total := sum(layer.energy for layer in layers)):
             return report
@@ -109,6 +110,8 @@ class _Adviser:
             known = self._layers.setdefault(layer.needs, Layer(layer.part, layer.needs))
             known.energy += layer.energy / total * report.output_error**2
             known.error = max(known.error, layer.error)
+        causes = [step.cause for step in report.contributors if step.cause and step.cause.kind == "calibration"]
+        self._recalibrate |= bool(causes)
         self._scheme, self._keyword = str(low.scheme), low.keyword
         self._weights |= low.weights
         if isinstance(suspect, Requantizing):
@@ -128,6 +131,7 @@ class _Adviser:
         ranked = sorted(self._layers.values(), key=lambda layer: -layer.energy)
         return {
             "scheme": self._scheme,
+            "recalibrate": self._recalibrate,
             "changed": {},
             "unchanged": None,
             **outcome,

@@ -1,8 +1,4 @@
-"""How much of the output error each layer's rounding makes.
-
-The golden runs with each layer's recorded error added in, which gives the suspect's outputs. Then one layer's error
-is left out at a time, and the outputs move by that layer's part.
-"""
+"""How much of the output error each layer's rounding makes: how far the outputs move if that layer alone rounds."""
 
 from __future__ import annotations
 
@@ -11,18 +7,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from layerglass.base.arrays import PLAIN_FLOAT32, Array, widened
-from layerglass.base.distance import MASKED_BELOW, comparable, norm, ratio, without_padding
-from layerglass.graph import ABSENT
-from layerglass.locating.anchors import Anchor
+from layerglass.base.arrays import Array
+from layerglass.base.distance import comparable, norm, without_padding
+from layerglass.diagnosis.harm.injection import Injector
+from layerglass.diagnosis.harm.places import Place, places_of
+from layerglass.locating.noise.unrounded import Unrounded
 from layerglass.locating.replay.log import ReplayLog
 from layerglass.runtimes.low_precision import LowPrecision, Part
-from layerglass.runtimes.store import TensorStore
 
 MOST_RUNS = 200
-"""Each costs half a run of the golden. More layers than this are measured in groups of neighbours."""
+"""Each costs half a run of the suspect. More layers than this are measured in groups of neighbours."""
 
 
 @dataclass(slots=True)
@@ -35,111 +29,65 @@ class Layer:
     """As a share of its own result."""
     energy: float = 0.0
     """The squared distance by which it moves the outputs."""
-    values: list[int] = field(default_factory=list)
+    steps: list[int] = field(default_factory=list)
 
 
 def measure_layers(log: ReplayLog, low: LowPrecision, progress: Callable[[int, int], None]) -> list[Layer]:
-    """In execution order. Raises StepError."""
-    run = _RunWithErrors(log)
-    layers = _layers(low, run)
+    """Raises StepError."""
+    if log.exact is None or not isinstance(exact := log.exact.suspect, Unrounded):
+        return []
+    padding = log.replay.padding if log.excused_padding else None
+    pairs = [pair for pair in log.pairs if pair.layout and exact.real[exact.trace.graph.outputs[pair.suspect]]]
+    injector = Injector(exact, [pair.suspect for pair in pairs])
+    unrounded = injector.run({})
+    layers = _layers(low, places_of(injector))
     size = math.ceil(len(layers) / MOST_RUNS)
     for start in range(0, len(layers), size or 1):
         progress(start, len(layers))
         group = layers[start : start + size]
-        energy = run.moved_without({value for layer in group for value in layer.values})
-        for layer in group:
-            layer.energy = energy * layer.error**2 / sum(other.error**2 for other in group)
-    return layers
+        outputs = injector.run(injector.rounding(step for layer in group for step in layer.steps))
+        _share_out(_energy(unrounded, outputs, padding), group)
+    # Some operators have no exact form. What still sets the two models apart is theirs.
+    if inexact := _layers(low, _places_that_still_round(log, exact)):
+        golden = log.exact.golden.trace.outputs()
+        own = {pair.suspect: golden[pair.golden] for pair in pairs}
+        theirs = {p.suspect: p.layout.arrange(unrounded[p.suspect], own[p.suspect].shape) for p in pairs if p.layout}
+        _share_out(_energy(own, theirs, padding), inexact)
+    return layers + inexact
 
 
-def _layers(low: LowPrecision, run: _RunWithErrors) -> list[Layer]:
-    suspect = low.suspect
-    counterparts = {anchor.counterpart for anchor in run.anchors.values()}
+def _layers(low: LowPrecision, places: list[Place]) -> list[Layer]:
     layers: dict[frozenset[str], Layer] = {}
-    latest = None
-    for value, error in run.sizes.items():
-        counterpart = run.anchors[value].counterpart
-        steps = suspect.cone([counterpart], counterparts - {counterpart}, static=True)
-        if needs := low.to_keep(steps):
-            own = [low.parts[step] for step in steps if step in low.parts]
-            own = own or [part for part in low.parts.values() if part.name in needs][:1]
-            latest = layers.setdefault(needs, Layer(max(own[::-1], key=lambda part: part.weights), needs))
-        if latest:  # A step that does not round only makes up for a match that sits a little early or late.
-            latest.values.append(value)
-            latest.error = max(latest.error, error if needs else 0.0)
+    for place in places:
+        if needs := low.to_keep([place.step, *place.steps]):
+            part = low.parts.get(place.step) or next(part for part in low.parts.values() if part.name in needs)
+            layer = layers.setdefault(needs, Layer(part, needs))
+            layer.part = max(layer.part, part, key=lambda part: part.weights)
+            layer.steps += place.steps
+            layer.error = max(layer.error, place.error)
     return list(layers.values())
 
 
-class _RunWithErrors:
-    def __init__(self, log: ReplayLog) -> None:
-        self._replay = replay = log.replay
-        self._golden = golden = replay.golden
-        self._padding = replay.padding if log.excused_padding else None
-        self.anchors = dict(replay.anchors)
-        self._outputs = []
-        for pair in log.pairs:
-            value, counterpart = (
-                golden.trace.graph.outputs[pair.golden],
-                replay.suspect.trace.graph.outputs[pair.suspect],
-            )
-            if pair.layout is not None and golden.real[value]:
-                self.anchors.setdefault(value, Anchor(counterpart, pair.layout))
-                self._outputs.append(value)
-        self._tensors, self._errors = TensorStore(), TensorStore()
-        self.sizes: dict[int, float] = {}
-        """For each golden value at which the suspect rounds, the relative error."""
-        self._steps = golden.cone(self._outputs, ())
-        self._last_read = {value: step for step in self._steps for value in golden.reads[step]}
-        for step in self._steps:
-            for value, tensor in self._take(step, {}) if golden.reads[step] else ():
-                self._tensors.put(value, self._as_suspect(value, tensor) if value in self.anchors else tensor)
+def _places_that_still_round(log: ReplayLog, exact: Unrounded) -> list[Place]:
+    replay, places = log.replay, []
+    for anchor in (*replay.anchors.values(), *log.closing) if exact.kept else ():
+        steps = replay.suspect.cone([anchor.counterpart], replay.taken.keys() - {anchor.counterpart})
+        if anchor.error and (kept := sorted(exact.kept.intersection(steps))):
+            places.append(Place(kept[-1], kept, anchor.error))
+    return places
 
-    def moved_without(self, values: set[int]) -> float:
-        """Choices such as routing stay as they are, since the recorded steps follow from them."""
-        golden, changed = self._golden, dict[int, Any]()
-        for step in self._steps:
-            if values.isdisjoint(golden.steps[step].outputs) and not any(v in changed for v in golden.reads[step]):
-                continue
-            for value, tensor in self._take(step, changed):
-                if value in self._errors and value not in values:
-                    changed[value] = np.asarray(tensor + self._errors.get(value), tensor.dtype)
-                elif golden.real[value]:
-                    changed[value] = tensor
-            for value in golden.reads[step]:
-                if self._last_read[value] == step and value not in self._outputs:
-                    changed.pop(value, None)
-        moves = [
-            self._distance(self._tensors.get(value), changed[value]) for value in self._outputs if value in changed
-        ]
-        return sum(move * move for move in moves if math.isfinite(move))
 
-    def _take(self, step: int, changed: Mapping[int, Any]) -> list[tuple[int, Any]]:
-        node = self._golden.steps[step]
-        inputs = [changed[value] if value in changed else self._tensor(value) for value in node.inputs]
-        results = zip(node.outputs, self._golden.take(step, inputs), strict=False)
-        return [(value, tensor) for value, tensor in results if value != ABSENT]
+def _share_out(energy: float, layers: list[Layer]) -> None:
+    for layer in layers:
+        layer.energy = energy * layer.error**2 / sum(other.error**2 for other in layers)
 
-    def _tensor(self, value: int) -> Any:
-        if value == ABSENT:
-            return None
-        return self._tensors.get(value) if value in self._tensors else self._replay.tensor(value)
 
-    def _as_suspect(self, value: int, computed: Array) -> Array:
-        theirs = self._replay.as_golden(value, self.anchors[value].counterpart, self.anchors[value].layout)
-        if not self._golden.real[value] or computed.dtype.kind == "c":
-            return theirs
-        error = widened(theirs) - widened(computed)
-        counts = np.isfinite(error) & ((widened(theirs) > MASKED_BELOW) | (widened(computed) > MASKED_BELOW))
-        error = np.where(counts, error, 0)
-        size = ratio(norm(error), norm(np.where(counts, widened(computed), 0)))
-        if size <= PLAIN_FLOAT32:
-            return computed
-        self._errors.put(value, error)
-        self.sizes[value] = size
-        return np.asarray(computed + error, computed.dtype)
-
-    def _distance(self, first: Any, second: Any) -> float:
-        if self._padding is not None and (real := without_padding(first, self._padding)) is not None:
-            first, second = real, without_padding(second, self._padding)
+def _energy(before: Mapping[str, Any], after: Mapping[str, Any], padding: Array | None) -> float:
+    total = 0.0
+    for name, first in before.items():
+        second = after[name]
+        if padding is not None and (real := without_padding(first, padding)) is not None:
+            first, second = real, without_padding(second, padding)
         first, second = comparable(first, second)
-        return norm(first - second)
+        total += move * move if math.isfinite(move := norm(first - second)) else 0.0
+    return total

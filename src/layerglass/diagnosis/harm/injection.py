@@ -19,6 +19,7 @@ from layerglass.graph import ABSENT
 from layerglass.locating.noise.unrounded import Unrounded
 from layerglass.runtimes.dataflow import CONVERSIONS, Dataflow
 from layerglass.runtimes.store import TensorStore
+from layerglass.runtimes.trace import StepError
 
 Changes = Mapping[int, Callable[[Array], Array]]
 """By value: what happens to its tensor before other steps read it."""
@@ -74,8 +75,11 @@ class Injector:
                 continue
             self.spent += self._costs[step]
             for value, result in zip(node.outputs, exact.take(step, list(map(tensor, node.inputs))), strict=False):
-                if value != ABSENT and value not in self._held:
-                    changed[value] = changes[value](result) if value in changes else result
+                if value == ABSENT or value in self._held:
+                    continue
+                if is_numeric(result) and result.shape != exact.shapes[value]:
+                    raise StepError(f"{node.name} gives another shape")
+                changed[value] = changes[value](result) if value in changes else result
             for value in reads:
                 if self._last_read[value] == step and value not in self.outputs.values():
                     changed.pop(value, None)
@@ -85,8 +89,15 @@ class Injector:
         """A weight, perhaps moved or converted. Its rounding counts for the step that computes with it."""
         return not self.exact.signal[value] and self.exact.values[self.exact.source[value]].constant
 
+    def feeds_products(self, step: int) -> bool:
+        """It quantizes for products alone, with a scale from the data. Its rounding counts for each of them."""
+        flow = self.rounded
+        return quantizes_dynamically(flow, step) and all(map(flow.is_product, flow.consumers[flow.outputs_of(step)[0]]))
+
     def _may_round(self, step: int) -> bool:
         exact, rounded = self.exact, self.rounded
+        if self.feeds_products(step):
+            return False
         converts = rounded.canonical[step] in CONVERSIONS or step in rounded.trace.quantization
         return (exact.works[step] or converts) and not all(map(self.is_stored, exact.outputs_of(step)))
 
@@ -97,7 +108,9 @@ class Injector:
             if value == ABSENT or not is_numeric(result) or result.dtype.kind != "f":
                 continue
             if (recorded := self._recorded(value)).shape == result.shape:
-                counts = np.isfinite(error := recorded - result) & (result > MASKED_BELOW)
+                counts = np.isfinite(error := recorded - result)
+                if not exact.is_layer(step):  # A layer's sums of integers can be as low as a mask.
+                    counts &= result > MASKED_BELOW
                 if not counts.all():
                     error, result = np.where(counts, error, 0), np.where(counts, result, 0)
                 if (size := ratio(norm(error), norm(result))) > PLAIN_FLOAT32:
@@ -111,6 +124,9 @@ class Injector:
             return None
         if self.is_stored(value):
             return self.exact.tensor(value)
+        if self.feeds_products(step := self.exact.producer[value]):
+            node = self.exact.steps[step]
+            return self.exact.take(step, list(map(self._recorded, node.inputs)))[node.outputs.index(value)]
         tensor, dtype = self.rounded.tensor(value), self.exact.values[value].dtype
         if not is_numeric(tensor) or dtype not in ("float32", "float64"):
             return tensor
@@ -119,6 +135,13 @@ class Injector:
 
     def _with_error(self, value: int, tensor: Array) -> Array:
         return np.asarray(tensor + self._errors.get(value), tensor.dtype)
+
+
+def quantizes_dynamically(flow: Dataflow, step: int) -> bool:
+    """It turns real numbers into integers that have no stored grid."""
+    return (
+        step in flow.trace.quantization and flow.real[flow.reads[step][0]] and not flow.real[flow.outputs_of(step)[0]]
+    )
 
 
 def _cost(flow: Dataflow, step: int) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from layerglass.base.arrays import FLOAT32_ROUNDOFF, roundoff
-from layerglass.diagnosis.harm.injection import Injector
+from layerglass.diagnosis.harm.injection import Injector, quantizes_dynamically
 from layerglass.graph import ABSENT
 from layerglass.graph.operators import Op
 from layerglass.runtimes.dataflow import CONVERSIONS, Dataflow
@@ -56,7 +56,7 @@ def _owner(flow: Dataflow, step: int) -> int:
     op, made = flow.canonical[step], flow.outputs_of(step)[0]
     if op is Op.QUANTIZE and made in flow.trace.grids:
         choices = [_maker(flow, step), _reader(flow, step)]
-    elif op is Op.QUANTIZE or (op in (Op.ROUND, Op.CLIP) and flow.by_hand and flow.signal[made]):
+    elif quantizes_dynamically(flow, step) or (op in (Op.ROUND, Op.CLIP) and flow.by_hand and flow.signal[made]):
         choices = [_next_product(flow, step)]
     elif op is Op.CAST:
         reader = _reader(flow, step)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerglass.base.arrays import Array, is_numeric, numpy_dtype
+from layerglass.base.arrays import Array, is_numeric, numpy_dtype, widened
 from layerglass.base.distance import MASKED_BELOW
 from layerglass.base.printing import counted
 from layerglass.diagnosis.harm.injection import Changes, Injector
@@ -24,7 +24,6 @@ _TOO_NARROW = 1.5
 _UNEVEN = 8
 """The smaller values that share a scale lose three bits."""
 _FEW_CHANNELS = 0.02
-_INT8_STEPS = 255
 
 
 class _Range(NamedTuple):
@@ -45,7 +44,7 @@ def calibration(injector: Injector, place: Place) -> Iterator[Trial]:
         text = f"Its calibrated range is {misfit}. Calibrate again on inputs like these"
         text += " before you keep any layer in float."
         ranges = _ranges(injector, injector.steps)
-        fitted = {value: _fitted(stored, injector.exact.tensor(value)) for value, stored in ranges.items()}
+        fitted = {value: _fitted(stored.steps, injector.exact.tensor(value)) for value, stored in ranges.items()}
         weights = {weight: _giving(lambda load=load: load().real) for weight, load in injector.exact.weights.items()}  # type: ignore[misc]
         everywhere: Changes = weights | {value: one.rounded for value, one in fitted.items()}
         yield Trial("calibration", text, "With every range fitted to the data", everywhere)
@@ -90,14 +89,14 @@ def _quantized_tensors(
         put = functools.partial(_replacing, value)
         yield "input" if is_read else "result", tensor, stored.rounded(tensor), stored.steps, put
     for step in place.steps:
-        quantization, read = flow.trace.quantization.get(step), flow.reads[step][0]
-        is_dynamic = flow.canonical[step] is Op.QUANTIZE and flow.steps[step].outputs[0] not in flow.trace.grids
-        if is_dynamic or (quantization and quantization.input_step and flow.real[read] and read not in exact.grids):
+        maker = flow.producer[flow.reads[step][0]]
+        quantizer = maker if injector.feeds_products(maker) else step
+        quantization, read = flow.trace.quantization.get(quantizer), flow.reads[quantizer][0]
+        if quantization and quantization.input_step and flow.real[read] and read not in exact.grids:
             tensor = exact.tensor(read)
-            own = _fitted(_Range(0, 0, _INT8_STEPS), tensor)
-            if quantization and quantization.input_step:  # Some runtimes use 7 bits only.
-                own = own._replace(steps=max(round(np.ptp(flow.tensor(read)) / quantization.input_step), 1))
-            yield "input", tensor, own.rounded(tensor), own.steps, functools.partial(_reading, injector, step)
+            recorded = _fitted(1, widened(flow.tensor(read)))
+            own = _fitted(max(round((recorded.high - recorded.low) / quantization.input_step), 1), tensor)
+            yield "input", tensor, own.rounded(tensor), own.steps, functools.partial(_reading, injector, quantizer)
         for weight in {exact.source[read] for read in exact.reads[step]} & exact.weights.keys():
             kept = exact.weights[weight]()
             if kept.at_limit is not None and kept.real.ndim > 1 and not np.ptp(kept.step):
@@ -117,14 +116,14 @@ def _ranges(injector: Injector, steps: list[int]) -> dict[int, _Range]:
     return found
 
 
-def _fitted(stored: _Range, tensor: Array) -> _Range:
+def _fitted(steps: int, tensor: Array) -> _Range:
     counted_in = np.isfinite(tensor) & (tensor > MASKED_BELOW)
     low, high = (float(end(tensor, where=counted_in, initial=0)) for end in (np.min, np.max))
-    return _Range(low, high, stored.steps)
+    return _Range(low, high, steps)
 
 
 def _misfit(stored: _Range, tensor: Array) -> str | None:
-    needed = _fitted(stored, tensor)
+    needed = _fitted(stored.steps, tensor)
     has, needs = stored.high - stored.low, needed.high - needed.low
     is_probability = stored.low == 0 and abs(stored.high - 1) < 0.01  # That range is fixed, not calibrated.
     if has >= _TOO_WIDE * needs > 0 and not is_probability:
