@@ -43,11 +43,13 @@ def infer_precisions(tree: CallTree) -> list[str]:
     found = [kind for kind in (*_NARROW, _ON_A_GRID) if _is_used_throughout(kind, shown)]
     if not found:
         return found
-    # The golden is run on a model's inputs, so those stay as they are.
-    kept = {slot.value for call in tree.root.children if not call.backward for slot in call.inputs} - {None}
+    # A golden is run on the model's inputs, so round numbers among those stay as they are.
+    inputs = [slot for call in tree.root.children for slot in call.inputs if slot.dtype == _WIDE]
+    kept = {slot.value for slot in inputs if _shown_by(slot) not in found}
+    kept.update(slot.value for call in tree.root.walk() if call.precision == _WIDE for slot in call.outputs)
+    kept.discard(None)
     known: dict[object, tuple[str, ValueGrid | None]] = {}
     for call in tree.root.walk():
-        kept.update(slot.value for slot in call.outputs if _is_declared(call))
         for slot in (*call.inputs, *call.parameters, *call.outputs):
             if slot.dtype == _WIDE and slot.load and not slot.grid and slot.value not in kept:
                 key = slot if slot.value is None else slot.value
@@ -65,10 +67,6 @@ def infer_precisions(tree: CallTree) -> list[str]:
 def note_of(role: str, precisions: list[str]) -> list[str]:
     kinds = " and ".join(precisions)
     return [f"The {role}'s float32 tensors hold {kinds} values, so it is judged as {kinds}."] * bool(precisions)
-
-
-def _is_declared(call: Call) -> bool:
-    return call.precision == _WIDE
 
 
 def _computed_results(tree: CallTree) -> Iterator[tuple[Call, Slot]]:

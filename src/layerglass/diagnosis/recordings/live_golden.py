@@ -86,7 +86,8 @@ def _replayed(golden: Model, suspect: CapturedModel, place: Place, options: Opti
     weights = _trained_weights(golden, suspect) if place.step else {}
     try:
         with golden.using_weights(weights) if isinstance(golden, Reloadable) else contextlib.nullcontext():
-            report = diagnose(golden, suspect, _nested(suspect.example), options, _run_beside_capture)
+            inputs = _nested(suspect.example) if suspect.is_hooked else suspect.example
+            report = diagnose(golden, suspect, inputs, options, _run_beside_capture)
     except _NoDrawsError:
         reason = "The golden draws random numbers, and only a capture at level 'op' holds the suspect's for it to use."
         return StepVerdict(StepResult(place), "inconclusive", reason)

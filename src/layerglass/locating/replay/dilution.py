@@ -11,6 +11,7 @@ from layerglass.base.arrays import PLAIN_FLOAT32, Array, widened
 from layerglass.base.distance import norm, relative_error
 from layerglass.locating.anchors import Replay
 from layerglass.locating.noise.judge import Judge
+from layerglass.locating.replay.local_faults import find_local_fault
 from layerglass.locating.replay.resync import Pair, ranked_pairs
 from layerglass.locating.replay.search import Match
 from layerglass.runtimes.dataflow import Dataflow
@@ -29,6 +30,9 @@ def find_diluted(replay: Replay, judge: Judge, value: int, match: Match) -> Pair
     """
     if replay.unmatched_depth[value] <= 1 or match.judgement.error <= PLAIN_FLOAT32:
         return None
+    is_rounded_capture = not (replay.suspect.can_rerun or replay.suspect.is_float32)
+    if is_rounded_capture and (local := find_local_fault(replay, judge, value, match.counterpart)):
+        return local
     if match.judgement.precision != "float32" and match.judgement.error < match.judgement.expected / 4:
         return None  # Whatever differs inside, such as an overflow before a tanh, does less than rounding would.
     golden, suspect = replay.golden, replay.suspect
@@ -46,6 +50,8 @@ def find_diluted(replay: Replay, judge: Judge, value: int, match: Match) -> Pair
         with contextlib.suppress(StepError):
             replacement = replay.as_golden(*pair)
             fixed = replay.tensor_if(value, {pair.value: replacement}, steps)
+            if not fixed.shape == own.shape == target.shape:  # It chose other rows, as a router may.
+                continue
             shows = relative_error(fixed, target) < match.judgement.error / 2
             if not shows and relative_error(own, fixed) > relative_error(replay.tensor(pair.value), replacement) / 10:
                 share, doubt = _share_seen(own, fixed, target)

@@ -77,6 +77,8 @@ class CapturedModel(Model):
         self.seeds = {name.removeprefix(GRADIENT): x for name, x in arrays.items() if name.startswith(GRADIENT)}
         self.settings = call.settings or {}
         self._forms = RealForms()
+        self.is_hooked = not any(inner.detail.domain == "onnx" or inner.detail.canonical for inner in call.children)
+        """Else it was written from a trace, in which a dot in an input's name means nothing."""
         self.has_operators = any(inner.kind == OPERATOR and inner.op != BY_HAND for inner in call.walk())
 
     def _seeds(self, backward: Call) -> list[Slot]:
