@@ -12,6 +12,7 @@ import torch
 from layerglass.base.errors import one_line
 from layerglass.formats.pytorch.tensors import to_array, to_tensor
 from layerglass.runtimes.torch.dispatch import describe, is_setting
+from layerglass.runtimes.torch.unwritten import clear_unwritten
 from layerglass.runtimes.trace import StepError
 
 aten = torch.ops.aten
@@ -102,8 +103,9 @@ class AtenKernel:
                 function = aten.reshape if self._function in _NEED_CONTIGUOUS else self._function
                 if exact and operator.name == "_int_mm" and args[0].is_floating_point():
                     function = aten.mm
-                result = function(*args, **kwargs)
-                return [to_array(tensor) for tensor in operator.results(result, args, kwargs)]
+                made = operator.results(function(*args, **kwargs), args, kwargs)
+                clear_unwritten(operator, args, kwargs, made)
+                return [to_array(tensor) for tensor in made]
         except (RuntimeError, IndexError, ValueError, TypeError) as error:
             raise StepError(one_line(error)) from error
 

@@ -23,6 +23,7 @@ from layerglass.runtimes.torch.modules import hook_modules
 from layerglass.runtimes.torch.precision import note_precision, packed_tensors
 from layerglass.runtimes.torch.scopes import Scopes
 from layerglass.runtimes.torch.state import Backup
+from layerglass.runtimes.torch.unwritten import clear_unwritten
 from layerglass.runtimes.trace import Kernel, Kind, Trace
 
 _DECIDING = ("_local_scalar_dense", "nonzero", "equal", "is_nonzero", "_unique2", "unique_dim", "bincount")
@@ -85,6 +86,7 @@ class Recorder(TorchDispatchMode):
         made = operator.results(result, args, kwargs)
         if not made:
             return result
+        clear_unwritten(operator, args, kwargs, made)
         named = {**dict(zip(operator.parameters, args, strict=False)), **kwargs}
         attributes = {name: setting for name, setting in named.items() if is_setting(setting)}
         kernel = AtenKernel(func, slots, keyword_slots)
