@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,8 @@ from layerglass.base.arrays import Array, widened
 MASKED_BELOW = -9000.0
 """The mildest mask in common use is -10000."""
 SAMPLE_SIZE = 64
+_PIECE = 1 << 16
+"""Work on this many elements at a time stays in the processor's cache, and needs no fresh memory."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,11 +34,11 @@ def sketch(tensor: Array) -> Sketch:
 
 
 @functools.lru_cache(maxsize=1024)
-def sample_positions(count: int) -> Array:
-    if count <= SAMPLE_SIZE:
+def sample_positions(count: int, most: int = SAMPLE_SIZE) -> Array:
+    if count <= most:
         return np.arange(count)
     # Multiples of the golden ratio spread evenly and line up with no axis.
-    return (np.arange(1, SAMPLE_SIZE + 1) * 0.6180339887498949 % 1 * count).astype(np.int64)
+    return (np.arange(1, most + 1) * 0.6180339887498949 % 1 * count).astype(np.int64)
 
 
 def estimated_error(golden: Sketch, samples: Array, count: int) -> Array:
@@ -48,8 +51,12 @@ def norm(tensor: Array) -> float:
     flat = tensor.reshape(-1)
     squares = float(flat.dot(flat))
     if not 1e-25 < squares < 1e30 and flat.dtype != np.float64:
-        return norm(flat.astype(np.float64))
+        return math.hypot(*(norm(piece.astype(np.float64)) for piece in _pieces(flat)))
     return math.sqrt(squares)
+
+
+def _pieces(flat: Array) -> Iterator[Array]:
+    return (flat[start : start + _PIECE] for start in range(0, flat.size, _PIECE))
 
 
 def comparable(golden: Array, suspect: Array) -> tuple[Array, Array]:
@@ -78,8 +85,36 @@ def compared_positions(golden: Array, suspect: Array) -> Array | None:
 
 def relative_error(golden: Array, suspect: Array) -> float:
     """The L2 norm of the difference over that of the golden. An unshared NaN or Inf makes it infinite."""
+    if golden.size == suspect.size > _PIECE and (error := _error_in_pieces(golden, suspect)) is not None:
+        return error
     golden, suspect = comparable(golden, suspect)
     return ratio(norm(golden - suspect), norm(golden))
+
+
+def _error_in_pieces(golden: Array, suspect: Array) -> float | None:
+    """A faster way for the usual large tensors: real, finite, and with the same mask if any. None for others."""
+    if "c" in (golden.dtype.kind, suspect.dtype.kind):
+        return None
+    difference = size = largest = 0.0
+    has_mask = False
+    for parts in zip(_pieces(golden.reshape(-1)), _pieces(suspect.reshape(-1)), strict=True):
+        own, theirs = map(widened, parts)
+        if not (length := _plain_length(own)) < -MASKED_BELOW / 8:
+            if not (kept := own >= MASKED_BELOW).all():
+                if (kept != (theirs >= MASKED_BELOW)).any():
+                    return None
+                own, theirs, has_mask = *(np.maximum(x, MASKED_BELOW) * kept for x in (own, theirs)), True
+            largest = max(largest, float(own.max()), -float(own.min()))
+            length = norm(own)
+        difference, size = math.hypot(difference, norm(own - theirs)), math.hypot(size, length)
+        if not math.isfinite(difference + size):
+            return None
+    return difference / size if size and not (has_mask and largest >= -MASKED_BELOW / 8) else None
+
+
+def _plain_length(flat: Array) -> float:
+    """The norm, or Inf if it is too large for the dtype, as that of a mask is."""
+    return math.sqrt(squares) if not (squares := float(flat.dot(flat))) <= 1e-25 else norm(flat)
 
 
 def ratio(difference: float, size: float) -> float:
