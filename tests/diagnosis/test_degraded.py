@@ -103,7 +103,7 @@ def test_a_degraded_build_gets_advice(files):
 
 
 def test_among_several_inputs_the_one_that_is_not_fit_is_named():
-    model, inputs = Named(classifier()), [data(0), data(1), data(2, scale=300), data(3)]
+    model, inputs = Named(classifier()), [data(0), data(1), data(2, scale=30), data(3)]
     report = layerglass.diff(model, model, inputs, suspect_dtype="bfloat16", max_kl=0.002)
     trials = report.sweep["trials"]
     assert report.verdict == "degraded"

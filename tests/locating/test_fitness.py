@@ -38,6 +38,7 @@ def softmax(x):
         ("y", nn.functional.normalize(torch.from_numpy(normal(3, 16))).numpy(), "embeddings"),
         ("y", np.arange(6), "ids"),
         ("y", np.arange(6, dtype=np.uint8), "other"),
+        ("representation", normal(2, 8), "other"),
         ("present.0.key", normal(1, 2, 5, 8), "cache"),
         ("gradient of lm_head.weight", normal(8, 8), "gradient"),
         ("pred_boxes", normal(1, 9, 4), "other"),

@@ -46,6 +46,22 @@ def test_diff_view_opens_on_the_verdict_and_the_first_culprit_beside_the_golden(
         assert process.wait(20) == 1
 
 
+def test_a_degraded_build_is_red_and_leads_to_the_step_that_does_most_harm(show, page):
+    import torch
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.ReLU(), torch.nn.Linear(64, 100))
+    model[2].weight.data *= 20
+    model[2].bias.data += 280
+    report = layerglass.diff(model, model, (torch.randn(64, 32),), suspect_dtype="bfloat16", max_kl=0.1)
+    screen = show(report)
+    verdict = page.locator(".verdict.danger")
+    for words in ("Degraded", "KL divergence", "Same first choice"):
+        expect(verdict).to_contain_text(words)
+    verdict.get_by_role("button", name=report.contributors[0].module).click()
+    assert list(screen.bordered()) == [report.contributors[0].node]
+
+
 def test_the_chart_and_the_graph_follow_each_other(show, report, page):
     screen = show(report)
     marker, dots = page.locator(".chart-focus"), page.locator(".depth-chart circle")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from layerglass.base.arrays import Array, widened
-from layerglass.base.distance import MASKED_BELOW, without_padding
+from layerglass.base.distance import comparable, norm, without_padding
 from layerglass.base.printing import percent
 from layerglass.locating.limits import Limits
 from layerglass.locating.output_kinds import CHOICES, Meaning, Origin, OutputKind, meaning_of
@@ -177,14 +177,12 @@ class _Check:
 
     def _error_beyond_zero(self, own: Array, theirs: Array) -> float:
         """The relative error, unless the values are so few or so small that they may be near 0 by chance."""
-        own, theirs = widened(own).reshape(-1), widened(theirs).reshape(-1)
-        kept = np.isfinite(own) & (own > MASKED_BELOW)
-        own, theirs = (own, theirs) if not kept.any() else (own[kept], theirs[kept])
+        own, theirs = comparable(own, theirs)
         # One logit for each sample is a score, for which a step of 1 is the natural unit.
         unit = 1.0 if self._meaning.kind is OutputKind.OTHER and "logit" in self._output.golden.lower() else 0.0
         floor = max(unit * math.sqrt(own.size), NEGLIGIBLE if self._is_close else 0.0)
-        size = max(float(np.linalg.norm(own)), floor)
-        return float(np.linalg.norm(own - theirs)) / size if size else self._error
+        size = max(norm(own), floor)
+        return norm(own - theirs) / size if size else self._error
 
     def _choices(self, own: Array, theirs: Array) -> None:
         limits, meaning = self._limits, self._meaning

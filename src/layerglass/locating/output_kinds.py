@@ -11,7 +11,7 @@ from enum import StrEnum
 import numpy as np
 
 from layerglass.base.arrays import Array, widened
-from layerglass.base.distance import MASKED_BELOW
+from layerglass.base.distance import sample_positions
 from layerglass.graph import ABSENT
 from layerglass.graph.operators import Op
 from layerglass.runtimes.dataflow import CONVERSIONS, Dataflow
@@ -30,15 +30,15 @@ class OutputKind(StrEnum):
 
 CHOICES = (OutputKind.LOGITS, OutputKind.PROBABILITIES)
 
-_CACHE = re.compile(r"past|present|cache|(^|[\W_])(kv|mems)($|[\W_\d])|key_?values?")
+_CACHE = re.compile(r"cache|key_?value|(^|[\W_])(past|presents?|kv|mems)($|[\W_\d])")
 _LOGITS = re.compile(r"logit|log_?prob|prediction_scores")
 _EMBEDDINGS = re.compile(r"embed|hidden|pool(er|ed)|feature|encoding|latent")
 _IDS = re.compile(r"(^|[\W_])ids?$|token|label|class|ind(ex|ices)|argmax|sequences")
 _OTHER = re.compile(r"box|attentions|attn|loss|mask|depth|image|audio|wave|sample|mel|point|coord|value|forecast")
 _HEAD = re.compile(r"lm_?head|classif|causallm|maskedlm|ctc|unembed|vocab")
 _NORMS = (Op.LAYER_NORM, Op.RMS_NORM)
-_LARGEST_LOGIT = 300.0
-"""GPT-2 has the largest logits in common use, and they stay below this."""
+_WIDEST_LOGITS = 15.0
+"""The standard deviation of a position's logits is a few nats. Values that spread this much are a regression's."""
 _SUM_TOLERANCE = 0.02
 """Probabilities in bfloat16 sum to 1 within this."""
 _NARROWEST_EMBEDDING = 8
@@ -95,39 +95,45 @@ def meaning_of(names: tuple[str, str], golden: Array, origin: Origin) -> Meaning
     if not wide or not golden.size or golden.dtype.kind == "c":
         return Meaning(OutputKind.OTHER)
     # A picture's classes or features come before its height and width.
-    axis = 1 if golden.ndim > 3 else golden.ndim - 1
+    axis = 1 if golden.ndim > 3 and not origin.is_head else golden.ndim - 1
     if axis in wide and _LOGITS.search(name):
         return Meaning(OutputKind.LOGITS, axis)
     if axis in wide and _EMBEDDINGS.search(name):
         return Meaning(OutputKind.EMBEDDINGS, axis)
     if _OTHER.search(name):
         return Meaning(OutputKind.OTHER)
-    sample = widened(golden[:4, :64] if golden.ndim == 3 and 1 not in wide[-1:] else golden)
     for along in dict.fromkeys((wide[-1], wide[0])):
-        if kind := _by_values(sample if along == golden.ndim - 1 else widened(golden), along):
+        if kind := _by_values(_sample(golden, along)):
             return Meaning(kind, along)
     if golden.ndim > 3 or axis not in wide:
         return Meaning(OutputKind.OTHER)
     if origin.op in _NORMS and golden.shape[-1] >= _NARROWEST_EMBEDDING:
         return Meaning(OutputKind.EMBEDDINGS, axis)
-    if origin.is_head and np.abs(sample[sample > MASKED_BELOW]).max(initial=0) < _LARGEST_LOGIT:
+    if origin.is_head and _sample(golden, axis).std(1).mean() < _WIDEST_LOGITS:
         return Meaning(OutputKind.LOGITS, axis, is_guess=not _HEAD.search(origin.names.lower()))
     return Meaning(OutputKind.OTHER)
 
 
 def holds_ids(tensor: Array) -> bool:
-    """Integers of 8 bits are pixels or quantized values, whose sizes mean something."""
-    return tensor.dtype.kind == "b" or (tensor.dtype.kind in "iu" and tensor.dtype.itemsize > 1)
+    """Integers of up to 16 bits are pixels, sound or quantized values, whose sizes mean something."""
+    return tensor.dtype.kind == "b" or (tensor.dtype.kind in "iu" and tensor.dtype.itemsize > 2)
 
 
-def _by_values(values: Array, axis: int) -> OutputKind | None:
+def _sample(tensor: Array, axis: int) -> Array:
+    """A few rows, each of which runs along `axis`."""
+    moved = np.moveaxis(tensor, axis, -1)[None]
+    count = tensor.size // tensor.shape[axis]
+    return widened(moved[np.unravel_index(sample_positions(count), moved.shape[:-1])])
+
+
+def _by_values(values: Array) -> OutputKind | None:
     def all_one(sums: Array) -> bool:
         return bool((np.abs(sums - 1) < _SUM_TOLERANCE).all())
 
-    if values.min() >= 0 and all_one(values.sum(axis)):
+    if values.min() >= 0 and all_one(values.sum(1)):
         return OutputKind.PROBABILITIES
-    if values.max() <= 0 and all_one(np.exp(values).sum(axis)):
+    if values.max() <= 0 and all_one(np.exp(values).sum(1)):
         return OutputKind.LOGITS
-    if values.shape[axis] >= _NARROWEST_EMBEDDING and all_one(np.square(values).sum(axis)):
+    if values.shape[1] >= _NARROWEST_EMBEDDING and all_one(np.square(values).sum(1)):
         return OutputKind.EMBEDDINGS
     return None
