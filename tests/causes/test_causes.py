@@ -44,9 +44,9 @@ def test_under_the_noise_of_bfloat16(name):
     assert report.proof.complete
 
 
-def test_sixteen_bits_do_not_tell_the_gelus_apart():
+def test_the_gelus_are_told_apart_in_sixteen_bits_once_the_rounding_is_taken_out():
     report = layerglass.diff(*FAULTS["gelu-for-silu"].models(), suspect_dtype="bfloat16")
-    assert "GELU, exact or not" in report.culprits[0].cause.text
+    assert "is the exact GELU" in report.culprits[0].cause.text
 
 
 def test_the_structured_form_survives_saving(tmp_path):

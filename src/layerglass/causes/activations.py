@@ -13,6 +13,7 @@ from layerglass.base.arrays import Array, dtype_name, roundoff, widened
 from layerglass.base.distance import relative_error
 from layerglass.causes.scene import Guess, Scene, number
 from layerglass.causes.segment import Operation, Segment
+from layerglass.graph.operators import Op
 
 _SAMPLE = 512
 _GELUS = ("the exact GELU", "the tanh approximation of GELU")  # 16 bits cannot tell them apart.
@@ -63,15 +64,30 @@ class Applied(NamedTuple):
 
 
 def other_activation(scene: Scene) -> Iterator[Guess]:
-    for own in _applied(scene.golden):
+    for own in applied(scene.golden):
+        held = [one.name for one in applied(scene.suspect)]
+        sample = _sample(own.argument)
         for name in _likeliest_first(scene):
-            if name != own.name:
+            # A function that leaves all these values as they are is named only if the suspect is seen to apply it.
+            is_idle = name not in held and relative_error(sample, ACTIVATIONS[name](sample)) <= scene.noise
+            if name != own.name and not is_idle:
                 shown = "GELU, exact or not," if scene.rounds and name in _GELUS and own.name not in _GELUS else name
                 text = f"The activation is {shown} where the golden uses {own.name}."
                 result = _with(scene, own, ACTIVATIONS[name])
                 yield Guess("activation", text, result, {"golden": own.name, "suspect": shown.rstrip(",")})
         text = f"The suspect has no activation where the golden applies {own.name}."
         yield Guess("activation", text, _with(scene, own, lambda x: x), {"golden": own.name, "suspect": None})
+
+
+def sigmoid_for_softmax(scene: Scene) -> Iterator[Guess]:
+    """Routers score their experts with either."""
+    for segment, reference in ((scene.golden, None), (scene.suspect, scene.golden.result)):
+        for operation in segment.operations:
+            if operation.canonical is Op.SOFTMAX and operation.result.min() >= 0 and not scene.backward:
+                own, theirs = ("Softmax", "Sigmoid")[:: 1 if reference is None else -1]
+                result = segment.result_if({operation: lambda inputs: _sigmoid(widened(inputs[0]))})
+                text = f"The activation is {theirs} where the golden uses {own}."
+                yield Guess("activation", text, result, {"golden": own, "suspect": theirs}, reference)
 
 
 def extra_activation(scene: Scene) -> Iterator[Guess]:
@@ -81,7 +97,10 @@ def extra_activation(scene: Scene) -> Iterator[Guess]:
     cuts = own.min() < low and (theirs == low).sum() > 1, own.max() > high and (theirs == high).sum() > 1
     quantized = scene.suspect.target in scene.suspect.flow.trace.grids or "int" in scene.judgement.precision
     if not quantized and not scene.backward:
+        held = [one.name for one in applied(scene.suspect)]
         for name in _likeliest_first(scene):
+            if name == "Hardtanh" and name not in held and not all(cuts):
+                continue  # Only one of its bounds was seen.
             if scene.remaining(ACTIVATIONS[name](_sample(own)), _sample(theirs)) <= 10 * scene.noise:
                 text = f"The suspect applies {name} where the golden has no activation."
                 yield Guess("activation", text, ACTIVATIONS[name](own), {"golden": None, "suspect": name})
@@ -105,14 +124,14 @@ def _with(scene: Scene, own: Applied, function: Callable[[Array], Array]) -> Arr
 
 def _likeliest_first(scene: Scene) -> list[str]:
     """Two functions can agree on all the recorded values, as ReLU and ReLU6 often do."""
-    return list(dict.fromkeys([*(applied.name for applied in _applied(scene.suspect)), *ACTIVATIONS]))
+    return list(dict.fromkeys([*(one.name for one in applied(scene.suspect)), *ACTIVATIONS]))
 
 
 def _sample(tensor: Array) -> Array:
     return widened(tensor.reshape(-1)[:: tensor.size // _SAMPLE | 1]).astype(np.float64)
 
 
-def _applied(segment: Segment) -> Iterator[Applied]:
+def applied(segment: Segment) -> Iterator[Applied]:
     """Activations are told by their values, so that it does not matter how many operators spell one."""
     covered: set[int] = set()
     for value, last in segment.spans():

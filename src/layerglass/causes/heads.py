@@ -36,7 +36,7 @@ class Attention(NamedTuple):
 
 
 def other_heads(scene: Scene) -> Iterator[Guess]:
-    own = _attention(scene.golden)
+    own = find_attention(scene.golden)
     if own is None or scene.backward or not _is_plain(own, max(scene.noise, 1e-4)):
         return
 
@@ -52,7 +52,7 @@ def other_heads(scene: Scene) -> Iterator[Guess]:
         tiled = own._replace(keys=np.tile(keys, (1, group, 1, 1)), values=np.tile(values, (1, group, 1, 1)))
         text = "The shared key and value heads are tiled (1, 2, 1, 2) where the golden repeats each (1, 1, 2, 2)."
         yield Guess("heads", text, outcome(tiled.result()), {"shared": "tiled"})
-    theirs = _attention(scene.suspect)
+    theirs = find_attention(scene.suspect)
     if theirs is None or (count := theirs.queries.shape[1]) == heads or np.shape(own.bias)[-3:-2] not in ((), (1,)):
         return
     if heads * size % count or count % group:
@@ -104,7 +104,7 @@ def _unrepeated(tensor: Array) -> Array:
     return tensor[:, ::copies]
 
 
-def _attention(segment: Segment) -> Attention | None:
+def find_attention(segment: Segment) -> Attention | None:
     """The segment's last one, as one operator or as two products around a softmax."""
     operations = segment.operations
     for index, operation in reversed(list(enumerate(operations))):

@@ -29,6 +29,7 @@ class Formula(NamedTuple):
 
 
 _FORMULAS = [Formula(*choices) for choices in itertools.product((True, False), (False, True), (False, True))]
+_MOST_PARTS = 64
 _WORDS = (
     ("does not subtract the mean (RMSNorm)", "subtracts the mean (LayerNorm)"),
     ("divides the variance by n", "divides the variance by n - 1"),
@@ -60,6 +61,14 @@ def other_formula(scene: Scene) -> Iterator[Guess]:
             result = scene.golden.result_if({}, {last.made: tensor})
             text = f"The normalization {theirs}, where the golden {ours}."
             yield Guess("normalization", text, result, {"golden": own._asdict(), "suspect": other._asdict()})
+        width = x.shape[-1]
+        for parts in (parts for parts in range(2, min(width // 2, _MOST_PARTS) + 1) if width % parts == 0):
+            tensor = _affine(own.apply(x.reshape(-1, width // parts), epsilon).reshape(x.shape), last, whole)
+            text = (
+                f"The normalization takes its statistics from each of {parts} parts of {width // parts} channels, "
+                f"where the golden takes them from all {width}, as when they are not reduced over ranks or heads."
+            )
+            yield Guess("normalization", text, scene.golden.result_if({}, {last.made: tensor}), {"parts": parts})
         return
 
 

@@ -177,10 +177,11 @@ def _may_give_scores(flow: Dataflow, step: int) -> bool:
 
 
 def _all_scale_scores(flow: Dataflow, group: list[Scalar]) -> bool:
-    return all(_scales_scores(flow, scalar.operation) for scalar in group)
+    return all(scales_scores(flow, scalar.operation) for scalar in group)
 
 
-def _scales_scores(flow: Dataflow, operation: Operation) -> bool:
+def scales_scores(flow: Dataflow, operation: Operation, after_product: bool = False) -> bool:
+    """`after_product` says that the operation is known to come after any product."""
     if operation.canonical is Op.ATTENTION:
         return True
     frontier, products = {operation.made}, 0
@@ -188,7 +189,7 @@ def _scales_scores(flow: Dataflow, operation: Operation) -> bool:
         steps = {step for value in frontier for step in flow.consumers[value] if not flow.is_layer(step)}
         products += any(_may_give_scores(flow, step) for step in steps)
         if any(flow.canonical[step] is Op.SOFTMAX for step in steps):
-            return bool(products) or _follows_product(flow, operation)
+            return after_product or bool(products) or _follows_product(flow, operation)
         frontier = {value for step in steps for value in flow.outputs_of(step)}
     return False
 

@@ -40,6 +40,19 @@ def named_orders(length: int, thorough: bool) -> Iterator[Order]:
             for shape, how in (((3, -1, size), "grouped by head"), ((-1, 3, size), "no longer grouped by head")):
                 text = f"with Q, K and V {how}, in heads of {size}"
                 yield Order(rows.reshape(shape).transpose(1, 0, 2).ravel(), text, {"qkv": how, "head_size": size})
+    for size in sizes if thorough else ():
+        yield from _shared_heads(rows, size)
+
+
+def _shared_heads(rows: Array, size: int) -> Iterator[Order]:
+    """Where several query heads share a key and a value head, a group holds all of them."""
+    heads = len(rows) // size
+    for groups in (groups for groups in range(2, heads // 4 + 1) if heads % groups == 0):
+        parts = np.split(rows, [len(rows) - 2 * groups * size, len(rows) - groups * size])
+        grouped = np.concatenate([part.reshape(groups, -1) for part in parts], 1).ravel()
+        for order, how in ((grouped, "grouped"), (np.argsort(grouped), "no longer grouped")):
+            text = f"with Q, K and V {how} by each of {groups} shared heads of {size}"
+            yield Order(order, text, {"qkv": f"{how} by shared head", "head_size": size})
 
 
 def find_order(golden: Array, suspect: Array, axis: int) -> Order:

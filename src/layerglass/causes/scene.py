@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from layerglass.base.arrays import Array, is_numeric, widened
-from layerglass.base.distance import relative_error
+from layerglass.base.distance import relative_error, sample_positions
 from layerglass.causes.segment import Segment, complex_like
 from layerglass.locating.noise.judge import Judgement
 from layerglass.locating.replay.faults import Extent
@@ -59,7 +59,9 @@ class Scene:
 
     @property
     def rounds(self) -> bool:
-        return self.judgement.precision != "float32"
+        flow = self.suspect.flow
+        reads = (read for step in self.suspect.steps for read in flow.reads[step]) if flow.uncertain else ()
+        return self.judgement.precision != "float32" or any(read in flow.uncertain for read in reads)
 
     @property
     def noise(self) -> float:
@@ -78,9 +80,14 @@ class Scene:
         ):
             return math.inf
         # Any number of wrong guesses give all NaN, or all zeros.
-        finite = widened(reference)[np.isfinite(widened(reference))]
-        blank = reference.size > 1 and (not finite.size or finite.min() == finite.max())
+        parts = reference.flat[sample_positions(reference.size)], reference
+        blank = reference.size > 1 and all(map(_is_blank, parts))
         return math.inf if blank and not self.weights else relative_error(reference, result)
+
+
+def _is_blank(tensor: Array) -> bool:
+    finite = widened(tensor)[np.isfinite(widened(tensor))]
+    return bool(not finite.size or finite.min() == finite.max())
 
 
 Hypothesis = Callable[[Scene], Iterable[Guess]]

@@ -20,6 +20,7 @@ _KINDS = {
     Setting.CAUSAL: "mask",
     Setting.INTERLEAVED: "rotary-pairing",
 }
+_OPERATOR_KINDS = {Op.RESIZE: "resize", Op.POOL: "pooling"}
 _FOURIER_SCALES = ("is not scaled", "is divided by √n", "is divided by n")
 
 
@@ -73,14 +74,58 @@ def _alternatives(scene: Scene, operation: Operation, own: dict[str, Any]) -> It
             yield from ({name: other} for other in operation.choices.get(name, ()) if other != setting)
 
 
-def training_mode(scene: Scene) -> Iterator[Guess]:
-    for operation in scene.golden.operations:
-        if operation.canonical is Op.BATCH_NORM and operation.inputs[2:] and not operation.setting(Setting.TRAINING):
+def fixing_setting(scene: Scene) -> Iterator[Guess]:
+    """For a setting that only the suspect's operator has."""
+    for operation in scene.suspect.operations:
+        held = operation.defaults | operation.settings
+        for name, options in operation.choices.items():
+            for other in (other for other in options if other != held[name] and not isinstance(other, float)):
+                result = scene.suspect.result_if({operation: operation.with_settings({name: other})})
+                text = f"{operation.label} has {name}={held[name]}; with {name}={other} it gives the golden's result."
+                details = {"golden": {name: other}, "suspect": {name: held[name]}}
+                kind = _OPERATOR_KINDS.get(operation.canonical, _KINDS.get(operation.table.setting(name), "setting"))
+                yield Guess(kind, text, result, details, reference=scene.golden.result)
+
+
+def other_statistics(scene: Scene) -> Iterator[Guess]:
+    """One side normalizes with running statistics, and the other with those of its input."""
+    for segment, other in ((scene.golden, scene.suspect), (scene.suspect, scene.golden)):
+        trains = any(_has_running_statistics(op) and op.setting(Setting.TRAINING) for op in other.operations)
+        for operation in filter(_has_running_statistics, segment.operations):
+            if operation.setting(Setting.TRAINING):
+                continue
             x, last = widened(operation.inputs[0]), len(operation.inputs) - 1
-            axes = (0, *range(2, x.ndim))
-            batch = operation.with_inputs({last - 1: x.mean(axes, np.float64), last: x.var(axes, np.float64)})
-            text = "BatchNorm is in training mode: it uses the batch's statistics, not its running ones. Call eval()."
-            yield Guess("training-mode", text, scene.golden.result_if({operation: batch}), {"layer": "BatchNorm"})
+            within = tuple(range(2, x.ndim))
+            # An InstanceNorm may run as a BatchNorm on a batch of one, so only a larger batch tells them apart.
+            for axes in ((0, *within), within) if within and len(x) > 1 else ((0, *within),):
+                mean, variance = (f(x, axes, np.float64, keepdims=True) for f in (np.mean, np.var))
+                running = [widened(operation.inputs[i]).reshape(-1, *[1] * len(within)) for i in (last - 1, last)]
+                epsilon = operation.setting(Setting.EPSILON, 1e-5)
+                moved = (x - mean) * np.sqrt((running[1] + epsilon) / (variance + epsilon)) + running[0]
+                result = segment.result_if({operation: operation.with_inputs({0: moved})})
+                of_batch = 0 in axes and len(x) > 1
+                source = "the batch's statistics" if of_batch else "each input's own statistics"
+                if segment is scene.suspect:
+                    text = f"The normalization uses running statistics where the golden uses {source}."
+                    yield Guess("statistics", text, result, {"suspect": "running"}, reference=scene.golden.result)
+                elif trains:
+                    layer = "BatchNorm" if of_batch else "The normalization"
+                    text = f"{layer} is in training mode: it uses {source}, not its running ones. Call eval()."
+                    yield Guess("training-mode", text, result, {"layer": "BatchNorm" if of_batch else "normalization"})
+                else:
+                    text = f"The normalization uses {source} where the golden uses running ones."
+                    yield Guess("statistics", text, result, {"golden": "running"})
+
+
+def _has_running_statistics(operation: Operation) -> bool:
+    """They are its last two inputs. Where it has only two besides the signal, those may be its gain and bias."""
+    if operation.canonical is not Op.BATCH_NORM:
+        return False
+    count = sum(x is not None for x in operation.inputs)
+    return count > 3 or (count == 3 and not operation.setting(Setting.TRAINING))
+
+
+def training_mode(scene: Scene) -> Iterator[Guess]:
     drops = [op for op in scene.suspect.operations if op.is_random and op.canonical in (Op.DROPOUT, Op.BERNOULLI)]
     if drops and not any(operation.is_random for operation in scene.golden.operations):
         # A mask that holds the chance of keeping a value everywhere cancels against the rescaling.

@@ -8,13 +8,18 @@ from importlib import metadata
 from layerglass.base.errors import LayerglassError, one_line
 from layerglass.causes import (
     activations,
+    frequencies,
+    fused,
     heads,
     masks,
     norms,
     numbers,
+    positions,
     precision,
     rotary,
+    routers,
     settings,
+    soft_cap,
     weights,
     windows,
     wiring,
@@ -25,6 +30,7 @@ ENTRY_POINTS = "layerglass.causes"
 
 WEIGHTS: tuple[Hypothesis, ...] = (
     weights.rearranged,
+    frequencies.stored_frequencies,
     weights.rescaled,
     rotary.other_base,
     weights.cut,
@@ -33,34 +39,47 @@ WEIGHTS: tuple[Hypothesis, ...] = (
     weights.rounded,
     weights.never_loaded,
 )
-TABLES: tuple[Hypothesis, ...] = (rotary.other_pairing, rotary.other_complex_rotation)
+TABLES: tuple[Hypothesis, ...] = (rotary.other_pairing, rotary.other_complex_rotation, frequencies.other_frequencies)
 """These explain why a stored table of factors differs."""
 FUNCTIONS: tuple[Hypothesis, ...] = (
+    masks.empty_rows,
     precision.out_of_range,
+    positions.other_positions,
+    fused.other_zero_point,
+    fused.other_packing,
     wiring.swapped_inputs,  # One of two swapped inputs, seen alone, can look like a missing activation.
+    soft_cap.other_cap,
     activations.other_activation,
+    routers.other_expert_weights,
     rotary.other_pairing,
     rotary.other_complex_rotation,
+    frequencies.other_frequencies,
     norms.other_formula,
 )
 """These concern more than one operator, so they are tried on the wide scenes first."""
 OPERATORS: tuple[Hypothesis, ...] = (
     precision.saturating_sums,
     precision.narrow_grid,
+    settings.other_statistics,
     settings.training_mode,
     masks.other_mask,
     heads.other_heads,
     windows.other_pooling,
+    windows.other_divisor,
     numbers.other_number,
     wiring.missing_bias,
     windows.other_padding,
     windows.other_resize,
+    windows.other_size,
     settings.other_setting,
+    settings.fixing_setting,
+    activations.sigmoid_for_softmax,
     numbers.extra_factor,
     activations.extra_activation,
     wiring.missing_step,
     wiring.operand_order,
     wiring.shifted_indices,
+    wiring.other_layout,
     wiring.extra_step,
     wiring.wrong_input,
     precision.hidden_rounding,

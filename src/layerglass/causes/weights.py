@@ -147,7 +147,8 @@ def another_weight(scene: Scene, weight: Weight) -> Iterator[Change]:
         moved = other if source == weight.value else scene.golden.value_if(weight.value, {}, {source: other})
         if moved is not None and (moved != moved.flat[0]).any():
             name = flow.values[value].name
-            yield Change("weight-swapped", f"holds the golden's {name} instead", moved, {"other": name})
+            text = f"holds the golden's {name} instead of its {flow.values[source].name}"
+            yield Change("weight-swapped", text, moved, {"other": name})
 
 
 @weight_hypothesis
@@ -174,12 +175,6 @@ def rescaled(scene: Scene, weight: Weight) -> Iterator[Change]:
             if own.ndim > 2 and not axis:
                 text += ", as when a BatchNorm with another epsilon or other statistics is folded in"
             yield Change("weight-scaled", text, own * factors, {"axis": axis, "factors": [low, high]})
-    if own.ndim == 1 and not is_complex(own) and own[0] == 1 and 0 < own[-1] < 1 and theirs.min() > 0:
-        bases = [float(x[-1]) ** (-len(x) / (len(x) - 1)) for x in (own, theirs)]
-        powers = -np.arange(len(own)) / len(own)
-        for base in _roundest(bases[1]) if relative_error(own, bases[0] ** powers) < 1e-3 else ():
-            text = f"holds rotary frequencies for the base {number(base)} where the golden's is {bases[0]:.6g}"
-            yield Change("rotary-base", text, base**powers, {"golden": float(f"{bases[0]:.5g}"), "suspect": base})
 
 
 def _roundest(value: float) -> list[float]:

@@ -11,10 +11,11 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from layerglass.base.arrays import Array, as_numbers, dtype_name, roundoff, widened
-from layerglass.base.distance import relative_error
+from layerglass.base.distance import gain, relative_error
 from layerglass.causes.resizing import RESIZES
 from layerglass.causes.scene import Guess, Scene
 from layerglass.causes.segment import Operation
+from layerglass.causes.settings import fixing_setting
 from layerglass.graph.operators import Op, Setting
 
 Widths = list[tuple[int, int]]
@@ -100,12 +101,45 @@ def other_pooling(scene: Scene) -> Iterator[Guess]:
             yield from _other_of(scene, operation, "pooling", "The reduction takes", _reductions(operation))
 
 
+def other_divisor(scene: Scene) -> Iterator[Guess]:
+    """An average divides each window's sum by one number, where the golden divides by the window's size."""
+    for operation in scene.golden.operations:
+        if operation.canonical is Op.POOL and operation.setting(Setting.KERNEL_SIZE) and not scene.backward:
+            sums = _poolings(operation).get("the sum", lambda: np.zeros(0))()
+            if operation.made == scene.golden.target and sums.shape == operation.result.shape:
+                factor = gain(sums, scene.suspect.result)
+                if factor > 0 and (divisor := round(1 / factor)) > 1:
+                    text = f"Pooling divides the sum of every window by {divisor}, unlike the golden."
+                    yield Guess("pooling", text, sums / divisor, {"divisor": divisor})
+
+
 def other_resize(scene: Scene) -> Iterator[Guess]:
     for operation in scene.golden.operations:
         if operation.canonical is Op.RESIZE and not scene.backward:
             x, shape = widened(operation.inputs[0]), operation.result.shape
             variants = {name: functools.partial(resize, x, shape) for name, resize in RESIZES.items()}
-            yield from _other_of(scene, operation, "resize", "Resizing is", variants)
+            guesses = list(_other_of(scene, operation, "resize", "Resizing is", variants))
+            if any(" or " in guess.text and scene.remaining(guess.result) <= scene.noise for guess in guesses):
+                yield from fixing_setting(scene)  # The suspect's own settings say more than these values do.
+            yield from guesses
+
+
+def other_size(scene: Scene) -> Iterator[Guess]:
+    """The sizes meet again after a later step, such as a global pooling."""
+    resizes = ([op for op in side.operations if op.canonical is Op.RESIZE] for side in (scene.golden, scene.suspect))
+    for own, theirs in zip(*resizes, strict=False):
+        before, sizes = own.inputs[0].shape, [list(op.result.shape[2:]) for op in (own, theirs)]
+        if before == theirs.inputs[0].shape and sizes[0] != sizes[1] and not scene.backward:
+            result = scene.golden.result_if({}, {own.made: theirs.result})
+            factors = [
+                " and ".join(dict.fromkeys(f"{new / old:.4g}" for new, old in zip(size, before[2:], strict=True)))
+                for size in sizes
+            ]
+            text = (
+                f"Resizing scales {list(before[2:])} by {factors[1]} to {sizes[1]}, "
+                f"where the golden scales it by {factors[0]} to {sizes[0]}."
+            )
+            yield Guess("resize", text, result, {"golden": sizes[0], "suspect": sizes[1]})
 
 
 def _other_of(
@@ -113,11 +147,31 @@ def _other_of(
 ) -> Iterator[Guess]:
     results = {name: tensor for name, make in variants.items() if (tensor := make()).size == operation.result.size}
     close = max(1e-5, 3 * roundoff(dtype_name(operation.result.dtype)))
-    own = next((name for name, tensor in results.items() if relative_error(operation.result, tensor) <= close), None)
-    for name, tensor in results.items():
-        if own and name != own:
-            result = scene.golden.result_if({}, {operation.made: tensor.reshape(operation.result.shape)})
-            yield Guess(kind, f"{verb} {name}, where the golden's is {own}.", result, {"golden": own, "suspect": name})
+    left = dict(results)
+
+    def take_equal(tensor: Array, close: float) -> list[str]:
+        names = [name for name, other in left.items() if relative_error(tensor, other) <= close]
+        for name in names:
+            del left[name]
+        return names
+
+    own = take_equal(operation.result, close)
+    while own and left:
+        tensor = next(iter(left.values()))
+        names = take_equal(tensor, 1e-6) or [left.popitem()[0]]
+        result = scene.golden.result_if({}, {operation.made: tensor.reshape(operation.result.shape)})
+        ours, theirs = _either(own), _either(names)
+        yield Guess(
+            kind, f"{verb} {theirs}, where the golden's is {ours}.", result, {"golden": ours, "suspect": theirs}
+        )
+
+
+def _either(names: list[str]) -> str:
+    """Rules can agree at the sizes at hand, as nearest and linear do for one pixel. Names one of each family."""
+    families: dict[str, str] = {}
+    for name in names:
+        families.setdefault(name.removeprefix("the ").split()[0].rstrip(","), name)
+    return " or ".join(families.values())
 
 
 def _poolings(operation: Operation) -> dict[str, Callable[[], Array]]:
@@ -129,20 +183,32 @@ def _poolings(operation: Operation) -> dict[str, Callable[[], Array]]:
         return {}
     widths = [(0, 0), (0, 0), *(_widths(operation) or [(0, 0)] * rank)]
     axes = tuple(range(-rank, 0))
+    # Where the number of windows is rounded up, the last one hangs over the padding.
+    reaches = [(count - 1) * s + k for count, s, k in zip(operation.result.shape[2:], strides, kernel, strict=True)]
+    overhang = [(0, 0), (0, 0)]
+    overhang += [(0, max(r - n - sum(w), 0)) for r, n, w in zip(reaches, x.shape[2:], widths[2:], strict=True)]
 
-    def windows(tensor: Array, filling: float) -> Array:
-        views = sliding_window_view(np.pad(tensor, widths, constant_values=filling), kernel, tuple(range(2, x.ndim)))
+    def windows(tensor: Array, filling: float, beyond: float) -> Array:
+        tensor = np.pad(np.pad(tensor, widths, constant_values=filling), overhang, constant_values=beyond)
+        views = sliding_window_view(tensor, kernel, tuple(range(2, x.ndim)))
         return views[(slice(None), slice(None), *(slice(None, None, stride) for stride in strides))]
 
-    padded = any(map(any, widths))
+    def average(padding: bool, beyond: bool) -> Array:
+        return windows(x, 0, 0).sum(axes) / windows(np.ones_like(x[:1, :1]), padding, beyond).sum(axes)
+
+    padded, overhangs = any(map(any, widths)), any(map(any, overhang))
     variants: dict[str, Callable[[], Array]] = {
-        "the maximum": lambda: windows(x, -np.inf).max(axes),
-        "the average" + ", counting the padding" * padded: lambda: windows(x, 0).mean(axes),
-        "the sum": lambda: windows(x, 0).sum(axes),
+        "the maximum": lambda: windows(x, -np.inf, -np.inf).max(axes),
+        "the sum": lambda: windows(x, 0, 0).sum(axes),
     }
+    if overhangs:
+        variants["the average, dividing the last windows by the whole kernel though they overhang"] = lambda: average(
+            True, True
+        )
+    counted = ", counting the padding" + " but not the overhang" * overhangs if padded else ""
+    variants["the average" + (counted or ", not counting the overhang" * overhangs)] = lambda: average(True, False)
     if padded:
-        counts = windows(np.ones_like(x[:1, :1]), 0).sum(axes)
-        variants["the average, not counting the padding"] = lambda: windows(x, 0).sum(axes) / counts
+        variants["the average, not counting the padding"] = lambda: average(False, False)
     return variants
 
 

@@ -18,6 +18,7 @@ _ORDERED = (Op.SUB, Op.DIV, Op.POW, Op.CONCAT, Op.STACK, Op.MATMUL, Op.WHERE, Op
 _BIAS_POSITIONS: dict[Op, tuple[int, ...]] = {Op.ADD: (0, 1), Op.LINEAR: (0, 2)}
 _BIAS_POSITIONS |= dict.fromkeys((Op.CONV, Op.CONV_TRANSPOSE, Op.LAYER_NORM, Op.GROUP_NORM), (2,))
 _MOST_ROOTS = 6
+_MIXED_UP = {2: [(1, 0)], 3: [(0, 2, 1), (1, 0, 2)], 4: [(0, 2, 3, 1), (0, 2, 1, 3)]}
 
 
 def missing_bias(scene: Scene) -> Iterator[Guess]:
@@ -97,7 +98,7 @@ def swapped_inputs(scene: Scene) -> Iterator[Guess]:
     for first, second in itertools.combinations(sorted(_roots(golden)), 2):
         if flow.shapes[first] == flow.shapes[second]:
             result = golden.result_if({}, {first: golden.tensor(second), second: golden.tensor(first)})
-            names = [_maker(flow, value) for value in (first, second)]
+            names = [maker_name(flow, value) for value in (first, second)]
             if _are_parallel_layers(flow, first, second):
                 text = f"The golden's {names[0]} and {names[1]} have changed places: their weights are swapped."
                 yield Guess("weight-swapped", text, result, {"layers": sorted(names)})
@@ -113,10 +114,30 @@ def wrong_input(scene: Scene) -> Iterator[Guess]:
         if own.size == theirs.size and own.shape[-1:] == theirs.shape[-1:] and is_complex(own) == is_complex(theirs):
             if np.array_equal(own, theirs := theirs.reshape(own.shape).astype(own.dtype)):
                 continue
-            names = _maker(suspect.flow, counterpart), _maker(golden.flow, value)
+            names = maker_name(suspect.flow, counterpart), maker_name(golden.flow, value)
             text = f"The suspect reads the result of {names[0]} where the golden reads that of its {names[1]}."
             details = {"suspect": names[0], "golden": names[1]}
             yield Guess("wrong-input", text, golden.result_if({}, {value: theirs}), details)
+
+
+def other_layout(scene: Scene) -> Iterator[Guess]:
+    """A tensor's memory is read as if its axes were in another order."""
+    golden = scene.golden
+    what = "gradient" if scene.backward else "tensor"
+    for value in dict.fromkeys((*_roots(golden), golden.target)):
+        tensor = golden.tensor(value)
+        for order in _MIXED_UP.get(tensor.ndim, ()):
+            moved = tensor.transpose(order)
+            inverse = tensor.reshape(moved.shape).transpose(np.argsort(order))
+            is_image = order == (0, 2, 3, 1)
+            for other, how in (
+                (moved.reshape(tensor.shape), "stored channels-last, but read as if it were contiguous"),
+                (inverse, "contiguous, but read as if it were stored channels-last"),
+            ):
+                if moved.shape != tensor.shape and not np.array_equal(other, tensor):
+                    how = how if is_image else f"reshaped where its axes had to be transposed, by {order}"
+                    text = f"The {what} of the shape {list(tensor.shape)} is in the wrong layout: {how}."
+                    yield Guess("layout", text, golden.result_if({}, {value: other}), {"axes": list(order)})
 
 
 def shifted_indices(scene: Scene) -> Iterator[Guess]:
@@ -146,19 +167,19 @@ def _roots(segment: Segment) -> list[int]:
     return [value for value in dict.fromkeys(read) if value not in made][-_MOST_ROOTS:]
 
 
-def _maker(flow: Dataflow, value: int) -> str:
+def maker_name(flow: Dataflow, value: int) -> str:
     node = flow.node_of(flow.source[value])
     return flow.values[flow.source[value]].name if node is None else ".".join(node.scope) or node.name
 
 
-def _before_bias(flow: Dataflow, step: int) -> int:
+def before_bias(flow: Dataflow, step: int) -> int:
     if step < 0 or flow.canonical[step] is not Op.ADD or not any(map(flow.is_weight, flow.reads[step])):
         return step
     return next((flow.producer[flow.source[read]] for read in flow.reads[step] if flow.signal[read]), step)
 
 
 def _are_parallel_layers(flow: Dataflow, first: int, second: int) -> bool:
-    makers = [_before_bias(flow, flow.producer[flow.source[value]]) for value in (first, second)]
+    makers = [before_bias(flow, flow.producer[flow.source[value]]) for value in (first, second)]
     if min(makers) < 0 or not all(map(flow.is_layer, makers)):
         return False
     inputs = [{flow.source[read] for read in flow.reads[step] if flow.signal[read]} for step in makers]

@@ -54,6 +54,10 @@ ONNX_OPERATORS = OperatorTable(
         "HardSigmoid": {"alpha": (0.2,), "beta": (0.5,)},
         "LeakyRelu": {"alpha": (0.01,)},
         "LogSoftmax": {"axis": (-1,)},
+        "Resize": {
+            "coordinate_transformation_mode": ("half_pixel", "align_corners", "asymmetric", "pytorch_half_pixel"),
+            "nearest_mode": ("round_prefer_floor", "floor", "round_prefer_ceil", "ceil"),
+        },
         "RotaryEmbedding": {"interleaved": (0, 1)},
         "Softmax": {"axis": (-1,)},
         "TopK": {"largest": (1, 0)},

@@ -18,6 +18,7 @@ from layerglass.locating.replay.descriptions import describe_breakage, describe_
 from layerglass.locating.replay.faults import Fault
 from layerglass.locating.replay.narrowing import Origin, is_transposed
 from layerglass.locating.replay.nonfinite import count_unusable, first_broken
+from layerglass.locating.replay.positions import first_lookup, wrong_lookup
 from layerglass.runtimes.dataflow import CONVERSIONS, Dataflow
 from layerglass.runtimes.trace import StepError
 
@@ -47,6 +48,8 @@ def blame(replay: Replay, origin: Origin) -> Fault:
         fault.step = _first_transposed(replay, counterpart)
         fault.region = [fault.step]
         fault.explanation = f"{suspect.steps[fault.step].op} gives the golden's values with axes swapped."
+    elif not origin.weight and (lookup := wrong_lookup(replay, origin)) is not None:
+        _blame_lookup(suspect, fault, lookup)
     elif origin.weight:
         fault.constant = suspect.source[origin.weight.counterpart]
         whole = suspect.cone([counterpart], replay.taken, static=True)
@@ -58,6 +61,8 @@ def blame(replay: Replay, origin: Origin) -> Fault:
     elif working or (region and not own_work):
         fault.step = _likeliest(replay, own_steps, working) if working else _wrong_move(replay, own_steps, region)
         fault.explanation = describe_result(replay, origin, fault.step, working, bool(own_work))
+    elif (lookup := first_lookup(suspect, counterpart)) is not None:
+        _blame_lookup(suspect, fault, lookup)
     elif (idle := _changes_nothing(replay, counterpart)) is not None:
         fault.step, fault.region = idle, [idle]
         applied = first_few([golden.steps[step].op for step in own_work] or ["rearrangement"], 3)
@@ -73,6 +78,11 @@ def blame(replay: Replay, origin: Origin) -> Fault:
         fault.explanation = f"The suspect lacks the golden's {lacking} {side} this {suspect.steps[fault.step].op}."
     fault.scope = suspect.steps[fault.step].scope if scope is None else scope
     return fault
+
+
+def _blame_lookup(suspect: Dataflow, fault: Fault, step: int) -> None:
+    fault.step, fault.region = step, [step]
+    fault.explanation = f"{suspect.steps[step].op} is given other positions or indices than the golden's."
 
 
 def _region(replay: Replay, own_steps: list[int], value: int, counterpart: int) -> list[int]:

@@ -121,7 +121,7 @@ def _blame_cut(log: ReplayLog, names: list[str]) -> None:
     step, name = max(uses, default=(0, names[0]))
     more = f" and {len(names) - 1} more" if names[1:] else ""
     explanation = f"No gradient reaches {name}{more}, unlike in the golden: something after this step detaches it."
-    log.drop_omissions(forward)
+    log.drop(lambda fault: fault.omits and fault.step >= forward)
     log.add(ABSENT, [Fault(step, suspect.steps[step].scope, [step], 1.0, 0.0, explanation)])
 
 

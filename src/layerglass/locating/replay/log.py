@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 
 from layerglass.locating.anchors import Anchor, Replay
 from layerglass.locating.noise.judge import Judge, Judgement
@@ -57,9 +58,12 @@ class ReplayLog:
         if self._faults.pop(value, None):
             self.breaks = any(fault.breaks for fault in self.faults)
 
-    def drop_omissions(self, first_step: int) -> None:
+    def drop(self, unwanted: Callable[[Fault], bool]) -> bool:
+        """True if there was such a fault."""
+        count = len(self.faults)
         for found in self._faults.values():
-            found[:] = [fault for fault in found if not fault.omits or fault.step < first_step]
+            found[:] = [fault for fault in found if not unwanted(fault)]
+        return len(self.faults) < count
 
     def reconsider(self) -> None:
         """Only a finished replay shows who else reads a value that was blamed."""

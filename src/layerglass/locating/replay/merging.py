@@ -33,7 +33,8 @@ def merge(suspect: Dataflow, faults: list[Fault]) -> list[list[Fault]]:
 def _keys(suspect: Dataflow, fault: Fault) -> list[Hashable]:
     node = suspect.steps[fault.step]
     keys: list[Hashable] = [("node", node.name)]  # Each turn of a loop runs the same node.
-    if fault.constant is not None and suspect.sizes[fault.constant] > 1:
+    # A weight that steps unpack is a constant only in the trace without rounding, whose own values come last.
+    if fault.constant is not None and (fault.constant >= len(suspect.sizes) or suspect.sizes[fault.constant] > 1):
         keys.append(("constant", fault.constant))
     elif node.source or fault.scope:
         keys.append(("place", fault.scope, node.source or node.op))

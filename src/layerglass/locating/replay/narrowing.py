@@ -7,19 +7,24 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from layerglass.base.arrays import FLOAT32_FLOOR
 from layerglass.base.distance import relative_error, sketch
 from layerglass.base.layouts import SAME_ORDER, likely_layouts
 from layerglass.graph import ABSENT
+from layerglass.graph.operators import Op
 from layerglass.locating.anchors import Replay
 from layerglass.locating.noise.judge import Judge, Judgement
 from layerglass.locating.replay.resync import Pair
+from layerglass.locating.replay.search import WEAKEST_ANCHOR
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.trace import Kind, StepError
 
 _NEAREST_VALUES = 48
 _FIRST_VALUES = 6
 _MOST_SINGLE_TRIES = 60
+_FAR_CLOSER = 0.03
 _OPTIONS_PER_INPUT = {2: 16, 3: 4}
 
 
@@ -57,21 +62,67 @@ def narrow(replay: Replay, judge: Judge, pair: Pair, judgement: Judgement) -> li
 
 
 def first_of_several(replay: Replay, judge: Judge, pair: Pair) -> Pair | None:
-    """Where both sides take as many steps to `pair`: their first results, if other weights explain the difference.
-
-    A second fault right behind it leaves no anchor between the two.
-    """
+    """An earlier pair that is a fault of its own. A second fault right behind one leaves no anchor between them."""
     golden, suspect = replay.golden, replay.suspect
     own = [step for step in golden.cone([pair.value], replay.anchors) if golden.works[step]]
     theirs = [step for step in suspect.cone([pair.counterpart], replay.taken) if suspect.works[step]]
-    if len(own) != len(theirs) or len(own) < 2:
+    if min(len(own), len(theirs)) < 2:
         return None
-    first = Pair(golden.outputs_of(own[0])[0], suspect.outputs_of(theirs[0])[0], SAME_ORDER)
-    if golden.shapes[first.value] != suspect.shapes[first.counterpart] or not golden.real[first.value]:
+    first = _paired(replay, golden.outputs_of(own[0])[0], suspect.outputs_of(theirs[0])[0])
+    if first and not (judgement := judge.weigh(replay, *first)).passed:
+        causes = _Causes(replay, first, judgement).find() if len(own) == len(theirs) else []
+        if causes and all(suspect.is_weight(cause.counterpart) for cause in causes):
+            return first
+        # Two results of one operator are counterparts if they are far closer than the pair, or have the same weights.
+        if golden.canonical[own[0]] is suspect.canonical[theirs[0]] is not Op.OTHER:
+            limit = _FAR_CLOSER * relative_error(replay.tensor(pair.value), replay.as_golden(*pair))
+            if judgement.error < (WEAKEST_ANCHOR if _same_weights(replay, own[0], theirs[0]) else limit):
+                return first
+    return _before_layer(replay, judge, own, theirs)
+
+
+def _same_weights(replay: Replay, own: int, theirs: int) -> bool:
+    """By their norms, which no change of layout alters. False if the steps have no weights."""
+    sizes = [
+        sorted(flow.sketch(read).norm for read in flow.reads[step] if flow.is_weight(read) and flow.real[read])
+        for flow, step in ((replay.golden, own), (replay.suspect, theirs))
+    ]
+    return 0 < len(sizes[0]) == len(sizes[1]) and np.allclose(sizes[0], sizes[1], rtol=1e-6, atol=0)
+
+
+def _before_layer(replay: Replay, judge: Judge, own: list[int], theirs: list[int]) -> Pair | None:
+    """The inputs of the first layer on each side, if they differ and the layers agree when given the same one."""
+    golden, suspect = replay.golden, replay.suspect
+    layers = next(filter(golden.is_layer, own), own[0]), next(filter(suspect.is_layer, theirs), theirs[0])
+    if layers[0] in (own[0], own[-1]) or layers[1] in (theirs[0], theirs[-1]):
         return None
-    judgement = judge.weigh(replay, *first)
-    causes = [] if judgement.passed else _Causes(replay, first, judgement).find()
-    return first if causes and all(suspect.is_weight(cause.counterpart) for cause in causes) else None
+    value, counterpart = (
+        flow.whole(next(read for read in flow.reads[step] if flow.signal[read]))
+        for flow, step in zip((golden, suspect), layers, strict=True)
+    )
+    is_open = replay.unmatched_depth.get(value) and counterpart not in replay.taken
+    if not is_open or not (before := _paired(replay, value, counterpart)) or judge.weigh(replay, *before).passed:
+        return None
+    # One side may add the bias in a step of its own.
+    results = [golden.outputs_of(step)[0] for step in own[own.index(layers[0]) :][:2]]
+    others = [suspect.outputs_of(step)[0] for step in theirs[theirs.index(layers[1]) :][:2]]
+    for result, other in itertools.product(results, others):
+        if golden.sizes[result] == suspect.sizes[other]:
+            steps = golden.cone([result], replay.anchors)
+            given, seen = replay.tensor_if(result, {value: replay.as_golden(*before)}, steps), suspect.numbers(other)
+            # Sorted, since a layer takes batch and positions as one axis, in either order.
+            if relative_error(np.sort(given, None), np.sort(seen, None)) <= FLOAT32_FLOOR:
+                return before
+    return None
+
+
+def _paired(replay: Replay, value: int, counterpart: int) -> Pair | None:
+    golden, suspect = replay.golden, replay.suspect
+    if not (golden.real[value] and suspect.real[counterpart] and 0 < golden.sizes[value] == suspect.sizes[counterpart]):
+        return None
+    if golden.shapes[value] == suspect.shapes[counterpart]:
+        return Pair(value, counterpart, SAME_ORDER)
+    return Pair(value, counterpart, likely_layouts(replay.tensor(value), suspect.numbers(counterpart))[0][1])
 
 
 def filled_in(replay: Replay, pair: Pair) -> Pair | None:
