@@ -74,3 +74,24 @@ def test_one_mistake_in_every_layer_is_shown_once():
     assert len(report.culprits) == 3
     assert str(report).count("1.5 times") == 1
     assert "the same cause in blocks.1.mlp.0, blocks.2.mlp.0" in str(report)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_what_is_called_rounding_noise_is_what_the_healthy_build_shows(dtype):
+    healthy = layerglass.diff(*broken("vit"), suspect_dtype=dtype).output_error
+    proof = layerglass.diff(*broken("vit", "blocks.1.mlp.0.weight"), suspect_dtype=dtype).proof
+    assert proof.text.endswith("which is rounding noise.")
+    assert healthy / 2 < proof.output_error < 2 * healthy
+
+
+def test_an_error_that_stays_without_the_rounding_is_not_called_rounding_noise(monkeypatch):
+    """The second fault is smaller than the sum of the steps' rounding errors, and the replay is made to lose it."""
+    from layerglass.locating.replay.log import ReplayLog
+
+    golden, suspect, inputs = broken("vit", "blocks.0.mlp.0.weight")
+    zoo.change(suspect, "blocks.2.mlp.0.weight", lambda weight: weight * 1.05)
+    add = ReplayLog.add
+    monkeypatch.setattr(ReplayLog, "add", lambda log, value, faults: log.faults or add(log, value, faults))
+    report = layerglass.diff(golden, suspect, inputs, suspect_dtype="bfloat16")
+    assert zoo.modules(report) == ["blocks.0.mlp.0"]
+    assert "there is more to find" in report.proof.text

@@ -92,20 +92,21 @@ class _Prover:
 
     def _healthy_error(self, exact: Replay, left: float) -> float:
         """What is left is rounding only if it goes away once the rounding is taken out of the fixed suspect too."""
-        unexplained = self._remaining([*self._results.faults, *self._results.waived], exact)
-        if unexplained is None or self._log.random_differs or self._log.flipped:
+        if not math.isfinite(left) or self._log.flipped:
             return self._noise
-        still_rounds = [
-            a.expected for a in exact.anchors.values() if math.isfinite(a.expected) and a.precision != "float32"
-        ]
-        allowed = max(
-            FLOAT32_OUTPUT, 2 * math.hypot(*still_rounds, *(a.error for a in exact.anchors.values() if a.verifies))
-        )
-        return max(left, FLOAT32_OUTPUT) if unexplained <= allowed else math.sqrt(max(left**2 - unexplained**2, 0))
+        unexplained = self._remaining([*self._results.faults, *self._results.waived], exact)
+        if unexplained is None:
+            return self._noise
+        anchors = exact.anchors.values()
+        still_rounds = [a.expected for a in anchors if math.isfinite(a.expected) and a.precision != "float32"]
+        allowed = max(FLOAT32_OUTPUT, 2 * math.hypot(*still_rounds, *(a.error for a in anchors if a.verifies)))
+        if unexplained <= allowed:
+            return max(left, FLOAT32_OUTPUT)
+        return math.sqrt(max(left**2 - unexplained**2, 0))
 
     def _remaining(self, faults: list[Fault], exact: Replay | None = None) -> float | None:
         errors = []
-        replay, golden = (exact, Outputs.of_run(exact.golden.trace)) if exact else (self._log.replay, self._golden)
+        replay, golden = (exact, _on_suspects_inputs(exact)) if exact else (self._log.replay, self._golden)
         for extents in self._attempts(faults):
             try:
                 released = {value for extent in extents for value in extent.released}
@@ -149,3 +150,9 @@ class _Prover:
         else:
             text += f". That is more than rounding should leave ({percent(self._noise)}), so there is more to find."
         return Proof(output_error=left, noise=self._noise, complete=complete, text=text, side=side)
+
+
+def _on_suspects_inputs(replay: Replay) -> Outputs:
+    """The golden's outputs for the inputs as the suspect got them, which may be rounded, and for its random draws."""
+    alone, trace = replay.without(replay.anchors), replay.golden.trace
+    return Outputs(Outputs.of_run(trace).shapes, lambda name: alone.tensor(trace.graph.outputs[name]))
