@@ -9,10 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from recorded import tree_of
 
 import layerglass
 from layerglass import LayerglassError
 from layerglass.cli.capture import command
+from layerglass.graph.operators import Op, OperatorTable
 from layerglass.runtimes import registry
 
 
@@ -46,6 +48,13 @@ def test_a_fault_in_a_captured_numpy_model_is_located(example, tmp_path):
     for golden in (example.golden(), example.port(), right):
         assert [culprit.module for culprit in layerglass.diff(golden, wrong).culprits] == ["layer2"]
     assert "onnx" not in (right / "rank0" / "step0.jsonl").read_text()
+
+
+def test_a_capture_keeps_the_canonical_operators_of_its_runtime(example, tmp_path, monkeypatch):
+    monkeypatch.setattr(OperatorTable, "canonical", lambda table, op: Op.SOFTMAX)
+    capture_port(tmp_path / "run")
+    monkeypatch.undo()
+    assert {call.canonical for call in tree_of(tmp_path / "run").root.walk() if call.kind == "operator"} == {Op.SOFTMAX}
 
 
 def test_a_runtime_is_traced_under_its_own_seed(example, tmp_path, monkeypatch):

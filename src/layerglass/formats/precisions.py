@@ -15,7 +15,7 @@ import numpy as np
 
 from layerglass.base.arrays import Array, numpy_dtype, roundoff
 from layerglass.base.distance import MASKED_BELOW
-from layerglass.formats.calls import GRADIENTS, Call, CallTree, Slot, ValueGrid
+from layerglass.formats.calls import Call, CallTree, Slot, ValueGrid
 
 _NARROW = ("bfloat16", "float16")
 _ON_A_GRID, _ROUND_NUMBERS, _WIDE = "int8", "round numbers", "float32"
@@ -72,11 +72,12 @@ def note_of(role: str, precisions: list[str]) -> list[str]:
 def _computed_results(tree: CallTree) -> Iterator[tuple[Call, Slot]]:
     """The float32 results of the innermost forward calls. What a ReLU or a view only passes on says nothing new."""
     for call in tree.root.walk():
-        if not call.children and not call.backward and call.kind != GRADIENTS:
-            for slot in call.outputs[:1]:
-                passes_on = any(read.max == slot.max and read.size >= slot.size for read in call.inputs)
-                if slot.dtype == _WIDE and slot.load and not (passes_on and slot.max is not None):
-                    yield call, slot
+        if not call.outputs or not (slot := call.outputs[0]).load or slot.dtype != _WIDE:
+            continue
+        if call.children or call.backward or call.precision == _WIDE:
+            continue
+        if slot.max is None or not any(read.max == slot.max and read.size >= slot.size for read in call.inputs):
+            yield call, slot
 
 
 def _is_used_throughout(kind: str, shown: list[str]) -> bool:

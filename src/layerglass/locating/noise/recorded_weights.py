@@ -15,11 +15,13 @@ import numpy as np
 
 from layerglass.base.arrays import Array, widened
 from layerglass.locating.noise.counterparts import Counterpart, GoldenWeights
-from layerglass.locating.noise.stored import is_narrow, stored_weights
+from layerglass.locating.noise.stored import is_narrow, levels_of, quantized_by_hand, stored_weights
 from layerglass.locating.noise.weights import Fit, Stored
 from layerglass.runtimes.abilities import Quantized
 from layerglass.runtimes.dataflow import Dataflow, Uncertain
 from layerglass.runtimes.trace import RealForms, StepError
+
+_GROUPS = (128, 64, 32, 16)
 
 
 class WithSuspectWeights(Dataflow):
@@ -56,7 +58,8 @@ def _counterparts(golden: Dataflow, suspect: Dataflow) -> dict[int, tuple[Callab
     forms = suspect.model.real_forms(suspect) if isinstance(suspect.model, Quantized) else RealForms()
     weights = GoldenWeights(golden, {})
     claims: dict[int, list[tuple[Callable[[], Stored], Counterpart]]] = defaultdict(list)
-    for value, load in stored_weights(suspect, forms).items():
+    unpacked = {v: functools.partial(_unpacked, suspect, v, found) for v, found in quantized_by_hand(suspect).items()}
+    for value, load in (stored_weights(suspect, forms) | unpacked).items():
         is_float = suspect.values[value].constant and suspect.real[value] and value not in forms.weights
         if is_float and not is_narrow(suspect.tensor(value)):
             continue
@@ -74,6 +77,23 @@ def _counterparts(golden: Dataflow, suspect: Dataflow) -> dict[int, tuple[Callab
         for value, (first, *others) in claims.items()
         if _has_one_use(golden, value) and all(np.array_equal(load().real, first[0]().real) for load, _ in others)
     }
+
+
+def _unpacked(suspect: Dataflow, value: int, candidates: list[int]) -> Stored:
+    """A weight that recorded steps unpack. Its spacing is fitted to each group of integers. Raises StepError."""
+    real = np.asarray(widened(suspect.tensor(value)), np.float32)
+    if (source := levels_of(suspect, candidates)) is None:
+        raise StepError("its integers were not recorded")
+    levels = widened(suspect.tensor(source)).reshape(real.shape)
+    for axis in (-1, -2):
+        own, whole = (np.moveaxis(x, axis, -1) for x in (real, levels))
+        for size in (size for size in (own.shape[-1], *_GROUPS) if not own.shape[-1] % size):
+            numbers, integers = (x.reshape(-1, size) - x.reshape(-1, size).min(1, keepdims=True) for x in (own, whole))
+            step = numbers.max(1, keepdims=True) / np.maximum(integers.max(1, keepdims=True), 1)
+            if size > 2 and (np.abs(numbers - integers * step) <= step / 4).all():
+                steps = np.moveaxis(np.broadcast_to(step, numbers.shape).reshape(own.shape), -1, axis)
+                return Stored(real, steps, (levels == levels.min()) | (levels == levels.max()))
+    raise StepError("its levels are not evenly spaced")
 
 
 def _has_one_use(golden: Dataflow, weight: int) -> bool:

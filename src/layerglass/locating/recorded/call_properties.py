@@ -68,5 +68,15 @@ def hidden_precision(golden: Call, suspect: Call, inputs_differ: bool) -> str | 
 
     Where both use it, the same inputs round alike, but the least difference can tip a value the other way.
     """
-    own, theirs = (getattr(call.detail, "precision", None) for call in (golden, suspect))
+    own, theirs = ((call.forward or call).precision for call in (golden, suspect))
     return max(filter(None, (own, theirs)), key=roundoff, default=None) if own != theirs or inputs_differ else None
+
+
+def declared_error(call: Call, result: Slot) -> float:
+    """What a narrow accumulator or an integer grid adds to a result, relative to its size.
+
+    A running sum that is rounded after each of n terms is off by √(n/2) roundings. The longest axis stands in for n.
+    """
+    terms = max((length for slot in (*call.inputs, *call.parameters) for length in slot.shape), default=1)
+    summing = roundoff(call.accumulator) * math.sqrt(terms / 2) if call.accumulator else 0.0
+    return max(summing, result.grid.step / typical(result) if result.grid and typical(result) else 0.0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections import Counter
@@ -12,19 +13,22 @@ from layerglass.base.arrays import FLOAT32_FLOOR, FLOAT32_OUTPUT, FLOAT32_ROUNDO
 from layerglass.base.printing import counted, first_few, percent
 from layerglass.formats.call_graph import graph_of
 from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Call, Collective, source_of
+from layerglass.formats.precisions import infer_precisions, integer_bits, note_of
 from layerglass.formats.registry import no_garbage_collection
 from layerglass.graph import Node
+from layerglass.locating.fitness import Fitness
 from layerglass.locating.overrides import Ignored
 from layerglass.locating.recorded.alignment import Alignment
 from layerglass.locating.recorded.jumps import ErrorJump, JumpKind, of_overflow
-from layerglass.locating.recorded.measure import ErrorMeter, OverflowMeter, paired
+from layerglass.locating.recorded.measure import ErrorMeter, OverflowMeter
+from layerglass.locating.recorded.outputs import recorded_fitness
 from layerglass.locating.recorded.overflow import LEVELS, any_broken, overflow_level, overflow_origin, sent
 from layerglass.locating.recorded.step_result import MOST_LISTED, Exchange, StepResult, Task, merge_repeats
 from layerglass.locating.recorded.unchecked import Side, first_unchecked, outside_of
 from layerglass.locating.recorded.walk import Walk
 from layerglass.locating.verdict import Facts, decide
 from layerglass.report.places import culprits_at
-from layerglass.report.result import Output, Step, parse_report
+from layerglass.report.result import Step, parse_report
 from layerglass.report.status import CULPRIT, IGNORED, NOT_COMPARED, VERIFIED
 
 _MOST_LOW_PRECISION_ERROR = 0.25
@@ -49,6 +53,8 @@ class StepComparison:
         self.suspect = suspect = sides.suspect
         self.golden = golden = task.golden().suspect if task.golden else sides.golden
         self.calls = list(suspect.root.walk())
+        trees = (("golden", golden), ("suspect", suspect)) if golden else ()
+        self._inferred = [note for role, tree in trees for note in note_of(role, infer_precisions(tree))]
         if golden:
             self._alignment: Alignment | None = Alignment(golden, suspect, task.overrides)
             self.partners, self._taken = self._alignment.partners, self._alignment.taken
@@ -94,6 +100,11 @@ class StepComparison:
         if task.in_full:
             self._fill_in(result)
         return result
+
+    @functools.cached_property
+    def _fitness(self) -> Fitness:
+        limits = dataclasses.replace(self._task.limits, has_defaults=not self._ignored_findings)
+        return recorded_fitness(self.suspect.root, self.partners, limits) if self.golden else Fitness()
 
     def _redacted_culprits(self) -> list[Call]:
         """The culprits of the file's own report whose statistics were left out of it."""
@@ -146,10 +157,12 @@ class StepComparison:
             error=walk.level,
             difference=f"The largest difference is {percent(walk.level)}." if walk.level else "",
             unit="call",
-            doubt=self._doubt(coverage, innermost, is_narrow),
+            doubt=self._doubt(coverage, innermost, is_narrow) or self._fitness.doubt,
             has_ignored_faults=bool(self._ignored_findings),
             has_tolerance=self._task.tolerance is not None,
             low_precisions=[walk.precision] if is_narrow and walk.level > FLOAT32_OUTPUT else [],
+            shortfall=self._fitness.shortfall,
+            outputs_are_fit=any(output.kind for output in self._fitness.outputs),
             most_rounding=_MOST_LOW_PRECISION_ERROR,
         )
 
@@ -258,6 +271,7 @@ class StepComparison:
         for role, tree in (("golden", self.golden), ("suspect", self.suspect)):
             if tree and tree.reordered:
                 result.notes.append(f"The {role}'s records are not in the order of the calls, so that was inferred.")
+        result.notes += self._inferred
         if not self.suspect.finished:
             result.not_compared.append("the rest of the step, which was not recorded")
 
@@ -295,25 +309,24 @@ class StepComparison:
             result.notes.append("A checksum gives no size of error, so the sizes here come from statistics.")
         elif meter.by_statistics > meter.by_tensor:
             result.notes.append("Statistics understate errors, and miss a permutation of a tensor's values.")
-        last = [call for call in self.suspect.root.children if call.kind == MODULE and not call.backward][-1:]
-        for call in (call for call in last if call in self.partners):
-            for own, theirs in paired(self.partners[call].outputs, call.outputs):
-                error = meter.error(own, theirs)
-                result.outputs.append(Output(golden=own.key, suspect=theirs.key, error=error if meter.exact else None))
+        result.outputs = self._fitness.outputs
         if result.outputs and all(output.error is not None for output in result.outputs):
             result.output_error = max(output.error or 0.0 for output in result.outputs)
         if not self.walk.findings:
             added = ((error, call) for call, error in self.walk.added.items() if call.kind != GRADIENTS)
             for error, call in sorted(added, key=lambda entry: -entry[0])[:5]:
                 where = {"node": call.name, "module": call.module, "operator": call.op, "source": source_of(call)}
+                where["golden_module"] = partner.module if (partner := self.partners.get(call)) else None
                 step = Step(**where, error=error, expected=errors.get(call, 0.0), precision=self.walk.precision)  # type: ignore[arg-type]
                 result.contributors.append(step)
 
 
 def _is_quantized(root: Call) -> bool:
-    """Only the capture of a graph says so, and it has all its nodes in one call."""
-    calls = (call for model in root.children for call in model.children)
-    return any(call.detail.quantization for call in calls if call.detail)
+    return any(
+        integer_bits(call.precision)
+        or (call.detail and (call.detail.quantization or any(slot.detail.levels for slot in call.parameters)))
+        for call in root.walk()
+    )
 
 
 def _outermost(parent: Call, matched: dict[Call, Call] | set[Call]) -> list[Call]:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from layerglass.base.arrays import FLOAT32_FLOOR, FLOAT32_ROUNDOFF, roundoff
+from layerglass.base.arrays import FLOAT32_FLOOR, FLOAT32_ROUNDOFF, Array, roundoff
 from layerglass.base.distance import MASKED_BELOW, relative_error
 from layerglass.base.layouts import SAME_ORDER
 from layerglass.formats.calls import Slot
 
+JUMP = 12.0
+"""How much one call may amplify an error."""
 _ROUNDINGS = 6
 
 
@@ -49,16 +51,10 @@ class ErrorMeter:
         key = (golden.value, suspect.value)
         if key in self._known:
             return self._known[key]
-        own, theirs = golden.load(), suspect.load()  # type: ignore[misc]
-        if own is None or theirs is None or own.size != theirs.size:
+        if (tensors := side_by_side(golden, suspect)) is None:
             self.missing_files += 1
             return None
-        layout = SAME_ORDER
-        if own.shape != theirs.shape and own.size:
-            from layerglass.base.layouts import likely_layouts
-
-            layout = likely_layouts(own, theirs)[0][1]
-        error = relative_error(own, layout.arrange(theirs, own.shape))
+        error = relative_error(*tensors)
         if golden.value is not None and suspect.value is not None:
             self._known[golden.value, suspect.value] = error
         return error
@@ -69,6 +65,19 @@ class OverflowMeter(ErrorMeter):
 
     def error(self, golden: Slot, suspect: Slot) -> float | None:
         return None if suspect.max is None else math.inf if suspect.broken else 0.0
+
+
+def side_by_side(golden: Slot, suspect: Slot) -> tuple[Array, Array] | None:
+    """Both tensors in the golden's layout. None if one was not recorded, or its file is gone."""
+    own, theirs = (slot.load() if slot.load else None for slot in (golden, suspect))
+    if own is None or theirs is None or own.size != theirs.size:
+        return None
+    layout = SAME_ORDER
+    if own.shape != theirs.shape and own.size:
+        from layerglass.base.layouts import likely_layouts
+
+        layout = likely_layouts(own, theirs)[0][1]
+    return own, layout.arrange(theirs, own.shape)
 
 
 def statistics_error(golden: Slot, suspect: Slot, resolution: float = 0.0) -> float | None:

@@ -10,12 +10,13 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from layerglass.base.arrays import FLOAT32_FLOOR, roundoff
+from layerglass.base.arrays import FLOAT32_FLOOR, PLAIN_FLOAT32, roundoff
 from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Call, Slot
 from layerglass.graph.operators import Op
 from layerglass.locating.recorded import jumps as words
 from layerglass.locating.recorded.call_properties import (
     changes_nothing,
+    declared_error,
     first_reader,
     hidden_precision,
     is_backward_of,
@@ -24,11 +25,10 @@ from layerglass.locating.recorded.call_properties import (
     scale_around,
 )
 from layerglass.locating.recorded.jumps import ErrorJump, JumpKind
-from layerglass.locating.recorded.measure import ErrorMeter, floor_of, paired, rounding_to, typical
+from layerglass.locating.recorded.measure import JUMP, ErrorMeter, floor_of, paired, rounding_to, typical
 from layerglass.locating.recorded.overflow import overflow_origin
+from layerglass.locating.recorded.patterns import new_pattern
 
-_JUMP = 12.0
-"""How much one call may amplify an error."""
 _SMALL = 1e-3
 _CANCELLED = 0.1
 _RESIDUE_GROWTH = 1e4
@@ -67,6 +67,8 @@ class Walk:
         self._gradient_errors: dict[Call, float] = {}
         """Those of the weights, since the first finding."""
         self._partners, self._taken, self._meter, self._tolerance = partners, taken, meter, tolerance
+        self._chose_otherwise = False
+        """Some indices or sizes differ, as when rounding sends a token to another expert."""
         self._carried: dict[tuple[Any, ...], float] = {}
         self._extra_makers: dict[tuple[Any, ...], Call] = {}
         self._rearranged: dict[str | None, Call] = {}
@@ -187,7 +189,7 @@ class Walk:
             elif error == 0 and self._meter.exact:
                 carried = 0.0
             if error and error > carried:
-                if error > _JUMP * carried and not call.collective:
+                if error > JUMP * carried and not call.collective:
                     before = max(carried, self.level) if call.backward else carried
                     self._check_input(own, call, parent, golden, suspect, error, before)
                 carried = self._carried[suspect.max, suspect.min, suspect.norm] = error
@@ -292,23 +294,29 @@ class Walk:
             self.reshaped.append(call)
         if call.only_allocates:
             return 0.0
+        self._chose_otherwise |= not pairs and bool(own.outputs)
         worst: float | None = None
         carried = inherited
         for golden, suspect in pairs:
             error = self._meter.error(golden, suspect)
             if error is None:
                 continue
+            self._chose_otherwise |= bool(error and inherited) and "float" not in golden.dtype
             if call.kind == GRADIENTS and error and (scale := scale_around(call, parent)) and error < math.inf:
                 error = min(error, error * (typical(golden) or typical(suspect)) / scale or error)
             if suspect.dtype != "float32" or golden.dtype != "float32":
                 self.precision = max(self.precision, suspect.dtype, golden.dtype, key=roundoff)
             # A true error may fade. One that is guessed from statistics only seems to.
-            passed_on = max(error, inherited / 2 if error else 0.0) if self._meter.exact else max(error, inherited)
+            exact = self._meter.exact
+            passed_on = max(error, inherited / 2 if error else 0.0) if exact else max(error, inherited)
             if error > inherited or (error and own.settings != call.settings):
                 error = self._check_output(own, call, parent, golden, suspect, error, inherited)
                 # A loss that cancels out is all rounding, and so is whatever only scales it.
                 if not (golden.size == 1 and self.level < inherited and error <= 2 * inherited < math.inf):
                     self.level = max(self.level, error)
+            if exact and (pattern := self._new_pattern(own, call, golden, suspect, error, inherited)):
+                sentence = f"{words.of_output(own, call, error, inherited, True)} Rounding does not explain {pattern}."
+                self._add_finding(ErrorJump(call, JumpKind.CALL, error, error / 2, sentence))
             if passed_on:
                 self._carried[suspect.max, suspect.min, suspect.norm] = passed_on
                 carried = max(carried, passed_on)
@@ -325,6 +333,16 @@ class Walk:
             if self.extra and (call.kind == MODULE or worst <= FLOAT32_FLOOR):
                 self.extra = []
         return carried
+
+    def _new_pattern(self, own: Call, call: Call, golden: Slot, suspect: Slot, error: float, inherited: float) -> str:
+        """Only until the first finding: after it the inputs are wrong, in any pattern."""
+        if self.findings or self._tolerance is not None or call.backward or not PLAIN_FLOAT32 < error < math.inf:
+            return ""
+        if call.collective or call.canonical in _RANDOM or "float" not in golden.dtype or self._chose_otherwise:
+            return ""
+        dtypes = self.precision, hidden_precision(own, call, inherited > 0)
+        unit = max(FLOAT32_FLOOR, *map(roundoff, dtypes), declared_error(call, suspect), declared_error(own, golden))
+        return new_pattern(own, call, golden, suspect, unit, inherited)
 
     def _check_output(
         self, own: Call, call: Call, parent: Call, golden: Slot, suspect: Slot, error: float, inherited: float
@@ -344,6 +362,8 @@ class Walk:
         if self._tolerance is None and (hidden := hidden_precision(own, call, inherited > 0)):
             self.precision = max(self.precision, hidden, key=roundoff)
             allowed = max(allowed, rounding_to(hidden))
+        if self._tolerance is None:
+            allowed += declared_error(call, suspect) + declared_error(own, golden)
         if inherited and "float" not in golden.dtype:  # A near-tie can go either way.
             allowed = math.inf
         change = words.changed_setting(own, call) if call.kind == OPERATOR and not call.backward else None
@@ -352,7 +372,7 @@ class Walk:
             self._add_finding(
                 self._blame(own, call, parent, suspect, measured, inherited, min(allowed, error / 2), exact)
             )
-        elif call.backward and measured > max(_CANCELLED, 20 * error, _JUMP * self.level):
+        elif call.backward and measured > max(_CANCELLED, 20 * error, JUMP * self.level):
             self.cancelled.update([call] * (sum(size > 1 for size in golden.shape) > 1))
             self._residue = max(typical(golden), typical(suspect))
         return error
@@ -390,7 +410,7 @@ class Walk:
         floor = floor_of(golden, suspect) if self._tolerance is None else self._tolerance
         if inherited:  # Statistics can hide most of the rounding that went before.
             inherited = max(inherited, roundoff(self.precision))
-        return max(floor, _JUMP * inherited)
+        return max(floor, JUMP * inherited)
 
     def _add_finding(self, finding: ErrorJump) -> None:
         call = finding.call

@@ -35,6 +35,7 @@ from layerglass.runtimes.trace import (
 )
 
 _CACHE = re.compile(r"cache\.|past_key_value")
+_PACKED_BITS = {"int8": 8, "uint8": 4, "int32": 4}
 _NO_TABLE = OperatorTable()
 _EFFECTS = {kind.name.lower(): kind for kind in Kind}
 
@@ -97,11 +98,11 @@ class CapturedModel(Model):
         return [InputSpec(name, slot.dtype, slot.shape) for name, slot in self._inputs.items() if name in self.example]
 
     def weights(self) -> dict[str, Slot]:
-        """The parameters and buffers as this call found them, by their dotted names."""
+        """The parameters and buffers as this call found them, by their dotted names. No quantized ones."""
         found: dict[str, Slot] = {}
         for call in (self._call, *self._call.walk()):
             for slot in (*call.parameters, *call.inputs):
-                if slot.detail.role and slot.detail.name and slot.load:
+                if slot.detail.role and slot.detail.name and slot.load and not slot.detail.levels:
                     found.setdefault(slot.detail.name, slot)
         return found
 
@@ -216,7 +217,7 @@ class _Builder:
         return made
 
     def _note_rounding(self, step: int, call: Call, reads: list[int], result: Slot) -> None:
-        trace, bits = self.trace, integer_bits(call.precision)
+        trace, bits = self.trace, integer_bits(call.precision) or _packed_bits(call)
         if call.precision and not bits and call.precision != "float32":
             trace.compute_dtypes[step] = call.precision
         if call.accumulator and call.accumulator != "float32":
@@ -232,6 +233,13 @@ class _Builder:
             errors = {weight.levels.size: _rounding_error(weight) for weight in stored}
             label = "int8" if width in (7, 8) else f"{width}-bit"
             trace.quantization[step] = Quantization(label, errors, result=result.grid, bits=bits)
+
+
+def _packed_bits(call: Call) -> int:
+    """For a layer that unpacks its own matrix of integers unseen. Wider or unsigned words hold several weights."""
+    matrices = [slot for slot in call.parameters if len(slot.shape) > 1 and (slot.max or 0) > 1]
+    largest = max(matrices, key=lambda slot: slot.size, default=None)
+    return _PACKED_BITS.get(largest.dtype, 0) if largest and call.kind == MODULE and not call.children else 0
 
 
 def _quantized_weight(levels: Slot, scale: Slot, zero_point: Slot) -> QuantizedWeight:
