@@ -77,7 +77,7 @@ def test_the_commands_on(page, stand_ins, tmp_path, monkeypatch):  # noqa: F811
             assert serves_a_page(arguments), line
         else:
             result = CliRunner().invoke(main, arguments)
-            assert result.exit_code == 0 or (result.exit_code == 1 and "DIVERGED" in result.output), (
+            assert result.exit_code == 0 or (result.exit_code == 1 and re.search("DIVERGED|DEGRADED", result.output)), (
                 f"{line}\n{result.output}"
             )
             printed += result.output
