@@ -92,7 +92,7 @@ FAULTS = {
     "small-tanh-left-out": plain("activation", "no activation", lambda x: torch.tanh(x / 12), lambda x: x / 12),
     "raw-shares": routing("router", "does not scale the top 3 weights", {}, {"renormalize": False}),
     "scaled-shares": routing("router", "scales the top 3 weights", {"renormalize": False}, {}),
-    "sigmoid-scores": routing("activation", "is Sigmoid where the golden uses Softmax", {}, {"score": torch.sigmoid}),
+    "sigmoid-scores": routing("activation", "is sigmoid where the golden uses softmax", {}, {"score": torch.sigmoid}),
     "base": turning("rotary-base", "base 500000 where the golden's is 10000", {}, {"base": 5e5}),
     "base-in-halves": turning("rotary-base", "base 1e6 where", {}, {"base": 1e6, "halves": True}),
     "linear": turning(

@@ -215,3 +215,39 @@ def test_a_wrong_zero_point_of_a_fused_weight():
     golden, inputs = Gated(), {"x": torch.randn(4, 12, 64) + 1}
     report = layerglass.diff(golden, FusedAndPacked(golden, 7), inputs)
     check(report, "weight-offset", "1 step of its grid above the golden's: its zero point is wrong")
+
+
+class Overflowing(nn.Module):
+    """`first` passes the range of float16 for the token 0, and `second` for all."""
+
+    def __init__(self, between):
+        super().__init__()
+        torch.manual_seed(0)
+        self.words, self.between = nn.Embedding(20, 32), between
+        self.first, self.second = nn.Linear(32, 32), nn.Linear(32, 32)
+        with torch.no_grad():
+            self.words.weight[0] *= 3000
+            self.first.weight[3] = 5 * self.words.weight[0].sign()
+            self.second.weight[5] = 3000
+
+    def forward(self, input_ids, attention_mask):
+        x = self.first(self.words(input_ids))
+        return F.layer_norm(self.second(self.between(x, attention_mask[..., None].to(x.dtype)).abs()), [32])
+
+
+def pooled(x, mask):
+    x = F.layer_norm(x, [32])
+    return 4 * x + (x * mask).mean(1, keepdim=True)
+
+
+def clamped(x, mask):
+    return 4 * F.layer_norm(x.clamp(-6e4, 6e4) if x.dtype == torch.float16 else x, [32])
+
+
+@pytest.mark.parametrize(("between", "first_token"), [(pooled, 1), (clamped, 0)])
+def test_the_first_overflow_is_not_skipped_at_padding_or_behind_a_clip(between, first_token):
+    mask = LEFT_PADDED["attention_mask"]
+    inputs = {"input_ids": LEFT_PADDED["input_ids"].clamp(min=first_token) * mask, "attention_mask": mask}
+    report = layerglass.diff(Overflowing(between), Overflowing(between), inputs, suspect_dtype="float16")
+    assert [culprit.module for culprit in report.culprits] == ["first", "second"], str(report)
+    assert {culprit.cause and culprit.cause.kind for culprit in report.culprits} == {"overflow"}, str(report)

@@ -14,6 +14,8 @@ from layerglass.base.distance import relative_error
 from layerglass.causes.scene import Guess, Scene, number
 from layerglass.causes.segment import Operation, Segment
 from layerglass.graph.operators import Op
+from layerglass.locating.replay.descriptions import describe_breakage
+from layerglass.locating.replay.nonfinite import first_broken
 
 _SAMPLE = 512
 _GELUS = ("the exact GELU", "the tanh approximation of GELU")  # 16 bits cannot tell them apart.
@@ -83,8 +85,8 @@ def sigmoid_for_softmax(scene: Scene) -> Iterator[Guess]:
     """Routers score their experts with either."""
     for segment, reference in ((scene.golden, None), (scene.suspect, scene.golden.result)):
         for operation in segment.operations:
-            if operation.canonical is Op.SOFTMAX and operation.result.min() >= 0 and not scene.backward:
-                own, theirs = ("Softmax", "Sigmoid")[:: 1 if reference is None else -1]
+            if operation.canonical is Op.SOFTMAX and (operation.result >= 0).all() and not scene.backward:
+                own, theirs = ("softmax", "sigmoid")[:: 1 if reference is None else -1]
                 result = segment.result_if({operation: lambda inputs: _sigmoid(widened(inputs[0]))})
                 text = f"The activation is {theirs} where the golden uses {own}."
                 yield Guess("activation", text, result, {"golden": own, "suspect": theirs}, reference)
@@ -104,6 +106,11 @@ def extra_activation(scene: Scene) -> Iterator[Guess]:
             if scene.remaining(ACTIVATIONS[name](_sample(own)), _sample(theirs)) <= 10 * scene.noise:
                 text = f"The suspect applies {name} where the golden has no activation."
                 yield Guess("activation", text, ACTIVATIONS[name](own), {"golden": None, "suspect": name})
+    flow = scene.suspect.flow
+    broken = first_broken(flow, (operation.step for operation in scene.suspect.operations))
+    if broken is not None and -math.inf < low < high < math.inf:
+        text = f"{describe_breakage(flow, broken)} A later step clips them, which hides that."
+        yield Guess("overflow", text, own.clip(low, high), {"node": flow.steps[broken].name})
     if any(cuts) and low < high:
         bounds = [
             f"{side} {number(x)}" for side, x, cut in zip(("below", "above"), (low, high), cuts, strict=True) if cut

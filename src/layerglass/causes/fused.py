@@ -49,7 +49,7 @@ class _Fused(NamedTuple):
 def other_packing(scene: Scene) -> Iterator[Guess]:
     """One side has the fused layer and the other its parts. The results are all there, but are read from elsewhere."""
     for segment, split in ((scene.suspect, scene.golden), (scene.golden, scene.suspect)) if not scene.backward else ():
-        for fused in (fused for fused in _fused_layers(segment, split) if fused.parts[1:]):
+        for fused in _fused_layers(segment, split):
             packings = _packings([part.shape[1] for part in fused.parts])
             first_rows = [part[:8] for part in fused.parts]
             errors = [relative_error(fused.held[:8], packing.pack(first_rows)) for packing in packings]
@@ -85,7 +85,7 @@ def _fused_layers(segment: Segment, split: Segment) -> Iterator[_Fused]:
         values = [_with_bias(split.flow, other) for other in layers]
         rows = {split.flow.shapes[value][:-1] for value in values}
         fits = len(rows) == 1 and sum(split.flow.sizes[value] for value in values) == segment.flow.sizes[result]
-        if fits and len(layers) <= _MOST_PARTS:
+        if fits and 1 < len(layers) <= _MOST_PARTS and segment.flow.sizes[result]:
             count = math.prod(rows.pop())
             parts = [_computed(split, other).reshape(count, -1) for other in layers]
             names = [maker_name(split.flow, value) for value in values]

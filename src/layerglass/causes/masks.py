@@ -108,7 +108,7 @@ def _other_reach(seen: Array, earlier: Array) -> Iterator[tuple[str, str, Array]
         starts = seen.argmax(-1)
         is_packed = ((starts[..., 1:] == starts[..., :-1]) | (starts[..., 1:] == back[1:, 0])).all()
         if is_packed and np.array_equal(seen, earlier & (np.arange(columns) >= starts[..., None])):
-            text = "The mask lacks the golden's boundaries between packed sequences or chunks: each sees the ones before it."
+            text = "The mask lacks the golden's boundaries between packed sequences or chunks."
             yield "no boundaries", text, earlier
         yield "wider", "The mask shows all earlier positions; the golden's shows only some.", earlier
 

@@ -47,4 +47,4 @@ def _skips_padding(row: Array) -> bool:
     """It counts up over one stretch, and stands still before and after that."""
     steps = np.diff(row)
     rising = np.flatnonzero(steps == 1)
-    return not len(rising) or (np.ptp(rising) < len(rising) and np.count_nonzero(steps) <= len(rising) + 1)
+    return not len(rising) or bool(np.ptp(rising) < len(rising) and np.count_nonzero(steps) <= len(rising) + 1)

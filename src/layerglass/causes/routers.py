@@ -24,7 +24,7 @@ def other_expert_weights(scene: Scene) -> Iterator[Guess]:
     for segment, reference, theirs, own in sides:
         for value in _chosen_weights(segment):
             weights = widened(segment.tensor(value))
-            if weights.min() >= 0:
+            if weights.size and weights.min() >= 0:
                 text = (
                     f"The suspect {theirs} the top {weights.shape[-1]} weights of each row to a sum of one, where the "
                     f"golden {own}, as when only one router renormalizes its chosen experts."

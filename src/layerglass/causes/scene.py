@@ -71,6 +71,15 @@ class Scene:
             return min(2.5 * expected, error / 3)
         return min(max(_FLOAT32_NOISE, 6 * expected), error / 10)
 
+    @property
+    def spreads_nan(self) -> bool:
+        """The suspect's inputs hold NaN, and its result holds more than the golden's."""
+        if self.judgement.error < math.inf:
+            return False
+        flow, steps = self.suspect.flow, self.suspect.steps
+        starts = {read for step in steps for read in flow.reads[step] if flow.producer[read] not in steps}
+        return any(flow.real[value] and math.isnan(flow.sketch(value).norm) for value in starts)
+
     def remaining(self, result: Array | None, reference: Array | None = None) -> float:
         reference = self.suspect.result if reference is None else reference
         if (

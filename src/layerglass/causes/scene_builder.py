@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 from collections.abc import Iterable, Iterator
 
 from layerglass.base.arrays import Array, is_numeric, roundoff
@@ -134,8 +133,6 @@ class SceneBuilder:
             judgement = Judge(None).weigh(replay, *pair)
             if not judgement.error > 2 * judgement.expected:
                 return None
-            if judgement.error == math.inf and _starts_broken(replay, pair):
-                return None  # Any guess that passes more of that NaN on would seem to fit.
             grid = suspect.trace.grids.get(pair.counterpart)
 
             def arranged(tensor: Array) -> Array:
@@ -178,12 +175,6 @@ class SceneBuilder:
                 own, theirs = replay.tensor(pair.value), replay.as_golden(*pair)
                 weights.append(Weight(pair.value, stored.name, own, theirs, rounding))
         return sorted(weights, key=lambda weight: -weight.golden.size)
-
-
-def _starts_broken(replay: Replay, pair: Pair) -> bool:
-    suspect = replay.suspect
-    reads = {read for step in suspect.cone([pair.counterpart], replay.taken) for read in suspect.reads[step]}
-    return any(suspect.real[read] and math.isnan(suspect.sketch(read).norm) for read in reads if read in replay.taken)
 
 
 def _after_idle_step(replay: Replay, pair: Pair) -> Pair | None:

@@ -108,6 +108,8 @@ def _best(hypothesis: Hypothesis, scene: Scene) -> Guess | None:
     best, limit = None, scene.noise
     with contextlib.suppress(StepError):
         for guess in hypothesis(scene):
+            if guess.reference is None and scene.spreads_nan:
+                continue  # Any change to the golden that passes more of it on would seem to fit.
             if (remaining := scene.remaining(guess.result, guess.reference)) <= limit:
                 best, limit = guess, _CLEARLY_BETTER * remaining
                 if not scene.rounds or not remaining or scene.weights:

@@ -18,7 +18,7 @@ _ORDERED = (Op.SUB, Op.DIV, Op.POW, Op.CONCAT, Op.STACK, Op.MATMUL, Op.WHERE, Op
 _BIAS_POSITIONS: dict[Op, tuple[int, ...]] = {Op.ADD: (0, 1), Op.LINEAR: (0, 2)}
 _BIAS_POSITIONS |= dict.fromkeys((Op.CONV, Op.CONV_TRANSPOSE, Op.LAYER_NORM, Op.GROUP_NORM), (2,))
 _MOST_ROOTS = 6
-_MIXED_UP = {2: [(1, 0)], 3: [(0, 2, 1), (1, 0, 2)], 4: [(0, 2, 3, 1), (0, 2, 1, 3)]}
+_MIXED_UP = ((1, 0), (0, 2, 1), (1, 0, 2), (0, 2, 3, 1), (0, 2, 1, 3))
 
 
 def missing_bias(scene: Scene) -> Iterator[Guess]:
@@ -126,7 +126,7 @@ def other_layout(scene: Scene) -> Iterator[Guess]:
     what = "gradient" if scene.backward else "tensor"
     for value in dict.fromkeys((*_roots(golden), golden.target)):
         tensor = golden.tensor(value)
-        for order in _MIXED_UP.get(tensor.ndim, ()):
+        for order in (order for order in _MIXED_UP if len(order) == tensor.ndim):
             moved = tensor.transpose(order)
             inverse = tensor.reshape(moved.shape).transpose(np.argsort(order))
             is_image = order == (0, 2, 3, 1)

@@ -97,7 +97,7 @@ def _before_layer(replay: Replay, judge: Judge, own: list[int], theirs: list[int
     if layers[0] in (own[0], own[-1]) or layers[1] in (theirs[0], theirs[-1]):
         return None
     value, counterpart = (
-        flow.whole(next(read for read in flow.reads[step] if flow.signal[read]))
+        flow.whole(max(flow.reads[step], key=flow.signal.__getitem__))
         for flow, step in zip((golden, suspect), layers, strict=True)
     )
     is_open = replay.unmatched_depth.get(value) and counterpart not in replay.taken
@@ -122,7 +122,8 @@ def _paired(replay: Replay, value: int, counterpart: int) -> Pair | None:
         return None
     if golden.shapes[value] == suspect.shapes[counterpart]:
         return Pair(value, counterpart, SAME_ORDER)
-    return Pair(value, counterpart, likely_layouts(replay.tensor(value), suspect.numbers(counterpart))[0][1])
+    found = likely_layouts(replay.tensor(value), suspect.numbers(counterpart))
+    return Pair(value, counterpart, found[0][1]) if found else None
 
 
 def filled_in(replay: Replay, pair: Pair) -> Pair | None:

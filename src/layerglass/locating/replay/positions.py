@@ -53,8 +53,8 @@ def wrong_lookup(replay: Replay, origin: Origin) -> int | None:
     golden, suspect, pair = replay.golden, replay.suspect, origin.pair
     own_steps = golden.cone([pair.value], replay.anchors, static=True)
     steps = suspect.cone([pair.counterpart], replay.taken, static=True)
-    for found in differing_positions(golden, own_steps, suspect, steps):
-        with contextlib.suppress(StepError):
+    with contextlib.suppress(StepError):
+        for found in differing_positions(golden, own_steps, suspect, steps):
             if changed := found.for_golden(golden):
                 results = replay.tensor_if(pair.value, changed, own_steps), replay.as_golden(*pair)
             else:
