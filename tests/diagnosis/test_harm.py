@@ -245,3 +245,46 @@ def test_4_bit_products_run_at_their_accuracy_level(tmp_path):
         errors[level] = report.contributors[0].error
     assert errors[4] > 3 * errors[1]
     assert first_cause(report) == "massive-channel"
+
+
+class QuantizedByHand(nn.Module):
+    """With no `scale`, that of the activations follows from the data."""
+
+    def __init__(self, layer, scale=None, zero_point=0):
+        super().__init__()
+        self.scale, self.zero_point, self.bias = scale, zero_point, layer.bias
+        self.register_buffer("steps", layer.weight.detach().abs().amax(1, keepdim=True) / 127)
+        self.register_buffer("levels", (layer.weight.detach() / self.steps).round().to(torch.int8))
+
+    def forward(self, x):
+        scale = self.scale or x.abs().max() / 127
+        x = (((x / scale).round() + self.zero_point).clamp(-128, 127) - self.zero_point) * scale
+        return nn.functional.linear(x, self.levels.float() * self.steps, self.bias)
+
+
+@pytest.mark.parametrize(("bias", "scale", "kind"), [(300, None, "massive-channel"), (0, 1.0, "calibration")])
+def test_quantization_by_hand_has_causes_and_advice(bias, scale, kind):
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
+    model[0].bias.data[5], model[1].weight.data[:, 5] = bias, 0
+    suspect = nn.Sequential(QuantizedByHand(model[0]), QuantizedByHand(model[1], scale, 3))
+    report = layerglass.diff(model, suspect, normal(32, 64), advise=True)
+    assert (first_cause(report), report.advice["keep"], report.advice["weights_kept"]) == (kind, ["1"], 64 * 64)
+
+
+class LearnedPositions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.table = nn.Linear(32, 32), nn.Embedding(64, 32)
+        self.table.weight.data[-1, 0] = 100
+
+    def forward(self, x):
+        return self.layer(x) + self.table(torch.arange(x.shape[0]))
+
+
+def test_a_quantized_table_counts_where_its_rows_are_looked_up(tmp_path):
+    inputs, golden = normal(16, 32), tmp_path / "model.onnx"
+    torch.onnx.export(
+        LearnedPositions(), (inputs["x"],), golden, input_names=["x"], dynamic_axes={"x": {0: "n"}}, dynamo=False
+    )
+    report = layerglass.diff(golden, lowered("dynamic", golden, inputs), inputs, advise=True)
+    assert (report.contributors[0].node, report.advice["keep"]) == ("/table/Gather", ["/table/Gather"])

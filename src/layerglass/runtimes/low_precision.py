@@ -45,16 +45,27 @@ class LowPrecision:
     def _is_low(self, value: int) -> bool:
         return value in self.suspect.trace.grids or roundoff(self.suspect.values[value].dtype) > FLOAT32_ROUNDOFF
 
+    def _is_unpacked(self, value: int) -> bool:
+        """A weight that the model's own code makes from stored integers."""
+        return (
+            not self.suspect.signal[value] and self.suspect.producer[self.suspect.whole(value)] in self.suspect.by_hand
+        )
+
     def _rounds(self, step: int) -> bool:
         suspect = self.suspect
-        if step in suspect.trace.quantization:
+        if (
+            step in suspect.trace.quantization
+            or step in suspect.by_hand
+            or any(map(self._is_unpacked, suspect.reads[step]))
+        ):
             return True
         return suspect.works[step] and any(map(self._is_low, suspect.outputs_of(step)))
 
     def _part(self, step: int) -> Part:
         suspect, node = self.suspect, self.suspect.steps[step]
         quantization = suspect.trace.quantization.get(step)
-        stored = sum(suspect.sizes[suspect.source[read]] for read in suspect.reads[step] if suspect.is_matrix(read))
+        matrices = (read for read in suspect.reads[step] if suspect.is_matrix(read) or self._is_unpacked(read))
+        stored = sum(suspect.sizes[suspect.source[read]] for read in matrices)
         weights = sum(quantization.weights) if quantization and quantization.weights else stored
         return Part(".".join(node.scope) or node.name, node.op, weights)
 

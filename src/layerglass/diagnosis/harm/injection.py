@@ -16,6 +16,7 @@ import numpy as np
 from layerglass.base.arrays import PLAIN_FLOAT32, Array, is_numeric, widened
 from layerglass.base.distance import MASKED_BELOW, norm, ratio
 from layerglass.graph import ABSENT
+from layerglass.graph.operators import Op
 from layerglass.locating.noise.unrounded import Unrounded
 from layerglass.runtimes.dataflow import CONVERSIONS, Dataflow
 from layerglass.runtimes.store import TensorStore
@@ -86,8 +87,19 @@ class Injector:
         return {name: tensor(value) for name, value in self.outputs.items()}
 
     def is_stored(self, value: int) -> bool:
-        """A weight, perhaps moved or converted. Its rounding counts for the step that computes with it."""
-        return not self.exact.signal[value] and self.exact.values[self.exact.source[value]].constant
+        """A weight, perhaps moved or converted. Its rounding counts for the step that uses it."""
+        exact = self.exact
+        if exact.signal[value] or not exact.values[exact.source[value]].constant:
+            return False
+        step = exact.producer[value]
+        return (
+            step == ABSENT
+            or not exact.reads[step]
+            or (not self._looks_up(step) and self.is_stored(exact.reads[step][0]))
+        )
+
+    def _looks_up(self, step: int) -> bool:
+        return self.rounded.canonical[step] is Op.GATHER and self.rounded.is_matrix(self.rounded.reads[step][0])
 
     def feeds_products(self, step: int) -> bool:
         """It quantizes for products alone, with a scale from the data. Its rounding counts for each of them."""
@@ -99,7 +111,9 @@ class Injector:
         if self.feeds_products(step):
             return False
         converts = rounded.canonical[step] in CONVERSIONS or step in rounded.trace.quantization
-        return (exact.works[step] or converts) and not all(map(self.is_stored, exact.outputs_of(step)))
+        return (exact.works[step] or converts or self._looks_up(step)) and not all(
+            map(self.is_stored, exact.outputs_of(step))
+        )
 
     def _record_errors(self, step: int) -> float:
         exact, largest = self.exact, 0.0
@@ -123,7 +137,7 @@ class Injector:
         if value == ABSENT:
             return None
         if self.is_stored(value):
-            return self.exact.tensor(value)
+            return self._unrounded_weight(value)
         if self.feeds_products(step := self.exact.producer[value]):
             node = self.exact.steps[step]
             return self.exact.take(step, list(map(self._recorded, node.inputs)))[node.outputs.index(value)]
@@ -132,6 +146,14 @@ class Injector:
             return tensor
         grid = self.exact.grids.get(value)
         return np.asarray(grid.real(tensor) if grid else widened(tensor), dtype)
+
+    def _unrounded_weight(self, value: int) -> Any:
+        """A weight that the golden does not have keeps its rounding. A simulated error then stands for the real one."""
+        exact, weight = self.exact, self.exact.source[value]
+        uncertain, load = exact.uncertain.get(weight), exact.weights.get(weight)
+        if uncertain and load and np.array_equal(exact.tensor(weight), load().real):
+            return exact.value_if(value, {weight: uncertain.shaken(np.random.default_rng(weight))}, ())
+        return exact.tensor(value)
 
     def _with_error(self, value: int, tensor: Array) -> Array:
         return np.asarray(tensor + self._errors.get(value), tensor.dtype)

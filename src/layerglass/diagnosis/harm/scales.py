@@ -14,8 +14,11 @@ from layerglass.base.printing import counted
 from layerglass.diagnosis.harm.injection import Changes, Injector
 from layerglass.diagnosis.harm.places import Place
 from layerglass.diagnosis.harm.trials import Trial
+from layerglass.graph import ABSENT
 from layerglass.graph.operators import Op
 from layerglass.locating.noise.arithmetic import limits
+from layerglass.locating.noise.weights import Stored
+from layerglass.runtimes.dataflow import Dataflow
 
 # These only choose what is tried and how it is worded. A trial decides.
 _TOO_WIDE = 4
@@ -45,7 +48,7 @@ def calibration(injector: Injector, place: Place) -> Iterator[Trial]:
         text += " before you keep any layer in float."
         ranges = _ranges(injector, injector.steps)
         fitted = {value: _fitted(stored.steps, injector.exact.tensor(value)) for value, stored in ranges.items()}
-        weights = {weight: _giving(lambda load=load: load().real) for weight, load in injector.exact.weights.items()}  # type: ignore[misc]
+        weights = {weight: _as_stored(load) for weight, load in injector.exact.weights.items()}
         everywhere: Changes = weights | {value: one.rounded for value, one in fitted.items()}
         yield Trial("calibration", text, "With every range fitted to the data", everywhere)
         here = {value: fitted[value].rounded}, {value: stored.rounded}
@@ -59,7 +62,7 @@ def shared_scale(injector: Injector, place: Place) -> Iterator[Trial]:
     for what, tensor, rounded, steps, put in _quantized_tensors(injector, place):
         for axis, peaks in _uneven_axes(tensor):
             sizes = peaks[peaks > 0]
-            massive = np.count_nonzero(sizes > _UNEVEN * np.median(sizes))
+            massive = int(np.count_nonzero(sizes > _UNEVEN * np.median(sizes)))
             if what != "weight" and not joins and 0 < massive <= max(_FEW_CHANNELS * peaks.size, peaks.size > 8):
                 kind = "massive-channel"
                 text = (
@@ -105,7 +108,7 @@ def _quantized_tensors(
 
 
 def _ranges(injector: Injector, steps: list[int]) -> dict[int, _Range]:
-    """The values that these steps round to a stored grid with one scale."""
+    """The values that these steps round to a stored grid with one scale, or to whole numbers by hand."""
     flow, found = injector.rounded, {}
     for step in (step for step in steps if step in flow.trace.quantization):
         value = flow.steps[step].outputs[0]
@@ -113,7 +116,27 @@ def _ranges(injector: Injector, steps: list[int]) -> dict[int, _Range]:
         if grid and grid.scale.size == 1 and "int" in dtype and flow.signal[value] and flow.sizes[value]:
             low, high = (end.item() for end in limits(grid, np.zeros((), numpy_dtype(dtype))))
             found[value] = _Range(low, high, round((high - low) / (abs(grid.scale.item()) or 1)))
+    for step in (step for step in steps if step in flow.by_hand and flow.canonical[step] is Op.ROUND):
+        if flow.signal[value := flow.steps[step].outputs[0]] and flow.sizes[value]:
+            found[value] = _range_by_hand(flow, step)
     return found
+
+
+def _range_by_hand(flow: Dataflow, step: int) -> _Range:
+    """In levels, from the clamp before or after the rounding. Without one, the levels that are in use."""
+    levels = widened(flow.tensor(made := flow.steps[step].outputs[0]))
+    low, high = min(float(levels.min()), 0.0), max(float(levels.max()), 0.0)
+    after = flow.consumers[made]
+    shifted = [s for add in after if flow.canonical[add] is Op.ADD for s in flow.consumers[flow.outputs_of(add)[0]]]
+    for clamp in (flow.producer[flow.reads[step][0]], *after, *shifted):
+        if clamp != ABSENT and flow.canonical[clamp] is Op.CLIP:
+            first = flow.tensor(flow.steps[clamp].inputs[0])
+            bounds = [None if read == ABSENT else flow.tensor(read) for read in flow.steps[clamp].inputs[1:]]
+            zero_point = float(np.median(widened(first) - levels)) if clamp in shifted else 0.0
+            ends = [float(flow.take(clamp, [np.full_like(first, end), *bounds])[0].max()) for end in (-np.inf, np.inf)]
+            if np.isfinite(ends).all():
+                low, high = ends[0] - zero_point, ends[1] - zero_point
+    return _Range(low, high, max(round(high - low), 1))
 
 
 def _fitted(steps: int, tensor: Array) -> _Range:
@@ -155,16 +178,23 @@ def _others(tensor: Array, axis: int) -> tuple[int, ...]:
     return tuple(other for other in range(tensor.ndim) if other != axis)
 
 
-def _giving(load: Callable[[], Array]) -> Callable[[Array], Array]:
-    return lambda _: load()
+def _as_stored(load: Callable[[], Stored]) -> Callable[[Array], Array]:
+    """Read only when it is needed, since all weights together are large."""
+    return lambda _: load().real
+
+
+def _always(tensor: Array) -> Callable[[Array], Array]:
+    return lambda _: tensor
 
 
 def _replacing(value: int, tensor: Array) -> Changes:
-    return {value: lambda _: tensor}
+    return {value: _always(tensor)}
 
 
 def _reading(injector: Injector, step: int, tensor: Array) -> Changes:
     """Only this step reads the other tensor as its first input."""
     exact, node = injector.exact, injector.exact.steps[step]
-    results = exact.take(step, [tensor, *(exact.tensor(value) if value >= 0 else None for value in node.inputs[1:])])
-    return {value: lambda _, result=result: result for value, result in zip(node.outputs, results, strict=True)}  # type: ignore[misc]
+    results = exact.take(
+        step, [tensor, *(exact.tensor(value) if value != ABSENT else None for value in node.inputs[1:])]
+    )
+    return {value: _always(result) for value, result in zip(node.outputs, results, strict=True)}
