@@ -163,7 +163,8 @@ def _simulated(replay: Replay, value: int, counterpart: int, layout: Layout, err
         simulated.append(result)
         expected = max(expected, relative_error(own, result))
         allowed = max(floor, margin * expected)
-        if error <= allowed and not is_float32:
+        # The tests are costly, so after a clear failure they wait until all the simulations are in.
+        if error <= allowed and not is_float32 and (found.ratio < 2 or seed == _MOST_SIMULATIONS - 1):
             found = excess(own, theirs, simulated, max(floor / 2, rounding.assumed))
         # One simulation can come out small by chance, so a near miss gets another.
         if (error <= allowed and found.ratio <= 1) or error > (4 if is_float32 else 12) * allowed:
@@ -199,7 +200,9 @@ def _with_rounding(
     own = as_numbers(replay.tensor(value))
     shaken = [{weight: one.shaken(chance) for weight, one in side.items()} for side in uncertain]
     try:
-        moves = [(as_numbers(Shadow(replay, rounding, seed, scale).run(value, steps, exact)) - own) / scale]
+        moves = []
+        if not (seed and scale > 1 and any(shaken)):  # Beside a rounded weight, float32's share need be seen only once.
+            moves.append((as_numbers(Shadow(replay, rounding, seed, scale).run(value, steps, exact)) - own) / scale)
         if shaken[0]:
             moves.append(replay.tensor_if(value, shaken[0], golden.cone([value], replay.anchors, static=True)) - own)
         if shaken[1]:

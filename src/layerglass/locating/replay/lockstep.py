@@ -17,12 +17,13 @@ from layerglass.locating.anchors import Anchor, Replay
 from layerglass.locating.noise.judge import Judge
 from layerglass.locating.noise.stored import note_quantization_by_hand
 from layerglass.locating.replay.branches import Decisions
+from layerglass.locating.replay.breakage import blame_breakage
 from layerglass.locating.replay.dilution import find_diluted
 from layerglass.locating.replay.final_check import check_outputs
 from layerglass.locating.replay.log import ReplayLog
 from layerglass.locating.replay.narrowing import filled_in, first_of_several
 from layerglass.locating.replay.resync import Pair, find_pair
-from layerglass.locating.replay.search import Search
+from layerglass.locating.replay.search import Misses, Search
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.trace import StepError
 
@@ -62,6 +63,7 @@ def replay_in_step(golden: Dataflow, suspect: Dataflow, setup: Setup) -> ReplayL
         from layerglass.locating.replay.remeasure import remeasure
 
         remeasure(log)
+    blame_breakage(log)
     return log
 
 
@@ -79,6 +81,7 @@ class _LockStep:
         self._redo: list[int] = []
         self._patience = _PATIENCE
         self._doubt: dict[int, float] = {}  # How far an unmatched value, or an ancestor, was from its nearest miss.
+        self._missed: dict[int, Misses] = {}
         self._weighted: set[int] = set()  # Unmatched values that depend on a weight.
         self._shared: set[int] = set()  # Inputs and random draws, whose anchors no change upstream undoes.
 
@@ -132,8 +135,9 @@ class _LockStep:
             return
         doubt = min((self._doubt[read] for read in golden.reads[step] if read in self._doubt), default=math.inf)
         weighted = not log.weights_agree and self._depends_on_weights(step)
+        missed = {key: error for read in golden.reads[step] for key, error in self._missed.get(read, {}).items()}
         for value in made:
-            self._doubt[value] = doubt
+            self._doubt[value], self._missed[value] = doubt, missed
             (self._weighted.add if weighted else self._weighted.discard)(value)
             with contextlib.suppress(StepError):
                 if replay.unmatched_depth[value] and golden.sizes[value] and self._look_up(value):
@@ -171,8 +175,11 @@ class _LockStep:
                 replay.anchor(value, Anchor(counterpart, verifies=False))
                 log.flipped.append(counterpart)
             return False
-        match = self._search.nearby(replay, value, self._doubt[value] / 4)
+        match = self._search.nearby(replay, value, self._doubt[value] / 4, self._missed[value])
         if match and not match.judgement.passed:
+            if match.judgement.expected > 0:  # It was simulated.
+                miss = {replay.suspect.source[match.counterpart]: match.judgement.error}
+                self._missed[value] = {**self._missed[value], **miss}
             self._doubt[value], match = min(self._doubt[value], match.judgement.error), None
         match = match or self._search.anywhere(replay, value)
         if match is None:
@@ -195,6 +202,7 @@ class _LockStep:
         self._log.weights_agree |= anchor.verifies and is_result and value in self._weighted
         self._replay.anchor(value, anchor)
         self._doubt.pop(value, None)
+        self._missed.pop(value, None)
         self._weighted.discard(value)
 
     def _go_on_with(self, retraced: Dataflow, step: int) -> None:

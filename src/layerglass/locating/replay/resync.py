@@ -24,6 +24,8 @@ _TRIAL_STEPS = 14
 _STEPS_TO_RESUME = 9
 _MOST_COUNTERPARTS = 60
 _MOST_UNMATCHED_VALUES = 80
+_COSTLY_SIZE = 1 << 20
+_MISSES_BEFORE_COSTLY = 2
 
 
 class Pair(NamedTuple):
@@ -49,13 +51,28 @@ def find_pair(replay: Replay, search: Search, stuck: int, inside: bool = False) 
     window = [(0, counterpart) for counterpart in roots | starts] + list(
         downstream(replay, starts, 16 + replay.unmatched_depth[stuck])
     )
+    pairs = _with_late_values(golden, ranked_pairs(replay, unmatched, window))
+    end = golden.producer[stuck] if inside else len(golden.steps)
+    # Most pairs are wrong, and each would compute the attention scores of a long input. So those wait at first.
+    best, most, is_complete = _best_of(replay, search, pairs, end, thrifty=True)
+    return best if is_complete or most > 1 else _best_of(replay, search, pairs, end, thrifty=False)[0]
+
+
+def _best_of(
+    replay: Replay, search: Search, pairs: list[Pair], end: int, thrifty: bool
+) -> tuple[Pair | None, int, bool]:
+    """The best pair, the anchors that it wins, and whether every trial ran to its end."""
+    is_complete = True
     # A wrong pair can win an anchor or two, say behind a norm that cancels its error. The right one wins most.
     best: Pair | None = None
     most, last = 0, _MOST_TRIALS + _LATE_TRIALS
-    for index, pair in enumerate(_with_late_values(golden, ranked_pairs(replay, unmatched, window))):
+    for index, pair in enumerate(pairs):
         if index >= last:
             break
-        found, tried = _anchors_after(replay, search, pair, golden.producer[stuck] if inside else len(golden.steps))
+        if (score := _anchors_after(replay, search, pair, end, thrifty)) is None:
+            is_complete = False
+            continue
+        found, tried = score
         # Near the outputs few anchors are left to win, so a pair that wins them all needs no clear lead.
         lead = 0 if best is None or found == tried else 1
         if found > most + lead:
@@ -64,7 +81,7 @@ def find_pair(replay: Replay, search: Search, stuck: int, inside: bool = False) 
             last = min(last, index + _RIVALS) if found > 1 else last
             if found >= tried - 1 and (found > 2 or found == tried):
                 break
-    return best
+    return best, most, is_complete
 
 
 def _with_late_values(golden: Dataflow, pairs: list[Pair]) -> list[Pair]:
@@ -99,11 +116,12 @@ def ranked_pairs(replay: Replay, unmatched: list[int], window: list[tuple[int, i
         depth = replay.unmatched_depth[value]
         with contextlib.suppress(StepError):
             own = replay.tensor(value)
-            for level, counterpart in (
-                by_size.get(own.size, ())[:_MOST_COUNTERPARTS] if own.shape == golden.shapes[value] else ()
-            ):
+            if own.shape != golden.shapes[value]:
+                continue
+            own_norm = norm(widened(own))
+            for level, counterpart in by_size.get(own.size, ())[:_MOST_COUNTERPARTS]:
                 strangers = min(len(own_roots[value] ^ their_roots[counterpart]), 2)
-                sizes = norm(widened(own)), suspect.sketch(counterpart).norm
+                sizes = own_norm, suspect.sketch(counterpart).norm
                 scale = min(abs(math.log10(sizes[0] / sizes[1])), 3) if 0 < sizes[0] * sizes[1] < math.inf else 0
                 base = depth + level + 4 * strangers + scale + (own.shape != suspect.shapes[counterpart]) / 2
                 for unlike, layout in likely_layouts(own, suspect.numbers(counterpart)):
@@ -149,13 +167,17 @@ def _roots(
     return {value: of(value) for value in values}
 
 
-def _anchors_after(replay: Replay, search: Search, pair: Pair, end: int) -> tuple[int, int]:
-    """How many of the golden's next results find a new anchor with this pair anchored, and how many were tried."""
+def _anchors_after(replay: Replay, search: Search, pair: Pair, end: int, thrifty: bool) -> tuple[int, int] | None:
+    """How many of the golden's next results find a new anchor with this pair anchored, and how many were tried.
+
+    If `thrifty`, None for a pair that has only missed when it comes to a far larger tensor.
+    """
     trial = replay.trial()
     trial.anchor(pair.value, Anchor(pair.counterpart, pair.layout))
     golden = replay.golden
     broken = replay.suspect.sketch(pair.counterpart).extreme
     found = tried = 0
+    costly = max(_COSTLY_SIZE, 2 * golden.sizes[pair.value]) if thrifty else math.inf
     with contextlib.suppress(StepError):
         for step in itertools.takewhile(lambda step: step < end, _following(trial, pair.value)):
             for value in golden.outputs_of(step):
@@ -163,6 +185,8 @@ def _anchors_after(replay: Replay, search: Search, pair: Pair, end: int) -> tupl
                     continue
                 if value in trial.anchors or (golden.works[step] and value != golden.steps[step].outputs[0]):
                     continue  # A norm's statistics can agree where its inputs do not.
+                if golden.sizes[value] > costly and not found and tried >= _MISSES_BEFORE_COSTLY:
+                    return None
                 tried += golden.works[step]
                 match = search.nearby(trial, value, doubt=0.0)
                 if (

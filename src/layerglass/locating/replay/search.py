@@ -7,13 +7,13 @@ import heapq
 import itertools
 import math
 from collections import ChainMap, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from layerglass.base.arrays import FLOAT32_FLOOR, PLAIN_FLOAT32, Array, roundoff, widened
-from layerglass.base.distance import Sketch, estimated_error, relative_error, sketch
+from layerglass.base.distance import Sketch, estimated_error, relative_error, sample_positions, sketch
 from layerglass.base.layouts import SAME_ORDER, Layout, layouts
 from layerglass.graph import ABSENT
 from layerglass.locating.anchors import Replay
@@ -26,10 +26,17 @@ _DEEPEST_FUSION = 16
 _LOOK_AHEAD = 2
 _MOST_UNUSED = 24
 _NEAREST_NORMS = 12
+_MISSES_TO_INHERIT = 3
+_MASKED_SAMPLE = 4096
 _BETTER = 0.999  # Of two equally good matches the earlier one is kept.
 _COARSE = 0.01  # More rounding than any 16-bit float does.
 WEAKEST_ANCHOR = 0.6
 """An error this large says nothing of two tensors being the same, even if noise explains it."""
+
+
+Misses = Mapping[int, float]
+"""The suspect values that came close to a golden value's ancestors but beyond their noise, each with its error."""
+_NO_MISSES: Misses = {}
 
 
 class Match(NamedTuple):
@@ -103,10 +110,11 @@ class Search:
                 self._by_size[size].append(value)
         self._by_norm: dict[int, list[tuple[float, int]]] = {}
 
-    def nearby(self, replay: Replay, value: int, doubt: float = math.inf) -> Match | None:
+    def nearby(self, replay: Replay, value: int, doubt: float = math.inf, missed: Misses = _NO_MISSES) -> Match | None:
         """The best match just after the value's own anchors, passed or not. Raises StepError.
 
         An unusual error above `doubt` is taken to be inherited, and not worth a simulation.
+        After several of the value's ancestors have `missed`, so is a usual one.
         """
         own = replay.tensor(value)
         if own.size not in self._by_size or own.shape != replay.golden.shapes[value]:
@@ -116,9 +124,9 @@ class Search:
         best: Match | None = None
         best_error, last_level = math.inf, math.inf
         unmatched_depth = replay.unmatched_depth[value]
-        usual = (
-            self._usual if unmatched_depth <= _DEEPEST_FUSION else PLAIN_FLOAT32
-        )  # A simulation runs the whole chain.
+        # A simulation runs the whole chain.
+        is_short = unmatched_depth <= _DEEPEST_FUSION and len(missed) < _MISSES_TO_INHERIT
+        usual = self._usual if is_short else PLAIN_FLOAT32
         window = downstream(replay, self.starts(replay, value), _DEEPEST_FUSION + min(unmatched_depth, _DEEPEST_FUSION))
         for level, group in itertools.groupby(window, key=lambda found: found[0]):
             if level > last_level:
@@ -138,7 +146,9 @@ class Search:
                 and not _is_better(replay, value, candidate, best.counterpart, best_error)
             ):
                 continue
-            if candidate.error > max(doubt, usual):
+            # A view repeats the comparison that its source has failed.
+            repeats = math.isclose(missed.get(suspect.source[candidate.counterpart], -1), candidate.error, rel_tol=1e-5)
+            if repeats or candidate.error > max(doubt, usual):
                 judgement = Judgement(candidate.error, 0.0, 0.0, False)
             else:
                 judgement = self._judge.weigh(replay, value, candidate.counterpart, candidate.layout)
@@ -259,6 +269,10 @@ class Search:
         options = layouts(own.shape, tensor.shape)
         if extreme:
             chosen = options.natural[0]
+            if not chosen and own.size > 8 * _MASKED_SAMPLE:  # Attention scores, the largest tensors of all.
+                places = sample_positions(own.size, _MASKED_SAMPLE)
+                if relative_error(own.flat[places], tensor.flat[places]) > 3 * limit + FLOAT32_FLOOR:
+                    return None
         elif (straight := float(estimated_error(drawn, theirs.sample, own.size))) < 1e-3 and np.ptp(drawn.sample):
             chosen = 0
         else:
