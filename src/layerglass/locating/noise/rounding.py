@@ -42,6 +42,7 @@ _APPROXIMATED = {
     Op.RECURRENT,
 }
 _APPROXIMATION_ERROR = 1e-7
+_STEPS_FROM_INDICES = 4
 _POOL_SIZE = 65537  # A prime, so that no axis lines up with the errors' period.
 MAGNIFIED = 32
 """float32 cannot hold errors as small as its own roundoff, so they are simulated this much larger."""
@@ -64,6 +65,8 @@ class Rounding:
     accumulator: float = 0.0
     """The roundoff of the narrowest type that a product adds up in, if that is declared."""
     label: str = ""
+    read_steps: dict[int, float] = field(default_factory=dict)
+    """For each value that the segment quantizes: the spacing of the grid that it is put on."""
     bits: int = 0
     """The width of the integers that its products round to, where their grids were not recorded."""
 
@@ -89,6 +92,9 @@ class Rounding:
         self.label = self.label or min(
             (flow.by_hand[step] for step in (*steps, *tables) if step in flow.by_hand), default=""
         )
+        for step in (step for step in steps if flow.canonical[step] is Op.QUANTIZE):
+            if grid := trace.grids.get(flow.steps[step].outputs[0]):
+                self.read_steps[flow.source[flow.reads[step][0]]] = float(grid.scale.max())
         for step in (*steps, *tables):
             if quantization := trace.quantization.get(step):
                 self.label = min(self.label or quantization.label, quantization.label)
@@ -143,11 +149,14 @@ class Shadow:
         return on_grid(self._rounded(shaken[target], dtype), self._rounding.output_step)
 
     def _on_unknown_grid(self, activation: Any) -> Any:
-        """As dynamic quantization rounds it, with seven bits: x86 kernels saturate with eight."""
+        """As dynamic quantization rounds it, with seven bits: x86 kernels saturate with eight.
+
+        It is really rounded, since many small values that all become zero move a result steadily.
+        """
         if not _is_float(activation) or not activation.size:
             return activation
         width = float(activation.max(initial=0)) - float(activation.min(initial=0))
-        return self._added(activation, UNIFORM_ERROR * width / _highest_level(max(self._rounding.bits, 8)))
+        return on_grid(activation, width / (_highest_level(max(self._rounding.bits, 8)) + 8 * abs(self._seed)))
 
     def _take(self, step: int, inputs: list[Any], dtype: str, exact: bool) -> list[tuple[int, Any]]:
         golden = self._replay.golden
@@ -161,7 +170,11 @@ class Shadow:
                 if v != ABSENT
             ]
         results = zip(golden.steps[step].outputs, golden.take(step, inputs, exact), strict=False)
-        return [(v, self._result(op, x, dtype) if golden.works[step] else x) for v, x in results if v != ABSENT]
+        return [
+            (v, self._result(op, x, dtype) if golden.works[step] and not _holds_counts(golden, v, x) else x)
+            for v, x in results
+            if v != ABSENT
+        ]
 
     def _table(self, target: int, exact: bool) -> Any:
         """A value from outside the segment. If the model computes it, as it does rotary tables, that rounds too."""
@@ -188,6 +201,9 @@ class Shadow:
     def _read(self, value: int, tensor: Any, dtype: str) -> Any:
         golden, weights = self._replay.golden, self._rounding.weights
         size, bits = golden.sizes[golden.source[value]], self._rounding.bits
+        if (anchor := self._replay.anchors.get(value)) and self._rounding.read_steps:
+            source = self._replay.suspect.source[anchor.counterpart]
+            tensor = on_grid(tensor, self._rounding.read_steps.get(source, 0.0))
         if golden.source[value] in golden.shared_weights:
             return tensor
         if bits and size not in weights and _is_float(tensor) and golden.is_matrix(value):
@@ -203,7 +219,7 @@ class Shadow:
                 return self._added(tensor, error * norm(tensor) / math.sqrt(tensor.size))
         # Exponents and the like are whole numbers, which every float holds.
         whole = _is_float(tensor) and tensor.size == 1 and not golden.signal[value] and widened(tensor) % 1 == 0
-        return tensor if whole else self._rounded(tensor, dtype)
+        return tensor if whole or _holds_counts(golden, value, tensor) else self._rounded(tensor, dtype)
 
     def _result(self, op: Op, tensor: Any, dtype: str) -> Any:
         if _is_float(tensor) and op in _APPROXIMATED:
@@ -211,14 +227,12 @@ class Shadow:
         return self._rounded(tensor, dtype)
 
     def _rounded(self, tensor: Any, dtype: str) -> Any:
-        if not _is_float(tensor) or not tensor.size or _holds_counts(tensor, dtype):
+        if not _is_float(tensor) or not tensor.size:
             return tensor
         tensor = widened(tensor)
-        factors = self._errors(tensor, _ROUNDING_RMS * roundoff(dtype))
-        factors += 1
-        shaken = tensor * factors
+        shaken = _cyclic(np.multiply, tensor, 1 + self._errors(tensor, _ROUNDING_RMS * roundoff(dtype)))
         if tensor.min() < -1e30:  # A mask at the dtype's limit would overflow.
-            shaken = np.where(tensor < -1e30, tensor, shaken)
+            np.copyto(shaken, tensor, where=tensor < -1e30)
         if dtype == "float16":
             typical = norm(tensor) / math.sqrt(tensor.size)
             shaken = np.where(
@@ -229,12 +243,20 @@ class Shadow:
 
     def _added(self, tensor: Array, rms: float) -> Array:
         tensor = widened(tensor)
-        return np.asarray(tensor + self._errors(tensor, rms), tensor.dtype)
+        return _cyclic(np.add, tensor, self._errors(tensor, rms))
 
     def _errors(self, like: Array, rms: float) -> Array:
         self._offset = (self._offset + 10007) % _POOL_SIZE
-        errors = _pool()[self._offset :][: min(like.size, _POOL_SIZE)] * np.float32(rms * self._scale)
-        return np.resize(errors, like.shape)
+        return _pool()[self._offset :][: min(like.size, _POOL_SIZE)] * np.float32(rms * self._scale)
+
+
+def _cyclic(operation: np.ufunc, tensor: Array, operand: Array) -> Array:
+    """The operation with `operand` repeated to the tensor's size, with no copy of that size."""
+    flat, result = tensor.reshape(-1), np.empty(tensor.size, tensor.dtype)
+    for start in range(0, flat.size, _POOL_SIZE):
+        piece = flat[start : start + _POOL_SIZE]
+        operation(piece, operand[: piece.size], out=result[start : start + _POOL_SIZE])
+    return result.reshape(tensor.shape)
 
 
 def accumulation_error(flow: Dataflow, step: int, result: Array, unit: float) -> float:
@@ -281,11 +303,21 @@ def _as_integers(tensor: Any, result: tuple[float, float, float] | None) -> Any:
     return np.asarray(tensor.clip(low, high)) if cuts_only_outliers else tensor
 
 
-def _holds_counts(tensor: Array, dtype: str) -> bool:
-    """Whole numbers that the format holds exactly. Shaken and cast to integers, they would come out one too small."""
-    return (
-        not any((part % 1).any() for part in (tensor.flat[:16], tensor)) and abs(tensor).max() * roundoff(dtype) < 0.5
-    )
+def _holds_counts(flow: Dataflow, value: int, tensor: Any) -> bool:
+    """Whole numbers that were worked out from indices, such as the tokens of each expert.
+
+    They are exact. Shaken and cast to integers, they would come out one too small.
+    """
+    if not flow.signal[value] or not _is_float(tensor):
+        return False
+    for _ in range(_STEPS_FROM_INDICES):
+        step = flow.producer[value]
+        reads = [read for read in flow.reads[step] if flow.signal[read]] if step != ABSENT else []
+        if len(reads) != 1:
+            break
+        if flow.values[value := reads[0]].dtype in ("int64", "int32", "bool") and not flow.real[value]:
+            return bool((np.rint(tensor) == tensor).all())
+    return False
 
 
 def _is_float(tensor: Any) -> bool:
