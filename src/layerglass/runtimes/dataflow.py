@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -202,14 +202,35 @@ class Dataflow:
 
     def evaluate(self, target: int, known: Callable[[int], Any], keep: Callable[[int, Any], None], exact: bool) -> Any:
         """Compute a value from whichever of its ancestors `known` has. Raises StepError."""
+        result = known(target) if target != ABSENT else None
+        for value, tensor in self._computed([target] if result is None else [], known, exact):
+            keep(value, tensor)
+            result = tensor if value == target else result
+        return result
+
+    def tensors(self, values: Collection[int]) -> Iterator[tuple[int, Any]]:
+        """What each value held in the recorded run. Raises StepError.
+
+        No step runs twice. Asked for one by one, large tensors would push what later steps read out of the cache.
+        """
+        missing = set()
+        for value in values:
+            if (tensor := self._stored(value)) is None:
+                missing.add(value)
+            else:
+                yield value, tensor
+        yield from (made for made in self._computed(missing, self._stored, exact=False) if made[0] in missing)
+
+    def _computed(self, targets: Iterable[int], known: Callable[[int], Any], exact: bool) -> Iterator[tuple[int, Any]]:
+        """The targets, and the ancestors that `known` lacks, in order. Each is held only until its last reader."""
         found: dict[int, Any] = {ABSENT: None}
-        waiting: dict[int, int] = {}
-        steps: set[int] = set()
-        stack = [target]
+        waiting = {value: 0 for value in targets if value != ABSENT}
+        steps = {self.producer[value] for value in waiting}
+        stack = [value for step in steps for value in self.steps[step].inputs]
         while stack:
             value = stack.pop()
-            waiting[value] = waiting.get(value, 0) + 1
-            if waiting[value] == 1 and value != ABSENT:
+            is_new, waiting[value] = value not in waiting, waiting.get(value, 0) + 1
+            if is_new and value != ABSENT:
                 if (tensor := known(value)) is not None:
                     found[value] = tensor
                 elif self.producer[value] not in steps:
@@ -222,13 +243,13 @@ class Dataflow:
                 raise StepError(f"{node.name} gives another number of results")
             for value, tensor in zip(node.outputs, results, strict=True):
                 if value in waiting and value not in found:
-                    found[value] = tensor
-                    keep(value, tensor)
+                    if waiting[value]:
+                        found[value] = tensor
+                    yield value, tensor
             for value in node.inputs:
                 waiting[value] -= 1
                 if not waiting[value] and value != ABSENT:
                     del found[value]
-        return found[target]
 
     def value_if(self, target: int, replaced: Mapping[int, Any], boundary: Container[int]) -> Any:
         """What a value would be with some of its ancestors replaced. Those in `boundary` stay. Raises StepError."""

@@ -56,14 +56,16 @@ def _side_by_side_of(log: ReplayLog, results: StepResults) -> SideBySide:
 def _accumulated(log: ReplayLog) -> dict[int, float]:
     """How far each matched step is from the golden left to itself. It costs another run of the golden."""
     replay, errors = log.replay, {}
-    for value, anchor in sorted(replay.anchors.items()):
-        if replay.golden.signal[value] and (step := replay.suspect.producer[anchor.counterpart]) != ABSENT:
-            with contextlib.suppress(StepError):
-                own = replay.golden.numbers(value)
-                errors[step] = relative_error(
-                    own, anchor.layout.arrange(replay.suspect.numbers(anchor.counterpart), own.shape)
-                )
-    return errors
+    golden, suspect = replay.golden, replay.suspect
+    steps = {value: suspect.producer[one.counterpart] for value, one in replay.anchors.items() if golden.signal[value]}
+    with contextlib.suppress(StepError):
+        for value, tensor in golden.tensors([value for value, step in steps.items() if step != ABSENT]):
+            own, anchor = (
+                grid.real(tensor) if (grid := golden.trace.grids.get(value)) else tensor,
+                replay.anchors[value],
+            )
+            errors[value] = relative_error(own, anchor.layout.arrange(suspect.numbers(anchor.counterpart), own.shape))
+    return {steps[value]: errors[value] for value in sorted(errors)}
 
 
 def _unpaired(flow: Dataflow, value: int, paired: Container[int]) -> list[int]:
