@@ -237,6 +237,28 @@ def test_a_golden_runs_on_the_capture_of_a_graph_with_a_dot_in_an_input_name(tmp
     assert layerglass.diff(golden, tmp_path / "run").verdict == "match"
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("lost", [False, True])
+@pytest.mark.parametrize("level", ["module", "op"])
+def test_a_hooked_model_with_calibrated_int8_activations_is_judged(tmp_path, level, lost):
+    torch.manual_seed(0)
+    golden = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 16)).eval()
+    inputs, tools = {"input": torch.randn(32, 64)}, torch.ao.quantization
+    suspect = nn.Sequential(tools.QuantStub(), *copy.deepcopy(golden), tools.DeQuantStub()).eval()
+    zoo.change(suspect, "3.bias", lambda bias: bias * (not lost))
+    suspect.qconfig = tools.get_default_qconfig()
+    (suspect := tools.prepare(suspect))(**inputs)
+    report = layerglass.diff(golden, hooked(tools.convert(suspect), inputs, tmp_path, level))
+    assert [culprit.module for culprit in report.culprits] == ["3"] * lost, str(report)
+
+
+def test_mixed_precision_dumped_as_float32_is_noise(tmp_path):
+    golden, inputs = zoo.build("encoder")
+    with torch.autocast("cpu", torch.bfloat16):
+        capture = by_hand(golden, inputs, tmp_path)
+    assert layerglass.diff(golden, capture).verdict == "noise"
+
+
 def test_a_table_that_is_rounded_only_as_the_head_stays_exact_for_the_lookup(tmp_path):
     torch.manual_seed(0)
     golden = nn.Sequential(nn.Embedding(50, 32), nn.LayerNorm(32), nn.Linear(32, 50, bias=False))
