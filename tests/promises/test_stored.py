@@ -39,6 +39,13 @@ def stored(tmp_path):
     return shutil.copytree(STORED, tmp_path / "stored")
 
 
+def with_keys_of(old, new):
+    """`new` without the keys that later releases have added, at any depth."""
+    if isinstance(old, dict):
+        return {key: with_keys_of(value, new[key]) for key, value in old.items()}
+    return [with_keys_of(*pair) for pair in zip(old, new, strict=True)] if isinstance(old, list) else new
+
+
 def test_a_report(stored):
     report = layerglass.Report.load(stored / "report-1.json")
     assert report.culprits[0].module == "norm"
@@ -48,9 +55,8 @@ def test_a_report(stored):
     assert len(report.graph.nodes) == len(written.pop("graph")["nodes"])
     assert report.side_by_side.to_stored().keys() >= written.pop("exhibit").keys()
     written["proof"]["side"] = "suspect"  # The first release proved faults on no other side.
-    assert {key: report.to_dict()[key] for key in written if key != "version"} == {
-        key: value for key, value in written.items() if key != "version"
-    }
+    del written["version"]
+    assert with_keys_of(written, report.to_dict()) == written
 
 
 def test_a_capture(stored):

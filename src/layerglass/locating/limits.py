@@ -16,7 +16,7 @@ class Limits:
     min_top1: float | None = None
     min_cosine: float | None = None
     has_defaults: bool = True
-    """False if the outputs are meant to differ, because the user ignores a fault."""
+    """False if the outputs may differ by right, as when the user ignores a fault."""
 
     def __post_init__(self) -> None:
         for name, limit, lowest, highest, wanted in (

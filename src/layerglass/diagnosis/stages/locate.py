@@ -113,6 +113,8 @@ def _measure_outputs(runs: Runs, found: Located, own: Outputs, theirs: Outputs, 
             Outputs.of(s.outputs) if s.outputs else x for s, x in zip(runs.deployed, (own, theirs), strict=True)
         )
         found.error, found.each = output_errors(own, theirs, log.pairs, found.padding)
-    limits = dataclasses.replace(options.limits, has_defaults=not found.results.waived)
+    # Where float32 rounding alone tips a choice, the suspect's outputs are as right as the golden's.
+    is_tie = bool(log.flipped) and runs.suspect.is_float32 and not found.results.rounds and options.tolerance is None
+    limits = dataclasses.replace(options.limits, has_defaults=not (found.results.waived or is_tie))
     origin = functools.partial(origin_of, runs.golden)
     found.fitness = assess(own, theirs, log.pairs, (found.error, found.each), limits, runs.padding, origin)
