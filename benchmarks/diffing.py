@@ -35,9 +35,11 @@ def write_minilm(folder: Path) -> None:
     import numpy as np
     import onnx
     from huggingface_hub import hf_hub_download
+    from onnxruntime.quantization import quantize_dynamic
 
     model = onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
     onnx.save(model, folder / "golden.onnx")
+    quantize_dynamic(folder / "golden.onnx", folder / "int8.onnx", per_channel=True)
     name = next(node.input[1] for node in model.graph.node if node.name == FAULTY_NODE)
     weight = next(tensor for tensor in model.graph.initializer if tensor.name == name)
     weight.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weight).T.copy(), name))
@@ -100,9 +102,21 @@ def minilm(folder: Path, options: argparse.Namespace) -> Iterator[Case]:
         sys.exit(f"diff did not name the fault: {ours.output}")
     time, memory, speed = ours.seconds / floor.seconds, ours.megabytes / floor.megabytes, theirs.seconds / ours.seconds
     result = f"{ours} against {floor}: {time:.1f} × the time, {memory:.1f} × the memory"
-    yield "MiniLM with one fault, beside loading and running both", result, "3 ×", max(time, memory) <= 3
+    yield "MiniLM with one fault, beside loading and running both", result, "2 ×", max(time, memory) <= 2
     result = f"{theirs.seconds:.1f} s and {theirs.lines:,} lines: `diff` is {speed:.1f} × faster"
     yield "The same, beside Polygraphy with all outputs marked", result, "5 ×", speed >= 5
+    floor, ours = in_turns(
+        options.repeats,
+        lambda: run_once([sys.executable, "-c", FLOOR, golden, folder / "int8.onnx", inputs]),
+        lambda: run_once([*DIFF, golden, folder / "int8.onnx", "--input", inputs]),
+    )
+    time = ours.seconds / floor.seconds
+    yield (
+        "MiniLM and a healthy int8 build, beside loading and running both",
+        f"{ours} against {floor}: {time:.1f} × the time",
+        "2 ×",
+        time <= 2,
+    )
 
 
 def layers(folder: Path, options: argparse.Namespace) -> Iterator[Case]:

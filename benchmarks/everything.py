@@ -47,6 +47,7 @@ BENCHMARKS = {
         "--generator {shared}/generators/big_onnx.py",
         ("polygraphy",),
     ),
+    "long-inputs": Benchmark("benchmarks/long_inputs.py"),
     "recordings": Benchmark(
         "benchmarks/recordings.py --msprobe-python {peers}/msprobe/bin/python "
         "--generator {shared}/generators/big_vis.py",
