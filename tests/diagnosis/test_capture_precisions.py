@@ -286,12 +286,13 @@ def test_a_local_fault_in_a_bfloat16_capture_is_found(tmp_path, fault, form):
 
 
 @pytest.mark.parametrize("form", ["op", "module", "by hand"])
-def test_two_recordings_show_one_wrong_token_among_a_thousand(tmp_path, form):
+@pytest.mark.parametrize(("precision", "factor"), [("float16", 1.05), ("bfloat16", 1.25)])
+def test_two_recordings_show_one_wrong_token_among_a_thousand(tmp_path, form, precision, factor):
     golden, inputs = zoo.build("mlp")[0], {"input": torch.from_numpy(zoo.normal(1000, 64))}
-    suspect, narrow = lowered(golden, inputs, "float16")
+    suspect, narrow = lowered(golden, inputs, precision)
     own = recorded(form, golden, inputs, tmp_path / "golden")
     assert layerglass.diff(own, recorded(form, suspect, narrow, tmp_path / "healthy")).verdict == "noise"
-    spoiled(suspect, "5", lambda y: y[700].mul_(1.05))
+    spoiled(suspect, "5", lambda y: y[700].mul_(factor))
     report = layerglass.diff(own, recorded(form, suspect, narrow, tmp_path / "wrong"))
     assert zoo.modules(report) == ["5"]
     assert "at index 700 of axis 0" in report.culprits[0].explanation

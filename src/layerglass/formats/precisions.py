@@ -97,9 +97,9 @@ def _fitting(array: Array | None, precisions: list[str]) -> tuple[str, ValueGrid
     values = _finite(array)
     # Round numbers fit either type. The finer one claims less.
     fitting = [dtype for dtype in _NARROW if dtype in precisions and _holds(dtype, values)]
-    if fitting and values.size:
+    if fitting and values.size and array is not None:
         dtype = fitting[0] if _uses_every_digit(fitting[0], values) else fitting[-1]
-        return dtype if _holds(dtype, array[np.isfinite(array)]) else _WIDE, None  # type: ignore[index]
+        return dtype if _holds(dtype, array[np.isfinite(array)]) else _WIDE, None
     return _WIDE, grid_of(values) if _ON_A_GRID in precisions else None
 
 
