@@ -191,3 +191,8 @@ def test_infinities_that_the_golden_shares_are_no_fault():
 def test_nan_on_both_sides_is_no_match():
     model, inputs = with_step(lambda x: x * torch.nan)
     assert layerglass.diff(model, model, inputs).verdict == "inconclusive"
+
+
+def test_a_module_without_weights_runs_in_the_dtype_asked_for():
+    report = layerglass.diff(nn.GELU(), nn.GELU(), (torch.randn(8, 64),), suspect_dtype="bfloat16")
+    assert report.verdict == "noise"

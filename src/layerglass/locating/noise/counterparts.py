@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -14,13 +15,14 @@ import numpy as np
 from layerglass.base.arrays import Array, widened
 from layerglass.base.distance import norm, sample_positions
 from layerglass.base.layouts import layouts
-from layerglass.locating.noise.weights import Fit, Restored, Stored, is_rounding, restore
+from layerglass.locating.noise.weights import Fit, Restored, Stored, is_rounding, joined, restore
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.trace import StepError
 
 _ALIKE = 0.65
 """The cosine of two samples of 64. That of unrelated weights has a standard deviation of 0.125."""
 _MOST_TRIED = 4
+_MOST_PARTS = 12
 _FEWEST_TO_FIT = 16
 
 
@@ -46,6 +48,12 @@ class GoldenWeights:
                 # What one model computes, such as a rotary table, the other may have stored.
                 if golden.values[value].constant or (step >= 0 and golden.works[step] and self._is_final(value)):
                     self._by_size[size].append(value)
+        self._matrices = {
+            value: shape
+            for values in self._by_size.values()
+            for value in values
+            if len(shape := golden.shapes[value]) == 2 and min(shape) > 1 and golden.values[value].constant
+        }
 
     def _is_final(self, value: int) -> bool:
         golden = self._golden
@@ -54,11 +62,30 @@ class GoldenWeights:
         )
 
     def restored(self, stored: Stored) -> Restored:
-        found = self.counterpart(stored)
-        return found.restored if found else Restored(Fit.UNRELATED, stored.real)
+        if found := self.counterpart(stored):
+            return found.restored
+        return (stored.real.ndim == 2 and self._in_parts(stored)) or Restored(Fit.UNRELATED, stored.real)
+
+    def _in_parts(self, stored: Stored) -> Restored | None:
+        """For several of the golden's matrices side by side, such as those of the queries, keys and values."""
+        for axis, length in enumerate(stored.real.shape):
+            other = stored.real.shape[1 - axis]
+            widths = sorted({sum(shape) - other for shape in self._matrices.values() if other in shape}, reverse=True)
+            parts: list[Restored] = []
+            start = 0
+            while start < length:
+                pieces = (stored.part(axis, start, start + width) for width in widths if width <= length - (start or 1))
+                part = next((one.restored for one in map(self.counterpart, pieces) if one), None)
+                if part is None:
+                    break
+                parts.append(part)
+                start += part.tensor.shape[axis]
+            else:
+                return joined(parts, axis)
+        return None
 
     def counterpart(self, stored: Stored) -> Counterpart | None:
-        ranked = self._candidates(stored.real)[:_MOST_TRIED]
+        ranked = self._candidates(stored.real)[:_MOST_TRIED] or self._slices(stored.real)
         for value, arranged in ranked:
             golden, combined = self._beside(stored, value, arranged)
             if is_rounding(combined, golden):
@@ -103,6 +130,22 @@ class GoldenWeights:
                 ranked.append((float(scores[best]), value, functools.partial(layout.arrange, golden_shape=real.shape)))
         return [(value, arranged) for _, value, arranged in sorted(ranked, key=lambda entry: entry[:2])]
 
+    def _slices(self, real: Array) -> list[tuple[int, Callable[[Array], Array]]]:
+        """For one part of a matrix that the golden has fused. It is at the start, at the end, or between equals."""
+        if real.ndim != 2 or not 0 < (size := norm(sample := _sample(real))) < math.inf:
+            return []
+        best, found = _ALIKE, []
+        for (value, shape), turned, axis in itertools.product(self._matrices.items(), (False, True), (0, 1)):
+            whole, width = shape[::-1] if turned else shape, real.shape[axis]
+            if whole[1 - axis] != real.shape[1 - axis] or not width < whole[axis] <= _MOST_PARTS * width:
+                continue
+            for start in sorted({*range(0, whole[axis] - width + 1, width), *range(whole[axis] - width, 0, -width)}):
+                arranged = functools.partial(_slice, turned, axis, start, start + width)
+                other = _sample(arranged(self._golden.tensor(value)))
+                if (cosine := float(other @ sample) / (size * norm(other) + 1e-300)) > best:
+                    best, found = cosine, [(value, arranged)]
+        return found  # type: ignore[return-value]
+
     def _sampled(self, shape: tuple[int, ...]) -> Iterator[tuple[int, Array]]:
         for value in self._by_size.get(math.prod(shape), ()):
             with contextlib.suppress(StepError):
@@ -110,3 +153,11 @@ class GoldenWeights:
                 samples = widened(self._golden.tensor(value).reshape(-1)[positions]).astype(np.float64)
                 if np.isfinite(samples).all():
                     yield value, samples
+
+
+def _sample(matrix: Array) -> Array:
+    return widened(matrix[np.unravel_index(sample_positions(matrix.size), matrix.shape)]).astype(np.float64)
+
+
+def _slice(turned: bool, axis: int, start: int, stop: int, matrix: Array) -> Array:
+    return (matrix.T if turned else matrix)[(slice(None),) * axis + (slice(start, stop),)]

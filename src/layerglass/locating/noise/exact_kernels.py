@@ -44,10 +44,11 @@ class Exact:
         return results
 
     def _kept_bounds(self, tensor: Array, low: Any, high: Any) -> list[Any]:
-        """Quantizers fold a ReLU or a ReLU6 into the range, so a bound at 0 or 6 is part of the function."""
-        cuts = []
-        for bound, beyond in ((low, tensor < low - self._spacing), (high, tensor > high + self._spacing)):
-            folded = next((x for x in (0.0, 6.0) if np.all(np.abs(bound - x) <= self._spacing * (x > 0) / 2)), None)
+        """Quantizers fold a ReLU or a ReLU6 into the range, so a range from 0, or from 0 to 6, is the function."""
+        from_zero, cuts = bool(np.all(low == 0)), []
+        ends = (low, tensor < low - self._spacing, 0.0), (high, tensor > high + self._spacing, 6.0)
+        for bound, beyond, known in ends:
+            folded = known if from_zero and np.allclose(bound, known, 1e-4) else None
             is_saturated = folded is None and tensor.size > 0 and beyond.mean() > OUTLIER_SHARE
             self.saturates |= is_saturated
             cuts.append(bound if is_saturated else folded)

@@ -89,6 +89,7 @@ class Rounding:
         self.accumulator = max(
             [self.accumulator, *(roundoff(trace.accumulators[s]) for s in steps if s in trace.accumulators)]
         )
+        self.assumed = max([self.assumed, *(flow.inexact[step] for step in steps if step in flow.inexact)])
         self.label = self.label or min(
             (flow.by_hand[step] for step in (*steps, *tables) if step in flow.by_hand), default=""
         )

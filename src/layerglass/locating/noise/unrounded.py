@@ -29,6 +29,7 @@ from layerglass.runtimes.dataflow import Dataflow, Uncertain
 from layerglass.runtimes.store import TensorStore
 from layerglass.runtimes.trace import UNIFORM_ERROR, Kind, RealForms, StepError, Trace
 
+_LEVELS = 256
 _WORSE_THAN_NEAREST = 1.5
 """GPTQ exists to beat rounding to nearest on a layer's result. On other inputs it may do a little worse."""
 
@@ -41,7 +42,7 @@ class Unrounded(Dataflow):
         built = _Builder(rounded, golden)
         super().__init__(rounded.model, rounded.feeds, golden is not None, built.trace)
         self.rounded, self._is_golden = rounded, golden is None
-        self.uncertain, self.tipped = built.uncertain, built.tipped
+        self.uncertain, self.inexact, self.tipped = built.uncertain, built.inexact, built.tipped
         self.weights, self.grids = built.weights, built.grids
         self.damage.update(built.damage)
         self.kept: set[int] = built.kept
@@ -93,6 +94,7 @@ class _Builder:
         self.weights: dict[int, Callable[[], Stored]] = {}
         """Those in low precision, by their value in the new trace."""
         self.uncertain: dict[int, Uncertain] = {}
+        self.inexact: dict[int, float] = {}
         self.tipped: dict[int, Array] = {}
         self.damage: dict[int, Damage] = {}
         self.kept: set[int] = set()
@@ -252,6 +254,10 @@ class _Builder:
             is_scratch = value == ABSENT or not flow.consumers[value] or value in self._choices
             if not is_scratch and is_numeric(tensor) and flow.signal[value] and tensor.shape != flow.shapes[value]:
                 raise StepError("it gives another shape")
+        if step in flow.by_hand and flow.canonical[step] is Op.ROUND:
+            # Fractions of a level lose digits beside a zero point.
+            typical = float(np.median(np.abs(results[0] - np.median(results[0]))))
+            self.inexact[step] = _LEVELS * FLOAT32_ROUNDOFF / max(typical, 0.1)
         if kernel.saturates:
             self.kept.add(step)
         self.trace.kernels[step] = kernel

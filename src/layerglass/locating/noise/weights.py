@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,6 +24,8 @@ _OFFSET = 0.25
 """In steps. Rounding leaves an offset of 0, cutting off the fraction 0.5, and a wrong zero point 1 or more."""
 _COARSE = 0.04
 """The squared noise of a grid whose step is about as large as a typical value."""
+_UNSEEN = 0.07
+"""In steps: the typical size of weights that are all rounded to zero."""
 _SCALE_ROUNDOFF = 2.0**-8
 """Scales may be stored in bfloat16."""
 
@@ -37,6 +39,11 @@ class Stored:
     """The spacing of the numbers that each element can take. It broadcasts against `real`."""
     at_limit: Array | None = None
     """Where an integer is its type's lowest or highest. None for floats."""
+
+    def part(self, axis: int, start: int, stop: int) -> Stored:
+        index = (slice(None),) * axis + (slice(start, stop),)
+        step = np.broadcast_to(self.step, self.real.shape)
+        return Stored(self.real[index], step[index], None if self.at_limit is None else self.at_limit[index])
 
 
 class Fit(enum.Enum):
@@ -62,6 +69,17 @@ class Restored:
     factor_error: Array | None = None
     """If it is the golden's times factors, as after folding a norm into it: their relative standard errors."""
     damage: Damage | None = None
+
+
+def joined(parts: Sequence[Restored], axis: int) -> Restored:
+    """Fits as badly as its worst part."""
+    errors = None
+    if any(part.factor_error is not None for part in parts):
+        errors = np.concatenate(
+            [np.broadcast_to(0.0 if x.factor_error is None else x.factor_error, x.tensor.shape) for x in parts], axis
+        )
+    worst = max(parts, key=lambda part: part.fit.value)
+    return Restored(worst.fit, np.concatenate([part.tensor for part in parts], axis), errors, worst.damage)
 
 
 def is_rounding(stored: Stored, golden: Array) -> bool:
@@ -134,7 +152,7 @@ def _fitted(own: Array, golden: Array, axes: tuple[int | None, ...]) -> tuple[Ar
         squares = np.square(scaled).sum(others, keepdims=True) + 1e-30
         slopes = (scaled * own).sum(others, keepdims=True) / squares
         # A channel that was rounded to zeros had some factor too small to measure, not a factor of 0.
-        slopes = np.copysign(np.maximum(np.abs(slopes), UNIFORM_ERROR / 2 / np.sqrt(squares)), slopes)
+        slopes = np.copysign(np.maximum(np.abs(slopes), _UNSEEN * np.sqrt(golden.size / squares.size / squares)), slopes)
         factors = factors * np.where(squares > 1e-20, slopes, 1)
     energies = [np.square(golden * factors).sum(others, keepdims=True) + 1e-30 for others in across]
     return factors, np.asarray(sum(1 / energy for energy in energies)), sum(energy.size for energy in energies)

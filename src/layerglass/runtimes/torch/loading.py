@@ -30,7 +30,7 @@ def open_module(thing: Any, placement: Placement) -> Model:
         module = module if is_hub_name(thing) else _copied(module, label)
         notes = _load_weights(module, placement.weights) if placement.weights else []
         module = _moved(module, placement, label)
-    model = TorchModel(module, label)
+    model = TorchModel(module, label, placement.dtype)
     model.notes += notes
     return model
 

@@ -40,8 +40,10 @@ _Parameter = inspect.Parameter
 
 
 class TorchModel(Model):
-    def __init__(self, module: nn.Module, label: str) -> None:
+    def __init__(self, module: nn.Module, label: str, dtype: str | None = None) -> None:
+        """`dtype` is that of the inputs of a module that stores no floats."""
         super().__init__(label)
+        self._asked_dtype = getattr(torch, dtype or "", None)
         self._outermost = module
         self.module = module = getattr(module, "_orig_mod", module)
         """Without the wrapper of `torch.compile`, which hides the signature and changes every name."""
@@ -65,7 +67,8 @@ class TorchModel(Model):
 
     @functools.cached_property
     def _dtype(self) -> torch.dtype | None:
-        return next((x.dtype for x in stored_tensors(self.module).values() if x.is_floating_point()), None)
+        floats = (x.dtype for x in stored_tensors(self.module).values() if x.is_floating_point())
+        return next(floats, self._asked_dtype)
 
     def input_specs(self) -> list[InputSpec]:
         return input_specs(self.module, self._signature)
