@@ -11,7 +11,7 @@ from torch import nn
 
 import layerglass
 from layerglass.locating.noise import rounding
-from layerglass.runtimes import InputSpec, Model, StepError, Trace
+from layerglass.runtimes import InputSpec, Model, Runtime, StepError, Trace, registry
 
 HEALTHY = ("noise", "degraded")
 
@@ -222,7 +222,10 @@ class SumsInFloat16(Model):
 @pytest.mark.parametrize(
     ("declared", "factor", "verdicts"), [(True, 1, HEALTHY), (False, 1, ("diverged",)), (True, 1.01, ("diverged",))]
 )
-def test_a_narrow_accumulator_is_rounding_only_if_it_is_declared(declared, factor, verdicts):
+def test_a_narrow_accumulator_is_rounding_only_if_it_is_declared(declared, factor, verdicts, monkeypatch):
+    chip = Runtime("chip", lambda thing: isinstance(thing, SumsInFloat16), lambda thing, _: thing)
+    installed = [chip, *registry.runtimes()]
+    monkeypatch.setattr(registry, "installed", lambda *_: installed)
     torch.manual_seed(0)
     golden = nn.Linear(2048, 32, bias=False)
     suspect = SumsInFloat16(golden.weight.detach().numpy(), declared, factor)

@@ -137,7 +137,9 @@ def _facts(culprit: Culprit) -> Iterator[tuple[str, str]]:
     if culprit.source:
         source = re.sub(r".*[/\\](site|dist)-packages[/\\]", "", culprit.source)
         yield "source", source.removeprefix(f"{Path.cwd()}{os.sep}")
-    noise = f", where {culprit.precision} explains {percent(culprit.expected)}" if culprit.expected else ""
+    # A float32 step may read weights whose own rounding could not be taken out.
+    source = "rounding" if culprit.precision == "float32" and culprit.expected > 1e-4 else culprit.precision
+    noise = f", where {source} explains {percent(culprit.expected)}" if culprit.expected else ""
     if not math.isnan(culprit.error):
         yield "error", f"introduces {percent(culprit.error)}{noise}"
     if culprit.repeats:

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -64,7 +64,20 @@ class GoldenWeights:
     def restored(self, stored: Stored) -> Restored:
         if found := self.counterpart(stored):
             return found.restored
-        return (stored.real.ndim == 2 and self._in_parts(stored)) or Restored(Fit.UNRELATED, stored.real)
+        shape = stored.real.shape
+        # A matrix that is unpacked by hand has an axis for its groups.
+        for rows in dict.fromkeys((shape[0], stored.real.size // shape[-1]) if len(shape) > 1 else ()):
+            matrix = stored.reshaped((rows, stored.real.size // rows))
+            found = self.counterpart(matrix) if len(shape) > 2 else None
+            if part := found.restored if found else self._in_parts(matrix):
+                errors = None if part.factor_error is None else np.broadcast_to(part.factor_error, matrix.real.shape)
+                return Restored(
+                    part.fit,
+                    part.tensor.reshape(shape),
+                    errors if errors is None else errors.reshape(shape),
+                    part.damage,
+                )
+        return Restored(Fit.UNRELATED, stored.real)
 
     def _in_parts(self, stored: Stored) -> Restored | None:
         """For several of the golden's matrices side by side, such as those of the queries, keys and values."""
@@ -104,12 +117,15 @@ class GoldenWeights:
         if value not in self._rounded:
             return golden, stored
         own = self._rounded[value]()
-        step = stored.step + arranged(np.broadcast_to(own.step, own.real.shape))
+        step = stored.step + arranged(np.broadcast_to(own.step, own.real.shape)) * (
+            factors := _sizes(stored.real, golden)
+        )
         if own.at_limit is None:
             return golden, Stored(stored.real, step, stored.at_limit)
         at_limit = arranged(own.at_limit)
         # Where the golden cut a value off, the other side rightly holds a larger one.
-        step = np.where(at_limit & (np.abs(stored.real) > np.abs(golden)), 2 * np.abs(stored.real - golden), step)
+        scaled = golden * factors
+        step = np.where(at_limit & (np.abs(stored.real) > np.abs(scaled)), 2 * np.abs(stored.real - scaled), step)
         return golden, Stored(
             stored.real, step, np.zeros_like(at_limit) if stored.at_limit is None else stored.at_limit
         )
@@ -153,6 +169,17 @@ class GoldenWeights:
                 samples = widened(self._golden.tensor(value).reshape(-1)[positions]).astype(np.float64)
                 if np.isfinite(samples).all():
                     yield value, samples
+
+
+def _sizes(real: Array, golden: Array) -> Any:
+    """How many times larger than the golden's each channel is, if it is clearly another size."""
+    best, factors = norm(real - golden) / 2, 1.0
+    for axis in range(min(real.ndim, 2) if real.ndim > 1 else 0):
+        others = tuple(other for other in range(real.ndim) if other != axis)
+        slopes = (real * golden).sum(others, keepdims=True) / (np.square(golden).sum(others, keepdims=True) + 1e-30)
+        if (left := norm(real - golden * slopes)) < best:
+            best, factors = left, np.abs(slopes)
+    return factors
 
 
 def _sample(matrix: Array) -> Array:

@@ -44,6 +44,7 @@ class Unrounded(Dataflow):
         self.rounded, self._is_golden = rounded, golden is None
         self.uncertain, self.inexact, self.tipped = built.uncertain, built.inexact, built.tipped
         self.weights, self.grids = built.weights, built.grids
+        self.disowned = built.disowned
         self.damage.update(built.damage)
         self.kept: set[int] = built.kept
         """The steps that still round or cut values off."""
@@ -72,7 +73,7 @@ def without_rounding(golden: Dataflow, suspect: Dataflow) -> tuple[Dataflow, Dat
     weights = GoldenWeights(exact, exact.weights if isinstance(exact, Unrounded) else {})
     unrounded = Unrounded(suspect, weights)
     if isinstance(exact, Unrounded):
-        exact.trust(weights.found)
+        exact.trust(weights.found - unrounded.disowned)
     return exact, unrounded
 
 
@@ -98,6 +99,8 @@ class _Builder:
         self.tipped: dict[int, Array] = {}
         self.damage: dict[int, Damage] = {}
         self.kept: set[int] = set()
+        self.disowned: set[int] = set()
+        """The golden's weights whose counterpart turned out to be no rounding of them."""
         self._live: dict[int, Any] = {ABSENT: None}
         self._as_stored: dict[int, Array] = {}
         self._undecided: dict[int, tuple[int, Stored, Restored]] = {}
@@ -307,6 +310,8 @@ class _Builder:
                 value, found.tensor + errors * stored.step
             ):
                 self._live.update(carried(value, self._settle(constant, stored, Restored(Fit.UNRELATED, stored.real))))
+                if self._golden and (source := self._golden.counterpart(stored)):
+                    self.disowned.add(source.value)
                 changed = True
         return changed
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -41,9 +41,14 @@ class Stored:
     """Where an integer is its type's lowest or highest. None for floats."""
 
     def part(self, axis: int, start: int, stop: int) -> Stored:
-        index = (slice(None),) * axis + (slice(start, stop),)
+        return self._each(lambda array: array[(slice(None),) * axis + (slice(start, stop),)])
+
+    def reshaped(self, shape: tuple[int, ...]) -> Stored:
+        return self._each(lambda array: array.reshape(shape))
+
+    def _each(self, change: Callable[[Array], Array]) -> Stored:
         step = np.broadcast_to(self.step, self.real.shape)
-        return Stored(self.real[index], step[index], None if self.at_limit is None else self.at_limit[index])
+        return Stored(change(self.real), change(step), None if self.at_limit is None else change(self.at_limit))
 
 
 class Fit(enum.Enum):
@@ -152,7 +157,9 @@ def _fitted(own: Array, golden: Array, axes: tuple[int | None, ...]) -> tuple[Ar
         squares = np.square(scaled).sum(others, keepdims=True) + 1e-30
         slopes = (scaled * own).sum(others, keepdims=True) / squares
         # A channel that was rounded to zeros had some factor too small to measure, not a factor of 0.
-        slopes = np.copysign(np.maximum(np.abs(slopes), _UNSEEN * np.sqrt(golden.size / squares.size / squares)), slopes)
+        slopes = np.copysign(
+            np.maximum(np.abs(slopes), _UNSEEN * np.sqrt(golden.size / squares.size / squares)), slopes
+        )
         factors = factors * np.where(squares > 1e-20, slopes, 1)
     energies = [np.square(golden * factors).sum(others, keepdims=True) + 1e-30 for others in across]
     return factors, np.asarray(sum(1 / energy for energy in energies)), sum(energy.size for energy in energies)
