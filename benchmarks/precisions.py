@@ -117,6 +117,7 @@ IN_ONNX: dict[str, Callable[[onnx.ModelProto, Path, Sequence[Feeds]], None]] = {
     ),
 }
 """Each writes the suspect. The last argument is the calibration data."""
+EVERY = (*IN_PYTORCH, *IN_ONNX)
 
 
 def export(model: nn.Module, inputs: dict[str, torch.Tensor], path: Path) -> Path:

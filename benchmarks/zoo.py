@@ -87,6 +87,10 @@ class Entry(NamedTuple):
     left_out: tuple[str, ...] = ()
     """Precisions that would change nothing in it, or in which it really overflows."""
 
+    @property
+    def short(self) -> str:
+        return self.name.rpartition("/")[2]
+
 
 _NO_MATMUL = ("ONNX 4-bit", "ONNX 4-bit, int8 inputs")
 MODELS = [
@@ -111,23 +115,30 @@ def load(entry: Entry) -> nn.Module:
     return First(model, **({"use_cache": False} if model.can_generate() else {})).eval()
 
 
-def reports(entry: Entry, wanted: list[str], cache: Path) -> Iterator[tuple[str, layerglass.Report, float]]:
-    """An ONNX suspect is compared with the float file and with the PyTorch model in turns."""
-    model, inputs = load(entry), entry.inputs(entry.name, 0)
+def pairs(entry: Entry, model: nn.Module, wanted: list[str], cache: Path) -> Iterator[tuple[str, Any, Any, Any]]:
+    """Each precision, its golden and suspect, and the keywords for `diff`.
+
+    An ONNX suspect is compared with the float file and with the PyTorch model in turns.
+    """
     calibration = [{name: x.numpy() for name, x in entry.inputs(entry.name, turn).items()} for turn in (1, 2)]
     for precision in wanted:
         if precision in precisions.IN_PYTORCH:
-            golden, (suspect, options) = model, precisions.IN_PYTORCH[precision](model)
+            yield precision, model, *precisions.IN_PYTORCH[precision](model)
         else:
-            exported = precisions.export(model, inputs, cache / f"{entry.name.rpartition('/')[2]}.onnx")
+            exported = precisions.export(model, entry.inputs(entry.name, 0), cache / f"{entry.short}.onnx")
             golden = (exported, model)[(MODELS.index(entry) + list(precisions.IN_ONNX).index(precision)) % 2]
-            suspect, options = precisions.lowered(precision, exported, calibration), {}
-        start = time.process_time()
-        yield precision, layerglass.diff(golden, suspect, inputs, **options), time.process_time() - start
+            yield precision, golden, precisions.lowered(precision, exported, calibration), {}
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def chosen(words: list[str]) -> Iterator[tuple[Entry, list[str]]]:
+    for entry in MODELS:
+        every = [name for name in precisions.EVERY if name not in entry.left_out]
+        if wanted := [name for name in every if not words or any(word in f"{entry.short}/{name}" for word in words)]:
+            yield entry, wanted
+
+
+def start(description: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("words", nargs="*", metavar="WORD")
     parser.add_argument("--cache", type=Path, default=Path(__file__).parents[1] / "build" / "zoo")
     options = parser.parse_args()
@@ -135,13 +146,19 @@ def main() -> int:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     hf.logging.disable_progress_bar()
+    return options
+
+
+def main() -> int:
+    options = start(__doc__)
     verdicts: Counter[str] = Counter()
     rows, models = [], set()
-    for entry in MODELS:
-        short = entry.name.rpartition("/")[2]
-        every = [name for name in (*precisions.IN_PYTORCH, *precisions.IN_ONNX) if name not in entry.left_out]
-        wanted = [name for name in every if not options.words or any(w in f"{short}/{name}" for w in options.words)]
-        for precision, report, seconds in reports(entry, wanted, options.cache) if wanted else ():
+    for entry, wanted in chosen(options.words):
+        short, inputs = entry.short, entry.inputs(entry.name, 0)
+        for precision, golden, suspect, keywords in pairs(entry, load(entry), wanted, options.cache):
+            before = time.process_time()
+            report = layerglass.diff(golden, suspect, inputs, **keywords)
+            seconds = time.process_time() - before
             verdicts[report.verdict] += 1
             models.add(short)
             print(

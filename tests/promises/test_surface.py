@@ -1,6 +1,7 @@
 """surface.txt lists what programs may rely on. Lines are added to it on purpose, and never changed or removed."""
 
 import dataclasses
+import enum
 import inspect
 import re
 import runpy
@@ -21,6 +22,10 @@ def parameter_lines(name, thing):
         yield f"parameter {name} {parameter.name}{position}{'' if optional else ', required'}"
 
 
+def has_no_constructor(thing):
+    return isinstance(thing, enum.EnumType) or getattr(thing, "_is_protocol", False)
+
+
 def own_members(kind):
     return [name for base in kind.__mro__ if base.__module__.startswith("layerglass") for name in vars(base)]
 
@@ -35,7 +40,7 @@ def surface():
         )
     for name, thing in reference["public_names"]():
         yield f"name {name}"
-        if name.rpartition(".")[2] not in MADE_ONLY_BY_LAYERGLASS:
+        if name.rpartition(".")[2] not in MADE_ONLY_BY_LAYERGLASS and not has_no_constructor(thing):
             yield from parameter_lines(name, thing)
         if inspect.isclass(thing) and thing.__module__.startswith("layerglass"):
             fields = [field.name for field in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
