@@ -59,7 +59,7 @@ def main() -> int:
             culprits = layerglass.diff(golden, suspect, inputs, **options).culprits  # noqa: B023
             return [(one.golden_module or "").endswith(LAYER) for one in culprits] == [True]
 
-        places = [bisect.bisect_left(SIZES, True, key=lambda size: is_found(plant, size)) for plant in FAULTS.values()]  # noqa: B023
+        places = [bisect.bisect_left(SIZES, True, key=lambda size: is_found(plant, size)) for plant in FAULTS.values()]
         cells = [f"{100 * SIZES[at]:g}%" if at < len(SIZES) else "not found" for at in places]
         print(f"| {precision} | {' | '.join(cells)} |", flush=True)
     return 0

@@ -196,3 +196,11 @@ def test_nan_on_both_sides_is_no_match():
 def test_a_module_without_weights_runs_in_the_dtype_asked_for():
     report = layerglass.diff(nn.GELU(), nn.GELU(), (torch.randn(8, 64),), suspect_dtype="bfloat16")
     assert report.verdict == "noise"
+
+
+def test_a_gelu_whose_negative_values_round_to_zero_is_no_relu(tmp_path):
+    torch.manual_seed(0)
+    model, inputs = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 8)), {"input": torch.randn(32, 16)}
+    model[0].bias.data[3] = 200
+    report = layerglass.diff(model, lowered("qdq", zoo.export(model, inputs, tmp_path / "model.onnx"), inputs), inputs)
+    assert not report.culprits, str(report)

@@ -45,7 +45,8 @@ class Exact:
 
     def _kept_bounds(self, tensor: Array, low: Any, high: Any) -> list[Any]:
         """Quantizers fold a ReLU or a ReLU6 into the range, so a range from 0, or from 0 to 6, is the function."""
-        from_zero, cuts = bool(np.all(low == 0)), []
+        # A GELU's negative values may all be too small for a level of their own. That is no ReLU.
+        from_zero, cuts = bool(np.all(low == 0) and (tensor < -self._spacing).any()), []
         ends = (low, tensor < low - self._spacing, 0.0), (high, tensor > high + self._spacing, 6.0)
         for bound, beyond, known in ends:
             folded = known if from_zero and np.allclose(bound, known, 1e-4) else None
