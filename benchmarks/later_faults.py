@@ -42,13 +42,16 @@ CONFIGS: dict[str, tuple[Any, Callable[[], Inputs]]] = {
     "qwen3": (hf.Qwen3Config(**TEXT, vocab_size=300, num_key_value_heads=2, head_dim=32), tokens),
     "phi3": (hf.Phi3Config(**TEXT, vocab_size=300, pad_token_id=0, eos_token_id=2), tokens),
     "electra": (hf.ElectraConfig(**TEXT, vocab_size=300, embedding_size=64), tokens),
-    "convnext": (hf.ConvNextConfig(num_stages=2, hidden_sizes=[32, 64], depths=[2, 2], layer_scale_init_value=0.5), pixels),
+    "convnext": (
+        hf.ConvNextConfig(num_stages=2, hidden_sizes=[32, 64], depths=[2, 2], layer_scale_init_value=0.5),
+        pixels,
+    ),
     "regnet": (hf.RegNetConfig(embedding_size=16, hidden_sizes=[32, 64], depths=[1, 2], groups_width=8), pixels),
     "hubert": (
         hf.HubertConfig(**TEXT, conv_dim=(32, 32), conv_stride=(5, 4), conv_kernel=(10, 4), num_conv_pos_embeddings=16),
         lambda: {"input_values": torch.randn(2, 2000)},
     ),
-}  # fmt: skip
+}
 
 
 def build(name: str) -> tuple[nn.Module, Inputs]:
@@ -111,21 +114,95 @@ CASES = [
     Case("first token 3% large", "neox", "ONNX 4-bit", "layers.1.mlp.dense_4h_to_h", scaled((ALL, 0), 1.03)),
     Case("key norm's epsilon", "qwen3", "bfloat16", "layers.1.self_attn.k_norm", setting("variance_epsilon", 1e-2)),
     Case("attention scale 2% off", "qwen3", "autocast", "layers.2.self_attn", setting("scaling", 1.02 * 32**-0.5)),
-    Case("a tail of the sum lost", "qwen3", "ONNX 4-bit, int8 inputs", "layers.0.mlp.down_proj", stored("weight", last_inputs_dropped)),
-    Case("a group's zero points", "qwen3", "4-bit by hand", "layers.1.mlp.up_proj", stored("zeros", lambda z: torch.cat([z[:, :1] + 1, z[:, 1:]], 1)), True),
-    Case("scales of the next row", "phi3", "4-bit by hand", "layers.1.self_attn.qkv_proj", stored("scales", lambda s: s.roll(1, 0)), True),
+    Case(
+        "a tail of the sum lost",
+        "qwen3",
+        "ONNX 4-bit, int8 inputs",
+        "layers.0.mlp.down_proj",
+        stored("weight", last_inputs_dropped),
+    ),
+    Case(
+        "a group's zero points",
+        "qwen3",
+        "4-bit by hand",
+        "layers.1.mlp.up_proj",
+        stored("zeros", lambda z: torch.cat([z[:, :1] + 1, z[:, 1:]], 1)),
+        True,
+    ),
+    Case(
+        "scales of the next row",
+        "phi3",
+        "4-bit by hand",
+        "layers.1.self_attn.qkv_proj",
+        stored("scales", lambda s: s.roll(1, 0)),
+        True,
+    ),
     Case("result clamped", "phi3", "bfloat16", "layers.2.mlp.gate_up_proj", result(lambda x: x.clamp(-2.5, 2.5))),
-    Case("norm's gain 0.5% large", "phi3", "ONNX float16", "layers.1.post_attention_layernorm", stored("weight", lambda w: w * 1.005)),
-    Case("positions off by one", "electra", "int8 dynamic", "embeddings.position_embeddings", stored("weight", lambda w: w.roll(-1, 0))),
-    Case("a head's values 3% small", "electra", "ONNX int8 QDQ", "encoder.layer.1.attention.self.value", scaled((..., slice(32, 64)), 0.97)),
-    Case("weights pruned", "electra", "ONNX int8 dynamic", "encoder.layer.2.intermediate.dense", stored("weight", lambda w: w * (w.abs() > 0.01))),
-    Case("replicated border", "convnext", "bfloat16", "encoder.stages.0.layers.1.dwconv", setting("padding_mode", "replicate")),
-    Case("one kernel flipped", "convnext", "ONNX int8 operators", "encoder.stages.1.layers.0.dwconv", stored("weight", lambda w: torch.cat([w[:1].flip(-1), w[1:]]))),
-    Case("batch norm's epsilon", "regnet", "ONNX int8 QDQ", "encoder.stages.1.layers.0.layer.0", lambda part: setattr(part.normalization, "eps", 0.05)),
-    Case("stale running mean", "regnet", "float16", "encoder.stages.1.layers.1.layer.1.normalization", stored("running_mean", lambda m: m * 0.9)),
-    Case("last frame repeated", "hubert", "autocast", "encoder.layers.1.feed_forward.output_dense", result(lambda x: torch.cat([x[:, :-1], x[:, -2:-1]], 1))),
+    Case(
+        "norm's gain 0.5% large",
+        "phi3",
+        "ONNX float16",
+        "layers.1.post_attention_layernorm",
+        stored("weight", lambda w: w * 1.005),
+    ),
+    Case(
+        "positions off by one",
+        "electra",
+        "int8 dynamic",
+        "embeddings.position_embeddings",
+        stored("weight", lambda w: w.roll(-1, 0)),
+    ),
+    Case(
+        "a head's values 3% small",
+        "electra",
+        "ONNX int8 QDQ",
+        "encoder.layer.1.attention.self.value",
+        scaled((..., slice(32, 64)), 0.97),
+    ),
+    Case(
+        "weights pruned",
+        "electra",
+        "ONNX int8 dynamic",
+        "encoder.layer.2.intermediate.dense",
+        stored("weight", lambda w: w * (w.abs() > 0.01)),
+    ),
+    Case(
+        "replicated border",
+        "convnext",
+        "bfloat16",
+        "encoder.stages.0.layers.1.dwconv",
+        setting("padding_mode", "replicate"),
+    ),
+    Case(
+        "one kernel flipped",
+        "convnext",
+        "ONNX int8 operators",
+        "encoder.stages.1.layers.0.dwconv",
+        stored("weight", lambda w: torch.cat([w[:1].flip(-1), w[1:]])),
+    ),
+    Case(
+        "batch norm's epsilon",
+        "regnet",
+        "ONNX int8 QDQ",
+        "encoder.stages.1.layers.0.layer.0",
+        lambda part: setattr(part.normalization, "eps", 0.05),
+    ),
+    Case(
+        "stale running mean",
+        "regnet",
+        "float16",
+        "encoder.stages.1.layers.1.layer.1.normalization",
+        stored("running_mean", lambda m: m * 0.9),
+    ),
+    Case(
+        "last frame repeated",
+        "hubert",
+        "autocast",
+        "encoder.layers.1.feed_forward.output_dense",
+        result(lambda x: torch.cat([x[:, :-1], x[:, -2:-1]], 1)),
+    ),
     Case("second sample 1% large", "hubert", "ONNX int8 dynamic", "feature_projection.projection", scaled(1, 1.01)),
-]  # fmt: skip
+]
 
 
 def compare(case: Case, faulty: bool, folder: Path) -> layerglass.Report:

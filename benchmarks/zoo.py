@@ -2,7 +2,7 @@
 
     python benchmarks/zoo.py [WORD]... [--cache FOLDER]
 
-A word picks the pairs whose name holds it. Static quantization is calibrated on other inputs, except Whisper's.
+A word picks the pairs whose name holds it. Static quantization is calibrated on other inputs than it is compared on.
 The pictures are scikit-learn's two samples, and the sound is synthetic. It needs the dev extra, downloads 3 GB, and
 keeps some 10 GB of exports in the cache. The exit status is 1 if a pair has a culprit or is inconclusive.
 """
@@ -25,6 +25,7 @@ import torch
 import transformers as hf
 from sklearn.datasets import load_sample_images
 from torch import nn
+from torch.nn.utils import parametrize
 
 import layerglass
 
@@ -42,6 +43,9 @@ class First(nn.Module):
     def __init__(self, model: nn.Module, **settings: Any) -> None:
         super().__init__()
         self.model, self._settings = model, settings
+        for part in model.modules():  # ONNX Runtime's quantizer needs weights that are stored, not computed.
+            if parametrize.is_parametrized(part):
+                parametrize.remove_parametrizations(part, "weight")
 
     def forward(self, **inputs: torch.Tensor) -> torch.Tensor:
         return self.model(**inputs, **self._settings)[0]
@@ -86,8 +90,6 @@ class Entry(NamedTuple):
     inputs: Callable[[str, int], Inputs]
     left_out: tuple[str, ...] = ()
     """Precisions that would change nothing in it, or in which it really overflows."""
-    calibration: tuple[int, ...] = (1, 2)
-    """The turns of `inputs` that static quantization is calibrated on. Turn 0 is compared."""
 
     @property
     def short(self) -> str:
@@ -106,8 +108,7 @@ MODELS = [
     Entry("microsoft/resnet-50", hf.AutoModelForImageClassification, picture, _NO_MATMUL),
     Entry("facebook/dinov2-small", hf.AutoModel, picture),
     Entry("google/vit-base-patch16-224", hf.AutoModelForImageClassification, picture),
-    # Calibrated on two other sounds, its logits really saturate, and `diff` rightly blames that.
-    Entry("openai/whisper-tiny", hf.AutoModelForSpeechSeq2Seq, transcription, calibration=(0, 1)),
+    Entry("openai/whisper-tiny", hf.AutoModelForSpeechSeq2Seq, transcription),
     Entry("facebook/wav2vec2-base-960h", hf.AutoModelForCTC, waveform),
 ]
 
@@ -123,9 +124,7 @@ def pairs(entry: Entry, model: nn.Module, wanted: list[str], cache: Path) -> Ite
 
     An ONNX suspect is compared with the float file and with the PyTorch model in turns.
     """
-    calibration = [
-        {name: x.numpy() for name, x in entry.inputs(entry.name, turn).items()} for turn in entry.calibration
-    ]
+    calibration = [{name: x.numpy() for name, x in entry.inputs(entry.name, turn).items()} for turn in (1, 2)]
     for precision in wanted:
         if precision in precisions.IN_PYTORCH:
             yield precision, model, *precisions.IN_PYTORCH[precision](model)

@@ -166,3 +166,14 @@ def test_a_folded_norm_is_measured_within_its_stated_error(seed):
     fitted = (found.tensor * golden).sum(1, keepdims=True) / np.square(golden).sum(1, keepdims=True)
     assert found.fit is Fit.ROUNDED
     assert (np.abs(fitted - factors) <= 6 * found.factor_error * np.abs(fitted)).all()
+
+
+@seeded
+@given(seeds, st.sampled_from([4, 8]))
+def test_two_swapped_rows_are_damage_and_leave_nothing_uncertain(seed, bits):
+    golden = np.concatenate([weights(seed), weights(seed + 1)])
+    swapped = golden.copy()
+    swapped[[3, 4]] = golden[[4, 3]]
+    found = restore(quantized(swapped, bits, 32, False), golden)
+    assert (found.fit, found.factor_error) == (Fit.DAMAGED, None)
+    assert np.array_equal(found.tensor[5:], golden[5:])

@@ -204,3 +204,14 @@ def test_a_gelu_whose_negative_values_round_to_zero_is_no_relu(tmp_path):
     model[0].bias.data[3] = 200
     report = layerglass.diff(model, lowered("qdq", zoo.export(model, inputs, tmp_path / "model.onnx"), inputs), inputs)
     assert not report.culprits, str(report)
+
+
+def test_a_mask_that_overflows_under_a_negative_score_still_masks():
+    class Masked(nn.Module):
+        def forward(self, scores):
+            mask = torch.full((16, 16), torch.finfo(scores.dtype).min, dtype=scores.dtype).triu(1)
+            return (scores * 30 + mask).softmax(-1)
+
+    torch.manual_seed(0)
+    report = layerglass.diff(Masked(), Masked(), (torch.randn(8, 16, 16),), suspect_dtype="float16")
+    assert report.verdict == "noise", str(report)

@@ -48,7 +48,7 @@ _NARROWEST_EMBEDDING = 8
 class Origin:
     """The step that made an output, apart from those that only move it, convert it, or add a bias."""
 
-    op: Op = Op.OTHER
+    canonical: Op = Op.OTHER
     names: str = ""
     """Those of its module and of the model."""
     is_head: bool = False
@@ -107,7 +107,7 @@ def meaning_of(names: tuple[str, str], golden: Array, origin: Origin) -> Meaning
             return Meaning(kind, along)
     if golden.ndim > 3 or axis not in wide:
         return Meaning(OutputKind.OTHER)
-    if origin.op in _NORMS and golden.shape[-1] >= _NARROWEST_EMBEDDING:
+    if origin.canonical in _NORMS and golden.shape[-1] >= _NARROWEST_EMBEDDING:
         return Meaning(OutputKind.EMBEDDINGS, axis)
     if origin.is_head and _sample(golden, axis).std(1).mean() < _WIDEST_LOGITS:
         return Meaning(OutputKind.LOGITS, axis, is_guess=not _HEAD.search(origin.names.lower()))

@@ -21,7 +21,7 @@ UNIFORM_ERROR = 12**-0.5
 """The root mean square of rounding to integers."""
 
 OUTLIER_SHARE = 0.02
-"""Calibration may cut this share of a tensor's values off. More is saturation, which is a fault."""
+"""Calibration may cut this share of a tensor's values off. More may be saturation, which is a fault."""
 
 
 class Kind(enum.Enum):

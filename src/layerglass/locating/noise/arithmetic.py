@@ -11,6 +11,7 @@ import numpy as np
 
 from layerglass.base.arrays import FLOAT32_FLOOR, Array, is_numeric, roundoff, widened
 from layerglass.base.distance import MASKED_BELOW, relative_error
+from layerglass.graph.operators import Op
 from layerglass.locating.noise.residual import excess, threshold
 from layerglass.locating.noise.rounding import accumulation_error, on_grid
 from layerglass.locating.noise.stored import SUBNORMAL_FLOAT16
@@ -40,6 +41,10 @@ def rounds_honestly(
         found = grid.real(recorded) if grid else widened(recorded)
         if found.shape != wanted.shape:
             return False
+        if flow.canonical[step] is Op.ADD and found.min() == -np.inf:
+            # A mask at its type's limit overflows under a negative score, and masks as before.
+            for mask in (x for read, x in zip(node.inputs, inputs, strict=True) if read >= 0 and not flow.signal[read]):
+                found = np.where(np.isneginf(found) & (widened(mask) <= MASKED_BELOW), wanted, found)
         dtype = flow.values[value].dtype or "float32"
         # Integers that stand for no grid are levels, or exact sums.
         spacing = np.abs(grid.scale) if grid else float(not flow.real[value] and dtype != "int32")

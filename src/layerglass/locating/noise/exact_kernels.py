@@ -11,9 +11,10 @@ from layerglass.base.arrays import Array, is_numeric, numpy_dtype
 from layerglass.graph import ABSENT
 from layerglass.graph.operators import Op
 from layerglass.locating.noise.arithmetic import limits
+from layerglass.locating.noise.rounding import saturates
 from layerglass.locating.noise.stored import is_narrow
 from layerglass.runtimes.dataflow import Dataflow
-from layerglass.runtimes.trace import OUTLIER_SHARE, Adjustable, Grid, Kind, RealForms, StepError
+from layerglass.runtimes.trace import Adjustable, Grid, Kind, RealForms, StepError
 
 Run = Callable[[Sequence[Any]], Sequence[Any]]
 
@@ -47,10 +48,9 @@ class Exact:
         """Quantizers fold a ReLU or a ReLU6 into the range, so a range from 0, or from 0 to 6, is the function."""
         # A GELU's negative values may all be too small for a level of their own. That is no ReLU.
         from_zero, cuts = bool(np.all(low == 0) and (tensor < -self._spacing).any()), []
-        ends = (low, tensor < low - self._spacing, 0.0), (high, tensor > high + self._spacing, 6.0)
-        for bound, beyond, known in ends:
+        for bound, excess, known in ((low, low - tensor, 0.0), (high, tensor - high, 6.0)):
             folded = known if from_zero and np.allclose(bound, known, 1e-4) else None
-            is_saturated = folded is None and tensor.size > 0 and beyond.mean() > OUTLIER_SHARE
+            is_saturated = folded is None and saturates(excess - self._spacing, high - low)
             self.saturates |= is_saturated
             cuts.append(bound if is_saturated else folded)
         return cuts

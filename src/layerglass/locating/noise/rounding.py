@@ -300,8 +300,16 @@ def _as_integers(tensor: Any, result: tuple[float, float, float] | None) -> Any:
         return tensor
     step, low, high = result
     tensor = on_grid(tensor, step)
-    cuts_only_outliers = np.mean((tensor < low) | (tensor > high)) <= OUTLIER_SHARE
-    return np.asarray(tensor.clip(low, high)) if cuts_only_outliers else tensor
+    is_fault = saturates(np.maximum(low - tensor, tensor - high), high - low)
+    return tensor if is_fault else np.asarray(tensor.clip(low, high))
+
+
+def saturates(excess: Array, width: Any) -> bool:
+    """`excess` is how far each value lies outside a quantizer's range.
+
+    Any input can go a little beyond what calibration saw, and in a small tensor that is soon a large share.
+    """
+    return bool(excess.size and (excess > 0).mean() > OUTLIER_SHARE and (excess > width / 2).any())
 
 
 def _holds_counts(flow: Dataflow, value: int, tensor: Any) -> bool:

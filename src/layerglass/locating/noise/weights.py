@@ -99,13 +99,14 @@ def restore(stored: Stored, golden: Array) -> Restored:
     inner = np.ones(golden.shape, bool) if stored.at_limit is None else ~stored.at_limit
     base, factor_error = _with_factors(stored.real / step, golden / step, inner)
     base = (base * step).astype(np.float32) if factor_error is not None else golden
-    counted = inner if stored.at_limit is None else ~_cut_off(stored, base)
-    errors = np.where(counted, (stored.real - base) / step, 0)
-    # A fitted factor is a little off, which shows in the largest elements.
-    slack = 0.0 if factor_error is None else 4 * factor_error * np.abs(base) / step
-    beyond = np.abs(errors) > _NEAREST + slack
+    counted, errors, beyond, far = _misfit(stored, step, base, factor_error)
+    if factor_error is not None and far.any():
+        if (plain := _misfit(stored, step, golden, None))[2].mean() <= _FEW:  # The factors only fitted the damage.
+            base, factor_error, (counted, errors, beyond, far) = golden, None, plain
+        else:  # Damage must not pass for the error of its channel's factor.
+            shared = tuple(axis for axis, length in enumerate(factor_error.shape) if length == 1)
+            factor_error = np.where(far.any(shared, keepdims=True), factor_error.min(), factor_error)
     if beyond.mean() <= _FEW:
-        far = np.abs(errors) > _FAR + slack
         if not far.any():
             return Restored(Fit.ROUNDED, base, factor_error)
         text = f"is a rounding of the golden's, except for {int(far.sum()):,} of its {far.size:,} values"
@@ -116,6 +117,15 @@ def restore(stored: Stored, golden: Array) -> Restored:
     if found := _wrong_offset(errors, counted, step) or _wrong_scales(errors, np.where(counted, base / step, 0), step):
         return Restored(Fit.DAMAGED, stored.real, None, found)
     return Restored(Fit.MOVED, base, factor_error)
+
+
+def _misfit(stored: Stored, step: Array, base: Array, factor_error: Array | None) -> tuple[Array, Array, Array, Array]:
+    """The elements that count, their errors in steps, and where those are beyond `_NEAREST` and `_FAR`."""
+    counted = np.ones(base.shape, bool) if stored.at_limit is None else ~_cut_off(stored, base)
+    errors = np.where(counted, (stored.real - base) / step, 0)
+    # A fitted factor is a little off, which shows in the largest elements.
+    slack = 0.0 if factor_error is None else 4 * factor_error * np.abs(base) / step
+    return counted, errors, np.abs(errors) > _NEAREST + slack, np.abs(errors) > _FAR + slack
 
 
 def _cut_off(stored: Stored, golden: Array) -> Array:
