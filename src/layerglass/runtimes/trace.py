@@ -83,6 +83,14 @@ class QuantizedWeight:
     """Its integers, unpacked into the weight's own shape."""
     grid: Grid
 
+    @classmethod
+    def from_codes(cls, codes: Array, scales: Array, codebook: Array) -> QuantizedWeight:
+        """For levels that are not evenly spaced, such as NF4's. Each element gets the larger gap beside its level."""
+        numbers, ranks = np.unique(codebook.astype(np.float32), return_inverse=True)
+        gaps, levels = np.diff(numbers), ranks[codes].astype(np.float32)
+        spacing = np.maximum(np.append(gaps, 0), np.insert(gaps, 0, 0)).astype(np.float32)[ranks][codes]
+        return cls(levels, Grid(spacing * scales, levels - numbers[ranks][codes] / spacing))
+
 
 @dataclass(slots=True)
 class RealForms:

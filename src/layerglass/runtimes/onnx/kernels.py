@@ -17,10 +17,11 @@ from layerglass.runtimes.trace import Kind, StepError
 
 _MOVES = """Cast CastLike Compress Concat ConcatFromSequence DepthToSpace DequantizeLinear Dropout Expand Flatten Gather
 GatherElements GatherND Identity MemcpyFromHost MemcpyToHost Pad QuantizeLinear ReorderInput ReorderOutput Reshape
-SequenceAt SequenceConstruct SequenceInsert Slice SpaceToDepth Split SplitToSequence Squeeze Tile Transpose Unsqueeze"""
+SequenceAt SequenceConstruct SequenceInsert Slice SpaceToDepth Split SplitToSequence Squeeze Tile Transpose Unsqueeze
+Optional OptionalGetElement"""
 _KINDS = {
     **dict.fromkeys(_MOVES.split(), Kind.MOVE),
-    **dict.fromkeys(("Shape", "Size", "SequenceLength", "EyeLike"), Kind.SHAPE),
+    **dict.fromkeys(("Shape", "Size", "SequenceLength", "EyeLike", "OptionalHasElement"), Kind.SHAPE),
     **dict.fromkeys(("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"), Kind.RANDOM),
     **dict.fromkeys(("Bernoulli", "Multinomial"), Kind.RANDOM),
 }
@@ -62,8 +63,10 @@ class NodeKernel:
 
     def __call__(self, inputs: Sequence[Any], exact: bool = False) -> Sequence[Any]:
         op = self._node.op
-        if op == "Identity":
-            return inputs
+        if op in ("Identity", "Optional", "OptionalGetElement"):  # An optional value is itself, or None.
+            return inputs or [None]
+        if op == "OptionalHasElement":
+            return [np.array(any(thing is not None for thing in inputs))]
         dtypes = [dtype_name(tensor.dtype) if isinstance(tensor, np.ndarray) else None for tensor in inputs]
         if op in ("Cast", "CastLike"):
             target = dtypes[1] if op == "CastLike" else DTYPES.get(self._node.attributes["to"])

@@ -11,8 +11,8 @@ from layerglass.runtimes.low_precision import LowPrecision, Part
 
 _DYNAMIC_OPS = ("MatMulInteger", "ConvInteger", "DynamicQuantizeLSTM", "QAttention", "QEmbedLayerNormalization")
 _FUSED_DYNAMIC_OPS = ("DynamicQuantizeMatMul", "MatMulIntegerToFloat")
-_BLOCK_OPS = ("MatMulNBits", "GatherBlockQuantized")
-_SUFFIX = re.compile(r"_(quant|Q\d)$")
+_BLOCK_OPS = ("MatMulNBits", "MatMulBnb4", "GatherBlockQuantized")
+_SUFFIX = re.compile(r"_(quant|Bnb4|Q\d)$")
 
 
 class Scheme(enum.StrEnum):

@@ -9,16 +9,19 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import onnxruntime as ort
 
-from layerglass.base.arrays import Array
+from layerglass.base.arrays import Array, numpy_dtype
 from layerglass.base.errors import LayerglassError, one_line
 from layerglass.base.limits import lack_of_memory
 from layerglass.formats.onnx.file import OnnxFile
 from layerglass.formats.onnx.model import check_functions
 from layerglass.formats.onnx.reader import read_graph
+from layerglass.formats.onnx.schema import DTYPES, pb
 from layerglass.runtimes.cut import Cut
 from layerglass.runtimes.model import InputSpec, Model
+from layerglass.runtimes.onnx.containers import TensorList, tensors_in
 from layerglass.runtimes.onnx.pieces import PIECE, needs_pieces, run_in_pieces
 from layerglass.runtimes.onnx.sessions import NodeRunner, new_session, providers_for
 from layerglass.runtimes.onnx.tracer import Tracer
@@ -52,6 +55,7 @@ class OnnxModel(Model):
         if file.proto.functions:
             _inline_functions(file)
         self.graph = read_graph(file)
+        self._declared = {described.name: described.type for described in file.proto.graph.input}
         self._runner = NodeRunner(file, self.providers)
         # Hugging Face repositories keep their exports one folder below the tokenizer.
         homes = (path.absolute().parent, path.absolute().parent.parent)
@@ -69,17 +73,34 @@ class OnnxModel(Model):
                 shape, index = graph.values[node.inputs[0]].shape, origin[node.inputs[1]]
                 if shape and isinstance(rows := shape[0], int):
                     limits[index] = min(rows, limits.get(index, rows))
-        return [
-            InputSpec(name, graph.values[index].dtype, graph.values[index].shape, limit=limits.get(index))
-            for name, index in graph.inputs.items()
-        ]
+        specs = []
+        for name, index in graph.inputs.items():
+            value, required = graph.values[index], not self._declared[name].HasField("optional_type")
+            if _held(self._declared[name]).HasField("tensor_type"):
+                dtype = value.dtype if required else DTYPES.get(_held(self._declared[name]).tensor_type.elem_type)
+                specs.append(InputSpec(name, dtype, value.shape, required=required, limit=limits.get(index)))
+            else:
+                specs.append(InputSpec(name, required=required))
+        return specs
+
+    def _typed(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """With each sequence in its declared dtype."""
+        typed = dict(feeds)
+        for name, thing in feeds.items():
+            if name in self._declared and (declared := _held(self._declared[name])).HasField("sequence_type"):
+                if not isinstance(thing, list | tuple) or not all(isinstance(part, np.ndarray) for part in thing):
+                    raise LayerglassError(f"{self.label}: its input {name!r} is a sequence; give a list of tensors")
+                code = declared.sequence_type.elem_type.tensor_type.elem_type
+                typed[name] = TensorList(part.astype(numpy_dtype(DTYPES[code])) for part in thing)
+                typed[name].dtype_code = code
+        return typed
 
     def trace(self, feeds: Mapping[str, Any], keep_all: bool) -> Trace:
         return self.trace_with(feeds, keep_all, {})
 
     def trace_with(self, feeds: Mapping[str, Any], keep_all: bool, replaced: Mapping[int, Array]) -> Trace:
         try:
-            trace = Tracer(self._runner, keep_all, replaced).run(self.graph, feeds)
+            trace = Tracer(self._runner, keep_all, replaced).run(self.graph, self._typed(feeds))
         except StepError as error:
             lacking = any(sign in str(error) for sign in _LACKING)
             remedy = "use an opset and operators that this ONNX Runtime has" if lacking else "check the inputs"
@@ -123,7 +144,8 @@ class OnnxModel(Model):
     def recipe(self, parts: LowPrecisionNodes, golden: Model) -> Recipe | None:
         from layerglass.runtimes.onnx.recipes import read_recipe
 
-        return read_recipe(parts, golden, self.providers[0]) if isinstance(golden, OnnxModel) else None
+        is_known = isinstance(golden, OnnxModel) and all(node.op != "MatMulBnb4" for node in self.graph.nodes)
+        return read_recipe(parts, golden, self.providers[0]) if is_known else None  # type: ignore[arg-type]
 
     def real_forms(self, flow: Dataflow) -> RealForms:
         from layerglass.runtimes.onnx.real_forms import real_forms
@@ -141,10 +163,13 @@ class OnnxModel(Model):
             whole = None if needs_pieces(self.graph) else new_session(str(self.path), options(), self.providers)
 
         def run(feeds: Mapping[str, Any]) -> dict[str, Any]:
+            names, feeds = list(self.graph.outputs), self._typed(feeds)
             with _as_step_error():
                 if whole is None:
-                    return run_in_pieces(self.file, self.graph, feeds, self.providers, options)
-                return dict(zip(self.graph.outputs, whole.run(list(self.graph.outputs), dict(feeds)), strict=True))
+                    results = run_in_pieces(self.file, self.graph, feeds, self.providers, options)
+                else:
+                    results = dict(zip(names, whole.run(names, feeds), strict=True))
+            return {key: x for name, result in results.items() for key, x in tensors_in(name, result).items()}
 
         return run
 
@@ -162,6 +187,10 @@ class OnnxModel(Model):
                     optimized = OnnxModel(saved, self._provider)
                 optimized.label = f"{self.label}, optimized"
                 yield optimized
+
+
+def _held(declared: pb.TypeProto) -> pb.TypeProto:
+    return declared.optional_type.elem_type if declared.HasField("optional_type") else declared
 
 
 @contextlib.contextmanager

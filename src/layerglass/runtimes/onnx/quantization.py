@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from layerglass.base.arrays import Array, dtype_name
+from layerglass.base.arrays import Array
 from layerglass.graph import Node
 from layerglass.runtimes.trace import UNIFORM_ERROR, Grid, Kind, Quantization, Trace
 
@@ -40,7 +41,7 @@ _OUTPUT_SCALE = {
     **dict.fromkeys(("QLinearAveragePool", "QLinearGlobalAveragePool"), 3),
 }
 _QUANTIZE_INSIDE = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
-_BLOCKED = ("MatMulNBits", "GatherBlockQuantized")
+_BLOCKED = ("MatMulNBits", "MatMulBnb4", "GatherBlockQuantized")
 _KEEP_GRID = ("MaxPool", "NhwcMaxPool", "Resize", "Relu", "Clip")
 QUANTIZED_OPS = frozenset((*_WEIGHTS, *_OUTPUT_SCALE, *_QUANTIZE_INSIDE, *_BLOCKED, "DequantizeLinear"))
 
@@ -67,8 +68,13 @@ def note_quantization(trace: Trace, step: int, inputs: Sequence[Any], tables: di
         if weight < len(node.inputs) and node.inputs[weight] in tables:
             table = tables[node.inputs[weight]]
             weights[table.size] = _weight_error(node, table, at.get(-1 if scale is None else scale), at.get(zero_point))
-    integers = next((x for x in (at.get(2), *inputs) if x is not None and "int" in dtype_name(x.dtype)), None)
-    label = "int8" if integers is None or integers.dtype.itemsize > 2 else dtype_name(integers.dtype).lstrip("u")
+    dtypes = (
+        trace.graph.values[value].dtype or ""
+        for value in (*node.outputs, *node.inputs[2:3], *node.inputs)
+        if value >= 0
+    )
+    narrow = next((name for name in dtypes if re.fullmatch(r"u?int\d+|float[48]_.*", name)), "int8")
+    label = "int8" if narrow.endswith(("32", "64")) else narrow.lstrip("u").partition("_")[0]
     if node.op == "QuantizeLinear":
         trace.quantization[step] = Quantization(label)
     elif weights or node.op != "DequantizeLinear":
@@ -127,7 +133,7 @@ def _blocked(node: Node, inputs: Sequence[Any]) -> Quantization:
     """Each block has its own scale, which spreads its values over the levels: about a fifth of them to each side."""
     bits = node.attributes.get("bits", 4)
     error = UNIFORM_ERROR / (0.19 * 2**bits)
-    if node.op != "MatMulNBits":
+    if node.op == "GatherBlockQuantized":
         return Quantization(f"{bits}-bit", {inputs[0].size: error})
     int8_activations = node.attributes.get("accuracy_level", 0) == 4
     step = float(np.abs(inputs[0]).max(initial=0)) / 127 if int8_activations else 0.0

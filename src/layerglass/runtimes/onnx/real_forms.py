@@ -77,6 +77,9 @@ class _Step:
         if op == "MatMulNBits" and self._constant(1) is not None:
             self._forms.weights[self._node.inputs[1]] = self._unpacked
             return lambda inputs: _biased(_times_transposed(widened(inputs[0]), inputs[1]), inputs[5])
+        if op == "MatMulBnb4" and self._constant(1) is not None and self._node.attributes.get("transB", 1):
+            self._forms.weights[self._node.inputs[1]] = self._decoded
+            return lambda inputs: _times_transposed(widened(inputs[0]), inputs[1])
         return self._qlinear(op)
 
     def _qlinear(self, op: str) -> Form | None:
@@ -197,6 +200,17 @@ class _Step:
             zero_point = each.astype(np.float32)[:, groups]
         scale = widened(self._constant(2)).reshape(rows, -1)[:, groups]
         return QuantizedWeight(fields(self._constant(1))[:, :length], Grid(scale, zero_point))
+
+    def _decoded(self) -> QuantizedWeight:
+        """MatMulBnb4 keeps codes, with the high bits of a byte first. The kernel is asked what each stands for."""
+        rows, length, size = (self._node.attributes[name] for name in ("N", "K", "block_size"))
+        kernel = NodeKernel(self._node, self._runner, ()).changed({"N": 1, "K": 16, "block_size": 16})
+        every = np.arange(16, dtype=np.uint8)
+        (codebook,) = kernel([np.eye(16, dtype=np.float32), every[::2] << 4 | every[1::2], np.ones(1, np.float32)])
+        packed = self._constant(1).reshape(-1, 1)
+        codes = np.hstack([packed >> 4, packed & 15]).reshape(-1)[: rows * length]
+        scales = np.repeat(widened(self._constant(2)), size)[: codes.size]
+        return QuantizedWeight.from_codes(*(x.reshape(rows, length) for x in (codes, scales)), codebook.reshape(-1))
 
     def _constant(self, at: int) -> Any:
         value = self._node.inputs[at] if at < len(self._node.inputs) else ABSENT

@@ -12,6 +12,7 @@ from layerglass.base.arrays import Array, is_numeric, numpy_dtype
 from layerglass.formats.assembly import is_literal
 from layerglass.formats.onnx.operators import ONNX_OPERATORS
 from layerglass.graph import ABSENT, Graph, Node, Value
+from layerglass.runtimes.onnx.containers import joined, taken_apart, tensors_in
 from layerglass.runtimes.onnx.kernels import NodeKernel, kind_of
 from layerglass.runtimes.onnx.quantization import note_quantization
 from layerglass.runtimes.onnx.sessions import NodeRunner
@@ -42,16 +43,27 @@ class Tracer:
     def run(self, graph: Graph, feeds: Mapping[str, Any]) -> Trace:
         trace = self.trace
         trace.graph.name = graph.name
-        arguments = [self._kept((trace.add_tensor(name, feeds[name]), feeds[name])) for name in graph.inputs]
-        trace.graph.inputs = {name: held[0] for name, held in zip(graph.inputs, arguments, strict=True)}
-        self._computed.update(trace.graph.inputs.values())
+        arguments = [self._input(name, feeds.get(name)) for name in graph.inputs]
         for name, held in zip(graph.outputs, self._walk(graph, arguments, {}), strict=True):
-            trace.graph.outputs[name] = self._kept(held)[0]
+            parts, names = [held], list(found := tensors_in(name, held[1]))
+            if found.get(name) is not held[1]:
+                parts = self._step(Node(f"{name} (split)", "SequenceAt", (), ()), Kind.MOVE, taken_apart, [held], names)
+            trace.graph.outputs.update((key, self._kept(part)[0]) for key, part in zip(names, parts, strict=True))
         for node, taken in self._branches_taken.values():
             for name in node.subgraphs.keys() - taken:
                 count = len(node.subgraphs[name].nodes)
                 trace.skipped.append((f"the {name} of {node.name or node.op}, which did not run", count))
         return trace
+
+    def _input(self, name: str, thing: Any) -> Held:
+        if thing is None:
+            return _NOTHING
+        if isinstance(thing, list) and thing:
+            parts = [self._input(f"{name}.{index}", tensor) for index, tensor in enumerate(thing)]
+            return self._step(Node(name, "SequenceConstruct", (), ()), Kind.MOVE, joined, parts, [name])[0]
+        value = self.trace.graph.inputs[name] = self.trace.add_tensor(name, thing)
+        self._computed.add(value)
+        return self._kept((value, thing))
 
     def _walk(self, graph: Graph, arguments: Sequence[Held], outer: Mapping[int, Held]) -> list[Held]:
         live = dict(zip(graph.inputs.values(), arguments, strict=True))
@@ -102,12 +114,12 @@ class Tracer:
         body = node.subgraphs["body"]
         limit, condition, *carried = inputs
         turns = int(self._guard(limit).item()) if limit is not _NOTHING else None
-        heeded = condition is not _NOTHING
-        condition = condition if heeded else self._literal("condition", np.array(True))
+        if condition is _NOTHING:  # The standard then ignores the body's condition, but ONNX Runtime does not.
+            condition = self._literal("condition", np.array(True))
         scans: list[list[Held]] = [[] for _ in range(len(body.outputs) - 1 - len(carried))]
         taken = self._branches_taken.setdefault(id(node), (node, set()))[1]
         for turn in itertools.count() if turns is None else range(turns):
-            if heeded and not self._decide(condition):
+            if not self._decide(condition):
                 break
             taken.add("body")
             if turn == MOST_TURNS:
