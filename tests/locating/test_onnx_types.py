@@ -43,7 +43,7 @@ FORMS = {
         f"optional {name}": (
             "(float[32, 64] x, optional(float[32, 64]) o) => (float[32, 64] y)",
             """has = OptionalHasElement(o)
-            c = If (has) <then_branch = given () => (float[32, 64] sum) { got = OptionalGetElement(o) sum = Add(x, got) },
+            c = If (has) <then_branch = given () => (float[32, 64] s) { got = OptionalGetElement(o) s = Add(x, got) },
                           else_branch = absent () => (float[32, 64] negated) { negated = Neg(x) }>
             a = MatMul(c, w) y = Tanh(a)""",
             inputs,

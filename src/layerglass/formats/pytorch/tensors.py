@@ -7,6 +7,7 @@ import warnings
 
 import numpy as np
 import torch
+from torch.utils import dlpack
 
 from layerglass.base.arrays import Array, dtype_name, numpy_dtype
 
@@ -19,7 +20,7 @@ def name_of(dtype: torch.dtype) -> str:
 
 
 def to_array(tensor: torch.Tensor) -> Array:
-    """Shares the tensor's memory where it can."""
+    """Shares the tensor's memory where it can, and PyTorch then never lets that memory be resized."""
     tensor = tensor.detach()
     if tensor.is_quantized:
         tensor = tensor.dequantize()
@@ -28,6 +29,19 @@ def to_array(tensor: torch.Tensor) -> Array:
     if tensor.is_floating_point() and tensor.dtype.itemsize <= 2 and tensor.dtype != torch.float16:
         return tensor.cpu().view(_SAME_WIDTH[tensor.dtype.itemsize]).numpy().view(numpy_dtype(name_of(tensor.dtype)))
     return tensor.numpy(force=True)
+
+
+def borrowed(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, for `to_array`, while the user's tensor stays resizable. Use it at once, and keep nothing."""
+    if not tensor.is_cpu or tensor.is_quantized or tensor.layout is not torch.strided or not tensor.numel():
+        return tensor.clone() if tensor.is_cpu else tensor
+    if tensor.is_conj() or tensor.is_neg():
+        return tensor.resolve_conj().resolve_neg()
+    return dlpack.from_dlpack(dlpack.to_dlpack(tensor))  # type: ignore[attr-defined]
+
+
+def copied_array(tensor: torch.Tensor) -> Array:
+    return to_array(borrowed(tensor)).copy()
 
 
 def to_tensor(array: Array) -> torch.Tensor:

@@ -113,6 +113,7 @@ class _Builder:
         self.trace: Trace = dataclasses.replace(
             source, graph=graph, store=TensorStore(), grids={}, quantization={}, accumulators={}, **lists
         )
+        self.trace.compute_dtypes = dict(source.compute_dtypes)
         self._run()
 
     def _run(self) -> None:
@@ -264,12 +265,15 @@ class _Builder:
         if kernel.saturates:
             self.kept.add(step)
         self.trace.kernels[step] = kernel
+        if step in self._forms.kernels:
+            self.trace.compute_dtypes.pop(step, None)
         return results
 
     def _may_round(self, step: int) -> bool:
         flow = self._flow
         made = [value for value in flow.outputs_of(step) if flow.sizes[value]]
-        if not made or step in flow.trace.compute_dtypes or not (flow.works[step] or flow.canonical[step] is Op.CAST):
+        keeps_its_kernel = step in flow.trace.compute_dtypes and step not in self._forms.kernels
+        if not made or keeps_its_kernel or not (flow.works[step] or flow.canonical[step] is Op.CAST):
             return False
         if not flow.signal[made[0]]:
             return False

@@ -21,10 +21,10 @@ def element_code(tensor: Any) -> int:
     return ELEMENT_TYPES.get(dtype_name(tensor.dtype), pb.TensorProto.STRING)
 
 
-def joined(tensors: Sequence[Any], exact: bool = False) -> list[TensorList]:
+def joined(inputs: Sequence[Any], exact: bool = False) -> list[TensorList]:
     """The kernel that makes a sequence."""
-    sequence = TensorList(tensors)
-    sequence.dtype_code = element_code(tensors[0])
+    sequence = TensorList(inputs)
+    sequence.dtype_code = element_code(inputs[0])
     return [sequence]
 
 

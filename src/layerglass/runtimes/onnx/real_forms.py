@@ -210,7 +210,7 @@ class _Step:
         packed = self._constant(1).reshape(-1, 1)
         codes = np.hstack([packed >> 4, packed & 15]).reshape(-1)[: rows * length]
         scales = np.repeat(widened(self._constant(2)), size)[: codes.size]
-        return QuantizedWeight.from_codes(*(x.reshape(rows, length) for x in (codes, scales)), codebook.reshape(-1))
+        return QuantizedWeight.from_codes(codes.reshape(rows, -1), scales.reshape(rows, -1), codebook.reshape(-1))
 
     def _constant(self, at: int) -> Any:
         value = self._node.inputs[at] if at < len(self._node.inputs) else ABSENT

@@ -21,6 +21,7 @@ pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d repeat replicati
 select_backward slice_backward stack unsafe_split unsafe_split_with_sizes squeeze unsqueeze transpose t"""
 _SHAPES = "full_like new_full new_ones new_zeros ones_like zeros_like zero"
 _KINDS = {**dict.fromkeys(_MOVES.split(), Kind.MOVE), **dict.fromkeys(_SHAPES.split(), Kind.SHAPE)}
+_PLACES = tuple(map(str, range(32)))
 # What these return is a window of known memory, whose value is worked out when it is read.
 _ALIASES = ("detach", "alias", "lift_fresh", "as_strided", "as_strided_", "set_", "resize_", "record_stream")
 
@@ -56,6 +57,8 @@ class Operator:
 
 @functools.cache
 def describe(function: Any) -> Operator:
+    if is_higher_order(function):
+        return Operator(function.name(), "higher_order", Kind.ARITHMETIC, False, False, False, (), _PLACES)
     arguments = function._schema.arguments
     domain, _, name = function._schema.name.partition("::")
     written = tuple((i, a.name) for i, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write)
@@ -65,6 +68,11 @@ def describe(function: Any) -> Operator:
         kind = Kind.RANDOM
     ignored, allocates = name in _ALIASES or domain == "profiler", name.startswith(("empty", "new_empty"))
     return Operator(name, domain, kind, function.is_view, ignored, allocates, written, tuple(a.name for a in arguments))
+
+
+def is_higher_order(function: Any) -> bool:
+    """It takes functions among its arguments, as `torch.cond` and `flex_attention` do."""
+    return isinstance(function, torch._ops.HigherOrderOperator)
 
 
 def tensors_in(result: Any) -> list[torch.Tensor]:

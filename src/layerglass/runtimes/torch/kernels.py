@@ -101,8 +101,11 @@ class AtenKernel:
                 args = [map_arguments(argument, filled) for argument in self._args]
                 kwargs = {name: map_arguments(argument, filled) for name, argument in self._kwargs.items()}
                 function = aten.reshape if self._function in _NEED_CONTIGUOUS else self._function
+                # With their rounding taken out, a quantizer's levels are no longer whole numbers.
                 if exact and operator.name == "_int_mm" and args[0].is_floating_point():
                     function = aten.mm
+                elif exact and operator.name == "sum" and args[0].is_floating_point() and kwargs.get("dtype"):
+                    kwargs["dtype"] = torch.promote_types(kwargs["dtype"], torch.float32)
                 made = operator.results(function(*args, **kwargs), args, kwargs)
                 clear_unwritten(operator, args, kwargs, made)
                 return [to_array(tensor) for tensor in made]

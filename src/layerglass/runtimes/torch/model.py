@@ -17,7 +17,7 @@ from torch import nn
 
 from layerglass.base.arrays import Array
 from layerglass.base.errors import LayerglassError, described
-from layerglass.formats.pytorch.tensors import to_array, to_tensor
+from layerglass.formats.pytorch.tensors import copied_array, to_array, to_tensor
 from layerglass.graph import Graph
 from layerglass.runtimes.abilities import Parameter, StepRecorder
 from layerglass.runtimes.dataflow import Dataflow
@@ -29,6 +29,7 @@ from layerglass.runtimes.torch.modules import Tensors, device_of, named_tensors,
 from layerglass.runtimes.torch.real_forms import real_forms
 from layerglass.runtimes.torch.recorder import PythonReads, Recorder
 from layerglass.runtimes.torch.scopes import call_model, is_user_code
+from layerglass.runtimes.torch.sharding import gather, unwrapped
 from layerglass.runtimes.torch.specs import input_specs
 from layerglass.runtimes.torch.state import Backup, differentiable, preserved
 from layerglass.runtimes.trace import GRADIENT, RealForms, StepError, Trace
@@ -140,14 +141,16 @@ class TorchModel(Model):
 
     def trace_with(self, feeds: Mapping[str, Any], keep_all: bool, replaced: Mapping[int, Array]) -> Trace:
         backup = Backup()
-        recorder = Recorder(self.module, keep_all, replaced, backup)
-        trace = recorder.trace
-        with (
-            uncompiled(),
-            self._prepared(feeds, backup, False, recorder) as (arguments, wanted),
-            recorder.following(self.module),
-        ):
-            result = self._recorded(recorder, lambda: self.forward(arguments), "does not run on these inputs")
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(uncompiled())
+            stack.enter_context(preserved(self.module))
+            gather(self.module, self.label, self._seeds is not None)
+            recorder = Recorder(self.module, keep_all, replaced, backup)
+            trace = recorder.trace
+            arguments, wanted = stack.enter_context(self._prepared(feeds, backup, recorder))
+            stack.enter_context(recorder.following(self.module))
+            call = functools.partial(recorder.whole_call, *self._arranged(arguments))
+            result = self._recorded(recorder, call, "does not run on these inputs")
             if not (outputs := named_tensors(result)):
                 raise LayerglassError(f"{self.label}: it returns no tensor, but {type(result).__name__}; wrap it")
             for name, other in non_tensors("", result):
@@ -183,7 +186,11 @@ class TorchModel(Model):
         return tensor.to(self.device, dtype, copy=True)
 
     def forward(self, arguments: dict[str, Any], as_deployed: bool = False) -> Any:
-        """Call the module, with each argument by position or by keyword as its signature asks."""
+        args, kwargs = self._arranged(arguments)
+        return (self._outermost if as_deployed else self.module)(*args, **kwargs)
+
+    def _arranged(self, arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Each argument by position or by keyword, as the module's signature asks."""
         kinds = {parameter.name: parameter.kind for parameter in self._signature}
         keywords = dict(arguments)
         unnamed = [name for name in arguments if name not in kinds]
@@ -196,15 +203,14 @@ class TorchModel(Model):
             ordered = [name for name, kind in kinds.items() if kind < _Parameter.VAR_POSITIONAL] + unnamed
         else:
             ordered = [name for name, kind in kinds.items() if kind is _Parameter.POSITIONAL_ONLY]
-        module = self._outermost if as_deployed else self.module
-        return module(*[keywords.pop(name) for name in ordered if name in keywords], **keywords)
+        return [keywords.pop(name) for name in ordered if name in keywords], keywords
 
     def _run(self, feeds: Mapping[str, Any], fused: bool) -> dict[str, Any]:
         """With no hook and no dispatch mode, either of which would keep compiled code from running."""
         if self._written is None:
             self.trace(feeds, keep_all=False)
         backup = Backup(self._written or ())
-        with self._prepared(feeds, backup, fused, None) as (arguments, wanted):
+        with preserved(self.module, fused), self._prepared(feeds, backup, None) as (arguments, wanted):
             for part in self.module.modules():
                 if isinstance(part, nn.TransformerEncoder):
                     part.use_nested_tensor = False  # It would give zeros at padded positions, which is harmless.
@@ -216,16 +222,15 @@ class TorchModel(Model):
             outputs |= {
                 GRADIENT + name: torch.zeros_like(wanted[name]) if x is None else x for name, x in found.items()
             }
-            return {name: to_array(tensor).copy() for name, tensor in outputs.items()}
+            return {name: copied_array(unwrapped(tensor)) for name, tensor in outputs.items()}
 
     @contextlib.contextmanager
     def _prepared(
-        self, feeds: Mapping[str, Any], backup: Backup, fused: bool, recorder: Recorder | None
+        self, feeds: Mapping[str, Any], backup: Backup, recorder: Recorder | None
     ) -> Iterator[tuple[dict[str, Any], Tensors]]:
-        """Gives the arguments and the tensors whose gradients are wanted. Afterwards the module is as it was."""
+        """Gives the arguments and the tensors whose gradients are wanted."""
         backward = self._seeds is not None
         with contextlib.ExitStack() as stack:
-            stack.enter_context(preserved(self.module, fused))
             stack.enter_context(backup)
             stack.enter_context(torch.set_grad_enabled(backward))
             wanted: Tensors = dict(stack.enter_context(differentiable(self.module))) if backward else {}

@@ -38,7 +38,13 @@ def stored_tensors(module: nn.Module) -> Tensors:
 
 
 def device_of(module: nn.Module) -> torch.device:
-    return next((x.device for x in itertools.chain(module.parameters(), module.buffers())), torch.device("cpu"))
+    """Accelerate keeps offloaded weights on "meta", and its hooks know where they run."""
+    stored = (x.device for x in itertools.chain(module.parameters(), module.buffers()))
+    if (device := next(stored, torch.device("cpu"))).type != "meta":
+        return device
+    hooks = (getattr(part, "_hf_hook", None) for part in module.modules())
+    wanted = (getattr(one, "execution_device", None) for hook in hooks for one in getattr(hook, "hooks", [hook]))
+    return next((torch.device(one) for one in wanted if one is not None), device)
 
 
 def named_tensors(thing: Any, name: str = "") -> Tensors:
@@ -48,8 +54,12 @@ def named_tensors(thing: Any, name: str = "") -> Tensors:
 
 
 def signature_of(module: nn.Module) -> list[inspect.Parameter]:
+    """PEFT's wrappers hand their arguments on to the model inside."""
     try:
-        return list(inspect.signature(module.forward).parameters.values())
+        own = list(inspect.signature(module.forward).parameters.values())
+        takes_anything = all(parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) for parameter in own)
+        inner = getattr(module, "get_base_model", None) if takes_anything else None
+        return signature_of(inner()) if inner and inner() is not module else own
     except ValueError:  # TorchScript's methods have no signature.
         return [inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)]
 

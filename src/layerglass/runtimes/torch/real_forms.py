@@ -12,6 +12,7 @@ import torch
 from layerglass.base.arrays import Array
 from layerglass.formats.pytorch.tensors import to_array, to_tensor
 from layerglass.runtimes.dataflow import Dataflow
+from layerglass.runtimes.torch.bitsandbytes import LayerKernel
 from layerglass.runtimes.torch.precision import packed_tensors
 from layerglass.runtimes.trace import Grid, QuantizedWeight, RealForms, StepError
 
@@ -23,7 +24,9 @@ def real_forms(flow: Dataflow) -> RealForms:
     """The recorder lists what such a layer has packed as its last inputs. Recurrent layers keep their rounding."""
     forms = RealForms()
     for step, node in enumerate(flow.steps):
-        if step in flow.trace.quantization and node.op in (*_LINEAR, _LOOKUP):
+        if isinstance(kernel := flow.trace.kernels[step], LayerKernel):
+            forms.weights[node.inputs[1]], forms.kernels[step] = kernel.weight, functools.partial(_run, node.op)
+        elif step in flow.trace.quantization and node.op in (*_LINEAR, _LOOKUP):
             function, args, _ = flow.trace.kernels[step].call  # type: ignore[union-attr]
             weight = packed_tensors(function, args)[0]
             forms.weights[node.inputs[1]] = functools.partial(levels_of, weight)
@@ -44,7 +47,7 @@ def _run(op: str, inputs: Sequence[Any]) -> list[Array]:
     try:
         if op == _LOOKUP:
             return [inputs[1][inputs[0]]]
-        result = torch.nn.functional.linear(*map(to_tensor, inputs))
+        result = torch.nn.functional.linear(*(to_tensor(x).float() for x in inputs))
     except (RuntimeError, IndexError) as error:
         raise StepError(str(error)) from error
     return [to_array(result.relu() if "relu" in op else result)]

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -14,14 +15,17 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from layerglass.base.arrays import Array
 from layerglass.formats.pytorch.operators import PYTORCH_OPERATORS
-from layerglass.formats.pytorch.tensors import name_of, to_array, to_tensor
+from layerglass.formats.pytorch.tensors import copied_array, name_of, to_array, to_tensor
 from layerglass.graph import Node, Value
-from layerglass.runtimes.torch.dispatch import Operator, describe, is_setting
+from layerglass.runtimes.torch.bitsandbytes import LayerKernel, is_quantized_layer
+from layerglass.runtimes.torch.dispatch import Operator, describe, is_higher_order, is_setting, tensors_in
 from layerglass.runtimes.torch.kernels import AtenKernel, Slot, map_arguments
 from layerglass.runtimes.torch.memory import Memory, Overlay, Sources, window_of
-from layerglass.runtimes.torch.modules import hook_modules
+from layerglass.runtimes.torch.modules import hook_modules, named_tensors
+from layerglass.runtimes.torch.opaque import OpaqueKernel
 from layerglass.runtimes.torch.precision import note_precision, packed_tensors
 from layerglass.runtimes.torch.scopes import Scopes
+from layerglass.runtimes.torch.sharding import is_distributed, sharded_modules, unwrapped
 from layerglass.runtimes.torch.state import Backup
 from layerglass.runtimes.torch.unwritten import clear_unwritten
 from layerglass.runtimes.trace import Kernel, Kind, Trace
@@ -30,24 +34,46 @@ _DECIDING = ("_local_scalar_dense", "nonzero", "equal", "is_nonzero", "_unique2"
 _MASKING = ("index", "masked_select")
 
 
+class _ModuleCall(NamedTuple):
+    module: torch.nn.Module
+    args: Any
+    kwargs: Any
+    first_step: int
+    allocated: list[tuple[torch.Tensor, int]]
+    """Fresh memory that no operator has written to yet, each with its value."""
+    writes_unseen: list[bool]
+    is_one_step: bool
+
+
 class Recorder(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, model: torch.nn.Module, keep_all: bool, replaced: Mapping[int, Array], backup: Backup) -> None:
         super().__init__()
         self.trace = Trace(operators=PYTORCH_OPERATORS, scopes_are_calls=True)
         self._scopes = Scopes()
-        self._first_steps: list[int] = []  # Of each open call of a module.
+        self._open: list[_ModuleCall] = []
+        self._model = model
         self._keep_all = keep_all
         self._replaced = replaced
         self._backup = backup
         self._memories: weakref.WeakKeyDictionary[Any, Memory] = weakref.WeakKeyDictionary()
         self._sparse_memories = torch.utils.weak.WeakIdKeyDictionary()  # Sparse and opaque tensors have no storage.
-        self._parameters = {id(tensor): name for name, tensor in model.named_parameters()}
+        self._parameters = {id(unwrapped(tensor)): name for name, tensor in model.named_parameters()}
+        self._borrows_weights = bool(sharded_modules(model))
         self._buffers = {id(tensor): name for name, tensor in model.named_buffers()}
         self._fixed: set[int] = set()  # Values that depend on no input can be computed again, and are not stored.
         self._calls: Counter[str] = Counter()
 
     def following(self, model: torch.nn.Module) -> contextlib.ExitStack:
-        return hook_modules(list(model.named_modules())[1:], self._enter, self._leave, prepend=True)
+        return hook_modules(list(model.named_modules())[1:], self._enter, self._leave, prepend=True, with_kwargs=True)
+
+    def whole_call(self, args: Any, kwargs: Any) -> Any:
+        """Calls the model itself, which has no scope."""
+        self._open.append(_ModuleCall(self._model, args, kwargs, 0, [], [], is_quantized_layer(self._model)))
+        result = self._model(*args, **kwargs)
+        self._close(self._open.pop(), result)
+        return result
 
     def add_input(self, name: str, tensor: torch.Tensor) -> None:
         value = self.trace.graph.inputs[name] = self._add_value(name, tensor)
@@ -68,13 +94,23 @@ class Recorder(TorchDispatchMode):
             self._keep(value, tensor)
 
     def value_of(self, tensor: torch.Tensor) -> int:
+        tensor = unwrapped(tensor)
         return self._memory(tensor, foreign=True).read(tensor, self._add_unknown)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        operator = describe(func)
-        if operator.is_ignored:
+        if self._open and self._open[-1].is_one_step:
             return func(*args, **kwargs)
+        if is_higher_order(func):
+            kernel: Any = OpaqueKernel(func, args, kwargs, self._model)
+            return self._add_opaque(func.name(), kernel, args, kwargs, func(*args, **kwargs))
+        if any(map(is_distributed, types)):
+            return NotImplemented  # It then calls operators on this rank's plain tensors, which come here too.
+        operator = describe(func)
+        if operator.is_ignored or torch._guards.active_fake_mode():  # DTensor works out shapes with fake tensors.
+            return func(*args, **kwargs)
+        if self._open and self._open[-1].allocated:
+            self._check_allocated(self._open[-1], tensors_in([*args, *kwargs.values()]))
         if operator.allocates:
             return self._allocated(func(*args, **kwargs))
         if operator.name == "equal" and not all(isinstance(argument, torch.Tensor) for argument in args):
@@ -84,8 +120,11 @@ class Recorder(TorchDispatchMode):
         keyword_slots = {name: self._slots(operator, name, argument, read) for name, argument in kwargs.items()}
         result = func(*args, **kwargs)
         made = operator.results(result, args, kwargs)
-        if not made:
+        if not made or made[0].is_meta:
             return result
+        for call in self._open if operator.written else ():
+            if call.allocated:
+                self._take_allocated(call, made)
         clear_unwritten(operator, args, kwargs, made)
         named = {**dict(zip(operator.parameters, args, strict=False)), **kwargs}
         attributes = {name: setting for name, setting in named.items() if is_setting(setting)}
@@ -106,14 +145,67 @@ class Recorder(TorchDispatchMode):
             self._memory(tensor, foreign=False).put(window_of(tensor), value, changes_data)
         return result
 
-    def _enter(self, path: str, *_: Any) -> None:
+    def _enter(self, path: str, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         self._scopes.enter(path)
-        self._first_steps.append(len(self.trace.kinds))
+        self._open.append(_ModuleCall(module, args, kwargs, len(self.trace.kinds), [], [], is_quantized_layer(module)))
 
-    def _leave(self, module: torch.nn.Module, *_: Any) -> None:
-        scope, first_step = self._scopes.pop(), self._first_steps.pop()
-        if first_step == len(self.trace.kinds) and "Drop" not in type(module).__name__:
-            self.trace.idle_modules.append((first_step, scope))
+    def _leave(self, module: torch.nn.Module, _: Any, result: Any) -> None:
+        self._close(call := self._open.pop(), result)
+        scope = self._scopes.pop()
+        if call.first_step == len(self.trace.kinds) and "Drop" not in type(module).__name__:
+            self.trace.idle_modules.append((call.first_step, scope))
+
+    def _close(self, call: _ModuleCall, result: Any) -> None:
+        """A module whose own kernel wrote to memory becomes one step, from its arguments to its results."""
+        if call.is_one_step and result is not None:
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
+                self._add_layer(call, result)
+        elif call.allocated or call.writes_unseen:
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
+                self._check_allocated(call, list(named_tensors(result).values()))
+                if call.writes_unseen:
+                    kernel = OpaqueKernel(call.module, call.args, call.kwargs, call.module)
+                    self._add_opaque(type(call.module).__name__, kernel, call.args, call.kwargs, result)
+
+    def _check_allocated(self, call: _ModuleCall, read: Sequence[torch.Tensor]) -> None:
+        """Triton and CUDA kernels write through a pointer. The zeros that fresh memory got are then gone."""
+        for tensor, value in self._take_allocated(call, read):
+            if (tensor != 0).any():
+                call.writes_unseen.append(True)
+                self.trace.graph.values[value].load = functools.partial(to_array, tensor.detach().clone())
+            else:
+                call.allocated.append((tensor, value))
+
+    def _take_allocated(self, call: _ModuleCall, tensors: Sequence[torch.Tensor]) -> list[tuple[torch.Tensor, int]]:
+        """Takes the entries that share memory with these tensors off the call's list."""
+        memories = {id(self._memory(tensor, foreign=True)) for tensor in tensors}
+        entries = [(id(self._memory(entry[0], foreign=False)) in memories, entry) for entry in call.allocated]
+        call.allocated[:] = [entry for shares, entry in entries if not shares]
+        return [entry for shares, entry in entries if shares]
+
+    def _add_layer(self, call: _ModuleCall, result: torch.Tensor) -> None:
+        layer: Any = call.module
+        kernel, (x,) = LayerKernel(layer, call.args, call.kwargs), OpaqueKernel.tensors(call.args, call.kwargs)
+        name = ".".join((*self._scopes.scope_and_source()[0], "weight"))
+        shape = layer.out_features, layer.in_features
+        weight = Value(name, "float32", shape, True, lambda: (found := kernel.weight()).grid.real(found.levels))
+        stored = [self.trace.graph.add_value(weight), *([] if layer.bias is None else [self.value_of(layer.bias)])]
+        self._fixed.add(stored[0])
+        self._add_opaque("linear", kernel, call.args, call.kwargs, result, stored)
+        step = len(self.trace.kinds) - 1
+        self.trace.quantization[step] = kernel.quantization(x)
+        if dtype := kernel.compute_dtype():
+            self.trace.compute_dtypes[step] = dtype
+
+    def _add_opaque(
+        self, op: str, kernel: Kernel, args: Any, kwargs: Any, result: Any, stored: Sequence[int] = ()
+    ) -> Any:
+        read = [*map(self.value_of, OpaqueKernel.tensors(args, kwargs)), *stored]
+        made = list(named_tensors(result).values())
+        values = self._add_step(op, Kind.ARITHMETIC, kernel, read, made, {}, self._keep_all)
+        for tensor, value in zip(made, values, strict=True):
+            self._memory(tensor, foreign=False).put(window_of(tensor), value)
+        return result
 
     def _add_unknown(self, tensor: torch.Tensor, sources: Sources) -> int:
         """A tensor that no step made as it is: one of the user's, or a view over several results."""
@@ -125,8 +217,11 @@ class Recorder(TorchDispatchMode):
 
     def _allocated(self, tensor: torch.Tensor) -> torch.Tensor:
         """Fresh memory is filled with zeros, and counts as a constant."""
-        if not tensor.is_quantized:
-            self._memory(tensor, foreign=False).put(window_of(tensor), self._add_constant(tensor.zero_().clone()))
+        if not tensor.is_quantized and not tensor.is_meta:
+            value = self._add_constant(tensor.zero_().clone())
+            self._memory(tensor, foreign=False).put(window_of(tensor), value)
+            if self._open:
+                self._open[-1].allocated.append((tensor, value))
         return tensor
 
     def _slots(self, operator: Operator, place: int | str, argument: Any, read: list[int]) -> Any:
@@ -183,17 +278,26 @@ class Recorder(TorchDispatchMode):
         return self.trace.graph.add_value(Value(name, dtype, tuple(tensor.shape)))
 
     def _add_constant(self, tensor: torch.Tensor, otherwise: str = "constant") -> int:
-        name = self._parameters.get(id(tensor)) or self._buffers.get(id(tensor)) or otherwise
-        index = self._add_value(name, tensor)
+        name = self._parameters.get(id(tensor)) or self._loaded_late(tensor)
+        index = self._add_value(name or self._buffers.get(id(tensor)) or otherwise, tensor)
         value, held = self.trace.graph.values[index], tensor.detach()
-        value.constant, value.load = True, lambda: to_array(held)
-        value.auxiliary = id(tensor) not in self._parameters
+        if self._borrows_weights:  # Their memory is freed when their module returns.
+            held = held.clone()
+        # Buffers are copied, since an observer's must stay resizable.
+        load = copied_array if id(tensor) in self._buffers else to_array
+        value.constant, value.auxiliary, value.load = True, not name, lambda: load(held)
         self._fixed.add(index)
         return index
 
+    def _loaded_late(self, tensor: torch.Tensor) -> str | None:
+        """The name of an offloaded weight, which a hook has just put into its module."""
+        own = self._open[-1].module._parameters.items() if self._open else ()
+        key = next((key for key, weight in own if weight is tensor), None)
+        return key and ".".join((*self._scopes.scope_and_source()[0], key))
+
     def _keep(self, value: int, tensor: torch.Tensor) -> None:
         if value not in self.trace.store and not tensor.is_meta:
-            self.trace.store.put(value, to_array(tensor).copy())
+            self.trace.store.put(value, copied_array(unwrapped(tensor)))
 
     def _memory(self, tensor: torch.Tensor, foreign: bool) -> Memory:
         dense = tensor.layout == torch.strided

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from layerglass.runtimes.torch.compiled import compile_like, compilers
 from layerglass.runtimes.torch.memory import window_of
+from layerglass.runtimes.torch.sharding import reshard
 
 SEED = 0
 
@@ -52,6 +53,7 @@ def preserved(model: nn.Module, fused: bool = False) -> Iterator[None]:
 
     Unless `fused`, every operator runs by itself, where a hook can see it.
     """
+    reshard(model)  # FSDP swaps its modules' parameters, so they are saved and restored in one known state.
     saved = [(held, held.copy()) for module in model.modules() for held in _containers(module)]
     devices = sorted({p.device.index or 0 for p in model.parameters() if p.is_cuda})
     python_state, numpy_state = random.getstate(), np.random.get_state()
@@ -68,6 +70,7 @@ def preserved(model: nn.Module, fused: bool = False) -> Iterator[None]:
             np.random.seed(SEED)
             yield
     finally:
+        reshard(model)
         random.setstate(python_state)
         np.random.set_state(numpy_state)
         for held, before in saved:

@@ -100,6 +100,8 @@ class ValuesByMemory(Values):
 
 
 class OperatorRecorder(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, values: ValuesByMemory) -> None:
         super().__init__()
         self._values = values

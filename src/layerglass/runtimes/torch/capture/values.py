@@ -12,7 +12,7 @@ import torch
 
 from layerglass.formats.capture.lines import WEIGHT, Tensor
 from layerglass.formats.capture.writer import StepWriter
-from layerglass.formats.pytorch.tensors import name_of, to_array
+from layerglass.formats.pytorch.tensors import borrowed, name_of, to_array
 from layerglass.runtimes.torch.real_forms import levels_of
 
 _WIDE = (torch.float32, torch.float64)
@@ -68,7 +68,7 @@ class Values:
             # Its axes are stored in the order that they have in memory, so that its views need no copy.
             stored = plain.detach().permute(sorted(range(plain.ndim), key=plain.stride().__getitem__, reverse=True))
             strides = plain.stride() if stored.is_contiguous() else None
-            at = self.writer.store(to_array(stored if strides is not None else plain))
+            at = self.writer.store(to_array(borrowed(stored if strides is not None else plain)))
         levels = None
         if tensor.is_quantized and role and self.writer.tensors:
             weight = levels_of(tensor)
@@ -90,12 +90,11 @@ class Values:
             return None
         if tensor.dtype.is_complex:
             tensor = torch.view_as_real(tensor.resolve_conj())
-        if tensor.dtype not in _WIDE:
-            tensor = tensor.float()
+        tensor = borrowed(tensor) if tensor.dtype in _WIDE else tensor.float()
         if tensor.is_cpu:
             flat = tensor.numpy(force=True).ravel("K")
             return _of_small(flat) if flat.size <= _SMALL else _of_large(torch.from_numpy(flat))
-        # TraceReader a result would make the host wait for the device, so all are read together later.
+        # Reading a result would make the host wait for the device, so all are read together later.
         low, high = torch.aminmax(tensor)
         found: list[Any] = [0.0] * 4
         self._pending.append((found, torch.stack((high, low, tensor.mean(), torch.linalg.vector_norm(tensor))).float()))

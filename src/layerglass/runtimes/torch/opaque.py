@@ -1,0 +1,43 @@
+"""Steps whose insides the dispatcher does not show: a module with a kernel of its own, or a higher-order operator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree
+
+from layerglass.base.errors import one_line
+from layerglass.formats.pytorch.tensors import to_array, to_tensor
+from layerglass.runtimes.torch.compiled import uncompiled
+from layerglass.runtimes.torch.modules import named_tensors
+from layerglass.runtimes.torch.state import preserved
+from layerglass.runtimes.trace import StepError
+
+
+class OpaqueKernel:
+    """Calls a function again, with other tensors in the places of those that it got."""
+
+    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any, owner: nn.Module) -> None:
+        self._function, self._owner = function, owner
+        parts, self._layout = _pytree.tree_flatten((args, kwargs))
+        self._places = {at: (x.device, x.dtype) for at, x in enumerate(parts) if isinstance(x, torch.Tensor)}
+        self._parts = [None if at in self._places else part for at, part in enumerate(parts)]
+
+    @staticmethod
+    def tensors(args: Any, kwargs: Any) -> list[torch.Tensor]:
+        return [part for part in _pytree.tree_leaves((args, kwargs)) if isinstance(part, torch.Tensor)]
+
+    def __call__(self, inputs: Sequence[Any], exact: bool = False) -> Sequence[Any]:
+        """Such a kernel may work in one dtype only, so it cannot be made more exact."""
+        parts = list(self._parts)
+        for (at, place), array in zip(self._places.items(), inputs, strict=False):
+            parts[at] = to_tensor(array).to(*place, copy=True)
+        args, kwargs = _pytree.tree_unflatten(parts, self._layout)
+        try:
+            with uncompiled(), preserved(self._owner), torch.no_grad():
+                return [to_array(x).copy() for x in named_tensors(self._function(*args, **kwargs)).values()]
+        except Exception as error:  # It is the user's code.
+            raise StepError(one_line(error)) from error
