@@ -37,9 +37,9 @@ def test_a_parser_cannot_take_all_memory():
 
 
 def test_nothing_is_imported_from_the_current_folder(worker, tmp_path, monkeypatch):
-    (tmp_path / "planted.py").touch()
+    (tmp_path / "stray.py").touch()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", ["", *sys.path])
-    with pytest.raises(ChildError, match="No module named 'planted'"):
-        worker.call(tasks.find, "planted")
-    assert "No module named 'planted'" in last_error_line(run_python("import planted", folder=str(tmp_path)))
+    with pytest.raises(ChildError, match="No module named 'stray'"):
+        worker.call(tasks.find, "stray")
+    assert "No module named 'stray'" in last_error_line(run_python("import stray", folder=str(tmp_path)))

@@ -22,6 +22,8 @@ from layerglass.diagnosis.advice.choice import cheapest, growing_choices
 from layerglass.runtimes.onnx.low_precision import Scheme
 from layerglass.runtimes.onnx.recipes import OnnxRecipe
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, monkeypatch):

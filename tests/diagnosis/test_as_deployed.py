@@ -13,6 +13,8 @@ import layerglass
 from layerglass.runtimes.model import Placement
 from layerglass.runtimes.registry import open_model
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():

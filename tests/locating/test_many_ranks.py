@@ -9,6 +9,8 @@ from distributed import Client, LocalCluster, WorkerPlugin
 
 import layerglass
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):

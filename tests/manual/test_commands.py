@@ -15,6 +15,8 @@ from manual.stand_ins import stand_ins  # noqa: F401
 
 from layerglass.cli import main
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("README*.md"), *(ROOT / "docs").glob("*.md")])
 NAMES = "|".join(main.list_commands(None))

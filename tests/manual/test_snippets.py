@@ -41,7 +41,9 @@ def for_capture():
         np.save(name, np.ones((1, 3)))
     model = transformers.GPT2LMHeadModel.from_pretrained("hub")
     batches = [{"input_ids": torch.ones(1, 3).long(), "labels": torch.ones(1, 3).long()}] * 4
-    return {"model": model, "batches": batches, "optimizer": torch.optim.SGD(model.parameters(), 0.1)}
+    arrays = {"x": np.ones((1, 3)), "integers": np.ones((3, 3), np.int8), "scales": np.ones((3, 1), np.float32)}
+    arrays |= {"levels": np.ones((1, 3), np.uint8), "logits": np.ones((1, 3), np.float16)}
+    return arrays | {"model": model, "batches": batches, "optimizer": torch.optim.SGD(model.parameters(), 0.1)}
 
 
 def for_readme():

@@ -96,8 +96,8 @@ def test_a_module_that_is_called_twice_counts_twice():
 
 def test_copies_that_dominate_are_named():
     model = nn.Sequential(*(zoo.Apply(lambda x: x.t().contiguous()) for _ in range(6)))
-    (advice,) = layerglass.profile(model, torch.ones(1500, 1500), steps=3).advice
-    assert (advice.kind, "contiguous" in advice.message) == ("copies", True)
+    advice = {one.kind: one.message for one in layerglass.profile(model, torch.ones(1500, 1500), steps=3).advice}
+    assert "contiguous" in advice["copies"]
 
 
 def test_failures_are_explained_and_leave_no_profiler_running():

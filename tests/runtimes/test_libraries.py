@@ -11,7 +11,7 @@ from torch import nn
 
 import layerglass
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 LAYER = "3"
 
 

@@ -5,6 +5,7 @@ import multiprocessing
 import shutil
 import subprocess
 import sys
+import time
 import weakref
 
 import numpy as np
@@ -329,3 +330,17 @@ def test_whatever_writers_do_no_point_is_lost_and_a_refresh_agrees_with_a_fresh_
     followed.refresh()
     assert shown(followed) == shown(read_run(folder))
     assert {value for log in followed.attempts() for value in log.to_arrow()["value"].to_pylist()} == logged
+
+
+def test_a_restart_follows_its_own_start_when_the_clock_goes_back(tmp_path, monkeypatch):
+    ahead = time.time_ns() + 10**12
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time_ns", lambda: ahead)
+        run = Run(tmp_path)
+        run.log({"loss": 1}, 0)
+        run.flush()
+    with run:
+        run.log({"loss": 2}, 1)
+        run.restart(1)
+        run.log({"loss": 3}, 1)
+    assert curves(tmp_path) == [[1, 2], [1, 3]]

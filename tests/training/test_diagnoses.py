@@ -9,6 +9,8 @@ from torch.utils.tensorboard import SummaryWriter
 from layerglass import Run, read_run, watch
 from layerglass.training import UIListener
 
+pytestmark = pytest.mark.slow
+
 NOISE = np.random.default_rng(0).normal(0, 0.02, 400)
 FLAT, RISING = 2.3 + NOISE, np.linspace(1, 9, 400) + NOISE
 

@@ -13,6 +13,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from layerglass import read_run, watch
 from layerglass.training import UIListener
 
+pytestmark = pytest.mark.slow
+
 SHARD = " (shard of rank 0)"
 
 

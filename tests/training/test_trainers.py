@@ -15,6 +15,8 @@ from layerglass.integrations import lightning as for_lightning
 from layerglass.integrations import transformers as for_transformers
 from layerglass.training import CheckpointListener, ProfileListener, UIListener, list_checkpoints
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_hugging_face_trainer(tmp_path, caplog):
     def trainer():

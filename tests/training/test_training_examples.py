@@ -11,6 +11,8 @@ import torch
 from layerglass import read_run
 from layerglass.training import list_checkpoints
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 DIAGNOSES = runpy.run_path(str(ROOT / "benchmarks/diagnoses.py"))
 CASES = DIAGNOSES["FAULTY"] | DIAGNOSES["HEALTHY"]

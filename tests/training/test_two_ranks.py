@@ -11,6 +11,8 @@ from torch.distributed.fsdp import fully_shard
 from layerglass import LayerglassError, read_run, watch
 from layerglass.training import CheckpointListener, ProfileListener, UIListener, list_checkpoints
 
+pytestmark = pytest.mark.slow
+
 
 class Gathering(nn.Linear):
     """Talks to the other rank in its forward pass, as a contrastive model does."""

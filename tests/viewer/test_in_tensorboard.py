@@ -14,6 +14,8 @@ from requests_to import Client
 from viewed_files import FAULTY, FFN, MLP, NORM
 from viewing import BLUE, SAMPLES, Screen, needs_samples
 
+pytestmark = pytest.mark.slow
+
 PEER = os.environ.get("TB_GRAPH_ASCEND")
 
 

@@ -16,7 +16,6 @@ from layerglass.causes.segment import Segment
 from layerglass.causes.wiring import before_bias, maker_name
 from layerglass.graph import ABSENT
 from layerglass.graph.operators import Op
-from layerglass.locating.noise.unrounded import Unrounded
 from layerglass.runtimes.dataflow import Dataflow
 
 _MOST_PARTS = 3
@@ -60,22 +59,6 @@ def other_packing(scene: Scene) -> Iterator[Guess]:
             for read in (packing for packing in packings if packing != stored):
                 tensor = read.pack(fused.parts).reshape(segment.flow.shapes[fused.result])
                 yield _guess(scene, segment, name, names, stored, read, _result_with(segment, fused.result, tensor))
-
-
-def other_zero_point(scene: Scene) -> Iterator[Guess]:
-    """For a quantized weight that holds several of the golden's, and so could not be compared with any one."""
-    flow = scene.suspect.flow
-    if not isinstance(flow, Unrounded) or not flow.uncertain:
-        return
-    for fused in _fused_layers(scene.suspect, scene.golden):
-        for weight in {flow.source[read] for read in flow.reads[fused.step]} & flow.weights.keys():
-            stored = flow.weights[weight]()
-            for steps in (1, -1) if stored.at_limit is not None else ():
-                result = scene.suspect.value_if(fused.result, {}, {weight: stored.real - steps * stored.step})
-                name, side = flow.values[weight].name, "above" if steps > 0 else "below"
-                text = f"The weight {name} lies 1 step of its grid {side} the golden's: its zero point is wrong."
-                reference = np.concatenate(fused.parts, 1).reshape(flow.shapes[fused.result])
-                yield Guess("weight-offset", text, result, {"weight": name, "steps": steps}, reference)
 
 
 def _fused_layers(segment: Segment, split: Segment) -> Iterator[_Fused]:

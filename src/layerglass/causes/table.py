@@ -45,7 +45,6 @@ FUNCTIONS: tuple[Hypothesis, ...] = (
     masks.empty_rows,
     precision.out_of_range,
     positions.other_positions,
-    fused.other_zero_point,
     fused.other_packing,
     wiring.swapped_inputs,  # One of two swapped inputs, seen alone, can look like a missing activation.
     soft_cap.other_cap,

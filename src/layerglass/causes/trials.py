@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from layerglass.base.files import strict
 from layerglass.causes import table
@@ -73,15 +74,24 @@ def _explain(entry: _Diagnosed, builder: SceneBuilder, own: Sequence[Hypothesis]
                 entry.faults[0].predicted = guess.result if guess.reference is None else None
                 entry.steps = {operation.step for operation in scene.golden.operations}
                 return
-    first = entry.faults[0]
-    if first.replay and first.constant is not None and (damage := first.replay.suspect.damage.get(first.constant)):
-        name = first.replay.suspect.values[first.constant].name
+    if damaged := _damaged_weight(entry.faults[0]):
+        name, damage = damaged
         cause = Cause(
             kind=damage.kind, text=f"The weight {name} {damage.text}.", details={"weight": name, **damage.details}
         )
         entry.culprit = dataclasses.replace(entry.culprit, cause=cause, explanation=cause.text)
     elif builder.narrow:
         entry.culprit = dataclasses.replace(entry.culprit, pattern=describe(builder.narrow, replay.padding))
+
+
+def _damaged_weight(fault: Fault) -> tuple[str, Any] | None:
+    """A weight that is fused on one side only has no counterpart in the replay, but its step reads it."""
+    if fault.replay is None or not (flow := fault.replay.suspect).damage:
+        return None
+    static = [read for read in flow.reads[fault.step] if not flow.signal[read]]
+    reads = [*static, *(read for step in flow.cone(static, (), static=True) for read in flow.reads[step])]
+    weight = next((value for value in (fault.constant, *reads) if value in flow.damage), None)
+    return None if weight is None else (flow.values[weight].name, flow.damage[weight])
 
 
 def _trials(builder: SceneBuilder, own: Sequence[Hypothesis]) -> Iterator[tuple[Hypothesis, Scene]]:

@@ -126,7 +126,10 @@ def launches_of(files: Sequence[LogFile], inner: Sequence[LogFile]) -> list[Laun
     """Oldest first. `inner` are TensorBoard's files of hyperparameters, from subfolders."""
     ours = [file for file in files if file.reader == "native"]
     launches = [launch for ranks in _group_ranks(ours) for launch in _split_at_restarts(ranks)]
-    launches.sort(key=lambda launch: launch.started)
+    starts: dict[Launch | None, float] = {None: -math.inf}
+    for launch in launches:  # A clock may go back, but a restart still follows what it restarts.
+        starts[launch] = max(launch.started, starts[launch.previous])
+    launches.sort(key=starts.__getitem__)
     for file in ours:
         if file.index.state.get("helper"):
             _join_forked(_whole(file), launches)

@@ -18,6 +18,8 @@ from layerglass.cli import main
 from layerglass.training import CheckpointListener, UIListener, environment, list_checkpoints, read_runs
 from layerglass.training.storage import locate
 
+pytestmark = pytest.mark.slow
+
 
 def runs(*words):
     return CliRunner().invoke(main, ["runs", *map(str, words)], catch_exceptions=False)

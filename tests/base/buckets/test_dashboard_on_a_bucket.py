@@ -1,9 +1,12 @@
 import numpy as np
+import pytest
 from browser import ready
 from playwright.sync_api import expect
 
 import layerglass
 from layerglass.training import CheckpointListener
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_dashboard_follows_a_bucket_through_an_outage(server, page, serve, tmp_path):

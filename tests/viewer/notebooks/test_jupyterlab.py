@@ -10,6 +10,8 @@ from playwright.sync_api import expect
 
 import layerglass
 
+pytestmark = pytest.mark.slow
+
 PATIENCE = 60_000
 
 
