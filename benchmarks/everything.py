@@ -41,7 +41,7 @@ BENCHMARKS = {
     "locating": Benchmark("{shared}/faultbench/run.py --need 0.97", last_lines=12),
     "causes": Benchmark("benchmarks/causes.py {shared}/faultbench --quick", last_lines=2),
     "causes-low": Benchmark("benchmarks/causes.py {shared}/faultbench --quick --low", last_lines=2),
-    "subtle": Benchmark("{shared}/faultbench/subtle.py", last_lines=1),
+    "subtle": Benchmark("{shared}/faultbench/run.py --cases {shared}/faultbench/subtle.py", last_lines=1),
     "reported": Benchmark("{shared}/reportbench/run.py", last_lines=1),
     "later-faults": Benchmark("benchmarks/later_faults.py", last_lines=1),
     "sensitivity": Benchmark("benchmarks/sensitivity.py"),

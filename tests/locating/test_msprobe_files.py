@@ -1,9 +1,11 @@
+import enum
 import json
 import os
 import shutil
 import sqlite3
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -160,6 +162,28 @@ def test_saved_tensors_come_back_as_they_were(tmp_path, dtype):
     for tensor in (whole, whole.permute(2, 0, 1)[1:], whole[0, 1, 2], whole[:0], torch.nn.Parameter(whole, False)):
         torch.save(tensor, tmp_path / "x.pt")
         np.testing.assert_array_equal(read_tensor(tmp_path, "x.pt"), to_array(tensor), strict=True)
+
+
+@pytest.mark.parametrize("as_enum", [False, True])
+def test_a_tensor_that_torch_npu_saved(tmp_path, monkeypatch, as_enum):
+    """torch_npu pickles through a function of its own, which is only named here."""
+
+    def _rebuild_npu_tensor(*_):
+        raise AssertionError("it was called")
+
+    formats = enum.IntEnum("Format", {"FRACTAL_NZ": 29}, module="torch_npu.npu._format")
+    _rebuild_npu_tensor.__module__, _rebuild_npu_tensor.__qualname__ = "torch_npu.utils.storage", "_rebuild_npu_tensor"
+    stand_in = types.SimpleNamespace(_rebuild_npu_tensor=_rebuild_npu_tensor, Format=formats)
+    for name in ("torch_npu", "torch_npu.utils.storage", "torch_npu.npu._format"):
+        monkeypatch.setitem(sys.modules, name, stand_in)
+    tensor = torch.arange(24.0).reshape(4, 6).T
+
+    class OnNpu:
+        def __reduce__(self):
+            return _rebuild_npu_tensor, (*tensor.__reduce_ex__(2)[1][:6], formats(29) if as_enum else 29)
+
+    torch.save(OnNpu(), tmp_path / "x.pt")
+    np.testing.assert_array_equal(read_tensor(tmp_path, "x.pt"), tensor.numpy(), strict=True)
 
 
 def test_a_tensor_file_runs_no_code_and_leads_nowhere_else(dumps, tmp_path):

@@ -83,6 +83,12 @@ def test_a_compilation_counts_even_if_its_listing_is_missing(run, atc):
     ("line", "blamed"),
     [
         ("E19010: No parser is registered for Op [Conv_52, optype [ai.onnx::11::Conv]].", [0, 2, 3]),
+        ("E76002: No ONNX parser is registered for optype [ai.onnx::11::Conv].", [0, 2, 3]),
+        (
+            "EZ3003: No supported Ops kernel and engine are found for [Conv_112], optype [Conv].\n"
+            "EZ3002: Optype [Conv] of Ops kernel [AIcoreEngine] is unsupported.",
+            [2],
+        ),
         ("EZ0501: IR for Op [Conv_112, optype [Conv2D]], is not registered.", [2]),
         ("EZ3002: Optype [LeakyRelu] of Ops kernel [AIcoreEngine] is unsupported.", [1]),
         (
@@ -99,6 +105,12 @@ def test_a_failure_blames_the_operators_that_it_names(run, atc, line, blamed):
     assert [index for index, verdict in enumerate(result.verdicts) if verdict != "True"] == blamed
     assert all(line[:6] in result.column("details")[index] for index in blamed)
     assert f"did not compile: atc failed with {line[:6]}" in result.text
+
+
+def test_a_kernel_that_refuses_one_form_of_an_operator_does_not_condemn_the_others(run, atc):
+    atc("EZ3002: Optype [LeakyRelu] of Ops kernel [AIcoreEngine] is unsupported.")
+    result = run(model(NET.format("Conv").replace("y = Conv(c, w)", "y = LeakyRelu <alpha = 0.3> (c)"), opset=11))
+    assert result.verdicts == ["True", "Unknown", "True", "Unknown"]
 
 
 def test_a_crash_falls_back_on_the_tables_and_says_so(run, atc):

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import zoo
 from torch import nn
 
 import layerglass
+from layerglass.runtimes.torch.fast_math import allowed_dtype
 
 FAMILIES = ("matmul", "conv", "rnn")
 SETTINGS = {
@@ -88,3 +90,10 @@ def test_a_setting_that_the_processor_ignores_hides_no_small_fault():
     wrong[2].weight.data *= 1.0003
     with multiplying_in("tf32", "matmul"):
         assert zoo.modules(layerglass.diff(model, wrong, (x,))) == ["2"]
+
+
+@pytest.mark.parametrize(("matmul", "expected"), [(False, ["conv"]), (True, ["matmul", "conv", "rnn"])])
+def test_an_npus_hf32_is_seen(matmul, expected, monkeypatch):
+    npu = SimpleNamespace(conv=SimpleNamespace(allow_hf32=True), matmul=SimpleNamespace(allow_hf32=matmul))
+    monkeypatch.setattr(torch, "npu", npu, raising=False)
+    assert [family for family in FAMILIES if allowed_dtype(family, "npu")] == expected

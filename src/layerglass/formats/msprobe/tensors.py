@@ -89,6 +89,9 @@ def _view(storage: _Tensor, offset: int, shape: Any, strides: Any, *rest: Any) -
 _BUILDERS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor_v2": _view,
     "torch._utils._rebuild_tensor_v3": _view,
+    # The last argument is the format that it had on the NPU. Its elements are stored in the plain order.
+    "torch_npu.utils.storage._rebuild_npu_tensor": lambda *arguments: _view(*arguments[:6]),
+    "torch_npu.npu._format.Format": lambda code: code,
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
     "collections.OrderedDict": lambda: {},
 }

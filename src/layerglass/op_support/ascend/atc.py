@@ -23,8 +23,9 @@ _CODE = re.compile(r"^\s*(E[A-Z0-9]\d{4}:.*)", re.MULTILINE)
 # Only an error's first line has its code, so the messages are known by their words.
 _COMPLAINTS = {
     r"No parser is registered for Op \[(?P<name>.*), optype \[(?P<type>.*?)\]\]": "atc has no parser for it",
+    r"No ONNX parser is registered for optype \[(?P<type>.*?)\]": "atc has no parser for it",
     r"IR for Op \[(?P<name>.*), optype \[(?P<type>.*?)\]\], is not registered": "atc has no IR for it",
-    r"Optype \[(?P<type>.*?)\] of Ops kernel \[.*?\] is unsupported": "atc has no kernel for its type",
+    r"Optype \[(?P<type>.*?)\] of Ops kernel \[.*?\] is unsupported": "atc has no kernel for these inputs and attributes",
     r"No supported Ops kernel and engine are found for \[(?P<name>.*)\], optype \[(?P<type>.*?)\]": (
         "atc finds no kernel and engine for it"
     ),
@@ -33,14 +34,14 @@ _COMPLAINTS = {
 
 class Complaint(NamedTuple):
     name: str | None
-    """None if it concerns every node of the type."""
+    """None if atc names only the type."""
     type: str
     text: str
 
     @property
     def is_general(self) -> bool:
-        """A parser or a kernel store lacks a whole type, whichever node atc happens to name."""
-        return self.name is None or "parser" in self.text
+        """A missing parser condemns a whole type, whichever node atc happens to name."""
+        return "parser" in self.text
 
 
 class Converted(NamedTuple):

@@ -178,7 +178,13 @@ class Ascend(Target):
             namesakes = named.get(complaint.name or "\0") or (named.get(part[1], []) if part else [])
             sites = [site for site in namesakes if site in of_type] or namesakes
             reason = unsupported("compiler", f"{NO_SUCH_OPERATOR} {complaint.text}")
-            for site in (*sites, *(of_type if complaint.is_general else ())):
+            if complaint.is_general:
+                sites = [*sites, *of_type]
+            elif complaint.name is None and not any(c.name and c.type == complaint.type for c in complaints):
+                sites = list(of_type)
+                if len({site.cases[0] for site in sites}) > 1:
+                    reason = unknown("compiler", f"For one or more operators of this type, {complaint.text}")
+            for site in sites:
                 answers[site] = answers.get(site, Answer((), "atc", op_type=op_types[site.cases[0]])).adding(reason)
         return answers
 

@@ -1,4 +1,4 @@
-"""PyTorch's settings that let float32 be multiplied in a narrower float: TF32, bfloat16 on a CPU, and autocast."""
+"""PyTorch's settings that let float32 be multiplied in a narrower float: TF32, HF32, bfloat16 on a CPU, and autocast."""
 
 from __future__ import annotations
 
@@ -37,6 +37,9 @@ def inner_dtype(module: nn.Module, inputs: Iterable[torch.Tensor]) -> str | None
 
 def allowed_dtype(family: str, device: str) -> str | None:
     backends = torch.backends
+    if device == "npu":  # HF32 keeps at least as many bits as TF32. Convolutions use it by default.
+        allows = getattr(torch.npu, "conv" if family == "conv" else "matmul").allow_hf32  # type: ignore[attr-defined]
+        return "tfloat32" if allows else None
     if device not in ("cpu", "cuda"):
         return None
     # `fp32_precision` came with PyTorch 2.9. Once a program has set it, reading `allow_tf32` can raise.
