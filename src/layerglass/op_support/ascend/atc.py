@@ -25,7 +25,7 @@ _COMPLAINTS = {
     r"No parser is registered for Op \[(?P<name>.*), optype \[(?P<type>.*?)\]\]": "atc has no parser for it",
     r"No ONNX parser is registered for optype \[(?P<type>.*?)\]": "atc has no parser for it",
     r"IR for Op \[(?P<name>.*), optype \[(?P<type>.*?)\]\], is not registered": "atc has no IR for it",
-    r"Optype \[(?P<type>.*?)\] of Ops kernel \[.*?\] is unsupported": "atc has no kernel for these inputs and attributes",
+    r"Optype \[(?P<type>.*?)\] of Ops kernel \[.*?\] is unsupported": "atc has no kernel for it in this form",
     r"No supported Ops kernel and engine are found for \[(?P<name>.*)\], optype \[(?P<type>.*?)\]": (
         "atc finds no kernel and engine for it"
     ),

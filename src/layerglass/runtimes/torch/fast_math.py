@@ -1,4 +1,4 @@
-"""PyTorch's settings that let float32 be multiplied in a narrower float: TF32, HF32, bfloat16 on a CPU, and autocast."""
+"""PyTorch's settings that let float32 be multiplied in fewer bits: TF32, HF32, bfloat16 on a CPU, and autocast."""
 
 from __future__ import annotations
 
