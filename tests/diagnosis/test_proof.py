@@ -40,7 +40,7 @@ def test_one_fault_accounts_for_the_whole_error(name, parameter):
     assert report.proof.output_error < 1e-5
 
 
-def test_gradients_are_mended_too():
+def test_gradients_are_fixed_too():
     report = layerglass.diff(*broken("mlp", "3.weight"), backward=True)
     assert report.proof.output_error < 1e-5
 
@@ -59,7 +59,7 @@ def test_a_match_needs_no_proof():
     assert layerglass.diff(*broken("mlp")).proof is None
 
 
-def test_a_value_too_large_for_float16_is_mended_in_float32():
+def test_a_value_too_large_for_float16_is_fixed_in_float32():
     def normalize(x):
         return (100 * x) * (100 * x).square().mean(-1, keepdim=True).rsqrt()
 

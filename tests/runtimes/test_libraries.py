@@ -98,8 +98,8 @@ class ByPointer(nn.Module):
         self.factor, self.then = factor, then
 
     def forward(self, x):
-        x, y = x.contiguous(), torch.empty_like(x)
-        given, made = (np.ctypeslib.as_array((ctypes.c_float * t.numel()).from_address(t.data_ptr())) for t in (x, y))
+        x, y, dtype = x.contiguous(), torch.empty_like(x), str(x.dtype).removeprefix("torch.")
+        given, made = (np.frombuffer((ctypes.c_char * t.nbytes).from_address(t.data_ptr()), dtype) for t in (x, y))
         made[:] = np.tanh(given) * self.factor
         return self.then(y)
 
@@ -147,6 +147,20 @@ def test_a_higher_order_operator_is_one_step(function, tmp_path):
             captured = suspect(**inputs)
         assert torch.equal(captured, suspect(**inputs))
     assert zoo.modules(layerglass.diff(golden, tmp_path / "capture")) == ["2"]
+
+
+@pytest.mark.parametrize("kind", ["pointer", "branch"])
+@pytest.mark.parametrize("both", [False, True])
+def test_a_step_that_cannot_be_opened_may_round(kind, both):
+    def build(factor):
+        model, inputs = zoo.build("mlp")
+        model[2] = ByPointer(factor, lambda y: y) if kind == "pointer" else zoo.Apply(lambda x: branch(x, factor))
+        return model, inputs
+
+    golden, inputs = build(1)
+    golden = golden.half() if both else golden
+    assert layerglass.diff(golden, build(1)[0].half(), inputs).verdict in ("match", "noise")
+    assert zoo.modules(layerglass.diff(golden, build(1.02)[0].half(), inputs)) == ["2"]
 
 
 def test_observers_can_still_resize_their_buffers(tmp_path):

@@ -135,7 +135,11 @@ class AsRecorded:
     def __call__(self, inputs: Sequence[Any], exact: bool = False) -> Sequence[Any]:
         node = self._flow.steps[self._step]
         narrowed = [self._narrowed(value, tensor) for value, tensor in zip(node.inputs, inputs, strict=True)]
-        results = zip(node.outputs, self._flow.take(self._step, narrowed, exact), strict=False)
+        try:
+            made = self._flow.take(self._step, narrowed, exact)
+        except StepError:  # It may have kept its rounding because it cannot run without.
+            made = self._flow.take(self._step, narrowed, False)
+        results = zip(node.outputs, made, strict=False)
         return [self._grids[value].real(tensor) if value in self._grids else tensor for value, tensor in results]
 
     def _narrowed(self, value: int, tensor: Any) -> Any:

@@ -31,10 +31,12 @@ class OpaqueKernel:
         return [part for part in _pytree.tree_leaves((args, kwargs)) if isinstance(part, torch.Tensor)]
 
     def __call__(self, inputs: Sequence[Any], exact: bool = False) -> Sequence[Any]:
-        """Such a kernel may work in one dtype only, so it cannot be made more exact."""
         parts = list(self._parts)
-        for (at, place), array in zip(self._places.items(), inputs, strict=False):
-            parts[at] = to_tensor(array).to(*place, copy=True)
+        for (at, (device, dtype)), array in zip(self._places.items(), inputs, strict=False):
+            widens = exact and dtype in (torch.float16, torch.bfloat16)
+            if widens and self._function is self._owner:
+                raise StepError("a module's own kernel may work in its dtype only")
+            parts[at] = to_tensor(array).to(device, torch.float32 if widens else dtype, copy=True)
         args, kwargs = _pytree.tree_unflatten(parts, self._layout)
         try:
             with uncompiled(), preserved(self._owner), torch.no_grad():
