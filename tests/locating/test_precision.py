@@ -86,6 +86,8 @@ def test_a_wrong_weight_scale(factor, tmp_path):
     scale_initializer(path, scale, factor)
     report = layerglass.diff(model, path, inputs)
     assert zoo.modules(report) == ["blocks.1.mlp.0"]
+    cause = report.culprits[0].cause
+    assert (cause.kind, cause.details["factor"]) == ("quantization-scale", pytest.approx(factor, rel=0.01))
 
 
 def test_activations_that_saturate(tmp_path):

@@ -20,6 +20,7 @@ from layerglass.base.distance import gain, norm, relative_error
 from layerglass.causes.number_fit import fit
 from layerglass.causes.orders import find_order, named_orders
 from layerglass.causes.scene import Guess, Hypothesis, Scene, Weight, number
+from layerglass.locating.noise.unrounded import Unrounded
 
 _MOST_UNSEEN = 4
 _MOST_NEIGHBOURS = 8
@@ -193,7 +194,8 @@ def _fitted(scene: Scene, weight: Weight) -> Iterator[Change]:
 
 
 def _scaled(scene: Scene, own: Array, factor: float, text: str) -> Change:
-    quantization = scene.suspect.flow.trace.quantization
+    flow = scene.suspect.flow
+    quantization = (flow.rounded if isinstance(flow, Unrounded) else flow).trace.quantization
     if own.ndim > 1 and any(quantization[step].weights for step in scene.suspect.steps if step in quantization):
         sentence = f"dequantizes to {text} times the golden's: its quantization scale is off by that factor"
         return Change("quantization-scale", sentence, own * factor, {"factor": factor})
