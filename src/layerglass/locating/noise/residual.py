@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -31,8 +30,11 @@ class Excess(NamedTuple):
     """Where and how, as in "a factor of 1.02 at index 7 of axis 2"."""
 
 
+@functools.cache
 def threshold(tests: int) -> float:
     """In standard deviations, so that all the tests together fail by chance at the rate `FALSE_ALARMS`."""
+    from statistics import NormalDist
+
     return -NormalDist().inv_cdf(FALSE_ALARMS / (2 * tests))
 
 

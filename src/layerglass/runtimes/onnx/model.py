@@ -16,7 +16,6 @@ from layerglass.base.arrays import Array, numpy_dtype
 from layerglass.base.errors import LayerglassError, one_line
 from layerglass.base.limits import lack_of_memory
 from layerglass.formats.onnx.file import OnnxFile
-from layerglass.formats.onnx.model import check_functions
 from layerglass.formats.onnx.reader import read_graph
 from layerglass.formats.onnx.schema import DTYPES, pb
 from layerglass.runtimes.cut import Cut
@@ -205,6 +204,8 @@ def _as_step_error() -> Iterator[None]:
 
 def _inline_functions(file: OnnxFile) -> None:
     from onnx import inliner
+
+    from layerglass.formats.onnx.model import check_functions
 
     check_functions(file)
     try:
