@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import os
 import shlex
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -81,7 +78,10 @@ def command(
     The suspect, or both, may be a capture or an msprobe dump. A .vis or .vis.db file is given alone.
     Exit status: 0 for match and noise, 1 for degraded and diverged, 2 for inconclusive and errors.
     """
-    with _quick_imports():
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "10")  # NumPy's idle threads would spin while the imports run.
+    from layerglass.formats.registry import no_garbage_collection
+
+    with no_garbage_collection():
         from layerglass.api import Report
         from layerglass.report.redaction import without_values
 
@@ -108,17 +108,6 @@ def command(
         as_file = suspect is None and is_recording(golden) and not _has_options(settings)
         show_until_stopped(golden if as_file else report, quiet_stdout=as_json)
     raise SystemExit(_EXIT_STATUS[report.verdict])
-
-
-@contextlib.contextmanager
-def _quick_imports() -> Iterator[None]:
-    """Imports make many objects and no garbage, and NumPy's idle threads would spin on the cores that they need."""
-    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "10")
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
 
 
 def _typed_command(suspect: str | None, settings: dict[str, Any]) -> str | None:

@@ -74,7 +74,7 @@ def _installed_readers() -> list[Reader]:
 
 @contextmanager
 def no_garbage_collection() -> Iterator[None]:
-    """A reader makes many objects and no cycles, and the collector would visit them all again and again."""
+    """A reader or an import makes many objects and no cycles, which the collector would visit again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
