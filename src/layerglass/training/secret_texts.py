@@ -16,8 +16,10 @@ _KNOWN_SHAPES = re.compile(
 )
 # A password may hold any character, so it ends at the "@" before a host name, or else at the last one.
 _HOST = r"[\w-]+(?:\.[\w-]+)+(?::\d+)?(?:[/?\s\"',]|$)"
-_HOST_AND_PORT = r"(?:localhost|[\w-]+(?:\.[\w-]+)+):\d+[/?]"
 _IN_URL = r"(?:(?!://)\S)"
+# "a.b:12/x" is a host, a port and a path, unless another host follows. Then it may be a user and a password.
+_LATER_HOST = rf"{_IN_URL}{{0,512}}?@(?!sha256:)[\w-]++(?:[./:\s\"',]|$)"
+_HOST_AND_PORT = rf"(?:localhost|[\w-]+(?:\.[\w-]+)+):\d+[/?](?!{_LATER_HOST})"
 _URL_PASSWORD = re.compile(
     rf"(?<=://)(?!{_HOST_AND_PORT})([^/\s:\[]*+):"
     rf"(?:{_IN_URL}{{1,512}}?(?=@{_HOST})|{_IN_URL}{{1,512}}(?=@(?!sha256:))|(?!\d+\b)[^/@\n]{{1,128}}(?=@))"
