@@ -3,6 +3,7 @@
 from layerglass.graph.operators import Op, OperatorTable, Setting
 from layerglass.runtimes.abilities import (
     Compiled,
+    Decoding,
     Differentiable,
     Hookable,
     LocatingErrors,
@@ -16,6 +17,8 @@ from layerglass.runtimes.abilities import (
     Seedable,
     StepRecorder,
 )
+from layerglass.runtimes.chaining import TraceChain
+from layerglass.runtimes.decoding import Decoder
 from layerglass.runtimes.model import InputSpec, Model, Placement, Runtime
 from layerglass.runtimes.trace import (
     Adjustable,
@@ -32,6 +35,8 @@ from layerglass.runtimes.trace import (
 __all__ = [
     "Adjustable",
     "Compiled",
+    "Decoder",
+    "Decoding",
     "Differentiable",
     "Grid",
     "Hookable",
@@ -59,4 +64,5 @@ __all__ = [
     "StepError",
     "StepRecorder",
     "Trace",
+    "TraceChain",
 ]

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from layerglass.formats.capture.writer import StepWriter
     from layerglass.runtimes.cut import Cut
     from layerglass.runtimes.dataflow import Dataflow
+    from layerglass.runtimes.decoding import Decoder
     from layerglass.runtimes.low_precision import LowPrecision, Recipe
 
 
@@ -55,6 +56,14 @@ class Quantized(Protocol):
 
     def real_forms(self, flow: Dataflow) -> RealForms:
         """`flow` is a trace of this model: `flow.steps` are its nodes, and `flow.tensor(value)` reads a value."""
+
+
+@runtime_checkable
+class Decoding(Protocol):
+    """Lets `diff` check a language model's cache. Without it, `--generate` runs the whole text again for each token."""
+
+    def decoder(self) -> Decoder | None:
+        """None if this model keeps no cache. Every plain `diff` asks, so it must be quick."""
 
 
 @runtime_checkable

@@ -12,8 +12,9 @@ from layerglass.base.arrays import FLOAT32_OUTPUT, dtype_name, is_float, is_nume
 from layerglass.base.distance import relative_error
 from layerglass.graph import ABSENT
 from layerglass.graph.operators import Op
-from layerglass.runtimes.abilities import Differentiable, Replacing
+from layerglass.runtimes.abilities import Decoding, Differentiable, Replacing
 from layerglass.runtimes.dataflow import Dataflow
+from layerglass.runtimes.decoding import LOGITS, TOKENS, Decoder
 from layerglass.runtimes.inputs.fitting import fit_inputs
 from layerglass.runtimes.inputs.nesting import leaves
 from layerglass.runtimes.model import Model, Placement, Runtime
@@ -127,6 +128,37 @@ class RuntimeConformance:
             for name, parameter in model.parameters().items():
                 assert not parameter.learns or trace.outputs()[GRADIENT + name].shape == parameter.load().shape
             _assert_close(trace.outputs(), whole.run(feeds))
+
+    def _decoding(self) -> tuple[Decoder, dict[str, Any]] | None:
+        model, feeds = self._opened
+        if not isinstance(model, Decoding) or (decoder := model.decoder()) is None:
+            return None
+        context = {spec.name: feeds[spec.name] for spec in decoder.input_specs() if spec.name in feeds}
+        return decoder, {**context, TOKENS: [np.array([tokens], np.int64) for tokens in ([1, 5, 3], [4], [2])]}
+
+    def test_a_decoder_remembers_its_tokens_until_it_starts_again(self) -> None:
+        if found := self._decoding():
+            decoder, feeds = found
+            first, last = decoder.run(feeds), f"{LOGITS}.2"
+            other = decoder.run({**feeds, TOKENS: [feeds[TOKENS][0] + 1, *feeds[TOKENS][1:]]})
+            assert first[last].shape[:-1] == (1, 1)
+            _assert_differs({last: first[last]}, other)
+            np.testing.assert_equal(decoder.run(feeds), first)
+
+    def test_a_decoders_trace_follows_the_cache_from_call_to_call(self) -> None:
+        if found := self._decoding():
+            flow = Dataflow(*found, keep_all=True)
+            graph, calls = flow.trace.graph, flow.trace.calls
+            assert len(calls) == 3 and calls == sorted(set(calls))
+            assert list(graph.outputs) == [f"{LOGITS}.{call}" for call in range(3)]
+            assert graph.inputs[f"{TOKENS}.0"] in graph.needed_for([graph.outputs[f"{LOGITS}.2"]])
+            _assert_close(flow.trace.outputs(), found[0].run(found[1]))
+            if flow.can_rerun:
+                value = graph.inputs[f"{TOKENS}.0"]
+                other = {**found[1], TOKENS: [flow.tensor(value) + 1, *found[1][TOKENS][1:]]}
+                _assert_close(
+                    _outputs_if(flow, value, other[TOKENS][0].astype(flow.tensor(value).dtype)), found[0].run(other)
+                )
 
 
 def _first_activation(flow: Dataflow) -> tuple[int, Any]:

@@ -130,6 +130,8 @@ class Trace:
     """Products that add up in this dtype, which is narrower than float32."""
     backward_from: int | None = None
     """The first step of the backward pass."""
+    calls: list[int] = field(default_factory=list)
+    """For a decoder: the first step of each call."""
     idle_modules: list[tuple[int, tuple[str, ...]]] = field(default_factory=list)
     """Modules that were called and did nothing, each with the step that came next."""
     skipped: list[tuple[str, int]] = field(default_factory=list)
