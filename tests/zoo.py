@@ -195,7 +195,8 @@ def change(model, parameter, function):
 
 
 def export(model, inputs, path, dynamo=False):
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         torch.onnx.export(model, tuple(inputs.values()), path, dynamo=dynamo, verbose=False, external_data=False)
     return path
 

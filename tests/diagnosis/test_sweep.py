@@ -48,7 +48,8 @@ class Encoder(nn.Module):
 
 
 def exported(model, inputs, path, axes):
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         names, axes = list(inputs), dict.fromkeys(inputs, axes)
         torch.onnx.export(model, tuple(inputs.values()), path, dynamo=False, input_names=names, dynamic_axes=axes)
     return path

@@ -31,7 +31,14 @@ class CrashError(ChildError):
 
 def run_python(code: str, data: bytes = b"", folder: str | None = None) -> subprocess.CompletedProcess[bytes]:
     """Run `code` with `data` as its standard input. It imports nothing from its working `folder`."""
-    return subprocess.run([sys.executable, "-P", "-c", code], input=data, capture_output=True, cwd=folder, check=False)
+    return subprocess.run(python_command(code), input=data, capture_output=True, cwd=folder, check=False)
+
+
+def python_command(code: str) -> list[str]:
+    """Runs `code` so that a file in the working folder cannot stand in for a module."""
+    if sys.version_info >= (3, 11):
+        return [sys.executable, "-P", "-c", code]
+    return [sys.executable, "-c", f"import sys; sys.path[:] = filter(None, sys.path)\n{code}"]
 
 
 def last_error_line(child: subprocess.CompletedProcess[bytes]) -> str:
@@ -69,7 +76,7 @@ class Worker:
         child, request = self.start(), marshal.dumps((function.__globals__["__file__"], function.__name__, args))
         assert child.stdin and child.stdout
         with contextlib.suppress(OSError):  # If the child has ended, the missing reply shows that.
-            child.stdin.write(len(request).to_bytes(8) + request)
+            child.stdin.write(len(request).to_bytes(8, "big") + request)
             child.stdin.flush()
         if meanwhile:
             meanwhile()
@@ -77,7 +84,7 @@ class Worker:
         alarm, deadline = threading.Timer(timeout, child.kill), time.monotonic() + timeout
         alarm.start()
         try:
-            worked, reply = marshal.loads(child.stdout.read(int.from_bytes(child.stdout.read(8))))
+            worked, reply = marshal.loads(child.stdout.read(int.from_bytes(child.stdout.read(8), "big")))
         except (OSError, EOFError) as error:
             self.close()
             cause = "crashed on it" if time.monotonic() < deadline else f"did not finish in {timeout:.0f} s"

@@ -16,7 +16,7 @@ def _serve(most_memory: int) -> None:
         limit = most_memory if soft == resource.RLIM_INFINITY else min(most_memory, soft)
         resource.setrlimit(resource.RLIMIT_AS, (limit, hard))
     modules = {}
-    while size := int.from_bytes(sys.stdin.buffer.read(8)):
+    while size := int.from_bytes(sys.stdin.buffer.read(8), "big"):
         file, name, arguments = marshal.loads(sys.stdin.buffer.read(size))
         try:
             if file not in modules:
@@ -26,7 +26,7 @@ def _serve(most_memory: int) -> None:
         except Exception as error:
             cause = "it ran out of memory" if isinstance(error, MemoryError) else str(error) or type(error).__name__
             reply = marshal.dumps((False, cause))
-        replies.write(len(reply).to_bytes(8) + reply)
+        replies.write(len(reply).to_bytes(8, "big") + reply)
         replies.flush()
 
 

@@ -8,7 +8,9 @@ import warnings
 from collections.abc import Container, Sequence
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import Any, Literal
+
+from typing_extensions import Self
 
 from layerglass.base.errors import LayerglassError
 from layerglass.base.files import to_json, write_atomically

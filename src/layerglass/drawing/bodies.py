@@ -88,8 +88,8 @@ class _Flattener:
         return result
 
     def _unique(self, place: tuple[str, ...], name: str) -> tuple[str, ...]:
-        self._scopes[*place, name] += 1
-        count = self._scopes[*place, name]
+        self._scopes[(*place, name)] += 1
+        count = self._scopes[(*place, name)]
         return (*place, name if count == 1 else f"{name} ({count})")
 
     def _typed_as(self, result: int, outer: Value) -> int:

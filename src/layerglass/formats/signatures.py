@@ -9,13 +9,14 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
+from layerglass.base.backports import possessive
 from layerglass.formats.contents import head, is_text, map_file
 from layerglass.formats.wire import long_fields
 
 _Fields = dict[int, tuple[int, int]]
 
 _COMMENTS_AND_STRINGS = re.compile(r"""#.*|"(?:[^"\\\n]|\\.)*"?|'(?:[^'\\\n]|\\.)*'?""")
-_FIELD_NAME = re.compile(r"\b(\w++)\s*+[:{<]")
+_FIELD_NAME = possessive(r"\b(\w++)\s*+[:{<]")
 _OPERATOR = re.compile(rb"[A-Za-z_][\w>.]*")
 _FIELDS_LOOKED_AT = 200
 

@@ -9,8 +9,9 @@ import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import StrEnum
 from typing import Any, TypeVar
+
+from layerglass.base.backports import StrEnum
 
 Op = StrEnum(
     "Op",

@@ -6,11 +6,11 @@ import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import StrEnum
 
 import numpy as np
 
 from layerglass.base.arrays import Array, widened
+from layerglass.base.backports import StrEnum
 from layerglass.base.distance import sample_positions
 from layerglass.graph import ABSENT
 from layerglass.graph.operators import Op

@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from typing_extensions import Unpack
+
 from layerglass.base.arrays import FLOAT32_OUTPUT, PLAIN_FLOAT32
 from layerglass.base.printing import counted
 from layerglass.report.result import Verdict
@@ -49,7 +51,7 @@ def decide(facts: Facts) -> tuple[Verdict, str]:
     return verdict, " ".join(filter(None, sentences))
 
 
-def _verdict_and_sentences(facts: Facts) -> tuple[Verdict, *tuple[str, ...]]:
+def _verdict_and_sentences(facts: Facts) -> tuple[Verdict, Unpack[tuple[str, ...]]]:
     error, difference, unit = facts.error or 0.0, facts.difference, facts.unit
     if facts.faults:
         rest = "Nothing else that was compared is wrong." if facts.rest_is_verified else ""

@@ -8,7 +8,9 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self, get_type_hints
+from typing import Any, Literal, get_type_hints
+
+from typing_extensions import Self
 
 from layerglass.base.display import DisplayedWithGraph
 from layerglass.base.errors import LayerglassError, one_line, refuse_newer

@@ -61,7 +61,7 @@ def image_of(picture: Any) -> Image:
     if isinstance(picture, bytes):
         if not picture.startswith(_PNG):
             raise ValueError("bytes must be a PNG file")
-        return Image(int.from_bytes(picture[20:24]), int.from_bytes(picture[16:20]), picture)
+        return Image(int.from_bytes(picture[20:24], "big"), int.from_bytes(picture[16:20], "big"), picture)
     pixels = as_array(picture.convert("RGBA") if hasattr(picture, "convert") else picture)
     pixels = _as_bytes(pixels[..., None] if pixels.ndim == 2 else pixels)
     if pixels.ndim in (3, 4) and pixels.shape[-3] in (1, 3, 4) and (is_torch(picture) or pixels.shape[-1] > 4):

@@ -12,9 +12,10 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
+from typing_extensions import Self
 
 from layerglass.base.errors import LayerglassError, one_line
 from layerglass.base.warn_once import Warner
@@ -212,7 +213,7 @@ def _ending(error: BaseException | None) -> dict[str, Any]:
 
 def _close_all() -> None:
     """For runs that nobody closed. At a prompt, the last exception ended only one command."""
-    error = sys.exception() or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+    error = sys.exc_info()[1] or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
     for run in list(_OPEN):
         run.close(error)
 

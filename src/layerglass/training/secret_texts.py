@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 
+from layerglass.base.backports import possessive
 from layerglass.training.secret_names import Secrecy, in_list, is_secret, looks_generated, secrecy_of
 
 MASK = "***"
-_KNOWN_SHAPES = re.compile(
+_KNOWN_SHAPES = possessive(
     r"\b(hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|glpat-[\w-]{20,}|xox[abprs]-[\w-]{10,}"
     r"|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{35}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+|wandb_v1_\w{20,}|pypi-AgE[\w-]{20,})"
     r"|(?<=[Bb]earer )[\w.~+/=-]+|(?<=Basic )(?=\w*[a-z][A-Z]\w*[a-z][A-Z]|[\w+/]+=)[\w+/]{6,}+=*"
@@ -20,18 +21,18 @@ _IN_URL = r"(?:(?!://)\S)"
 # "a.b:12/x" is a host, a port and a path, unless another host follows. Then it may be a user and a password.
 _LATER_HOST = rf"{_IN_URL}{{0,512}}?@(?!sha256:)[\w-]++(?:[./:\s\"',]|$)"
 _HOST_AND_PORT = rf"(?:localhost|[\w-]+(?:\.[\w-]+)+):\d+[/?](?!{_LATER_HOST})"
-_URL_PASSWORD = re.compile(
+_URL_PASSWORD = possessive(
     rf"(?<=://)(?!{_HOST_AND_PORT})([^/\s:\[]*+):"
     rf"(?:{_IN_URL}{{1,512}}?(?=@{_HOST})|{_IN_URL}{{1,512}}(?=@(?!sha256:))|(?!\d+\b)[^/@\n]{{1,128}}(?=@))"
 )
-_URL_USER = re.compile(r"(?<=://)(?!git@)[^/\s:?]+(?=@[^/\s:]*+(?::\d+)?(?![^/?\s\"',]))")
-_LOGIN = re.compile(r"""((?:^|[\s="'])[\w.-]++:)[^\s/]{1,128}(?=@(?!sha256:)[A-Za-z][\w-]|@\d+\.\d+\.)""")
-_USER_OPTION = re.compile(r"""((?<![\w-])(?:-u|--user|--proxy-user)(?:[= ]|["'], )["']?[\w.@-]{2,}+:)(?!//)[^\s"']+""")
-_NAMED = re.compile(
+_URL_USER = possessive(r"(?<=://)(?!git@)[^/\s:?]+(?=@[^/\s:]*+(?::\d+)?(?![^/?\s\"',]))")
+_LOGIN = possessive(r"""((?:^|[\s="'])[\w.-]++:)[^\s/]{1,128}(?=@(?!sha256:)[A-Za-z][\w-]|@\d+\.\d+\.)""")
+_USER_OPTION = possessive(r"""((?<![\w-])(?:-u|--user|--proxy-user)(?:[= ]|["'], )["']?[\w.@-]{2,}+:)(?!//)[^\s"']+""")
+_NAMED = possessive(
     r"""(?<![\w.-])(?P<name>[\w.-]++)(?:\\?["'],\s*\\?["']?[Vv]alue\\?["']?\s*[=:]\s*|\s+[Vv]alue:\s*"""
     r"""|(?:\\?["']\]?)?\s*+[=:](?!//)[ \t]*|(?P<listed>["'],\s*(?=b?["']))|(?P<spaced>[ \t]+))"""
 )
-_ENCLOSED = re.compile(
+_ENCLOSED = possessive(
     r"""b?(?P<quote>\\?["'])(?P<text>(?:\\.|[^\\])*?)(?P=quote)|\[[^\]\[]*+\]|\{[^{}]*+\}|\([^()]*+\)"""
 )
 _WORD = re.compile(r"""\S+?(?=[,;&][\w.-]+=|[,;)}\]"']{0,8}(?:\s|$))""")

@@ -7,8 +7,7 @@ import logging
 import os
 import socket
 import threading
-from typing import Any
-from wsgiref.types import WSGIApplication
+from typing import TYPE_CHECKING, Any
 
 from waitress import wasyncore
 from waitress.channel import HTTPChannel
@@ -17,6 +16,9 @@ from waitress.server import create_server
 
 from layerglass.base.errors import LayerglassError
 from layerglass.viewer.access import Access
+
+if TYPE_CHECKING:
+    from _typeshed.wsgi import WSGIApplication
 
 _LARGEST_UPLOAD = 16 * 2**30
 _LARGEST_WITHOUT_TOKEN = 64 * 2**10

@@ -10,9 +10,10 @@ import socket
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
-from wsgiref.types import WSGIApplication
+
+from typing_extensions import Self
 
 from layerglass.formats.builtin import is_instance
 from layerglass.formats.registry import open_graph
@@ -26,6 +27,7 @@ from layerglass.viewer.workspace import Workspace
 
 if TYPE_CHECKING:
     import flask
+    from _typeshed.wsgi import WSGIApplication
 
 ALL_INTERFACES = "0.0.0.0"
 

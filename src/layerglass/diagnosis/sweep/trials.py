@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from layerglass.base.arrays import Array, is_numeric, widened
+from layerglass.base.backports import StrEnum
 from layerglass.base.distance import without_padding
 from layerglass.base.errors import LayerglassError, one_line
 from layerglass.diagnosis.options import Options
@@ -27,7 +27,7 @@ from layerglass.runtimes.model import Model
 from layerglass.runtimes.trace import StepError, Trace
 
 
-class TrialStatus(enum.StrEnum):
+class TrialStatus(StrEnum):
     AGREES = "agrees"
     DIFFERS = "differs"
     """By more than the given input's error accounts for, or in shape."""

@@ -104,7 +104,7 @@ def load(file: BinaryIO, place: int, position: int, kind: str) -> Any:
     if kind == "text":
         return data.decode(errors="replace")
     if kind == "image":  # A PNG file has its size at a fixed place.
-        return Image(int.from_bytes(data[20:24]), int.from_bytes(data[16:20]), data)
+        return Image(int.from_bytes(data[20:24], "big"), int.from_bytes(data[16:20], "big"), data)
     stored = json.loads(data)
     if kind == "histogram":
         edges, counts = (np.array(stored[name], np.float64) for name in ("edges", "counts"))

@@ -49,7 +49,8 @@ def to_tensor(array: Array) -> torch.Tensor:
     if any(stride < 0 for stride in array.strides):
         array = array.copy()
     if not array.flags.writeable:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             return _shared(array)
     return _shared(array)
 

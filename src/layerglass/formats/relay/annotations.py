@@ -7,12 +7,13 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from layerglass.base.backports import possessive
 from layerglass.formats.relay.scanner import NAME, RelayError, Scanner
 from layerglass.graph import Shape
 
 NUMBER = re.compile(r"(-?(?:\d{1,400}(?:\.\d*)?(?:[eE][-+]?\d+)?|inf|nan))(?:([fiu])(\d\d?)?)?(?!\w)")
 
-_STRING = re.compile(r'"((?:[^"\\]|\\.)*+)"')
+_STRING = possessive(r'"((?:[^"\\]|\\.)*+)"')
 _WORD = re.compile(r"(?:True|False|None)\b")
 _WORDS = {"True": True, "False": False, "None": None}
 _DTYPE = re.compile(r"(?:u?int|b?float|e\dm\d_float)\d\w*|bool")

@@ -5,22 +5,23 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from layerglass.base.backports import possessive
 from layerglass.formats.relay import syntax
 from layerglass.formats.relay.annotations import NUMBER, Tensor, number, read_attribute, read_comments, read_type
 from layerglass.formats.relay.scanner import NAME, Scanner
 
 # The printer writes an importer's names as they are: "%input.1", "%onnx::Conv_0", "%dense/kernel:0".
 _SUFFIX = r"(?:[^\s:,(){}\[\];=/]++|/(?![*/])|::|:(?=\d))++"
-_LOCAL = re.compile(f"%{_SUFFIX}")
-_GLOBAL = re.compile(f"@{_SUFFIX}")
+_LOCAL = possessive(f"%{_SUFFIX}")
+_GLOBAL = possessive(f"@{_SUFFIX}")
 _NAMED_VARIABLE = re.compile(r"%(?!\d+$)")
-_BINDING = re.compile(rf"(%{_SUFFIX})\s*+=(?!=)")
+_BINDING = possessive(rf"(%{_SUFFIX})\s*+=(?!=)")
 _HEADER = re.compile(r'#\[version\s*=\s*"[^"\n]*"\s*\]|v\d+\.\d+\.\d+')
 _DEFINITION = re.compile(r"(def|(?:extern\s+)?type)\s")
 _DECLARATION = re.compile(r"(let|free_var)\s")
 _KEYWORD = re.compile(r"(?:fn|if|match|True|False)\b(?!\.)\??")
 _META = re.compile(r"meta\[([^\]\n]+)\]\[(\d{1,9})\]")
-_KEY = re.compile(r"([^\W\d][\w.-]*+)\s*+=(?!=)")
+_KEY = possessive(r"([^\W\d][\w.-]*+)\s*+=(?!=)")
 _INDEX = re.compile(r"\.(\d{1,9})\b")
 
 

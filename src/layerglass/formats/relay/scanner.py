@@ -6,14 +6,16 @@ import re
 from collections.abc import Callable
 from typing import TypeVar
 
+from layerglass.base.backports import possessive
+
 _Item = TypeVar("_Item")
 
 NAME = re.compile(r"[^\W\d][\w.]*")
 
 _DEEPEST = 100
-_BLANK = re.compile(r"(?:\s+|//[^\n]*|#(?!\[)[^\n]*)*+")
+_BLANK = possessive(r"(?:\s+|//[^\n]*|#(?!\[)[^\n]*)*+")
 _COMMENT_MARK = re.compile(r"/\*|\*/")
-_BRACKET_OR_END = re.compile(r""""(?:[^"\\]|\\.)*+"?|[()\[\]{},]""")
+_BRACKET_OR_END = possessive(r""""(?:[^"\\]|\\.)*+"?|[()\[\]{},]""")
 
 
 class RelayError(Exception):

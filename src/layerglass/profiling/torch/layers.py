@@ -16,6 +16,7 @@ from layerglass.profiling.measured import Layer, Sample
 from layerglass.runtimes.torch.hooks import local
 from layerglass.runtimes.torch.model import record_graph
 from layerglass.runtimes.torch.modules import named_tensors
+from layerglass.runtimes.torch.private import no_dispatch, no_torch_function
 
 
 def layers_of(model: nn.Module) -> dict[str, Layer]:
@@ -31,7 +32,7 @@ def record_layers(module: nn.Module, inputs: Any, layers: Mapping[str, Layer], p
 
     def note(layer: Layer, _: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
         if layer.gives is None:
-            with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
+            with no_dispatch(), no_torch_function(), torch.no_grad():
                 layer.takes, layer.gives = _sample((args, kwargs)), _sample(result)
 
     with contextlib.ExitStack() as hooks:

@@ -17,9 +17,10 @@ from layerglass.graph import Graph
 from layerglass.profiling.measured import Measured
 from layerglass.profiling.timing import step_count, warm_up
 from layerglass.profiling.torch.layers import layers_of, record_layers
-from layerglass.profiling.torch.session import COMPILED, Session, synchronize
+from layerglass.profiling.torch.session import COMPILED, Session
 from layerglass.profiling.torch.trace import MODULE
 from layerglass.runtimes.inputs.nesting import enclosing_paths, leaves
+from layerglass.runtimes.torch.devices import synchronize
 from layerglass.runtimes.torch.model import TorchModel
 from layerglass.runtimes.torch.state import Backup, preserved
 

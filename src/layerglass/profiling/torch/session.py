@@ -18,8 +18,10 @@ from layerglass.base.errors import LayerglassError
 from layerglass.graph import Graph
 from layerglass.profiling.measured import Layer, Measured
 from layerglass.profiling.torch.trace import EVALUATION, MODULE, STEP, TraceReader
+from layerglass.runtimes.torch.devices import synchronize
 from layerglass.runtimes.torch.hooks import Hook
 from layerglass.runtimes.torch.modules import hook_modules
+from layerglass.runtimes.torch.private import close_range, is_profiling, open_range
 
 COMPILED = "The model is compiled, so its time is not split by module."
 _TASK = "time a module"
@@ -27,7 +29,7 @@ _TASK = "time a module"
 
 class Session:
     def __init__(self, modules: Mapping[str, nn.Module], device: torch.device, in_training: bool = False) -> None:
-        if torch._C._autograd._profiler_enabled():
+        if is_profiling():
             raise LayerglassError("another profiler is running, and PyTorch has room for one; stop it first")
         self._whole: list[bool] = []
         """For each step that was begun, whether it was ended rather than broken off."""
@@ -38,7 +40,7 @@ class Session:
         own = getattr(ProfilerActivity, device.type.upper(), ProfilerActivity.PrivateUse1)
         activities = {ProfilerActivity.CPU, own} & torch.profiler.supported_activities()
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would print two lines of its own.
-        self._profiler = torch.profiler.profile(activities=activities, profile_memory=True, acc_events=False)
+        self._profiler = torch.profiler.profile(activities=activities, profile_memory=True)
         self._profiler.start()
         fusing = [
             each for each in modules.values() if isinstance(each, nn.TransformerEncoderLayer) and not each.training
@@ -98,14 +100,9 @@ class Session:
         if self._trained is not None and not self._trained.training and not torch.is_grad_enabled():
             name = EVALUATION
         # Not `record_function`, whose operators a dispatch mode would see: selective checkpointing counts them.
-        handle = torch._C._autograd._record_function_with_args_enter(name)
+        handle = open_range(name)
         vars(self._calls).setdefault("open", []).append(handle)
 
     def _leave(self, *_: Any) -> None:
         if handles := vars(self._calls).get("open"):
-            torch._C._autograd._record_function_with_args_exit(handles.pop())
-
-
-def synchronize(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
+            close_range(handles.pop())

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import enum
 import re
 from collections.abc import Iterable
 
+from layerglass.base.backports import StrEnum
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.low_precision import LowPrecision, Part
 
@@ -15,7 +15,7 @@ _BLOCK_OPS = ("MatMulNBits", "MatMulBnb4", "GatherBlockQuantized")
 _SUFFIX = re.compile(r"_(quant|Bnb4|Q\d)$")
 
 
-class Scheme(enum.StrEnum):
+class Scheme(StrEnum):
     DYNAMIC = "dynamic"
     QDQ = "qdq"
     OPERATORS = "qoperator"

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import sys
 from typing import Any
 
-import torch
 from torch import nn
+
+from layerglass.runtimes.torch.private import force_eager
 
 _ENTRIES = ("_compiled_call_impl", "forward")
 """Where `module.compile()` and `module.forward = torch.compile(module.forward)` put the compiled function."""
@@ -16,7 +16,7 @@ _ENTRIES = ("_compiled_call_impl", "forward")
 
 def uncompiled() -> contextlib.AbstractContextManager[Any]:
     """Inside it, compiled code runs eagerly and is not compiled again for our hooks."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
+    return force_eager()
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from layerglass.runtimes.torch.private import HigherOrderOperator, schema_of
 from layerglass.runtimes.trace import Kind
 
 _MOVES = """_to_copy _unsafe_view cat clone constant_pad_nd copy embedding flip gather index index_select masked_select
@@ -59,8 +60,8 @@ class Operator:
 def describe(function: Any) -> Operator:
     if is_higher_order(function):
         return Operator(function.name(), "higher_order", Kind.ARITHMETIC, False, False, False, (), _PLACES)
-    arguments = function._schema.arguments
-    domain, _, name = function._schema.name.partition("::")
+    arguments = schema_of(function).arguments
+    domain, _, name = schema_of(function).name.partition("::")
     written = tuple((i, a.name) for i, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write)
     kind = Kind.MOVE if function.is_view else _KINDS.get(name.rstrip("_"), Kind.ARITHMETIC)
     # Attention and recurrent operators are tagged as random for the sake of a dropout that is usually off.
@@ -72,7 +73,7 @@ def describe(function: Any) -> Operator:
 
 def is_higher_order(function: Any) -> bool:
     """It takes functions among its arguments, as `torch.cond` and `flex_attention` do."""
-    return isinstance(function, torch._ops.HigherOrderOperator)
+    return isinstance(function, HigherOrderOperator)
 
 
 def tensors_in(result: Any) -> list[torch.Tensor]:

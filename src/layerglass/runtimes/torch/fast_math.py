@@ -9,6 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from layerglass.runtimes.torch.devices import autocast_dtype
+from layerglass.runtimes.torch.private import Convolution, own_parameters
+
 _DTYPES = {"tf32": "tfloat32", "bf16": "bfloat16"}
 _SIDE = 64  # Smaller products do not go to oneDNN.
 _PROBES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -27,8 +30,8 @@ def narrower_dtype(op: str, result: torch.Tensor) -> str | None:
 def inner_dtype(module: nn.Module, inputs: Iterable[torch.Tensor]) -> str | None:
     """What a module may compute in although all that it takes and gives is float32."""
     for device in {tensor.device.type for tensor in inputs}:
-        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-            return str(torch.get_autocast_dtype(device)).removeprefix("torch.")
+        if narrow := autocast_dtype(device):
+            return str(narrow).removeprefix("torch.")
         for family in _module_families(module):
             if dtype := allowed_dtype(family, device):
                 return dtype
@@ -60,8 +63,8 @@ def _family(op: str) -> str | None:
 
 def _module_families(module: nn.Module) -> tuple[str, ...]:
     """A module's own code may convolve too, and then it has a weight of three axes or more."""
-    has_kernel = any(weight is not None and weight.ndim > 2 for weight in module._parameters.values())
-    if has_kernel or isinstance(module, nn.modules.conv._ConvNd):
+    has_kernel = any(weight is not None and weight.ndim > 2 for weight in own_parameters(module).values())
+    if has_kernel or isinstance(module, Convolution):
         return "conv", "matmul"
     return ("rnn", "matmul") if isinstance(module, nn.RNNBase) else ("matmul",)
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from layerglass.base.warn_once import Warner
+from layerglass.runtimes.torch.private import TorchDispatchMode, is_compiling
 
 
 class Hook:
@@ -19,7 +19,7 @@ class Hook:
         self._action, self._task, self._warner = action, task, Warner()
 
     def __call__(self, *arguments: Any) -> None:
-        if self._action is not None and not torch.compiler.is_compiling():
+        if self._action is not None and not is_compiling():
             with self._warner.shielding(self._task):
                 self._action(*arguments)
 
@@ -33,7 +33,7 @@ class GradientsReadyHook(Hook):
     def __call__(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         act = functools.partial(super().__call__, optimizer)
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-        if not callable(closure) or torch.compiler.is_compiling():
+        if not callable(closure) or is_compiling():
             return act()
         due = [act]
 

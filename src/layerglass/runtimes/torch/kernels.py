@@ -12,6 +12,7 @@ import torch
 from layerglass.base.errors import one_line
 from layerglass.formats.pytorch.tensors import to_array, to_tensor
 from layerglass.runtimes.torch.dispatch import describe, is_setting
+from layerglass.runtimes.torch.private import schema_of
 from layerglass.runtimes.torch.unwritten import clear_unwritten
 from layerglass.runtimes.trace import StepError
 
@@ -55,7 +56,7 @@ class AtenKernel:
 
     def settings(self) -> dict[str, Any]:
         """The arguments that are no tensors, defaults included."""
-        arguments = self._function._schema.arguments
+        arguments = schema_of(self._function).arguments
         named = {argument.name: argument.default_value for argument in arguments if argument.has_default_value()}
         named |= dict(zip(describe(self._function).parameters, self._args, strict=False)) | self._kwargs
         return {name: setting for name, setting in named.items() if setting is None or is_setting(setting)}

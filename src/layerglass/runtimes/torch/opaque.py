@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils import _pytree
 
 from layerglass.base.errors import one_line
 from layerglass.formats.pytorch.tensors import to_array, to_tensor
 from layerglass.runtimes.torch.compiled import uncompiled
 from layerglass.runtimes.torch.modules import named_tensors
+from layerglass.runtimes.torch.private import tree_flatten, tree_unflatten
 from layerglass.runtimes.torch.state import preserved
 from layerglass.runtimes.trace import StepError
 
@@ -22,13 +22,13 @@ class OpaqueKernel:
 
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any, owner: nn.Module) -> None:
         self._function, self._owner = function, owner
-        parts, self._layout = _pytree.tree_flatten((args, kwargs))
+        parts, self._layout = tree_flatten((args, kwargs))
         self._places = {at: (x.device, x.dtype) for at, x in enumerate(parts) if isinstance(x, torch.Tensor)}
         self._parts = [None if at in self._places else part for at, part in enumerate(parts)]
 
     @staticmethod
     def tensors(args: Any, kwargs: Any) -> list[torch.Tensor]:
-        return [part for part in _pytree.tree_leaves((args, kwargs)) if isinstance(part, torch.Tensor)]
+        return [part for part in tree_flatten((args, kwargs))[0] if isinstance(part, torch.Tensor)]
 
     def __call__(self, inputs: Sequence[Any], exact: bool = False) -> Sequence[Any]:
         parts = list(self._parts)
@@ -37,7 +37,7 @@ class OpaqueKernel:
             if widens and self._function is self._owner:
                 raise StepError("a module's own kernel may work in its dtype only")
             parts[at] = to_tensor(array).to(device, torch.float32 if widens else dtype, copy=True)
-        args, kwargs = _pytree.tree_unflatten(parts, self._layout)
+        args, kwargs = tree_unflatten(parts, self._layout)
         try:
             with uncompiled(), preserved(self._owner), torch.no_grad():
                 return [to_array(x).copy() for x in named_tensors(self._function(*args, **kwargs)).values()]

@@ -10,6 +10,7 @@ import torch
 
 from layerglass.runtimes.torch.dispatch import tensors_in
 from layerglass.runtimes.torch.fast_math import narrower_dtype
+from layerglass.runtimes.torch.private import schema_of
 from layerglass.runtimes.trace import UNIFORM_ERROR, Quantization, Trace
 
 _ACTIVATION_LEVELS = 127  # Activations get 7 bits, so that x86 kernels do not saturate.
@@ -20,7 +21,7 @@ def packed_tensors(function: Any, args: Sequence[Any]) -> list[torch.Tensor]:
 
     Those in float16 come as float32.
     """
-    if "quantized" not in function._schema.name or any(tensor.is_quantized for tensor in tensors_in(args)):
+    if "quantized" not in schema_of(function).name or any(tensor.is_quantized for tensor in tensors_in(args)):
         return []
     return list(_unpacked(args, inside=False))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -63,14 +62,13 @@ def _constant(name: str, tensor: Any, *, auxiliary: bool) -> Value:
 
 def _from_program(program: Any) -> Graph:
     """By way of the JSON that `torch.export.save` writes, so that a program reads the same live and saved."""
-    from torch._export.serde import serialize
+    from layerglass.runtimes.torch.private import serialized
 
     try:
-        serializer = serialize.GraphModuleSerializer(program.graph_signature, module_call_graph=[])
-        stored = serialize._dataclass_to_dict(serializer.serialize(program.graph_module))
+        stored = serialized(program)
     except Exception as error:
         raise LayerglassError(
             f"ExportedProgram: PyTorch cannot write out its graph ({one_line(error)}); give the module instead"
         ) from error
     storage = {name: id(tensor) for name, tensor in program.state_dict.items()}
-    return read_program(json.loads(json.dumps(stored, cls=serialize.EnumEncoder)), storage)
+    return read_program(stored, storage)

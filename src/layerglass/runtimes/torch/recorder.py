@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from layerglass.base.arrays import Array
 from layerglass.formats.pytorch.operators import PYTORCH_OPERATORS
@@ -24,6 +23,13 @@ from layerglass.runtimes.torch.memory import Memory, Overlay, Sources, window_of
 from layerglass.runtimes.torch.modules import hook_modules, named_tensors
 from layerglass.runtimes.torch.opaque import OpaqueKernel
 from layerglass.runtimes.torch.precision import note_precision, packed_tensors
+from layerglass.runtimes.torch.private import (
+    TorchDispatchMode,
+    is_faking,
+    no_dispatch_modes,
+    no_torch_function,
+    own_parameters,
+)
 from layerglass.runtimes.torch.scopes import Scopes
 from layerglass.runtimes.torch.sharding import is_distributed, sharded_modules, unwrapped
 from layerglass.runtimes.torch.state import Backup
@@ -88,7 +94,7 @@ class Recorder(TorchDispatchMode):
         self._keep(value, tensor)
 
     def add_guard(self, tensor: torch.Tensor) -> None:
-        with _disable_current_modes():
+        with no_dispatch_modes():
             value = self.value_of(tensor)
             self.trace.guards.add(value)
             self._keep(value, tensor)
@@ -107,7 +113,7 @@ class Recorder(TorchDispatchMode):
         if any(map(is_distributed, types)):
             return NotImplemented  # It then calls operators on this rank's plain tensors, which come here too.
         operator = describe(func)
-        if operator.is_ignored or torch._guards.active_fake_mode():  # DTensor works out shapes with fake tensors.
+        if operator.is_ignored or is_faking():  # DTensor works out shapes with fake tensors.
             return func(*args, **kwargs)
         if self._open and self._open[-1].allocated:
             self._check_allocated(self._open[-1], tensors_in([*args, *kwargs.values()]))
@@ -158,10 +164,10 @@ class Recorder(TorchDispatchMode):
     def _close(self, call: _ModuleCall, result: Any) -> None:
         """A module whose own kernel wrote to memory becomes one step, from its arguments to its results."""
         if call.is_one_step and result is not None:
-            with _disable_current_modes(), torch._C.DisableTorchFunction():
+            with no_dispatch_modes(), no_torch_function():
                 self._add_layer(call, result)
         elif call.allocated or call.writes_unseen:
-            with _disable_current_modes(), torch._C.DisableTorchFunction():
+            with no_dispatch_modes(), no_torch_function():
                 self._check_allocated(call, list(named_tensors(result).values()))
                 if call.writes_unseen:
                     kernel = OpaqueKernel(call.module, call.args, call.kwargs, call.module)
@@ -291,7 +297,7 @@ class Recorder(TorchDispatchMode):
 
     def _loaded_late(self, tensor: torch.Tensor) -> str | None:
         """The name of an offloaded weight, which a hook has just put into its module."""
-        own = self._open[-1].module._parameters.items() if self._open else ()
+        own = own_parameters(self._open[-1].module).items() if self._open else ()
         key = next((key for key, weight in own if weight is tensor), None)
         return key and ".".join((*self._scopes.scope_and_source()[0], key))
 

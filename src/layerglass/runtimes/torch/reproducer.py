@@ -13,6 +13,7 @@ from layerglass.runtimes.cut import Cut
 from layerglass.runtimes.torch.dispatch import describe
 from layerglass.runtimes.torch.kernels import AtenKernel, Slot
 from layerglass.runtimes.torch.memory import Overlay
+from layerglass.runtimes.torch.private import schema_of
 from layerglass.runtimes.trace import StepError
 
 
@@ -55,7 +56,7 @@ def _statements(kernel: Any, reads: list[str], results: list[str]) -> list[str]:
     written = [_source(argument, reads) for argument in args]
     written += [f"{name}={_source(argument, reads)}" for name, argument in kwargs.items()]
     call = f"torch.ops.{function}({', '.join(written)})"
-    returns = function._schema.returns
+    returns = schema_of(function).returns
     if not returns and describe(function).written:
         raise StepError(f"{function} returns nothing")
     if len(returns) == 1 and "List" not in str(returns[0].type):

@@ -13,12 +13,12 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from layerglass.runtimes.torch.private import current_node, next_node_number, node_number
+
 Scope = tuple[str, ...]
 PACKAGE = Path(__file__).parents[2]
 _NOT_USER_CODE = (f"{Path(torch.__file__).parent}{os.sep}", f"{PACKAGE}{os.sep}", "<")
 _Call = TypeVar("_Call")
-
-next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
 
 
 class CallStack(Generic[_Call]):
@@ -42,10 +42,10 @@ class CallStack(Generic[_Call]):
 
     def current(self) -> tuple[_Call, Any]:
         """The call that the running operator belongs to, and its autograd node if it is of the backward pass."""
-        node = torch._C._current_autograd_node()
+        node = current_node()
         if node is None or len(self.open) > 1:  # Checkpointing calls modules again during the backward pass.
             return self.open[-1], None
-        return self._owners[bisect.bisect_right(self._range_starts, node._sequence_nr()) - 1], node
+        return self._owners[bisect.bisect_right(self._range_starts, node_number(node)) - 1], node
 
     def _start_range(self) -> None:
         if (number := next_node_number()) >= self._range_starts[-1]:
@@ -70,7 +70,7 @@ class Scopes(CallStack[Scope]):
         """An operator of the backward pass gets its forward operator's line, unless the user wrote that backward."""
         scope, node = self.current()
         if node is not None and not isinstance(node, torch.autograd.function.BackwardCFunction):
-            return scope, self._sources.get(node._sequence_nr())
+            return scope, self._sources.get(node_number(node))
         (source,) = user_lines(1, call_model.__code__) or (None,)
         if node is None:
             self._sources.setdefault(next_node_number() - 1, source)

@@ -6,12 +6,13 @@ import contextlib
 import copy
 import random
 from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from typing_extensions import Self
 
 from layerglass.runtimes.torch.compiled import compile_like, compilers
 from layerglass.runtimes.torch.memory import window_of

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from layerglass.runtimes.torch.hooks import Hook, local
 from layerglass.runtimes.torch.modules import hook_modules
+from layerglass.runtimes.torch.private import is_in_backward, own_modules, own_parameters
 from layerglass.training.measuring import sample_of
 from layerglass.training.pytorch.shards import is_part, labelled
 
@@ -52,12 +53,12 @@ class Activations(TorchFunctionMode):
         if getattr(module, "_is_replica", False):  # DataParallel runs these side by side, on threads.
             return
         # Evaluation runs without gradients, and checkpointing calls modules again during the backward pass.
-        if not self._open and torch.is_grad_enabled() and torch._C._current_graph_task_id() < 0:
+        if not self._open and torch.is_grad_enabled() and not is_in_backward():
             self._calls, self._on = {}, True
             if self._wants_units:
                 self.__enter__()
         self._open.append((path, module))
-        if self._on and module._parameters:
+        if self._on and own_parameters(module):
             self._last = {}
 
     def _leave(self, module: nn.Module, _: Any, output: Any) -> None:
@@ -69,7 +70,7 @@ class Activations(TorchFunctionMode):
             if self._wants_units:
                 self.__exit__(None, None, None)
         output = output[0] if isinstance(output, tuple) and output else output
-        is_layer = not module._modules and "Dropout" not in type(module).__name__
+        is_layer = not own_modules(module) and "Dropout" not in type(module).__name__
         if was_on and self._wants_samples and is_layer and torch.is_tensor(output) and output.is_floating_point():
             tag = f"activations/{path or 'output'}"
             self.samples.setdefault(labelled(tag) if is_part(output) else tag, sample_of(local(output)))
@@ -80,7 +81,11 @@ class Activations(TorchFunctionMode):
         path, module = self._open[-1]
         if "gelu" in type(module).__name__.lower():  # It is made of a tanh or a sigmoid, but does not saturate.
             return
-        name = path if path and not module._modules and not module._parameters else f"{path}.{function}".lstrip(".")
+        name = (
+            path
+            if path and not own_modules(module) and not own_parameters(module)
+            else f"{path}.{function}".lstrip(".")
+        )
         self._calls[name] = self._calls.get(name, 0) + 1
         name += f"_{self._calls[name] - 1}" * (self._calls[name] > 1)
         name, values = labelled(name) if is_part(result) else name, local(result)

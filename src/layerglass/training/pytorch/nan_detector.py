@@ -17,6 +17,7 @@ from torch import nn
 from layerglass.base.errors import one_line
 from layerglass.base.files import write_atomically
 from layerglass.runtimes.inputs.nesting import leaves, rebuilt
+from layerglass.runtimes.torch.devices import autocast_dtype
 from layerglass.runtimes.torch.hooks import GradientsReadyHook, Hook, NoCollectives, is_overflowing, local
 from layerglass.runtimes.torch.modules import named_arguments, signature_of
 from layerglass.runtimes.torch.scopes import call_model
@@ -130,7 +131,7 @@ class NanDetector:
             return
         device = self._device = next((p.device for p in module.parameters()), self._device)
         random = torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
-        autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+        autocast = autocast_dtype(device.type)
         self._calls.append(Call(path, unwrapped(module), args, dict(kwargs), random, device, autocast))
 
     def _note_outputs(self, module: nn.Module, args: Any, output: Any) -> None:

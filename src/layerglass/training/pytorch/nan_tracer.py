@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from layerglass.runtimes.torch.dispatch import describe
 from layerglass.runtimes.torch.modules import hook_modules, named_tensors, stored_tensors
+from layerglass.runtimes.torch.private import TorchDispatchMode
 from layerglass.runtimes.torch.scopes import Scopes
 
 # Masks are filled with -inf on purpose.

@@ -5,11 +5,13 @@ from __future__ import annotations
 import json
 import os
 import secrets
-import sys
 from pathlib import Path
 from typing import Any
 
+from layerglass.base.processes import python_command
+
 SERVER_PID, TOKEN = "LAYERGLASS_JUPYTER_PID", "LAYERGLASS_TOKEN"
+_SERVE = "import runpy; runpy.run_module('layerglass.viewer.notebooks.supervised', run_name='__main__')"
 
 
 def tile() -> dict[str, Any]:
@@ -17,8 +19,7 @@ def tile() -> dict[str, Any]:
     os.environ[SERVER_PID] = str(os.getpid())  # Kernels inherit it, and so know that the tile is there.
     token = secrets.token_urlsafe(24)  # Other users of the machine can reach the port, but only the proxy has this.
     return {
-        # With -P, a user's file in the working folder cannot stand in for a module.
-        "command": [sys.executable, "-P", "-m", "layerglass.viewer.notebooks.supervised", "{port}"],
+        "command": [*python_command(_SERVE), "{port}"],
         "environment": {TOKEN: token},
         "request_headers_override": {"X-Layerglass-Token": token},
         "timeout": 60,

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from layerglass.formats.capture.lines import Differentiated, Line
+from layerglass.runtimes.torch.private import node_number
 
 Edge = tuple[Any, int]
 
@@ -44,7 +45,7 @@ class BackwardRecorder:
         seen = set()
         while waiting:
             node: Any = waiting.pop()
-            if node in seen or node._sequence_nr() < first_node:
+            if node in seen or node_number(node) < first_node:
                 continue
             seen.add(node)
             leaving = []

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from layerglass.base.files import strict
 from layerglass.formats.calls import OPERATOR
@@ -20,6 +19,7 @@ from layerglass.runtimes.torch.capture.values import Values, storage_of
 from layerglass.runtimes.torch.dispatch import describe, is_setting, tensors_in
 from layerglass.runtimes.torch.fast_math import narrower_dtype
 from layerglass.runtimes.torch.memory import Memory, Sources, window_of
+from layerglass.runtimes.torch.private import TorchDispatchMode
 
 Where = Callable[[], dict[str, Any] | None]
 """Gives the fields that place an operator in the tree, or None if it is not to be recorded."""

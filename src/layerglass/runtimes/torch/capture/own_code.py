@@ -11,13 +11,15 @@ from types import FrameType
 from layerglass.runtimes.torch.scopes import PACKAGE
 
 _OBSERVERS = tuple(f"{PACKAGE / name}{os.sep}" for name in ("training", "integrations", "profiling"))
-_PASS_THROUGH = (
-    "Training.batches",
-    "DataPosition.start",
-    "Activations.__torch_function__",
-    "GradientsReadyHook.__call__.<locals>.observed",
-)
-"""These only call the user's loader, operator or closure, which would run without them too."""
+_PASS_THROUGH = {
+    (str(PACKAGE / "training" / file), function)
+    for file, function in (
+        ("loop.py", "batches"),
+        ("resuming.py", "start"),
+        ("pytorch/activations.py", "__torch_function__"),
+    )
+}
+"""These only call the user's loader or operator, which would run without them too."""
 
 
 class OwnCode:
@@ -33,7 +35,7 @@ class OwnCode:
 def _observer_frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if _is_observer(frame.f_code.co_filename) and frame.f_code.co_qualname not in _PASS_THROUGH:
+        if _is_observer(file := frame.f_code.co_filename) and (file, frame.f_code.co_name) not in _PASS_THROUGH:
             yield frame
         frame = frame.f_back
 

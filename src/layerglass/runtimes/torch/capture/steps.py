@@ -29,7 +29,15 @@ from layerglass.runtimes.torch.capture.values import Values
 from layerglass.runtimes.torch.compiled import uncompiled
 from layerglass.runtimes.torch.fast_math import inner_dtype
 from layerglass.runtimes.torch.modules import hook_modules, named_arguments, named_tensors, signature_of
-from layerglass.runtimes.torch.scopes import CallStack, next_node_number, user_lines
+from layerglass.runtimes.torch.private import (
+    next_node_number,
+    no_dispatch,
+    no_torch_function,
+    node_number,
+    own_buffers,
+    own_parameters,
+)
+from layerglass.runtimes.torch.scopes import CallStack, user_lines
 
 _FRAMES_KEPT = 8
 
@@ -102,7 +110,7 @@ class ModuleRecorder:
         """Our own arithmetic must not be seen by any dispatch mode: ours, or that of selective checkpointing."""
 
         def unobserved(*args: Any) -> Any:
-            with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            with no_dispatch(), no_torch_function():
                 return function(*args)
 
         return torch.compiler.disable(unobserved) if "torch._dynamo" in sys.modules else unobserved
@@ -133,7 +141,7 @@ class ModuleRecorder:
             named = named_arguments(signature, args, kwargs)
             tensors = {key: x for name, thing in named.items() for key, x in named_tensors(thing, name).items()}
             call.edges = {edge_of(tensor): key for key, tensor in tensors.items() if tensor.requires_grad}
-            stored = (*module._parameters.items(), *module._buffers.items())  # The public way takes far longer.
+            stored = (*own_parameters(module).items(), *own_buffers(module).items())
             fields["inputs"] = {key: values.of(tensor) for key, tensor in tensors.items()}
             fields["parameters"] = {name: values.of(tensor) for name, tensor in stored if tensor is not None}
             values.packed = {
@@ -182,7 +190,7 @@ class ModuleRecorder:
             return {"parent": None, "chosen": self._calls.open[0].chosen, "in_backward": True, "backward": True}
         # Operators that checkpointing runs again have gradients on, where those of the backward pass do not.
         way = {"in_backward": True, "backward": not torch.is_grad_enabled()}
-        return {"parent": owner.id, "chosen": owner.chosen, **way, "stack": self._stacks.get(node._sequence_nr())}
+        return {"parent": owner.id, "chosen": owner.chosen, **way, "stack": self._stacks.get(node_number(node))}
 
     def _where(self) -> dict[str, Any] | None:
         if self._paused or self._writer.failed or self._own_code.is_running():

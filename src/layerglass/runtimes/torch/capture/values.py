@@ -13,6 +13,7 @@ import torch
 from layerglass.formats.capture.lines import WEIGHT, Tensor
 from layerglass.formats.capture.writer import StepWriter
 from layerglass.formats.pytorch.tensors import borrowed, name_of, to_array
+from layerglass.runtimes.torch.private import is_transformed, version_of
 from layerglass.runtimes.torch.real_forms import levels_of
 
 _WIDE = (torch.float32, torch.float64)
@@ -37,8 +38,8 @@ class Values:
         if tensor.is_inference():  # It has no counter.
             return self.record(tensor).id
         known = self._seen.get(id(tensor))
-        if known is None or known[0]() is not tensor or known[1] != tensor._version:
-            known = self._seen[id(tensor)] = (weakref.ref(tensor), tensor._version, self.record(tensor).id)
+        if known is None or known[0]() is not tensor or known[1] != version_of(tensor):
+            known = self._seen[id(tensor)] = (weakref.ref(tensor), version_of(tensor), self.record(tensor).id)
         return known[2]
 
     def of_packed(self, name: str, weight: torch.Tensor) -> int:
@@ -151,7 +152,7 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     """None unless it is an ordinary dense tensor."""
     if type(tensor) not in _ORDINARY or tensor.layout is not torch.strided or tensor.is_nested:
         return None
-    return None if torch._C._functorch.is_functorch_wrapped_tensor(tensor) else tensor.untyped_storage()
+    return None if is_transformed(tensor) else tensor.untyped_storage()
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -162,7 +163,7 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor | None:
     tensor = getattr(tensor, "_local_tensor", tensor)
     if tensor.is_meta or tensor.is_nested or torch.nn.parameter.is_lazy(tensor):
         return None
-    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if is_transformed(tensor):
         return None
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return None

@@ -1,0 +1,105 @@
+"""The private parts of PyTorch that layerglass needs. Each is chosen by what this PyTorch has, not by its version."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+from collections.abc import Callable, Iterator
+from operator import attrgetter, methodcaller
+from typing import Any
+
+import torch
+from torch import nn
+
+from layerglass.base.errors import LayerglassError
+
+OLDEST = "2.1"
+
+if not hasattr(torch, "compiler"):  # It came with the oldest release that has all of the below.
+    raise LayerglassError(f"PyTorch {torch.__version__} is too old; layerglass needs {OLDEST} or later")
+
+from torch.utils import _python_dispatch, _pytree  # noqa: E402
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode  # noqa: E402
+
+# Dispatch
+
+no_dispatch_modes: Callable[[], contextlib.AbstractContextManager[Any]] = _python_dispatch._disable_current_modes
+"""No dispatch mode sees the operators, but tensor subclasses still handle them."""
+no_dispatch: Callable[[], contextlib.AbstractContextManager[Any]] = torch._C._DisableTorchDispatch
+"""Neither modes nor subclasses see the operators."""
+no_torch_function: Callable[[], contextlib.AbstractContextManager[Any]] = torch._C.DisableTorchFunction
+HigherOrderOperator = torch._ops.HigherOrderOperator
+schema_of: Callable[[Any], Any] = attrgetter("_schema")
+is_transformed: Callable[[torch.Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+"""Whether `vmap` or `grad` has wrapped the tensor."""
+
+
+def _is_fake_mode_on_stack() -> bool:
+    return any(type(mode).__name__ == "FakeTensorMode" for mode in _python_dispatch._get_current_dispatch_mode_stack())
+
+
+is_faking: Callable[[], Any] = getattr(sys.modules.get("torch._guards"), "active_fake_mode", _is_fake_mode_on_stack)
+"""Whether operators only work out shapes now."""
+
+tree_flatten: Callable[[Any], tuple[list[Any], Any]] = _pytree.tree_flatten
+tree_unflatten: Callable[[list[Any], Any], Any] = _pytree.tree_unflatten
+
+# Autograd
+
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+node_number: Callable[[Any], int] = methodcaller("_sequence_nr")
+current_node: Callable[[], Any] = torch._C._current_autograd_node
+version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
+"""It grows with each write in place."""
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
+# Modules. The public ways take far longer, and these are read at every call.
+
+own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+own_modules: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
+Convolution = nn.modules.conv._ConvNd
+
+# The profiler
+
+is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+open_range: Callable[[str], Any] = torch._C._autograd._record_function_with_args_enter
+close_range: Callable[[Any], None] = torch._C._autograd._record_function_with_args_exit
+
+# The compiler
+
+is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", torch._utils.is_compiling)
+
+
+def force_eager() -> contextlib.AbstractContextManager[Any]:
+    """Inside it, compiled code runs eagerly and nothing is compiled."""
+    if "torch._dynamo" not in sys.modules:
+        return contextlib.nullcontext()
+    return torch.compiler.set_stance("force_eager") if hasattr(torch.compiler, "set_stance") else _without_frame_hook()
+
+
+@contextlib.contextmanager
+def _without_frame_hook() -> Iterator[None]:
+    """A compiled function begins by giving Python a hook for its frames. With none, no cached code runs either."""
+    names = vars(sys.modules["torch._dynamo.eval_frame"])
+    name = "_maybe_set_eval_frame" if "_maybe_set_eval_frame" in names else "set_eval_frame"
+    set_hook = names[name]
+    names[name] = lambda _: set_hook(None)
+    try:
+        yield
+    finally:
+        names[name] = set_hook
+
+
+def serialized(program: Any) -> Any:
+    """The JSON that `torch.export.save` writes for a program's graph."""
+    from torch._export.serde import serialize
+
+    serializer = serialize.GraphModuleSerializer(program.graph_signature, module_call_graph=[])
+    stored = serialize._dataclass_to_dict(serializer.serialize(program.graph_module))
+    return json.loads(json.dumps(stored, cls=serialize.EnumEncoder))
