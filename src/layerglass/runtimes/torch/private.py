@@ -19,6 +19,7 @@ OLDEST = "2.1"
 if not hasattr(torch, "compiler"):  # It came with the oldest release that has all of the below.
     raise LayerglassError(f"PyTorch {torch.__version__} is too old; layerglass needs {OLDEST} or later")
 
+from torch.multiprocessing.reductions import StorageWeakRef  # noqa: E402
 from torch.utils import _python_dispatch, _pytree  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode  # noqa: E402
 
@@ -44,6 +45,40 @@ is_faking: Callable[[], Any] = getattr(sys.modules.get("torch._guards"), "active
 
 tree_flatten: Callable[[Any], tuple[list[Any], Any]] = _pytree.tree_flatten
 tree_unflatten: Callable[[list[Any], Any], Any] = _pytree.tree_unflatten
+
+# Memory
+
+
+class _StorageKeys:
+    """Older releases make a new Python object for a storage at every call, so these stand in for it."""
+
+    def __init__(self) -> None:
+        self._keys: dict[int, _StorageKey] = {}
+        self._sweep_at = 0
+
+    def __call__(self, tensor: torch.Tensor) -> Any:
+        storage = tensor.untyped_storage()
+        if (key := self._keys.get(storage._cdata)) is None:
+            if len(self._keys) >= self._sweep_at:
+                self._keys = {address: key for address, key in self._keys.items() if not key.reference.expired()}
+                self._sweep_at = 2 * len(self._keys) + 256
+            key = self._keys[storage._cdata] = _StorageKey(storage)
+        return key
+
+
+class _StorageKey:
+    def __init__(self, storage: Any) -> None:
+        self.reference = StorageWeakRef(storage)  # While it lives, no other storage gets this one's address.
+
+
+def _keeps_storages() -> bool:
+    with no_dispatch_modes():
+        tensor = torch.empty(0, device="cpu")
+    return tensor.untyped_storage() is tensor.untyped_storage()
+
+
+storage_key: Callable[[torch.Tensor], Any] = methodcaller("untyped_storage") if _keeps_storages() else _StorageKeys()
+"""One object for all tensors that share a storage. It dies with the storage, so it suits a `WeakKeyDictionary`."""
 
 # Autograd
 

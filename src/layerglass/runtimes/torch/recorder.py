@@ -29,6 +29,7 @@ from layerglass.runtimes.torch.private import (
     no_dispatch_modes,
     no_torch_function,
     own_parameters,
+    storage_key,
 )
 from layerglass.runtimes.torch.scopes import Scopes
 from layerglass.runtimes.torch.sharding import is_distributed, sharded_modules, unwrapped
@@ -307,7 +308,7 @@ class Recorder(TorchDispatchMode):
 
     def _memory(self, tensor: torch.Tensor, foreign: bool) -> Memory:
         dense = tensor.layout == torch.strided
-        memories, key = (self._memories, tensor.untyped_storage()) if dense else (self._sparse_memories, tensor)
+        memories, key = (self._memories, storage_key(tensor)) if dense else (self._sparse_memories, tensor)
         return memories.get(key) or memories.setdefault(key, Memory(foreign))
 
 

@@ -85,13 +85,21 @@ def preserved(model: nn.Module, fused: bool = False) -> Iterator[None]:
 @contextlib.contextmanager
 def _unfused() -> Iterator[None]:
     """The fast path runs a whole transformer layer as one operator, and TorchScript fuses from its third run on."""
-    fast_path = torch.backends.mha.get_fastpath_enabled()
-    try:
-        torch.backends.mha.set_fastpath_enabled(False)
-        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)
+    with contextlib.ExitStack() as stack:
+        if attention := getattr(torch.backends, "mha", None):
+            stack.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
+            attention.set_fastpath_enabled(False)
+        else:
+            stack.enter_context(_Overriding())
+        stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
+        yield
+
+
+class _Overriding(TorchFunctionMode):
+    """It changes nothing, but the fast path is not taken while any such mode is on."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
 
 
 @contextlib.contextmanager

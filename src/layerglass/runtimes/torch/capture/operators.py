@@ -19,7 +19,7 @@ from layerglass.runtimes.torch.capture.values import Values, storage_of
 from layerglass.runtimes.torch.dispatch import describe, is_setting, tensors_in
 from layerglass.runtimes.torch.fast_math import narrower_dtype
 from layerglass.runtimes.torch.memory import Memory, Sources, window_of
-from layerglass.runtimes.torch.private import TorchDispatchMode
+from layerglass.runtimes.torch.private import TorchDispatchMode, storage_key
 
 Where = Callable[[], dict[str, Any] | None]
 """Gives the fields that place an operator in the tree, or None if it is not to be recorded."""
@@ -68,7 +68,7 @@ class ValuesByMemory(Values):
             self._memories.clear()
         for tensor in tensors or ():
             if self._memory(tensor) is not None:
-                del self._memories[tensor.untyped_storage()]
+                del self._memories[storage_key(tensor)]
 
     def _add_unknown(self, tensor: torch.Tensor, sources: Sources) -> int:
         value = self._kept(self.record(tensor))
@@ -93,10 +93,9 @@ class ValuesByMemory(Values):
         return self.record(tensor, at)
 
     def _memory(self, tensor: torch.Tensor) -> Memory | None:
-        storage = storage_of(tensor)
-        if storage is None:
+        if storage_of(tensor) is None:
             return None
-        return self._memories.get(storage) or self._memories.setdefault(storage, Memory())
+        return self._memories.get(key := storage_key(tensor)) or self._memories.setdefault(key, Memory())
 
 
 class OperatorRecorder(TorchDispatchMode):
