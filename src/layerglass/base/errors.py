@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import importlib.util
 from types import ModuleType
 
 
@@ -36,3 +37,11 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
         raise LayerglassError(
             f"{purpose} needs {module} ({one_line(error)}); install the extra: pip install 'layerglass[{extra}]'"
         ) from error
+
+
+def require_installed(module: str, extra: str, purpose: str) -> None:
+    """The same for a top-level module that only a child process is to import."""
+    if importlib.util.find_spec(module) is None:
+        raise LayerglassError(
+            f"{purpose} needs {module}, which is not installed; install the extra: pip install 'layerglass[{extra}]'"
+        )
