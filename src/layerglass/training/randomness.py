@@ -14,8 +14,9 @@ def random_state(loader: Any = None) -> dict[str, Any]:
     state: dict[str, Any] = {"python": random.getstate(), "numpy": np.random.get_state()}
     if (torch := sys.modules.get("torch")) is not None:
         state["torch"] = torch.get_rng_state()
-        if torch.cuda.is_initialized():
-            state["cuda"] = torch.cuda.get_rng_state()
+        for kind, functions in _accelerators(torch).items():
+            if functions.is_initialized():
+                state[kind] = functions.get_rng_state()
         if torch.backends.mps.is_available():
             state["mps"] = torch.mps.get_rng_state()
     state["loader"] = [generator.get_state() for generator in _generators(loader)]
@@ -28,8 +29,9 @@ def set_random_state(state: dict[str, Any], loader: Any = None) -> None:
     if "torch" in state:
         torch = sys.modules["torch"]
         torch.set_rng_state(state["torch"])
-        if "cuda" in state and torch.cuda.is_available():
-            torch.cuda.set_rng_state(state["cuda"])
+        for kind, functions in _accelerators(torch).items():
+            if kind in state and functions.is_available():
+                functions.set_rng_state(state[kind])
         if "mps" in state and torch.backends.mps.is_available():
             torch.mps.set_rng_state(state["mps"])
     set_loader_state(state, loader)
@@ -38,6 +40,12 @@ def set_random_state(state: dict[str, Any], loader: Any = None) -> None:
 def set_loader_state(state: dict[str, Any], loader: Any) -> None:
     for generator, saved in zip(_generators(loader), state["loader"], strict=False):
         generator.set_state(saved)
+
+
+def _accelerators(torch: Any) -> dict[str, Any]:
+    """Each is there only in some builds of PyTorch, or once its plug-in has been imported."""
+    found = {kind: getattr(torch, kind, None) for kind in ("cuda", "xpu", "npu", "mlu", "musa")}
+    return {kind: functions for kind, functions in found.items() if hasattr(functions, "get_rng_state")}
 
 
 def _generators(loader: Any) -> list[Any]:

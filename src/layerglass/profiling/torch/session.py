@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.profiler import ProfilerActivity, record_function
+from torch.profiler.profiler import profile
 
 from layerglass.base.errors import LayerglassError
 from layerglass.graph import Graph
@@ -21,10 +23,27 @@ from layerglass.profiling.torch.trace import EVALUATION, MODULE, STEP, TraceRead
 from layerglass.runtimes.torch.devices import synchronize
 from layerglass.runtimes.torch.hooks import Hook
 from layerglass.runtimes.torch.modules import hook_modules
-from layerglass.runtimes.torch.private import close_range, is_profiling, open_range
+from layerglass.runtimes.torch.private import close_range, is_profiling, open_range, trace_without_kineto
 
 COMPILED = "The model is compiled, so its time is not split by module."
 _TASK = "time a module"
+
+
+@contextlib.contextmanager
+def _own_activities() -> Iterator[dict[str, Any]]:
+    """torch_npu's `transfer_to_npu` puts its own in their place, which PyTorch's profiler does not take.
+
+    It replaces `torch.profiler.profile` too, by one with other arguments and another trace.
+    """
+    kinds = dict(ProfilerActivity.__members__)
+    others = {name: held for name, kind in kinds.items() if (held := getattr(ProfilerActivity, name)) is not kind}
+    try:
+        for name in others:
+            setattr(ProfilerActivity, name, kinds[name])
+        yield kinds
+    finally:
+        for name, held in others.items():
+            setattr(ProfilerActivity, name, held)
 
 
 class Session:
@@ -37,11 +56,11 @@ class Session:
         self._trained = modules[""] if in_training else None
         self._step: Any = None
         self._calls = threading.local()
-        own = getattr(ProfilerActivity, device.type.upper(), ProfilerActivity.PrivateUse1)
-        activities = {ProfilerActivity.CPU, own} & torch.profiler.supported_activities()
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would print two lines of its own.
-        self._profiler = torch.profiler.profile(activities=activities, profile_memory=True)
-        self._profiler.start()
+        with _own_activities() as kinds:
+            wanted = {kinds["CPU"], kinds.get(device.type.upper(), kinds.get("PrivateUse1"))}
+            self._profiler = profile(activities=wanted & torch.profiler.supported_activities(), profile_memory=True)
+            self._profiler.start()
         fusing = [
             each for each in modules.values() if isinstance(each, nn.TransformerEncoderLayer) and not each.training
         ]
@@ -64,14 +83,12 @@ class Session:
     def stop(self) -> None:
         self.end_step(whole=False)
         self._hooks.close()
-        self._profiler.stop()
+        with _own_activities():
+            self._profiler.stop()
 
     def measured(self, name: str, layers: Mapping[str, Layer], graph: Graph, notes: list[str]) -> Measured:
         """What the profiler saw, once it has stopped."""
-        with tempfile.TemporaryDirectory(prefix="layerglass-") as folder:
-            self._profiler.export_chrome_trace(str(file := Path(folder, "trace.json")))
-            trace = file.read_bytes()
-        device = self._device
+        trace, device = self._trace(), self._device
         reader = TraceReader(trace, graph, device.type == "cpu", self._whole)
         if device.type != "cpu" and not reader.by_kernels:
             notes.append(f"This PyTorch cannot time the kernels of {device}, so the times are those of launching them.")
@@ -79,6 +96,13 @@ class Session:
             layers[path].calls = calls / len(reader.steps)
         in_order, repeated = {path: layers[path] for path in (*reader.calls, *layers)}, self._trained is None
         return Measured(name, "pytorch", device.type, reader.steps, in_order, graph, trace, notes, repeated)
+
+    def _trace(self) -> bytes:
+        if not torch.profiler.kineto_available():
+            return trace_without_kineto(self._profiler)
+        with tempfile.TemporaryDirectory(prefix="layerglass-") as folder:
+            self._profiler.export_chrome_trace(str(file := Path(folder, "trace.json")))
+            return file.read_bytes()
 
     def _time_unhooked(self, paths: Mapping[int, str]) -> None:
         """An encoder layer leaves its fused path if a hook is on it or inside it. Global hooks do not count."""

@@ -11,6 +11,7 @@ import torch
 
 from layerglass.base.errors import one_line
 from layerglass.formats.pytorch.tensors import to_array, to_tensor
+from layerglass.runtimes.torch.attention import as_expected
 from layerglass.runtimes.torch.dispatch import describe, is_setting
 from layerglass.runtimes.torch.private import schema_of
 from layerglass.runtimes.torch.unwritten import clear_unwritten
@@ -107,7 +108,7 @@ class AtenKernel:
                     function = aten.mm
                 elif exact and operator.name == "sum" and args[0].is_floating_point() and kwargs.get("dtype"):
                     kwargs["dtype"] = torch.promote_types(kwargs["dtype"], torch.float32)
-                made = operator.results(function(*args, **kwargs), args, kwargs)
+                made = operator.results(function(*as_expected(operator, args), **kwargs), args, kwargs)
                 clear_unwritten(operator, args, kwargs, made)
                 return [to_array(tensor) for tensor in made]
         except (RuntimeError, IndexError, ValueError, TypeError) as error:

@@ -34,7 +34,7 @@ def note_precision(
     op, packed = trace.graph.nodes[step].op, [tensor for tensor in packed if tensor.ndim >= 2]
     if (
         made[0].dtype == torch.float16
-        and made[0].is_cuda
+        and made[0].device.type == "cuda"
         and op.endswith("mm")
         and getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)
     ):

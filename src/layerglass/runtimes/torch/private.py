@@ -106,6 +106,25 @@ is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 open_range: Callable[[str], Any] = torch._C._autograd._record_function_with_args_enter
 close_range: Callable[[Any], None] = torch._C._autograd._record_function_with_args_exit
 
+
+def trace_without_kineto(profiler: Any) -> bytes:
+    """The Chrome trace that Kineto would write. Builds without it export one with no memory and no sequence numbers."""
+
+    def span(event: Any) -> dict[str, Any]:
+        in_ns = hasattr(event, "start_ns")
+        start, length = (
+            (event.start_ns() / 1e3, event.duration_ns() / 1e3) if in_ns else (event.start_us(), event.duration_us())
+        )
+        fields = {"name": event.name(), "pid": 0, "tid": event.start_thread_id(), "ts": start}
+        if event.name() == "[memory]":
+            return fields | {"ph": "i", "args": {"Bytes": event.nbytes(), "Device Type": event.device_type().value}}
+        is_range = event.scope() == torch._C._profiler.RecordScope.USER_SCOPE.value
+        numbers = {"Sequence number": event.sequence_nr()} if event.sequence_nr() >= 0 else {}
+        return fields | {"ph": "X", "cat": "user_annotation" if is_range else "cpu_op", "dur": length, "args": numbers}
+
+    return json.dumps({"traceEvents": list(map(span, profiler.profiler.kineto_results.events()))}).encode()
+
+
 # The compiler
 
 is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", torch._utils.is_compiling)

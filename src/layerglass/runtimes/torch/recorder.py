@@ -16,6 +16,7 @@ from layerglass.base.arrays import Array
 from layerglass.formats.pytorch.operators import PYTORCH_OPERATORS
 from layerglass.formats.pytorch.tensors import copied_array, name_of, to_array, to_tensor
 from layerglass.graph import Node, Value
+from layerglass.runtimes.torch.attention import as_expected
 from layerglass.runtimes.torch.bitsandbytes import LayerKernel, is_quantized_layer
 from layerglass.runtimes.torch.dispatch import Operator, describe, is_higher_order, is_setting, tensors_in
 from layerglass.runtimes.torch.kernels import AtenKernel, Slot, map_arguments
@@ -75,12 +76,20 @@ class Recorder(TorchDispatchMode):
     def following(self, model: torch.nn.Module) -> contextlib.ExitStack:
         return hook_modules(list(model.named_modules())[1:], self._enter, self._leave, prepend=True, with_kwargs=True)
 
+    def watching_python(self) -> contextlib.AbstractContextManager[Any]:
+        return PythonReads(self)
+
     def whole_call(self, args: Any, kwargs: Any) -> Any:
         """Calls the model itself, which has no scope."""
         self._open.append(_ModuleCall(self._model, args, kwargs, 0, [], [], is_quantized_layer(self._model)))
         result = self._model(*args, **kwargs)
         self._close(self._open.pop(), result)
         return result
+
+    def begin_call(self) -> None:
+        """Each call of a decoder names its nodes anew, so that they keep their names from call to call."""
+        self.trace.calls.append(len(self.trace.kinds))
+        self._calls.clear()
 
     def add_input(self, name: str, tensor: torch.Tensor) -> None:
         value = self.trace.graph.inputs[name] = self._add_value(name, tensor)
@@ -125,7 +134,7 @@ class Recorder(TorchDispatchMode):
         read: list[int] = []
         slots = [self._slots(operator, index, argument, read) for index, argument in enumerate(args)]
         keyword_slots = {name: self._slots(operator, name, argument, read) for name, argument in kwargs.items()}
-        result = func(*args, **kwargs)
+        result = func(*as_expected(operator, args), **kwargs)
         made = operator.results(result, args, kwargs)
         if not made or made[0].is_meta:
             return result

@@ -10,6 +10,7 @@ import torch
 
 from layerglass.base.arrays import Array, dtype_name, widened
 from layerglass.runtimes.cut import Cut
+from layerglass.runtimes.torch import attention
 from layerglass.runtimes.torch.dispatch import describe
 from layerglass.runtimes.torch.kernels import AtenKernel, Slot
 from layerglass.runtimes.torch.memory import Overlay
@@ -54,10 +55,19 @@ def _statements(kernel: Any, reads: list[str], results: list[str]) -> list[str]:
         return [f"    memory = {reads[0]}.new_zeros({size})", *writes, f"    {results[0]} = memory.{windows[-1]}"]
     function, args, kwargs = kernel.call
     written = [_source(argument, reads) for argument in args]
+    operator = describe(function)
+    for at, (name, argument) in enumerate(zip(operator.parameters, args, strict=False)):
+        if isinstance(argument, Slot) and attention.is_mask(operator, name):
+            padding = 0, -(width := argument.shape[-1]) % attention.ALIGNMENT
+            written[at] = f"torch.nn.functional.pad({written[at]}, {padding}).contiguous()[..., :{width}]"
+        elif attention.is_logsumexp(operator, name):
+            count = attention.query_count(operator.name, dict(zip(operator.parameters, args, strict=False)))
+            padding = 0, argument.shape[-1] - count
+            written[at] = f'torch.nn.functional.pad({written[at]}[..., :{count}], {padding}, value=float("inf"))'
     written += [f"{name}={_source(argument, reads)}" for name, argument in kwargs.items()]
     call = f"torch.ops.{function}({', '.join(written)})"
     returns = schema_of(function).returns
-    if not returns and describe(function).written:
+    if not returns and operator.written:
         raise StepError(f"{function} returns nothing")
     if len(returns) == 1 and "List" not in str(returns[0].type):
         return [f"    {results[0]} = {call}"]

@@ -15,7 +15,9 @@ from torch.overrides import TorchFunctionMode
 from typing_extensions import Self
 
 from layerglass.runtimes.torch.compiled import compile_like, compilers
+from layerglass.runtimes.torch.devices import seeded
 from layerglass.runtimes.torch.memory import window_of
+from layerglass.runtimes.torch.modules import device_of
 from layerglass.runtimes.torch.sharding import reshard
 
 SEED = 0
@@ -56,17 +58,14 @@ def preserved(model: nn.Module, fused: bool = False) -> Iterator[None]:
     """
     reshard(model)  # FSDP swaps its modules' parameters, so they are saved and restored in one known state.
     saved = [(held, held.copy()) for module in model.modules() for held in _containers(module)]
-    devices = sorted({p.device.index or 0 for p in model.parameters() if p.is_cuda})
+    devices = {device_of(model), *(tensor.device for tensor in (*model.parameters(), *model.buffers()))}
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with (
-            torch.random.fork_rng(devices),
+            seeded(devices, SEED),
             torch.inference_mode(False),
             contextlib.nullcontext() if fused else _unfused(),
         ):
-            torch.default_generator.manual_seed(SEED)
-            for index in devices:
-                torch.cuda.default_generators[index].manual_seed(SEED)
             random.seed(SEED)
             np.random.seed(SEED)
             yield

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from layerglass.runtimes.torch.devices import free_memory
 from layerglass.runtimes.torch.hooks import GradientsReadyHook, Hook, is_overflowing, local
 from layerglass.training import measuring, tags
 from layerglass.training.measuring import OF_STEP, OF_UPDATES, Collected, sample_of
@@ -155,6 +156,5 @@ def _numbers(tensors: Mapping[str, torch.Tensor]) -> dict[str, float]:
 
 def _device_for_copy(parameters: list[torch.Tensor]) -> str | None:
     """The copy of the weights goes to the host if it could crowd out the optimizer's own work."""
-    needed = sum(local(p).nbytes for p in parameters if p.is_cuda)
-    devices = {p.device for p in parameters if p.is_cuda}
-    return "cpu" if any(torch.cuda.mem_get_info(device)[0] < 5 * needed for device in devices) else None
+    needed = sum(local(p).nbytes for p in parameters if not p.is_cpu)
+    return "cpu" if any(free_memory(device) < 5 * needed for device in {p.device for p in parameters}) else None

@@ -17,7 +17,7 @@ from torch import nn
 from layerglass.base.errors import one_line
 from layerglass.base.files import write_atomically
 from layerglass.runtimes.inputs.nesting import leaves, rebuilt
-from layerglass.runtimes.torch.devices import autocast_dtype
+from layerglass.runtimes.torch.devices import autocast_dtype, random_state, set_random_state
 from layerglass.runtimes.torch.hooks import GradientsReadyHook, Hook, NoCollectives, is_overflowing, local
 from layerglass.runtimes.torch.modules import named_arguments, signature_of
 from layerglass.runtimes.torch.scopes import call_model
@@ -130,8 +130,7 @@ class NanDetector:
         if self._busy or is_inside or not torch.is_grad_enabled():
             return
         device = self._device = next((p.device for p in module.parameters()), self._device)
-        random = torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
-        autocast = autocast_dtype(device.type)
+        random, autocast = random_state(device), autocast_dtype(device.type)
         self._calls.append(Call(path, unwrapped(module), args, dict(kwargs), random, device, autocast))
 
     def _note_outputs(self, module: nn.Module, args: Any, output: Any) -> None:
@@ -199,10 +198,7 @@ def _replay(call: Call, backward: bool) -> Origin | None:
     tracer = NanTracer(module, call.path, call._replace(args=args, kwargs=kwargs).named())
     weights = [p for p in module.parameters() if p.requires_grad]
     with Backup(module.buffers()), preserved(module):
-        if call.device.type == "cuda":
-            torch.cuda.set_rng_state(call.random, call.device)
-        else:
-            torch.set_rng_state(call.random)
+        set_random_state(call.device, call.random)
         with NoCollectives(), tracer.following(module), tracer:
             autocast = torch.autocast(call.device.type, call.autocast, call.autocast is not None)
             with autocast, torch.set_grad_enabled(backward):

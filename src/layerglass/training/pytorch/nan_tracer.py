@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from layerglass.runtimes.torch.dispatch import describe
+from layerglass.runtimes.torch.attention import as_expected
+from layerglass.runtimes.torch.dispatch import describe, tensors_in
 from layerglass.runtimes.torch.modules import hook_modules, named_tensors, stored_tensors
 from layerglass.runtimes.torch.private import TorchDispatchMode
 from layerglass.runtimes.torch.scopes import Scopes
+from layerglass.runtimes.torch.unwritten import clear_unwritten
 
 # Masks are filled with -inf on purpose.
 _FILLING = ("full", "new_full", "fill", "masked_fill", "scalar_tensor", "where", "constant_pad", "lift_fresh")
@@ -59,7 +61,8 @@ class NanTracer(TorchDispatchMode):
         kinds = [_nan_or_inf(tensor) for tensor in read]  # Before the operator can overwrite them.
         extremes = [_extremes(tensor) for tensor in read]
         inherited = [self._origins.get(_address(tensor)) for tensor, kind in zip(read, kinds, strict=True) if kind]
-        result = func(*args, **(kwargs or {}))
+        result = func(*as_expected(describe(func), args), **(kwargs or {}))
+        clear_unwritten(describe(func), args, kwargs or {}, tensors_in(result))
         for tensor in dense_tensors(result):
             kind = None if describe(func).allocates else _nan_or_inf(tensor)
             if kind is None:

@@ -14,6 +14,7 @@ from layerglass.formats.calls import OPERATOR
 from layerglass.formats.capture.lines import EMPTY, Tensor
 from layerglass.formats.capture.writer import StepWriter
 from layerglass.formats.pytorch.tensors import name_of
+from layerglass.runtimes.torch import attention
 from layerglass.runtimes.torch.capture.quantized import operator_precision
 from layerglass.runtimes.torch.capture.values import Values, storage_of
 from layerglass.runtimes.torch.dispatch import describe, is_setting, tensors_in
@@ -142,7 +143,8 @@ class OperatorRecorder(TorchDispatchMode):
         has_scratch = "rnn" in name or "attention" in name
         outputs = {}
         for index, tensor in enumerate(made):
-            is_scratch = has_scratch and not tensor.is_floating_point()
+            is_padded = index == 1 and name in attention.FORWARD  # With +Inf, which is no overflow.
+            is_scratch = is_padded or (has_scratch and not (tensor.is_floating_point() and tensor.ndim))
             outputs[str(index)] = values.allocated(tensor) if is_scratch else values.made(tensor, viewed, writes)
         values.writer.call(
             OPERATOR,
