@@ -29,7 +29,11 @@ def report_on(runs: Runs, located: Located, explained: Explained, options: Optio
         culprits=explained.culprits,
         contributors=_contributors(runs, located, verdict, options) if compared else [],
         not_compared=_unpaired(runs, located) + results.not_compared() if compared else [],
-        notes=runs.notes + golden.notes + suspect.notes + (_notes(runs, located, explained) if compared else []),
+        notes=[
+            *runs.notes,
+            *dict.fromkeys(golden.notes + suspect.notes),
+            *(_notes(runs, located, explained) if compared else []),
+        ],
         outputs=located.fitness.outputs,
         golden=golden.label,
         suspect=suspect.label,

@@ -20,9 +20,9 @@ from layerglass.profiling.onnx.kernels import Kernel, place_kernels
 from layerglass.profiling.onnx.layers import layer_paths, layers_of, sample_layers
 from layerglass.profiling.timing import step_count, warm_up
 from layerglass.runtimes.onnx.model import OnnxModel
-from layerglass.runtimes.onnx.sessions import CPU
+from layerglass.runtimes.onnx.providers import CPU, CUDA, check_started
 
-_SAVES_ITS_GRAPH = (CPU, "CUDAExecutionProvider", "ROCMExecutionProvider")  # The others compile theirs.
+_SAVES_ITS_GRAPH = (CPU, CUDA, "ROCMExecutionProvider")  # The others compile theirs.
 _MOST_EVENTS = 500_000  # ONNX Runtime stops recording at a million.
 
 
@@ -59,8 +59,7 @@ def _traced(
         options.optimized_model_filepath = str(saved)
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
     session = ort.InferenceSession(path, options, providers, enable_fallback=0)
-    if providers[0] not in session.get_providers():
-        raise RuntimeError(f"{providers[0]} did not start")
+    check_started(session, providers[0])
     plain = warm_up(lambda: _timed(session, feeds))
     session = None
     options, kernels = _options(), list[Kernel]()

@@ -7,15 +7,19 @@ from typing import Any
 
 from layerglass.formats.builtin import ONNX
 from layerglass.runtimes.model import Model, Placement, Runtime
+from layerglass.runtimes.onnx.builds import require_runtime
 
 
 def _recognizes(thing: Any) -> bool:
-    return (
-        isinstance(thing, Path) and not thing.is_dir() and (thing.suffix.lower() == ".onnx" or ONNX.recognizes(thing))
-    )
+    if not isinstance(thing, Path):
+        return False
+    if thing.is_dir():
+        return any(any(home.glob("*.[oO][nN][nN][xX]")) for home in (thing, thing / "onnx"))
+    return thing.suffix.lower() == ".onnx" or ONNX.recognizes(thing)
 
 
 def _open(path: Path, placement: Placement) -> Model:
+    require_runtime()
     from layerglass.runtimes.onnx.model import OnnxModel
 
     return OnnxModel(path, placement.provider)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import secrets
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,14 +20,17 @@ from layerglass.formats.onnx.reader import read_graph
 from layerglass.formats.onnx.schema import DTYPES, pb
 from layerglass.runtimes.cut import Cut
 from layerglass.runtimes.model import InputSpec, Model
+from layerglass.runtimes.onnx.builds import clash
 from layerglass.runtimes.onnx.containers import TensorList, tensors_in
 from layerglass.runtimes.onnx.pieces import PIECE, needs_pieces, run_in_pieces
-from layerglass.runtimes.onnx.sessions import NodeRunner, new_session, providers_for
+from layerglass.runtimes.onnx.providers import CPU, compute_dtypes, providers_for
+from layerglass.runtimes.onnx.sessions import NodeRunner, new_session
 from layerglass.runtimes.onnx.tracer import Tracer
 from layerglass.runtimes.trace import RealForms, StepError, Trace
 
 if TYPE_CHECKING:
     from layerglass.runtimes.dataflow import Dataflow
+    from layerglass.runtimes.decoding import Decoder
     from layerglass.runtimes.low_precision import Recipe
     from layerglass.runtimes.onnx.low_precision import LowPrecisionNodes
 
@@ -36,7 +39,6 @@ Session = Callable[[Mapping[str, Any]], dict[str, Any]]
 _LEVELS = ort.GraphOptimizationLevel
 _LACKING = ("NOT_IMPLEMENTED", "not a registered", "No Op registered", "opset", "Unsupported model IR")
 _KEEPS_INDICES = ("Cast", "Reshape", "Identity", "Unsqueeze", "Squeeze", "Flatten")
-_TF32_OPS = ("MatMul", "Gemm", "Conv", "Attention", "Einsum", "LSTM", "GRU", "RNN")
 
 
 class OnnxModel(Model):
@@ -50,6 +52,8 @@ class OnnxModel(Model):
         self.path = path
         self._provider = provider
         self.providers = providers_for(provider)
+        if builds := clash():
+            self.notes.append(f"The packages {builds}")
         self.file = file = OnnxFile(path)
         if file.proto.functions:
             _inline_functions(file)
@@ -104,9 +108,7 @@ class OnnxModel(Model):
             lacking = any(sign in str(error) for sign in _LACKING)
             remedy = "use an opset and operators that this ONNX Runtime has" if lacking else "check the inputs"
             raise LayerglassError(f"{self.label}: ONNX Runtime cannot run it {error}; {remedy}") from error
-        if self.providers[0].startswith(("CUDA", "Tensorrt")):  # These use TF32 unless told otherwise.
-            steps = enumerate(trace.graph.nodes)
-            trace.compute_dtypes = {i: "tfloat32" for i, node in steps if any(op in node.op for op in _TF32_OPS)}
+        trace.compute_dtypes = compute_dtypes(trace, self.providers[0])
         return trace
 
     @contextlib.contextmanager
@@ -133,7 +135,14 @@ class OnnxModel(Model):
     ) -> dict[str, Any] | None:
         from layerglass.runtimes.onnx.passes import find_fix
 
-        return find_fix(self, feeds, error_of, rounding)
+        return find_fix(self.session, [self], feeds, error_of, rounding)
+
+    def decoder(self) -> Decoder | None:
+        if len(self.graph.inputs) < 2:
+            return None
+        from layerglass.runtimes.onnx.decoder import decoder_of
+
+        return decoder_of(self, {"decoder": self})
 
     def low_precision(self, flow: Dataflow) -> LowPrecisionNodes:
         from layerglass.runtimes.onnx.low_precision import LowPrecisionNodes
@@ -172,20 +181,31 @@ class OnnxModel(Model):
 
         return run
 
-    def optimized_forms(self) -> Iterator[OnnxModel]:
+    def optimized_forms(self) -> Generator[OnnxModel, None, None]:
         """The graph after ONNX Runtime's fusions, then after its changes of layout too."""
-        for level in (_LEVELS.ORT_ENABLE_EXTENDED, _LEVELS.ORT_ENABLE_ALL):
-            with tempfile.TemporaryDirectory(prefix="layerglass-", ignore_cleanup_errors=True) as folder:
-                options = ort.SessionOptions()
-                options.graph_optimization_level = level
-                options.optimized_model_filepath = str(saved := Path(folder, "optimized.onnx"))
-                options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
-                options.add_session_config_entry("session.disable_prepacking", "1")
-                with _as_step_error():
-                    new_session(str(self.path), options, self.providers)
-                    optimized = OnnxModel(saved, self._provider)
-                optimized.label = f"{self.label}, optimized"
-                yield optimized
+        try:
+            for level in (_LEVELS.ORT_ENABLE_EXTENDED, _LEVELS.ORT_ENABLE_ALL):
+                yield from self._optimized(level, self.providers)
+        except StepError as error:
+            if "compiled nodes" not in str(error):
+                raise
+            note = f"{self.providers[0]} compiles the graph and cannot save it, so its own fusions were not opened."
+            self.notes += [note] * (note not in self.notes)
+            # The basic passes are the same for all providers, and run before any of them takes its nodes.
+            yield from self._optimized(_LEVELS.ORT_ENABLE_BASIC, [CPU])
+
+    def _optimized(self, level: Any, providers: list[str]) -> Iterator[OnnxModel]:
+        with tempfile.TemporaryDirectory(prefix="layerglass-", ignore_cleanup_errors=True) as folder:
+            options = ort.SessionOptions()
+            options.graph_optimization_level = level
+            options.optimized_model_filepath = str(saved := Path(folder, "optimized.onnx"))
+            options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+            options.add_session_config_entry("session.disable_prepacking", "1")
+            with _as_step_error():
+                new_session(str(self.path), options, providers)
+                optimized = OnnxModel(saved, self._provider)
+            optimized.label = f"{self.label}, optimized"
+            yield optimized
 
 
 def _held(declared: pb.TypeProto) -> pb.TypeProto:

@@ -13,24 +13,11 @@ from layerglass.base.errors import LayerglassError, one_line
 from layerglass.formats.onnx.file import OnnxFile
 from layerglass.formats.onnx.schema import DTYPES, pb
 from layerglass.runtimes.onnx.containers import TensorList, element_code
+from layerglass.runtimes.onnx.providers import check_started, needs_shapes
 from layerglass.runtimes.trace import StepError
 
-CPU = "CPUExecutionProvider"
 _FATAL_ONLY = 4  # Every failure also comes as an exception, which is reported in one line.
 _WORTH_THREADS = ("MatMul", "Gemm", "Conv", "Attention", "Einsum", "LSTM", "GRU")
-
-
-def providers_for(provider: str | None) -> list[str]:
-    """`provider` may be short and in any case: "cuda" for CUDAExecutionProvider."""
-    if provider is None:
-        return [CPU]
-    available = ort.get_available_providers()
-    for name in available:
-        if provider.lower() in (name.lower(), name.removesuffix("ExecutionProvider").lower()):
-            return list(dict.fromkeys([name, CPU]))
-    raise LayerglassError(
-        f"this ONNX Runtime has no provider {provider!r}; choose from {', '.join(available)}, or install its build"
-    )
 
 
 def new_session(model: str | bytes, options: ort.SessionOptions, providers: list[str]) -> ort.InferenceSession:
@@ -38,8 +25,7 @@ def new_session(model: str | bytes, options: ort.SessionOptions, providers: list
     options.enable_cpu_mem_arena = False
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     session = ort.InferenceSession(model, options, providers, enable_fallback=0)
-    if providers[0] not in session.get_providers():
-        raise LayerglassError(f"{providers[0]} did not start; check its drivers and libraries")
+    check_started(session, providers[0])
     return session
 
 
@@ -49,6 +35,7 @@ class NodeRunner:
     def __init__(self, file: OnnxFile, providers: list[str]) -> None:
         self.file = file
         self.providers = providers
+        self._needs_shapes = needs_shapes(providers[0])
         self._sessions: dict[tuple[Any, ...], tuple[ort.InferenceSession, dict[int, str]]] = {}
 
     def run(self, node: pb.NodeProto, signature: bytes, inputs: Sequence[Any], captured: Sequence[str]) -> list[Any]:
@@ -67,7 +54,8 @@ class NodeRunner:
             else:
                 feeds[name] = tensor
                 types.append(-tensor.dtype_code if isinstance(tensor, TensorList) else element_code(tensor))
-        key = (signature, *types)
+        shapes = (getattr(tensor, "shape", None) for tensor in feeds.values()) if self._needs_shapes else ()
+        key = (signature, *types, *shapes)
         try:
             session, widened = self._sessions.get(key) or self._session(node, names[: len(node.input)], feeds, packed)
             if not packed:
@@ -104,6 +92,10 @@ class NodeRunner:
                 kind.sequence_type.elem_type.tensor_type.elem_type = tensor.dtype_code
             else:
                 kind.tensor_type.elem_type = element_code(tensor)
+                if self._needs_shapes:
+                    kind.tensor_type.shape.SetInParent()  # A scalar has a shape too.
+                    for size in tensor.shape:
+                        kind.tensor_type.shape.dim.add(dim_value=size)
         graph.initializer.extend(as_proto(tensor, name) for name, tensor in packed.items())
         graph.output.extend(pb.ValueInfoProto(name=name) for name in node.output if name)
         session = self._unoptimized(model)
