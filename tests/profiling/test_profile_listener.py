@@ -85,7 +85,7 @@ def test_what_happens_between_epochs_is_no_part_of_a_step(tmp_path):
 
 def test_an_evaluation_between_steps_is_no_forward_pass(tmp_path):
     model, listener = stack(), ProfileListener(after=1, steps=2)
-    with layerglass.watch(model, torch.optim.SGD(model.parameters()), tmp_path, [listener]) as training:
+    with layerglass.watch(model, torch.optim.SGD(model.parameters(), 1e-3), tmp_path, [listener]) as training:
         for _ in range(3):
             model.train()(torch.ones(8)).sum().backward()
             training.step()

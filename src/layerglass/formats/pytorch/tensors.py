@@ -37,6 +37,8 @@ def borrowed(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.clone() if tensor.is_cpu else tensor
     if tensor.is_conj() or tensor.is_neg():
         return tensor.resolve_conj().resolve_neg()
+    if tensor.dtype.itemsize == 1 and tensor.dtype != torch.uint8:  # Older releases lend neither bool nor float8.
+        return borrowed(tensor.view(torch.uint8)).view(tensor.dtype)
     return dlpack.from_dlpack(dlpack.to_dlpack(tensor))  # type: ignore[attr-defined]
 
 

@@ -18,7 +18,10 @@ from layerglass.runtimes.inputs.nesting import rebuilt
 _SAFE_TORCH = "2.10"  # Before it, weights_only did not hold: CVE-2025-32434 and CVE-2026-24747.
 _PROGRAMS = {
     "constants.pkl": ("a TorchScript file", "torch.jit.load(path)"),
-    "archive_format": ("an exported PyTorch program", "torch.export.load(path).module()"),
+    **dict.fromkeys(
+        ("archive_format", "serialized_exported_program.json"),  # The second is that of older releases.
+        ("an exported PyTorch program", "torch.export.load(path).module()"),
+    ),
 }
 
 

@@ -51,6 +51,8 @@ def rebuilt(name: str, thing: Any, change: Callable[[str, Any], Any]) -> Any:
     copied = copy.copy(thing)
     if isinstance(getattr(thing, "layers", None), list):
         copied.layers = list(parts.values())
+    elif _has_two_lists(thing):
+        copied.key_cache, copied.value_cache = ([layer[part] for layer in parts.values()] for part in ("key", "value"))
     else:
         attributes = {short: long for long, short in (_CACHE_PARTS | _CACHE_HALVES).items() if hasattr(thing, long)}
         for key, part in parts.items():
@@ -77,6 +79,8 @@ def _parts(thing: Any) -> list[tuple[str, Any]]:
         return []
     if isinstance(getattr(thing, "layers", None), list):
         return _parts(thing.layers)
+    if _has_two_lists(thing):
+        return _parts([{"key": k, "value": v} for k, v in zip(thing.key_cache, thing.value_cache, strict=True)])
     return [
         (short, getattr(thing, long)) for long, short in (_CACHE_PARTS | _CACHE_HALVES).items() if hasattr(thing, long)
     ]
@@ -84,6 +88,11 @@ def _parts(thing: Any) -> list[tuple[str, Any]]:
 
 def _is_cache(thing: Any) -> bool:
     return any(kind.__module__ == "transformers.cache_utils" for kind in type(thing).__mro__)
+
+
+def _has_two_lists(cache: Any) -> bool:
+    """As in the releases of transformers that run on older PyTorch."""
+    return _is_cache(cache) and isinstance(vars(cache).get("key_cache"), list)
 
 
 def _joined(name: str, key: str) -> str:

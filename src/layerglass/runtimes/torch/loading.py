@@ -94,6 +94,8 @@ def from_hugging_face(name: str) -> Any:
         architecture = next(iter(config.architectures or ()), "AutoModel")
         kind: Any = getattr(transformers, architecture, None)
         known = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
-        return (kind if known else transformers.AutoModel).from_pretrained(name, dtype=torch.float32)
+        # Releases before 4.56, which older PyTorch needs, have another name for the dtype.
+        keyword = "dtype" if hasattr(transformers.PretrainedConfig(), "dtype") else "torch_dtype"
+        return (kind if known else transformers.AutoModel).from_pretrained(name, **{keyword: torch.float32})
     except Exception as error:
         raise LayerglassError(f"hf:{name}: cannot load it ({one_line(error, 160)}); check the name") from error
