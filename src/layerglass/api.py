@@ -72,6 +72,7 @@ def diff(
     min_top1: float | None = None,
     min_cosine: float | None = None,
     suspect_dtype: Any = None,
+    suspect_compile: bool = False,
     weights: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     golden_device: Any = None,
     suspect_device: Any = None,
@@ -98,11 +99,12 @@ def diff(
 
     The suspect, or both, may be a capture or an msprobe dump; a `.vis` file is given alone. See docs/recordings.md.
     """
+    suspect = golden if suspect is None and suspect_compile else suspect
     if suspect is None and not is_recording(golden):
         raise LayerglassError("there is no suspect; name two models, or open a saved report with Report.load")
     placements = (
         Placement(_text(golden_device), golden_provider),
-        Placement(_text(suspect_device), suspect_provider, _text(suspect_dtype), _weights(weights)),
+        Placement(_text(suspect_device), suspect_provider, _text(suspect_dtype), _weights(weights), suspect_compile),
     )
     patterns = (ignore,) if isinstance(ignore, str) else tuple(ignore or ())
     folders = (Path(tensors),) if isinstance(tensors, str | os.PathLike) else tuple(map(Path, tensors))

@@ -35,6 +35,7 @@ _EXAMPLES = examples(
 @input_options
 @click.option("--backward", is_flag=True, help="Compare gradients too (two PyTorch models).")
 @click.option("--suspect-dtype", metavar="DTYPE", help="Cast a PyTorch suspect, to float16 or bfloat16 say.")
+@click.option("--suspect-compile", is_flag=True, help="Compile a PyTorch suspect. With no SUSPECT, compile the golden.")
 @click.option("--weights", type=PATH, help="Load this state dict into a PyTorch suspect.")
 @click.option("--golden-device", metavar="DEVICE", help="PyTorch device of the golden.")
 @click.option("--suspect-device", metavar="DEVICE", help="PyTorch device of the suspect, such as cuda.")
@@ -85,6 +86,7 @@ def command(
         from layerglass.api import Report
         from layerglass.report.redaction import without_values
 
+    suspect = golden if suspect is None and settings["suspect_compile"] else suspect
     if suspect is None and not is_recording(golden):
         if _has_options(settings):
             raise LayerglassError(f"{golden}: these options apply to a comparison; name a suspect too")
@@ -134,7 +136,7 @@ def _compare(golden: str, suspect: str | None, settings: dict[str, Any], for_vie
     def some(*names: str) -> dict[str, Any]:
         return {name: settings[name] for name in names}
 
-    changes = settings["suspect_dtype"], settings["weights"]
+    changes = settings["suspect_dtype"], settings["weights"], settings["suspect_compile"]
     placements = (
         Placement(settings["golden_device"], settings["golden_provider"]),
         Placement(settings["suspect_device"], settings["suspect_provider"], *changes),

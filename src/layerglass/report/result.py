@@ -89,6 +89,8 @@ class Culprit(Step):
     """With only this culprit fixed."""
     repro: str | None = None
     """The path of its reproducer's script."""
+    compiled: dict[str, str | None] | None = None
+    """In compiled code: the compiler's `stage`, the `kernel` and the generated `file`, each if it is known."""
 
 
 @dataclass(frozen=True, kw_only=True)

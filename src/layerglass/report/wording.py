@@ -138,6 +138,8 @@ def _facts(culprit: Culprit) -> Iterator[tuple[str, str]]:
         source = re.sub(r".*[/\\](site|dist)-packages[/\\]", "", culprit.source)
         yield "source", source.removeprefix(f"{Path.cwd()}{os.sep}")
     # A float32 step may read weights whose own rounding could not be taken out.
+    if generated := (culprit.compiled or {}).get("file"):
+        yield "code", generated
     source = "rounding" if culprit.precision == "float32" and culprit.expected > 1e-4 else culprit.precision
     noise = f", where {source} explains {percent(culprit.expected)}" if culprit.expected else ""
     if not math.isnan(culprit.error):

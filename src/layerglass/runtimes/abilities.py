@@ -84,6 +84,38 @@ class Compiled(Protocol):
         """As `run`, with every compiler and fused kernel off."""
 
 
+@dataclass(frozen=True, slots=True)
+class Generator:
+    """The generated code that stored a result."""
+
+    compiler: str
+    kernel: str | None = None
+    file: str | None = None
+
+
+class CompiledBuild(Protocol):
+    """What a compiler made of a model, for one set of inputs. Its methods raise StepError."""
+
+    trace: Trace
+    """The graph that the code was generated from. Each value in its store is what that code really computed."""
+    generated: dict[int, Generator]
+    """Where the graph's own operators give other bits, a step puts the real result in the place of theirs."""
+
+    def stages(self) -> list[tuple[str, Model]]:
+        """The model after each stage that changed its graph, in order, with a name for the stage."""
+
+    def compiled_alone(self, calls: Mapping[int, Sequence[Any]]) -> dict[int, list[Any]]:
+        """The results of some steps on these inputs, when each is compiled with nothing to fuse with."""
+
+
+@runtime_checkable
+class Recompiling(Protocol):
+    """Lets `diff` name the layer, and the pass or the kernel, at which compiled code is wrong."""
+
+    def recompiled(self, feeds: Mapping[str, Any]) -> AbstractContextManager[CompiledBuild]:
+        """Compile it again with the same settings, and watch. Raises StepError."""
+
+
 @runtime_checkable
 class Optimizing(Protocol):
     """A graph that its runtime rewrites before it runs. The trace shows the graph as written."""

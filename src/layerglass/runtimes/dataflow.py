@@ -210,18 +210,18 @@ class Dataflow:
             result = tensor if value == target else result
         return result
 
-    def tensors(self, values: Collection[int]) -> Iterator[tuple[int, Any]]:
-        """What each value held in the recorded run. Raises StepError.
+    def tensors(self, values: Collection[int], exact: bool = False) -> Iterator[tuple[int, Any]]:
+        """What each value held in the recorded run, or with `exact`, in a run in float32. Raises StepError.
 
         No step runs twice. Asked for one by one, large tensors would push what later steps read out of the cache.
         """
-        missing = set()
+        missing, known = set(), self.given if exact else self._stored
         for value in values:
-            if (tensor := self._stored(value)) is None:
+            if (tensor := known(value)) is None:
                 missing.add(value)
             else:
                 yield value, tensor
-        yield from (made for made in self._computed(missing, self._stored, exact=False) if made[0] in missing)
+        yield from (made for made in self._computed(missing, known, exact) if made[0] in missing)
 
     def _computed(self, targets: Iterable[int], known: Callable[[int], Any], exact: bool) -> Iterator[tuple[int, Any]]:
         """The targets, and the ancestors that `known` lacks, in order. Each is held only until its last reader."""

@@ -6,6 +6,7 @@ import abc
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from layerglass.graph import Shape
@@ -33,6 +34,7 @@ class Placement:
     provider: str | None = None
     dtype: str | None = None
     weights: Path | Mapping[str, Any] | None = None
+    compile: bool = False
 
 
 class Model(abc.ABC):
@@ -48,6 +50,8 @@ class Model(abc.ABC):
     """Those keywords may be tensors too."""
     operator_domain = ""
     """The `domain` that a capture stores with each of its operators."""
+    others: Mapping[str, Model] = MappingProxyType({})
+    """Other builds that the same name stands for, as a folder may hold. A suspect passes only if they do too."""
 
     def __init__(self, label: str) -> None:
         self.label = label

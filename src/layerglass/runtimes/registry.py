@@ -89,4 +89,6 @@ def _cannot_run(path: Path) -> LayerglassError:
 def _changes(placement: Placement) -> str:
     weights = placement.weights
     loaded = f" with {weights if isinstance(weights, Path) else 'other weights'}" if weights else ""
-    return loaded + "".join(f", {setting}" for setting in (placement.dtype, placement.device) if setting)
+    return loaded + "".join(
+        f", {setting}" for setting in (placement.dtype, placement.device, "compiled" * placement.compile) if setting
+    )

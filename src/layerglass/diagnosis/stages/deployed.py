@@ -40,7 +40,7 @@ def run_deployed(flow: Dataflow, role: str) -> Deployed:
     if role == "golden" and isinstance(flow.model, Optimizing):
         return found  # The graph as written is the reference, so a file can be checked against itself.
     if compiled_modules(flow):
-        found.notes.append(f"The {role}'s steps were compared uncompiled, and its outputs as compiled.")
+        found.notes.append(f"The {role}'s steps were compared uncompiled, and then with its compiled code.")
     try:
         outputs = flow.model.run(flow.feeds)
     except StepError as error:

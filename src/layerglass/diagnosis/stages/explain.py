@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,13 +11,14 @@ from layerglass.base.arrays import FLOAT32_FLOOR
 from layerglass.base.printing import percent
 from layerglass.diagnosis.options import Options
 from layerglass.diagnosis.stages.culprits import culprits_of
-from layerglass.diagnosis.stages.deployed import account_for
+from layerglass.diagnosis.stages.deployed import account_for, compiled_modules
 from layerglass.diagnosis.stages.locate import Located
 from layerglass.diagnosis.stages.optimized import optimizer_culprits
 from layerglass.diagnosis.stages.run import Runs
 from layerglass.locating.noise.deployed import deviation, drift
 from layerglass.report.result import Culprit, Proof
-from layerglass.runtimes.abilities import Optimizing
+from layerglass.runtimes.abilities import Optimizing, Recompiling
+from layerglass.runtimes.trace import StepError
 
 _OTHER_ROUNDING = 1.5
 """In low precision two runs round differently, so one may be this many times as far from the golden as the other."""
@@ -44,7 +46,9 @@ def explain(runs: Runs, located: Located, options: Options) -> Explained:
         runs.notes += deployed.notes
         if isinstance(flow.model, Optimizing) and flow is runs.suspect:
             _explain_optimizer(flow.model, runs, located, options, found)
-        elif not agree and (account := account_for(flow, deployed, runs.padding, options.tolerance)):
+        elif agree or (flow is runs.suspect and _explain_compiler(runs, located, options, found)):
+            continue
+        elif account := account_for(flow, deployed, runs.padding, options.tolerance):
             if account.culprit and flow is runs.suspect:
                 found.culprits.append(account.culprit)
             else:
@@ -55,6 +59,31 @@ def explain(runs: Runs, located: Located, options: Options) -> Explained:
         options.progress("Proving the causes", 0, 0)
         found.culprits, found.proof = prove(located, found.culprits)
     return found
+
+
+def _explain_compiler(runs: Runs, located: Located, options: Options, found: Explained) -> bool:
+    """True if the inside of the compiled code was seen. In 16 bits, the outputs alone would hide a small fault."""
+    flow, outputs = runs.suspect, runs.deployed[1].outputs
+    if outputs is None or flow.random_draws or not isinstance(flow.model, Recompiling):
+        return False
+    moved = functools.cache(lambda: deviation(flow, outputs, runs.padding, options.tolerance))
+    if flow.is_float32 and not moved():
+        return True
+    from layerglass.diagnosis.stages.compiled import compiler_culprits
+
+    try:
+        culprits = compiler_culprits(flow.model, flow, outputs, located.setup, options)
+    except StepError as error:
+        if compiled_modules(flow):
+            runs.notes.append(f"Only the outputs of the compiled code were compared: {error}.")
+        return False
+    found.culprits += culprits
+    if not culprits and not options.ignore and (change := moved()):
+        found.doubts.append(
+            f"Compiling changes the output {change.output} by {percent(change.error)}, which is more than rounding "
+            "should, but no graph and no kernel was found to be wrong."
+        )
+    return True
 
 
 def _explain_optimizer(model: Optimizing, runs: Runs, located: Located, options: Options, found: Explained) -> None:

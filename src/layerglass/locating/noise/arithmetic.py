@@ -50,7 +50,7 @@ def rounds_honestly(
         spacing = np.abs(grid.scale) if grid else float(not flow.real[value] and dtype != "int32")
         if grid:
             wanted = wanted.clip(*limits(grid, recorded))
-        if _is_nearest(wanted, found, dtype, spacing):
+        if is_nearest(wanted, found, dtype, spacing):
             if dtype == "float16" and relative_error(wanted, found) > MOST_UNDERFLOW:
                 return False
         elif (np.isfinite(wanted) & ~np.isfinite(found)).any():
@@ -69,7 +69,7 @@ def limits(grid: Grid, levels: Array) -> tuple[Array, Array]:
     return np.minimum(low, high), np.maximum(low, high)
 
 
-def _is_nearest(wanted: Array, found: Array, dtype: str, spacing: Any) -> bool:
+def is_nearest(wanted: Array, found: Array, dtype: str, spacing: Any) -> bool:
     size = np.abs(wanted)
     # A float32 sum is itself off by a share of the tensor's typical value, where its terms cancel.
     floor = FLOAT32_FLOOR / 3 * float(np.mean(size, where=size < -MASKED_BELOW) if size.min() < -MASKED_BELOW else 0)

@@ -69,8 +69,11 @@ def drift(trace: Trace, other: Mapping[str, Any]) -> float:
 
 
 def errors_against(trace: Trace, other: Mapping[str, Any], padding: Array | None = None) -> dict[str, float]:
+    return errors_between(Outputs.of_run(trace), other, padding)
+
+
+def errors_between(traced: Outputs, other: Mapping[str, Any], padding: Array | None) -> dict[str, float]:
     """An output that is missing or has another shape is infinitely far off."""
-    traced = Outputs.of_run(trace)
     same = [name for name, shape in traced.shapes.items() if np.shape(other.get(name, ())) == shape and name in other]
     _, each = output_errors(traced, Outputs.of(other), [OutputPair(name, name, SAME_ORDER) for name in same], padding)
     return {name: each.get(name, math.inf) or 0.0 for name in traced.shapes}
@@ -89,7 +92,7 @@ def _rounded_anew(flow: Dataflow, seed: int) -> dict[str, Any]:
         for value, tensor in zip(node.outputs, results, strict=False):
             if readers[value] and value not in draws:
                 dtype = flow.trace.compute_dtypes.get(step)
-                changed[value] = _shaken(tensor, dtype, generator) if flow.works[step] else tensor
+                changed[value] = shaken(tensor, dtype, generator) if flow.works[step] else tensor
         readers.subtract(flow.reads[step])
         for value in flow.reads[step]:
             if not readers[value]:
@@ -97,7 +100,7 @@ def _rounded_anew(flow: Dataflow, seed: int) -> dict[str, Any]:
     return {name: changed[value] if value in changed else flow.tensor(value) for name, value in outputs.items()}
 
 
-def _shaken(tensor: Any, compute_dtype: str | None, generator: np.random.Generator) -> Any:
+def shaken(tensor: Any, compute_dtype: str | None, generator: np.random.Generator) -> Any:
     if not is_numeric(tensor) or not (is_float(dtype_name(tensor.dtype)) or tensor.dtype.kind == "c"):
         return tensor
     size = max(PLAIN_FLOAT32, 1.5 * roundoff(compute_dtype or dtype_name(tensor.dtype)))

@@ -77,6 +77,8 @@ def refuse_program(path: Path) -> None:
             members = {name.rpartition("/")[2] for name in archive.namelist()}
     except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile):
         return
+    if any(member.endswith("wrapper.so") for member in members):
+        raise LayerglassError(f"{path}: a package of AOTInductor is native code; if you trust it, write aoti:{path}")
     for member, (kind, call) in _PROGRAMS.items():
         if member in members:
             raise LayerglassError(

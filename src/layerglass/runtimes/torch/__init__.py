@@ -6,11 +6,16 @@ from typing import Any
 
 from layerglass.formats.builtin import is_instance
 from layerglass.runtimes.model import Runtime
-from layerglass.runtimes.torch.loading import is_hub_name, open_module
+from layerglass.runtimes.torch.loading import is_hub_name, is_package_name, open_module
 
 
 def is_module(thing: Any) -> bool:
     return is_instance(thing, "torch.nn", "Module")
 
 
-RUNTIME = Runtime("PyTorch", lambda x: is_module(x) or is_hub_name(x), open_module, ("device", "dtype", "weights"))
+RUNTIME = Runtime(
+    "PyTorch",
+    lambda x: is_module(x) or is_hub_name(x) or is_package_name(x),
+    open_module,
+    ("device", "dtype", "weights", "compile"),
+)

@@ -6,6 +6,7 @@ import contextlib
 import inspect
 from typing import Any
 
+import torch
 from torch import nn
 
 from layerglass.runtimes.torch.private import force_eager
@@ -17,6 +18,14 @@ _ENTRIES = ("_compiled_call_impl", "forward")
 def uncompiled() -> contextlib.AbstractContextManager[Any]:
     """Inside it, compiled code runs eagerly and is not compiled again for our hooks."""
     return force_eager()
+
+
+def compiled(module: nn.Module) -> Any:
+    """Where it can, it gets a cache of its own: past a few entries for one function, Dynamo silently runs it eagerly."""
+    isolated: dict[str, Any] = {
+        key: True for key in ("isolate_recompiles",) if key in inspect.signature(torch.compile).parameters
+    }
+    return module if hasattr(module, "_orig_mod") else torch.compile(module, **isolated)
 
 
 def is_compiled(module: nn.Module) -> bool:

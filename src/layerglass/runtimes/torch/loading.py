@@ -20,19 +20,39 @@ def is_hub_name(thing: Any) -> bool:
     return isinstance(thing, str) and thing[:3].lower() == "hf:" and len(thing) > 3
 
 
+def is_package_name(thing: Any) -> bool:
+    """A package is native code, so a bare path is not enough to run it."""
+    return isinstance(thing, str) and thing[:5].lower() == "aoti:" and len(thing) > 5
+
+
 def open_module(thing: Any, placement: Placement) -> Model:
+    if is_package_name(thing):
+        return _open_package(thing, placement)
     module = from_hugging_face(thing[3:]) if is_hub_name(thing) else thing
     label = thing if is_hub_name(thing) else type(getattr(module, "_orig_mod", module)).__name__
     from layerglass.runtimes.torch.model import TorchModel
 
     notes = []
-    if placement != Placement():
+    if placement != Placement(compile=placement.compile):
         module = module if is_hub_name(thing) else _copied(module, label)
         notes = _load_weights(module, placement.weights) if placement.weights else []
         module = _moved(module, placement, label)
+    if placement.compile:
+        from layerglass.runtimes.torch.compiled import compiled
+
+        module = compiled(module)
     model = TorchModel(module, label, placement.dtype)
     model.notes += notes
     return model
+
+
+def _open_package(name: str, placement: Placement) -> Model:
+    require("torch", "torch", name)
+    if placement != Placement():
+        raise LayerglassError(f"{name}: it is built already; leave out its device, dtype, weights and compiling")
+    from layerglass.runtimes.torch.compiler.package import PackageModel
+
+    return PackageModel(Path(name[5:]))
 
 
 def _copied(module: Any, label: str) -> Any:

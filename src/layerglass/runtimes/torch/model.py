@@ -19,15 +19,16 @@ from layerglass.base.arrays import Array
 from layerglass.base.errors import LayerglassError, described
 from layerglass.formats.pytorch.tensors import copied_array, to_array, to_tensor
 from layerglass.graph import Graph
-from layerglass.runtimes.abilities import Parameter, StepRecorder
+from layerglass.runtimes.abilities import CompiledBuild, Parameter, StepRecorder
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.inputs.fitting import fit_inputs
 from layerglass.runtimes.inputs.nesting import non_tensors, rebuilt
 from layerglass.runtimes.model import InputSpec, Model
 from layerglass.runtimes.torch.compiled import is_compiled, uncompiled
 from layerglass.runtimes.torch.modules import Tensors, device_of, named_tensors, signature_of, stored_tensors
+from layerglass.runtimes.torch.private import tree_unflatten
 from layerglass.runtimes.torch.real_forms import real_forms
-from layerglass.runtimes.torch.recorder import PythonReads, Recorder
+from layerglass.runtimes.torch.recorder import Recorder
 from layerglass.runtimes.torch.scopes import call_model, is_user_code
 from layerglass.runtimes.torch.sharding import gather, unwrapped
 from layerglass.runtimes.torch.specs import input_specs
@@ -36,6 +37,7 @@ from layerglass.runtimes.trace import GRADIENT, RealForms, StepError, Trace
 
 if TYPE_CHECKING:
     from layerglass.runtimes.cut import Cut
+    from layerglass.runtimes.decoding import Decoder
 
 _Parameter = inspect.Parameter
 
@@ -55,6 +57,7 @@ class TorchModel(Model):
         self.takes_other_tensors = self.takes_other_settings and not hasattr(module, "main_input_name")
         self._seeds: Mapping[str, Array] | None = None
         self._written: list[torch.Tensor] | None = None  # The user's tensors that the latest trace wrote to.
+        self._compilers: list[Any] = []  # One at most, which the copies that `with_backward` makes share.
 
     # These walk all modules, so they are lazy: a training loop may open a capture, and so a model, at every step.
     @functools.cached_property
@@ -139,41 +142,66 @@ class TorchModel(Model):
     def trace(self, feeds: Mapping[str, Any], keep_all: bool) -> Trace:
         return self.trace_with(feeds, keep_all, {})
 
-    def trace_with(self, feeds: Mapping[str, Any], keep_all: bool, replaced: Mapping[int, Array]) -> Trace:
+    def decoder(self) -> Decoder | None:
+        from layerglass.runtimes.torch.decoder import decoder_of
+
+        return decoder_of(self, self._signature)
+
+    def trace_with(
+        self,
+        feeds: Mapping[str, Any],
+        keep_all: bool,
+        replaced: Mapping[int, Array],
+        calls: Callable[[Recorder, dict[str, Any]], Any] | None = None,
+    ) -> Trace:
+        """`calls` takes the place of the one call of the module."""
         backup = Backup()
         with contextlib.ExitStack() as stack:
             stack.enter_context(uncompiled())
             stack.enter_context(preserved(self.module))
             gather(self.module, self.label, self._seeds is not None)
             recorder = Recorder(self.module, keep_all, replaced, backup)
-            trace = recorder.trace
             arguments, wanted = stack.enter_context(self._prepared(feeds, backup, recorder))
             stack.enter_context(recorder.following(self.module))
-            call = functools.partial(recorder.whole_call, *self._arranged(arguments))
-            result = self._recorded(recorder, call, "does not run on these inputs")
-            if not (outputs := named_tensors(result)):
-                raise LayerglassError(f"{self.label}: it returns no tensor, but {type(result).__name__}; wrap it")
-            for name, other in non_tensors("", result):
-                trace.skipped.append((f"the output {name}, which is a Python {type(other).__name__}", 0))
-            for name, tensor in outputs.items():
-                recorder.add_output(name, tensor)
-            if self._seeds is not None:
-                seeds = self._seed_tensors(outputs)
-                for name, seed in seeds.items():
-                    recorder.add_input(GRADIENT + name, seed)
-                trace.backward_from = len(trace.kinds)
-                found = self._recorded(
-                    recorder, lambda: _gradients(outputs, seeds, wanted), "fails in its backward pass"
-                )
-                used = {value.name for value in trace.graph.values}
-                for name, gradient in found.items():
-                    if gradient is not None or name in used:  # Zeros show a gradient that only the other side has.
-                        recorder.add_output(
-                            GRADIENT + name, torch.zeros_like(wanted[name]) if gradient is None else gradient
-                        )
+            self._record(recorder, functools.partial(calls or self.recorded_call, recorder, arguments), wanted)
         self._written = backup.tensors
+        return recorder.trace
+
+    def recompiled(self, feeds: Mapping[str, Any]) -> contextlib.AbstractContextManager[CompiledBuild]:
+        from layerglass.runtimes.torch.compiler.build import Compiler, rebuilt
+
+        self._compilers[:] = self._compilers or [Compiler()]
+        return rebuilt(self._compilers[0], self, feeds)
+
+    def trace_compiled(self, feeds: Mapping[str, Any], recorder: Recorder, backup: Backup) -> None:
+        """With no hook, which the compiler would take for a part of the model."""
+        with self._as_deployed(feeds, backup, recorder, fused=True) as (arguments, wanted):
+            self._record(recorder, functools.partial(self.forward, arguments, as_deployed=True), wanted)
+
+    def _record(self, recorder: Recorder, call: Callable[[], Any], wanted: Tensors) -> None:
+        trace, result = recorder.trace, self._recorded(recorder, call, "does not run on these inputs")
         trace.graph.name = type(self.module).__name__
-        return trace
+        if not (outputs := named_tensors(result)):
+            raise LayerglassError(f"{self.label}: it returns no tensor, but {type(result).__name__}; wrap it")
+        for name, other in non_tensors("", result):
+            trace.skipped.append((f"the output {name}, which is a Python {type(other).__name__}", 0))
+        for name, tensor in outputs.items():
+            recorder.add_output(name, tensor)
+        if self._seeds is not None:
+            seeds = self._seed_tensors(outputs)
+            for name, seed in seeds.items():
+                recorder.add_input(GRADIENT + name, seed)
+            trace.backward_from = len(trace.kinds)
+            found = self._recorded(recorder, lambda: _gradients(outputs, seeds, wanted), "fails in its backward pass")
+            used = {value.name for value in trace.graph.values}
+            for name, gradient in found.items():
+                if gradient is not None or name in used:  # Zeros show a gradient that only the other side has.
+                    recorder.add_output(
+                        GRADIENT + name, torch.zeros_like(wanted[name]) if gradient is None else gradient
+                    )
+
+    def recorded_call(self, recorder: Recorder, arguments: dict[str, Any]) -> Any:
+        return recorder.whole_call(*self._arranged(arguments))
 
     def as_arguments(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         return {name: rebuilt(name, feed, lambda _, array: self._as_tensor(array)) for name, feed in feeds.items()}
@@ -197,7 +225,7 @@ class TorchModel(Model):
         spread = _Parameter.VAR_POSITIONAL in kinds.values() and unnamed
         if (layout := getattr(self.module, "_in_spec", None)) is not None:
             # A module from torch.export takes each input in the way that it was given at export.
-            _, by_keyword = layout.unflatten([None] * layout.num_leaves)
+            _, by_keyword = tree_unflatten([None] * layout.num_leaves, layout)
             ordered = [name for name in (*kinds, *unnamed) if name not in by_keyword]
         elif spread and (_Parameter.VAR_KEYWORD not in kinds.values() or unnamed[0].isdigit()):
             ordered = [name for name, kind in kinds.items() if kind < _Parameter.VAR_POSITIONAL] + unnamed
@@ -210,10 +238,7 @@ class TorchModel(Model):
         if self._written is None:
             self.trace(feeds, keep_all=False)
         backup = Backup(self._written or ())
-        with preserved(self.module, fused), self._prepared(feeds, backup, None) as (arguments, wanted):
-            for part in self.module.modules():
-                if isinstance(part, nn.TransformerEncoder):
-                    part.use_nested_tensor = False  # It would give zeros at padded positions, which is harmless.
+        with self._as_deployed(feeds, backup, None, fused) as (arguments, wanted):
             try:
                 outputs = named_tensors(self.forward(arguments, as_deployed=True))
                 found = {} if self._seeds is None else _gradients(outputs, self._seed_tensors(outputs), wanted)
@@ -223,6 +248,16 @@ class TorchModel(Model):
                 GRADIENT + name: torch.zeros_like(wanted[name]) if x is None else x for name, x in found.items()
             }
             return {name: copied_array(unwrapped(tensor)) for name, tensor in outputs.items()}
+
+    @contextlib.contextmanager
+    def _as_deployed(
+        self, feeds: Mapping[str, Any], backup: Backup, recorder: Recorder | None, fused: bool
+    ) -> Iterator[tuple[dict[str, Any], Tensors]]:
+        with preserved(self.module, fused), self._prepared(feeds, backup, recorder) as prepared:
+            for part in self.module.modules():
+                if isinstance(part, nn.TransformerEncoder):
+                    part.use_nested_tensor = False  # It would give zeros at padded positions, which is harmless.
+            yield prepared
 
     @contextlib.contextmanager
     def _prepared(
@@ -261,17 +296,21 @@ class TorchModel(Model):
 
     def _recorded(self, recorder: Recorder, call: Callable[[], Any], failure: str) -> Any:
         try:
-            with PythonReads(recorder), recorder:
+            with recorder.watching_python(), recorder:
                 return call_model(call)
         except LayerglassError:
             raise
         except Exception as error:
-            if "use_reentrant=True" in str(error):
+            if "use_reentrant=True" in str(error) or "Checkpointing is not compatible" in str(error):
                 raise LayerglassError(
                     f"{self.label}: reentrant checkpointing hides its gradients; "
                     "pass use_reentrant=False to torch.utils.checkpoint, or switch checkpointing off"
                 ) from error
-            raise LayerglassError(f"{self.label}: it {failure} ({described(error)}); check the inputs") from error
+            lacks_kernel = "not implemented for '" in str(error) and "Half" in str(error)
+            remedy = (
+                "this PyTorch lacks float16 there, so use bfloat16 or a GPU" if lacks_kernel else "check the inputs"
+            )
+            raise LayerglassError(f"{self.label}: it {failure} ({described(error)}); {remedy}") from error
 
 
 def _gradients(outputs: Tensors, seeds: Tensors, wanted: Tensors) -> dict[str, torch.Tensor | None]:
