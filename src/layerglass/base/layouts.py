@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +15,7 @@ from layerglass.base.arrays import Array, widened
 from layerglass.base.distance import sample_positions
 
 _MOST_AXES = 5
+_HEAD_SIZES = (8, 16, 24, 32, 48, 64, 72, 80, 96, 112, 128, 160, 192, 256)
 Dimensions = tuple[int, ...]
 
 
@@ -21,6 +24,8 @@ class Layout(NamedTuple):
 
     shape: Dimensions = (-1,)
     axes: Dimensions = (0,)
+    within_heads: bool = False
+    """It reorders each head's channels: one side rotates adjacent pairs, and the other a head's two halves."""
 
     def arrange(self, suspect: Array, golden_shape: Dimensions) -> Array:
         if self is SAME_ORDER:
@@ -45,13 +50,17 @@ class Layouts(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def layouts(golden_shape: Dimensions, suspect_shape: Dimensions) -> Layouts:
-    """Either tensor's axes may be permuted, and the other's merged or split. The same order comes first."""
+def layouts(golden_shape: Dimensions, suspect_shape: Dimensions, heads: bool = False) -> Layouts:
+    """Either tensor's axes may be permuted, and the other's merged or split. The same order comes first.
+
+    With `heads`, the channels may also be reordered within each head, as those of queries and keys may be.
+    """
     golden, suspect = (tuple(size for size in shape if size != 1) for shape in (golden_shape, suspect_shape))
     wanted = sample_positions(math.prod(golden))
     options, positions, natural = [SAME_ORDER], [wanted], []
     known = {wanted.tobytes()}
-    for layout in (*_permuted_suspect(suspect), *_permuted_golden(golden)):
+    permuted = [*_permuted_suspect(suspect), *_permuted_golden(golden)]
+    for layout in (*permuted, *(_reordered_heads(golden, suspect, permuted) if heads else ())):
         arranged = tuple(layout.shape[axis] for axis in layout.axes)
         index = np.unravel_index(wanted, arranged)
         found = np.ravel_multi_index([index[layout.axes.index(axis)] for axis in range(len(arranged))], layout.shape)
@@ -61,14 +70,15 @@ def layouts(golden_shape: Dimensions, suspect_shape: Dimensions) -> Layouts:
                 natural.append(len(options))
             options.append(layout)
             positions.append(found)
+    natural = natural or [options.index(layout) for layout in _unstacked(golden, suspect) if layout in options]
     return Layouts(options, np.stack(positions), natural[:2] or [0])
 
 
-def likely_layouts(own: Array, theirs: Array) -> list[tuple[float, Layout]]:
+def likely_layouts(own: Array, theirs: Array, heads: bool = False) -> list[tuple[float, Layout]]:
     """For two values that may be counterparts although they differ: ways to line them up, and a rough error."""
     if own.dtype.kind == "c" or theirs.dtype.kind == "c":
         return [(1.0, SAME_ORDER)] if own.dtype.kind == theirs.dtype.kind else []
-    options = layouts(own.shape, theirs.shape)
+    options = layouts(own.shape, theirs.shape, heads)
     sample = widened(own.reshape(-1)[options.positions[0]]).astype(np.float64)
     samples = widened(theirs.reshape(-1)[options.positions]).astype(np.float64)
     cosines = samples @ sample / np.sqrt(np.square(samples).sum(1)) / math.sqrt(sample.dot(sample))
@@ -86,6 +96,39 @@ def _permuted_suspect(shape: Dimensions) -> list[Layout]:
 
 def _permuted_golden(shape: Dimensions) -> list[Layout]:
     return [Layout(tuple(shape[axes.index(axis)] for axis in range(len(shape))), axes) for axes in _orders(len(shape))]
+
+
+def _unstacked(golden: Dimensions, suspect: Dimensions) -> list[Layout]:
+    """The suspect's first axis counts heads or shards, which the golden has side by side in a later axis."""
+    own, theirs = ({*itertools.accumulate(shape, operator.mul)} for shape in (golden, suspect))
+    if own <= theirs or theirs <= own:
+        return []
+    places = range(2, len(suspect))
+    fitting = [at for at in places if {(outer := math.prod(suspect[1:at])), outer * suspect[0] * suspect[at]} <= own]
+    return [Layout(suspect, (*range(1, at), 0, *range(at, len(suspect)))) for at in fitting]
+
+
+def _reordered_heads(golden: Dimensions, suspect: Dimensions, permuted: list[Layout]) -> Iterator[Layout]:
+    """A head is a part of the last axis, all of it if other axes are permuted, or some rows of a matrix."""
+    if not golden or not suspect:
+        return
+    count, widths = math.prod(golden), (golden[-1], suspect[-1])
+    for size in _HEAD_SIZES:
+        for pairs in ((size // 2, 2), (2, size // 2)):
+            if not any(width % size for width in widths):
+                yield Layout((count // size, *pairs), (0, 2, 1), True)
+            if len(golden) == 2 and golden == suspect[::-1] and not suspect[1] % size:
+                yield Layout((suspect[0], suspect[1] // size, *pairs), (1, 3, 2, 0), True)
+            if len(golden) == 2 == len(suspect) and not suspect[0] % size and suspect in (golden, golden[::-1]):
+                rows = suspect[0] // size, *pairs, suspect[1]
+                if suspect == golden:
+                    yield Layout(rows, (0, 2, 1, 3), True)
+                if suspect == golden[::-1]:
+                    yield Layout(rows, (3, 0, 2, 1), True)
+    for shape, axes, _ in permuted:
+        if axes[-1] == len(axes) - 1 and shape[-1] in _HEAD_SIZES:
+            for pairs in ((shape[-1] // 2, 2), (2, shape[-1] // 2)):
+                yield Layout((*shape[:-1], *pairs), (*axes[:-1], len(axes), len(axes) - 1), True)
 
 
 def _orders(rank: int) -> list[Dimensions]:

@@ -43,7 +43,9 @@ def find_causes(
     failures = 0
     for group, culprit in zip(groups, culprits, strict=True):
         entry = _Diagnosed(culprit, group, set())
-        if group[0].origin and failures < _MOST_FAILURES:  # A search that finds nothing costs the most.
+        if kind := group[0].shown:
+            entry.culprit = dataclasses.replace(culprit, cause=Cause(kind=kind, text=culprit.explanation, details={}))
+        elif group[0].origin and failures < _MOST_FAILURES:  # A search that finds nothing costs the most.
             _explain(entry, SceneBuilder(group[0].replay or replay, group, Budget(work)), own, replay)
             failures += entry.culprit.cause is None
         if same := next((earlier for earlier in entries if _is_same(earlier, entry)), None):

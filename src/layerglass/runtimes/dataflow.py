@@ -15,10 +15,10 @@ from layerglass.base.errors import LayerglassError
 from layerglass.base.limits import lack_of_memory
 from layerglass.graph import ABSENT, Node
 from layerglass.graph.operators import Op
-from layerglass.runtimes.abilities import Replacing
+from layerglass.runtimes.abilities import Quantized, Replacing
 from layerglass.runtimes.model import Model
 from layerglass.runtimes.store import MEMORY_BUDGET, RecentTensors
-from layerglass.runtimes.trace import Kind, StepError, Trace
+from layerglass.runtimes.trace import Kind, RealForms, StepError, Trace
 
 _PRODUCTS = {Op.MATMUL, Op.LINEAR, Op.ADD_MATMUL, Op.INTEGER_MATMUL, Op.EINSUM, Op.OTHER_PRODUCT}
 _LAYERS = _PRODUCTS | {Op.CONV, Op.CONV_TRANSPOSE, Op.ATTENTION, Op.RECURRENT}
@@ -93,6 +93,9 @@ class Dataflow:
         except LayerglassError:
             return None
         return Dataflow(self.model, self.feeds, self._keep_all, trace)
+
+    def real_forms(self) -> RealForms:
+        return self.model.real_forms(self) if isinstance(self.model, Quantized) else RealForms()
 
     def _classify(self) -> None:
         trace, signal, source = self.trace, self.signal, self.source

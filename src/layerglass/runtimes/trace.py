@@ -132,6 +132,10 @@ class Trace:
     """The first step of the backward pass."""
     calls: list[int] = field(default_factory=list)
     """For a decoder: the first step of each call."""
+    files: list[tuple[int, str]] = field(default_factory=list)
+    """For a model in several files: each step at which a run of one of them begins, with that file's name."""
+    ranks: dict[int, int] = field(default_factory=dict)
+    """For a model that is spread over ranks: the rank of each step, except those that all ranks take alike."""
     idle_modules: list[tuple[int, tuple[str, ...]]] = field(default_factory=list)
     """Modules that were called and did nothing, each with the step that came next."""
     skipped: list[tuple[str, int]] = field(default_factory=list)

@@ -20,6 +20,7 @@ from layerglass.diagnosis.options import Options
 from layerglass.diagnosis.repro.script import script
 from layerglass.locating.anchors import Replay
 from layerglass.locating.noise.judge import Judge
+from layerglass.locating.pieces.trace import JoinedTrace
 from layerglass.locating.replay.faults import Extent, Fault
 from layerglass.locating.replay.resync import Pair
 from layerglass.report.result import Culprit, Report
@@ -94,6 +95,8 @@ def _write(folder: Path, replay: Replay, pair: Pair, culprit: Culprit) -> None:
         cut = cuts["golden" if optimizer else side]
         if not isinstance(model := cut.flow.model, Reproducing):
             raise StepError(f"the {side}'s runtime cannot write one")
+        if isinstance(trace := cut.flow.trace, JoinedTrace) and {*trace.members, *trace.added}.intersection(cut.steps):
+            raise StepError(f"the {side} computes that step in several {trace.unit}s")
         name = "model" if optimizer else side
         functions.append(model.write_reproducer(cut, folder, name, side, optimizer and side == "suspect"))
     grids = {side: cuts["golden" if optimizer else side] for side in cuts}

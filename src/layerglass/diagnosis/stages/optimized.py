@@ -13,6 +13,7 @@ from layerglass.diagnosis.options import Options
 from layerglass.diagnosis.stages.culprits import culprits_of
 from layerglass.locating.noise.deployed import drift
 from layerglass.locating.overrides import Ignored
+from layerglass.locating.pieces.joining import as_recorded
 from layerglass.locating.replay.lockstep import Setup, replay_in_step
 from layerglass.locating.replay.step_results import StepResults
 from layerglass.report.result import Culprit
@@ -47,6 +48,7 @@ def rewritten_culprits(
         cause = culprit.cause and dataclasses.replace(culprit.cause, text=explanation)
         return dataclasses.replace(culprit, stage="optimized", explanation=explanation, cause=cause)
 
+    written = as_recorded(written)
     graph = written.trace.graph
     inputs = {value: rewritten.trace.graph.inputs[name] for name, value in graph.inputs.items()}
     outputs = {name: name for name in graph.outputs}

@@ -12,6 +12,7 @@ from layerglass.diagnosis.options import Options
 from layerglass.diagnosis.stages.deployed import Deployed, run_deployed
 from layerglass.diagnosis.stages.gradients import gradient_partners, with_same_seeds
 from layerglass.locating.overrides import Ignored
+from layerglass.locating.pieces.joining import made_whole
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.inputs.fitting import Feeds, fit_inputs
 from layerglass.runtimes.model import Model
@@ -71,10 +72,9 @@ def runs_of(
             f"{golden.model.label}: its steps cannot run again, as a golden's must; swap the two models"
         )
     ignored, graph = Ignored(options.ignore), suspect.trace.graph
-    if unused := ignored.unused(graph.nodes, graph.outputs):
+    if options.checks_names and (unused := ignored.unused(graph.nodes, graph.outputs)):
         raise LayerglassError(f"--ignore {unused[0]}: no node, module or output of the suspect has such a name")
     graph.outputs = {name: value for name, value in graph.outputs.items() if not ignored.names(name)}
     options.progress("Running the models as deployed", 0, 0)
-    return Runs(
-        golden, suspect, feeds, partners, notes, (run_deployed(golden, "golden"), run_deployed(suspect, "suspect"))
-    )
+    deployed = run_deployed(golden, "golden"), run_deployed(suspect, "suspect")
+    return Runs(*made_whole(golden, suspect, notes), feeds, partners, notes, deployed)

@@ -38,7 +38,7 @@ class GoldenWeights:
         """`rounded` are those of the golden's own weights that it stores in low precision."""
         self._golden, self._rounded = golden, rounded
         self._by_size: dict[int, list[int]] = defaultdict(list)
-        self._samples: dict[tuple[int, ...], list[tuple[int, Array]]] = {}
+        self._samples: dict[tuple[tuple[int, ...], bool], list[tuple[int, Array]]] = {}
         self.has_rounded = bool(rounded)
         self.found: set[int] = set()
         """Those that a weight was restored from."""
@@ -98,7 +98,9 @@ class GoldenWeights:
         return None
 
     def counterpart(self, stored: Stored) -> Counterpart | None:
-        ranked = self._candidates(stored.real)[:_MOST_TRIED] or self._slices(stored.real)
+        # Other orders within heads come second, since they read many more pages of a mapped file.
+        ranked = self._candidates(stored.real, heads=False) or self._candidates(stored.real, heads=True)
+        ranked = ranked[:_MOST_TRIED] or self._slices(stored.real)
         for value, arranged in ranked:
             golden, combined = self._beside(stored, value, arranged)
             if is_rounding(combined, golden):
@@ -130,19 +132,19 @@ class GoldenWeights:
             stored.real, step, np.zeros_like(at_limit) if stored.at_limit is None else stored.at_limit
         )
 
-    def _candidates(self, real: Array) -> list[tuple[int, Callable[[Array], Array]]]:
+    def _candidates(self, real: Array, heads: bool) -> list[tuple[int, Callable[[Array], Array]]]:
         """The most alike first."""
         sample = real.reshape(-1)[sample_positions(real.size)].astype(np.float64)
         size, ranked = norm(sample), []
-        if real.shape not in self._samples:
-            self._samples[real.shape] = list(self._sampled(real.shape))
-        for value, samples in self._samples[real.shape] if 0 < size < math.inf else ():
+        if (real.shape, heads) not in self._samples:
+            self._samples[real.shape, heads] = list(self._sampled(real.shape, heads))
+        for value, samples in self._samples[real.shape, heads] if 0 < size < math.inf else ():
             cosines = samples @ sample / (np.sqrt(np.square(samples).sum(1)) * size + 1e-300)
             distances = np.sqrt(np.square(samples - sample).sum(1)) / size
             # Factors for each channel, or a scale that is applied later, leave only the cosine to go by.
             scores = np.minimum(distances, 0.3 + np.sqrt(np.maximum(1 - cosines, 0)))
             if cosines[best := int(scores.argmin())] > _ALIKE:
-                layout = layouts(real.shape, self._golden.shapes[value]).options[best]
+                layout = layouts(real.shape, self._golden.shapes[value], heads).options[best]
                 ranked.append((float(scores[best]), value, functools.partial(layout.arrange, golden_shape=real.shape)))
         return [(value, arranged) for _, value, arranged in sorted(ranked, key=lambda entry: entry[:2])]
 
@@ -162,10 +164,10 @@ class GoldenWeights:
                     best, found = cosine, [(value, arranged)]
         return found  # type: ignore[return-value]
 
-    def _sampled(self, shape: tuple[int, ...]) -> Iterator[tuple[int, Array]]:
+    def _sampled(self, shape: tuple[int, ...], heads: bool) -> Iterator[tuple[int, Array]]:
         for value in self._by_size.get(math.prod(shape), ()):
             with contextlib.suppress(StepError):
-                positions = layouts(shape, self._golden.shapes[value]).positions
+                positions = layouts(shape, self._golden.shapes[value], heads).positions
                 samples = widened(self._golden.tensor(value).reshape(-1)[positions]).astype(np.float64)
                 if np.isfinite(samples).all():
                     yield value, samples

@@ -17,9 +17,8 @@ from layerglass.base.arrays import Array, widened
 from layerglass.locating.noise.counterparts import Counterpart, GoldenWeights
 from layerglass.locating.noise.stored import is_narrow, levels_of, quantized_by_hand, stored_weights
 from layerglass.locating.noise.weights import Fit, Stored
-from layerglass.runtimes.abilities import Quantized
 from layerglass.runtimes.dataflow import Dataflow, Uncertain
-from layerglass.runtimes.trace import RealForms, StepError
+from layerglass.runtimes.trace import StepError
 
 _GROUPS = (128, 64, 32, 16)
 
@@ -55,7 +54,7 @@ def with_suspect_weights(golden: Dataflow, suspect: Dataflow) -> Dataflow:
 
 
 def _counterparts(golden: Dataflow, suspect: Dataflow) -> dict[int, tuple[Callable[[], Stored], Counterpart]]:
-    forms = suspect.model.real_forms(suspect) if isinstance(suspect.model, Quantized) else RealForms()
+    forms = suspect.real_forms()
     weights = GoldenWeights(golden, {})
     claims: dict[int, list[tuple[Callable[[], Stored], Counterpart]]] = defaultdict(list)
     unpacked = {v: functools.partial(_unpacked, suspect, v, found) for v, found in quantized_by_hand(suspect).items()}

@@ -24,10 +24,9 @@ from layerglass.locating.noise.arithmetic import rounds_honestly
 from layerglass.locating.noise.counterparts import GoldenWeights
 from layerglass.locating.noise.stored import is_narrow, stored_weights
 from layerglass.locating.noise.weights import Damage, Fit, Restored, Stored
-from layerglass.runtimes.abilities import Quantized
 from layerglass.runtimes.dataflow import Dataflow, Uncertain
 from layerglass.runtimes.store import TensorStore
-from layerglass.runtimes.trace import UNIFORM_ERROR, Kind, RealForms, StepError, Trace
+from layerglass.runtimes.trace import UNIFORM_ERROR, Kind, StepError, Trace
 
 _LEVELS = 256
 _WORSE_THAN_NEAREST = 1.5
@@ -89,7 +88,7 @@ def _are_identical(golden: Dataflow, suspect: Dataflow) -> bool:
 class _Builder:
     def __init__(self, flow: Dataflow, golden: GoldenWeights | None) -> None:
         self._flow, self._golden = flow, golden
-        self._forms = flow.model.real_forms(flow) if isinstance(flow.model, Quantized) else RealForms()
+        self._forms = flow.real_forms()
         self.grids = flow.trace.grids | self._forms.grids
         self._stored = stored_weights(flow, self._forms)
         self.weights: dict[int, Callable[[], Stored]] = {}

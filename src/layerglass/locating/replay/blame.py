@@ -14,6 +14,7 @@ from layerglass.graph import ABSENT
 from layerglass.graph.operators import Op, plain_name
 from layerglass.graph.scopes import common_scope
 from layerglass.locating.anchors import Replay
+from layerglass.locating.pieces.stores import only_stores
 from layerglass.locating.replay.descriptions import describe_breakage, describe_result, describe_weight
 from layerglass.locating.replay.faults import Fault
 from layerglass.locating.replay.narrowing import Origin, is_transposed
@@ -30,7 +31,7 @@ def blame(replay: Replay, origin: Origin) -> Fault:
     value, counterpart, _ = origin.pair
     own_steps = golden.cone([value], replay.anchors, static=not golden.signal[value])
     region = _region(replay, own_steps, value, counterpart)
-    working = [step for step in region if suspect.works[step]]
+    working = [step for step in region if suspect.works[step] and not only_stores(suspect, step)]
     own_work = [step for step in own_steps if golden.works[step]]
     fault = Fault(ABSENT, (), region, origin.judgement.error, origin.judgement.expected, "")
     fault.golden_node = golden.steps[(own_work or own_steps)[-1]].name if own_steps else None
@@ -42,17 +43,21 @@ def blame(replay: Replay, origin: Origin) -> Fault:
         fault.explanation = describe_breakage(suspect, broken)
     elif (
         replay.taken.get(counterpart) == value
+        and not origin.weight
         and suspect.producer[counterpart] != ABSENT
         and is_transposed(replay, counterpart)
     ):
         fault.step = _first_transposed(replay, counterpart)
         fault.region = [fault.step]
-        fault.explanation = f"{suspect.steps[fault.step].op} gives the golden's values with axes swapped."
+        within_heads = replay.anchors[value].layout.within_heads
+        how = "each head's channels in another order" if within_heads else "axes swapped"
+        fault.explanation = f"{suspect.steps[fault.step].op} gives the golden's values with {how}."
     elif not origin.weight and (lookup := wrong_lookup(replay, origin)) is not None:
         _blame_lookup(suspect, fault, lookup)
     elif origin.weight:
         fault.constant = suspect.source[origin.weight.counterpart]
         whole = suspect.cone([counterpart], replay.taken, static=True)
+        whole = whole or suspect.cone([counterpart], _before(replay, counterpart), static=True)
         readers = [step for step in whole if any(suspect.source[v] == fault.constant for v in suspect.reads[step])]
         users = (step for step in readers if suspect.works[step] or suspect.canonical[step] is Op.GATHER)
         fault.step = next(users, (readers or whole)[-1])
@@ -78,6 +83,12 @@ def blame(replay: Replay, origin: Origin) -> Fault:
         fault.explanation = f"The suspect lacks the golden's {lacking} {side} this {suspect.steps[fault.step].op}."
     fault.scope = suspect.steps[fault.step].scope if scope is None else scope
     return fault
+
+
+def _before(replay: Replay, counterpart: int) -> set[int]:
+    """The anchors, without those that hold this tensor with its channels reordered."""
+    reordered = {anchor.counterpart for anchor in replay.anchors.values() if anchor.layout.within_heads}
+    return replay.taken.keys() - reordered - {counterpart}
 
 
 def _blame_lookup(suspect: Dataflow, fault: Fault, step: int) -> None:

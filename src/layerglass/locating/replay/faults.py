@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from layerglass.base.arrays import Array
+from layerglass.graph import Node
 from layerglass.locating.anchors import Replay
 from layerglass.locating.replay.narrowing import Origin
 from layerglass.locating.replay.resync import Pair
@@ -46,3 +47,9 @@ class Fault:
     """What the golden gives there once that cause is put into it."""
     weights: tuple[Pair, ...] = ()
     """All the stored tensors that differ at the origin."""
+    piece: Node | None = None
+    """If `step` stands for several pieces: the first one that is wrong."""
+    extent: str = ""
+    """A sentence that says which pieces are wrong, if not all are."""
+    shown: str | None = None
+    """The kind of cause, if the replay itself has shown the one that `explanation` gives."""

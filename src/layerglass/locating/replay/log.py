@@ -10,6 +10,7 @@ from layerglass.locating.noise.judge import Judge, Judgement
 from layerglass.locating.outputs import OutputPair
 from layerglass.locating.replay.blame import blame
 from layerglass.locating.replay.faults import Fault
+from layerglass.locating.replay.in_pieces import narrow_to_pieces
 from layerglass.locating.replay.narrowing import narrow
 from layerglass.locating.replay.nonfinite import count_broken
 from layerglass.locating.replay.resync import Pair
@@ -84,6 +85,7 @@ class ReplayLog:
         origins = narrow(replay, self.judge, pair, judgement)
         for origin in origins:
             fault = blame(replay, origin)
+            narrow_to_pieces(replay, origin, fault)
             fault.origin, fault.noticed = origin, pair
             if origin.judgement.pattern and not origin.weight:
                 fault.explanation += f" Rounding does not explain {origin.judgement.pattern}."

@@ -16,6 +16,7 @@ from layerglass.graph import ABSENT
 from layerglass.graph.operators import Op
 from layerglass.locating.anchors import Replay
 from layerglass.locating.noise.judge import Judge, Judgement
+from layerglass.locating.pieces.trace import JoinedTrace, carried_in
 from layerglass.locating.replay.resync import Pair
 from layerglass.locating.replay.search import WEAKEST_ANCHOR
 from layerglass.runtimes.dataflow import Dataflow
@@ -48,7 +49,7 @@ def narrow(replay: Replay, judge: Judge, pair: Pair, judgement: Judgement) -> li
             origins.append(Origin(pair, judgement))
         for cause in causes:
             if cause.counterpart in replay.taken:
-                origins.append(Origin(cause, judgement))
+                origins += _reordered_by_weights(replay, judge, cause) or [Origin(cause, judgement)]
             elif replay.suspect.values[replay.suspect.source[cause.counterpart]].constant and _is_stored(replay, cause):
                 origins.append(Origin(pair, judgement, cause))
             elif cause[:2] not in seen:
@@ -59,6 +60,17 @@ def narrow(replay: Replay, judge: Judge, pair: Pair, judgement: Judgement) -> li
                 elif len(causes) == 1:  # An error that counts as noise there grows beyond noise here.
                     origins.append(Origin(pair, judgement))
     return origins or [Origin(pair, judgement)]
+
+
+def _reordered_by_weights(replay: Replay, judge: Judge, pair: Pair) -> list[Origin]:
+    """Channels that are reordered within heads, and then read in the golden's order, may come from such a weight."""
+    anchor = replay.anchors[replay.taken[pair.counterpart]]
+    if not anchor.layout.within_heads:
+        return []
+    reordered = [value for value, other in replay.anchors.items() if other.layout.within_heads]
+    alone = replay.without(reordered)
+    origins = narrow(alone, judge, pair, judge.weigh(alone, *pair))
+    return origins if all(origin.weight for origin in origins) else []
 
 
 def first_of_several(replay: Replay, judge: Judge, pair: Pair) -> Pair | None:
@@ -178,6 +190,8 @@ class _Causes:
         self._steps = golden.cone([pair.value], replay.anchors, static=True)
         self._own = _ancestors(golden, pair.value, self._steps)
         ancestors = _ancestors(suspect, pair.counterpart, suspect.cone([pair.counterpart], replay.taken, static=True))
+        anchors = (replay.anchors.get(read) for step in self._steps for read in golden.reads[step])
+        self._heads = pair.layout.within_heads or any(anchor and anchor.layout.within_heads for anchor in anchors)
         self._theirs = [
             counterpart
             for counterpart in ancestors
@@ -242,9 +256,9 @@ class _Causes:
                     and not self._is_miswired(value, counterpart)
                 ):
                     own, theirs = replay.tensor(value), suspect.numbers(counterpart)
-                    found = likely_layouts(own, theirs)
+                    found = likely_layouts(own, theirs, self._heads)
                     if own.shape == theirs.shape:  # A transposed square weight must not be put right again.
-                        found = [(unlike, layout) for unlike, layout in found if layout is SAME_ORDER] or found
+                        found = [entry for entry in found if entry[1] is SAME_ORDER or entry[1].within_heads] or found
                     for unlike, layout in found:
                         if unlike > 0.01 or relative_error(own, layout.arrange(theirs, own.shape)) > 0:
                             options.append((rank + 2 * unlike, Pair(value, counterpart, layout)))
@@ -280,15 +294,21 @@ def _is_filled(flow: Dataflow, value: int) -> bool:
     return maker != ABSENT and flow.trace.kinds[maker] is Kind.SHAPE and flow.real[value]
 
 
+def _left_in_pieces(flow: Dataflow, steps: list[int]) -> set[int]:
+    """What a joined step reads piece by piece, such as each call's mask. None of it has a counterpart."""
+    members = flow.trace.members if isinstance(flow.trace, JoinedTrace) else {}
+    extra = (flow.steps[step].inputs[len(members[step][0].inputs) :] for step in steps if step in members)
+    return {value for values in extra for value in values}
+
+
 def _ancestors(flow: Dataflow, target: int, steps: list[int]) -> list[int]:
     """The values that `steps` read on the way to `target`, nearest first."""
-    inside = set(steps)
+    inside, carried, apart = set(steps), carried_in(flow.trace), _left_in_pieces(flow, steps)
     found, frontier = dict.fromkeys([target]), [target]
     while frontier and len(found) <= _NEAREST_VALUES:
         makers = [flow.producer[value] for value in frontier if flow.producer[value] in inside]
-        frontier = [
-            value for value in dict.fromkeys(v for step in makers for v in flow.reads[step]) if value not in found
-        ]
+        reads = dict.fromkeys(carried.get(read, read) for step in makers for read in flow.reads[step])
+        frontier = [value for value in reads if value not in found and value not in apart]
         found.update(dict.fromkeys(frontier))
     # A long segment, such as an unrolled recurrence, most likely went wrong where it begins.
     first = [made for step in steps for made in flow.outputs_of(step) if flow.signal[made]][:_FIRST_VALUES]

@@ -104,11 +104,12 @@ def ranked_pairs(replay: Replay, unmatched: list[int], window: list[tuple[int, i
     for level, counterpart in window:
         if suspect.real[counterpart] and suspect.signal[counterpart]:
             by_size.setdefault(suspect.sizes[counterpart], []).append((level, counterpart))
-    own_roots = _roots(
-        golden, unmatched, {value: anchor.counterpart for value, anchor in _boundary(replay, unmatched).items()}
-    )
+    boundary = _boundary(replay, unmatched)
+    own_roots = _roots(golden, unmatched, {value: anchor.counterpart for value, anchor in boundary.items()})
     counterparts = [counterpart for entries in by_size.values() for _, counterpart in entries]
     their_roots = _roots(suspect, counterparts, replay.taken, own_names=True)
+    # Other orders within heads cost time on each of many pairs, so they wait until an anchor has shown one.
+    heads = any(anchor.layout.within_heads for anchor in boundary.values())
     ranked = []
     for value in unmatched:
         if not golden.real[value] or not golden.sizes[value]:
@@ -124,7 +125,7 @@ def ranked_pairs(replay: Replay, unmatched: list[int], window: list[tuple[int, i
                 sizes = own_norm, suspect.sketch(counterpart).norm
                 scale = min(abs(math.log10(sizes[0] / sizes[1])), 3) if 0 < sizes[0] * sizes[1] < math.inf else 0
                 base = depth + level + 4 * strangers + scale + (own.shape != suspect.shapes[counterpart]) / 2
-                for unlike, layout in likely_layouts(own, suspect.numbers(counterpart)):
+                for unlike, layout in likely_layouts(own, suspect.numbers(counterpart), heads):
                     swaps = layout is not SAME_ORDER and own.shape == suspect.shapes[counterpart]
                     # Rounded, so that a value ties with its views on any processor, and comes before them.
                     ranked.append((round(base + 4 * (unlike + swaps), 4), value, counterpart, layout))

@@ -19,6 +19,7 @@ from layerglass.graph import ABSENT
 from layerglass.locating.anchors import Replay
 from layerglass.locating.noise.judge import Judge, Judgement, rounding_of
 from layerglass.locating.noise.rounding import Shadow, magnification
+from layerglass.locating.pieces.trace import JoinedTrace, carried_in
 from layerglass.runtimes.dataflow import Dataflow
 
 _MOST_VISITED = 600
@@ -57,13 +58,16 @@ def downstream(replay: Replay, starts: Iterable[int], deepest: int) -> Iterator[
     starts = set(starts)
     oldest = min(starts, default=0)
     levels: dict[int, int] = {}
+    carried = carried_in(suspect.trace)
+    most_visited = _MOST_VISITED * (suspect.trace.most_pieces if isinstance(suspect.trace, JoinedTrace) else 1)
 
     def level_of(step: int, patience: int) -> int:
         if step not in levels:
             if not patience:
                 return deepest + 1
             level = 0
-            for value in suspect.reads[step]:
+            for read in suspect.reads[step]:
+                value = read if read in taken else carried.get(read, read)
                 if value > oldest and suspect.signal[value] and value not in taken and level <= deepest:
                     maker = suspect.producer[value]
                     level = max(level, level_of(maker, patience - 1) if maker != ABSENT else 0)
@@ -75,7 +79,7 @@ def downstream(replay: Replay, starts: Iterable[int], deepest: int) -> Iterator[
 
     def expand(value: int) -> None:
         for step in suspect.consumers[value]:
-            if step not in queued and len(queued) < _MOST_VISITED:
+            if step not in queued and len(queued) < most_visited:
                 queued.add(step)
                 heapq.heappush(heap, (level_of(step, 200), step))
 
@@ -266,7 +270,7 @@ class Search:
                 if own.dtype.kind == tensor.dtype.kind
                 else None
             )
-        options = layouts(own.shape, tensor.shape)
+        options = layouts(own.shape, tensor.shape, heads=True)
         if extreme:
             chosen = options.natural[0]
             if not chosen and own.size > 8 * _MASKED_SAMPLE:  # Attention scores, the largest tensors of all.

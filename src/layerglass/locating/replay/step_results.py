@@ -171,8 +171,8 @@ class StepResults:
                     return step
         return None
 
-    def _where(self, step: int, scope: tuple[str, ...] | None = None) -> dict[str, Any]:
-        node = self._suspect.steps[step]
+    def _where(self, step: int, scope: tuple[str, ...] | None = None, piece: Node | None = None) -> dict[str, Any]:
+        node = piece or self._suspect.steps[step]
         module = ".".join(node.scope if scope is None else scope)
         known = module or self._suspect.trace.scopes_are_calls  # The root module's path is empty.
         return {"node": node.name, "module": module if known else None, "operator": node.op, "source": node.source}
@@ -186,7 +186,7 @@ class StepResults:
         first, steps = group[0], self._suspect.steps
         start = self._suspect.trace.backward_from
         return Culprit(
-            **self._where(first.step, first.scope),
+            **self._where(first.step, first.scope, first.piece),
             error=first.error,
             expected=first.expected,
             precision=first.precision,
