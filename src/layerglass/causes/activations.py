@@ -11,7 +11,8 @@ import numpy as np
 
 from layerglass.base.arrays import Array, dtype_name, roundoff, widened
 from layerglass.base.distance import relative_error
-from layerglass.causes.scene import Guess, Scene, number
+from layerglass.base.printing import number
+from layerglass.causes.scene import Guess, Scene
 from layerglass.causes.segment import Operation, Segment
 from layerglass.graph.operators import Op
 from layerglass.locating.replay.descriptions import describe_breakage

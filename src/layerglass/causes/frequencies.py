@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from layerglass.base.arrays import Array, as_numbers, is_complex, widened
-from layerglass.causes.scene import Guess, Scene, Weight, number
+from layerglass.base.printing import number
+from layerglass.causes.scene import Guess, Scene, Weight
 from layerglass.causes.schedules import Schedule, difference, schedule_of
 from layerglass.causes.segment import Segment
 from layerglass.causes.weights import Change, weight_hypothesis

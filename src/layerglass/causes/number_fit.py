@@ -10,7 +10,8 @@ import numpy as np
 
 from layerglass.base.arrays import Array, widened
 from layerglass.base.distance import MASKED_BELOW
-from layerglass.causes.scene import Scene, number
+from layerglass.base.printing import number
+from layerglass.causes.scene import Scene
 
 Trial = Callable[[float], Array | None]
 

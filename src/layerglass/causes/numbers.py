@@ -10,8 +10,9 @@ import numpy as np
 
 from layerglass.base.arrays import Array, widened
 from layerglass.base.distance import MASKED_BELOW, gain
+from layerglass.base.printing import number
 from layerglass.causes.number_fit import fit
-from layerglass.causes.scene import Guess, Scene, number
+from layerglass.causes.scene import Guess, Scene
 from layerglass.causes.segment import Operation, Segment
 from layerglass.graph import ABSENT
 from layerglass.graph.operators import Op, Setting

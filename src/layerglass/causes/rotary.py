@@ -8,8 +8,9 @@ import numpy as np
 
 from layerglass.base.arrays import Array, is_complex, widened
 from layerglass.base.distance import relative_error
+from layerglass.base.printing import number
 from layerglass.causes.rotations import Rotation
-from layerglass.causes.scene import Guess, Scene, Weight, number
+from layerglass.causes.scene import Guess, Scene, Weight
 from layerglass.causes.segment import Operation, Segment
 from layerglass.causes.weights import Change, weight_hypothesis
 from layerglass.graph.operators import Op

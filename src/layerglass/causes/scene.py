@@ -100,11 +100,3 @@ def _is_blank(tensor: Array) -> bool:
 
 
 Hypothesis = Callable[[Scene], Iterable[Guess]]
-
-
-def number(value: float) -> str:
-    """As people write it: 1e-3 rather than 0.001 or 1e-03."""
-    if value and math.isfinite(value) and not 0.01 <= abs(value) < 1e6:
-        digits, _, exponent = f"{value:.4e}".partition("e")
-        return f"{digits.rstrip('0').rstrip('.')}e{int(exponent)}"
-    return f"{value:.6g}"

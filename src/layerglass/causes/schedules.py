@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layerglass.base.arrays import Array
-from layerglass.causes.scene import number
+from layerglass.base.printing import number
 
 _LLAMA_3_LOW, _LLAMA_3_HIGH = 1, 4
 

@@ -10,10 +10,11 @@ import numpy as np
 
 from layerglass.base.arrays import Array, dtype_name, roundoff, widened
 from layerglass.base.distance import gain, relative_error
+from layerglass.base.printing import number
 from layerglass.causes.activations import applied
 from layerglass.causes.number_fit import fit
 from layerglass.causes.numbers import scales_scores
-from layerglass.causes.scene import Guess, Scene, number
+from layerglass.causes.scene import Guess, Scene
 from layerglass.causes.segment import Operation, Segment
 
 

@@ -17,9 +17,10 @@ import numpy as np
 
 from layerglass.base.arrays import FLOAT32_ROUNDOFF, Array, as_numbers, is_complex, numpy_dtype, widened
 from layerglass.base.distance import gain, norm, relative_error
+from layerglass.base.printing import number
 from layerglass.causes.number_fit import fit
 from layerglass.causes.orders import find_order, named_orders
-from layerglass.causes.scene import Guess, Hypothesis, Scene, Weight, number
+from layerglass.causes.scene import Guess, Hypothesis, Scene, Weight
 from layerglass.locating.noise.unrounded import Unrounded
 
 _MOST_UNSEEN = 4
