@@ -26,15 +26,17 @@ from layerglass.base.processes import ChildError, CrashError, python_command
 
 _PIPE_BYTES = 1 << 20
 _LAST_WORDS = 2000
+_PRELOAD = "import contextlib, ctypes\nwith contextlib.suppress(OSError): ctypes.CDLL({!a})\n"
 _SERVE = "import sys; sys.path[:] = sys.argv[1:]; from layerglass.base.hosting import _serve; _serve()"
 
 
 class Host:
     """One child process for all the models of a runtime. It starts when it is needed, and again after a crash."""
 
-    def __init__(self, library: str) -> None:
-        """`library` is its name in messages."""
+    def __init__(self, library: str, preload: str | None = None) -> None:
+        """`library` is its name in messages. `preload` is a shared library to load before any other, if it loads."""
         self.library = library
+        self._code = _PRELOAD.format(preload) + _SERVE if preload else _SERVE
         self._child: subprocess.Popen[bytes] | None = None
         self._log: IO[bytes] | None = None
         self._owner = os.getpid()
@@ -78,7 +80,7 @@ class Host:
         if self._child is None:
             self._owner, self._log = os.getpid(), tempfile.TemporaryFile(prefix="layerglass-")  # noqa: SIM115
             # The current folder may hold a stranger's files, so nothing is imported from it.
-            command, pipe = [*python_command(_SERVE), *filter(None, sys.path)], subprocess.PIPE
+            command, pipe = [*python_command(self._code), *filter(None, sys.path)], subprocess.PIPE
             try:
                 self._child = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log)
             except OSError as error:

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 
 from layerglass.graph import Graph, Node, Value
 
 _DEEPEST = 32
 _DOMAIN = "names"
+_DIGITS = re.compile(r"\d+")
 
 
 def is_name_tree(graph: Graph) -> bool:
     return bool(graph.nodes) and graph.nodes[-1].domain == _DOMAIN
+
+
+def in_natural_order(tensors: Iterable[Value]) -> list[Value]:
+    """Layer 2 comes before layer 10."""
+    return sorted(tensors, key=lambda value: _DIGITS.sub(lambda number: number[0].zfill(20), value.name))
 
 
 def name_tree(name: str, tensors: list[Value], kinds: Mapping[str, str]) -> Graph:

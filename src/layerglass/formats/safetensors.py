@@ -10,10 +10,9 @@ from safetensors import SafetensorError, safe_open
 
 from layerglass.base.limits import LARGEST_TABLE
 from layerglass.formats.contents import damaged, is_text, read_text
-from layerglass.formats.name_tree import name_tree
+from layerglass.formats.name_tree import in_natural_order, name_tree
 from layerglass.graph import Graph, Value
 
-_DIGITS = re.compile(r"\d+")
 _KINDS = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex"}
 _SPELLED = {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu", "F4": "float4_e2m1fn"}
 
@@ -25,8 +24,7 @@ def read(path: Path) -> Graph:
         for file, (values, _) in headers.items():
             for value in values:
                 value.name = f"{file.stem}.{value.name}"
-    tensors.sort(key=lambda value: _DIGITS.sub(lambda number: number[0].zfill(20), value.name))
-    graph = name_tree(path.name, tensors, {})
+    graph = name_tree(path.name, in_natural_order(tensors), {})
     graph.metadata = {f"header: {key}": fact for _, metadata in headers.values() for key, fact in metadata.items()}
     return graph
 

@@ -43,12 +43,16 @@ def weights(model: Graph) -> list[Value]:
 
 
 def by_dtype(values: Iterable[Value]) -> dict[str, dict[str, Any]]:
-    groups: dict[str, list[int | None]] = {}
+    groups: dict[str, list[Value]] = {}
     for value in values:
-        groups.setdefault(value.dtype or "unknown", []).append(elements(value.shape))
+        groups.setdefault(value.dtype or "unknown", []).append(value)
     return {
-        dtype: {"tensors": len(sizes), "parameters": total(sizes), "bytes": total(_bytes(n, dtype) for n in sizes)}
-        for dtype, sizes in sorted(groups.items())
+        dtype: {
+            "tensors": len(group),
+            "parameters": total(elements(value.shape) for value in group),
+            "bytes": total(map(_bytes, group)),
+        }
+        for dtype, group in sorted(groups.items())
     }
 
 
@@ -62,6 +66,9 @@ def total(counts: Iterable[int | None]) -> int | None:
     return result
 
 
-def _bytes(count: int | None, dtype: str) -> int | None:
+def _bytes(value: Value) -> int | None:
+    count, dtype = elements(value.shape), value.dtype or "unknown"
+    if count is not None and isinstance(stored := (value.quantization or {}).get("bits"), float):
+        return round(count * stored / 8)  # With its share of each block's scales.
     bits = _BITS.search("8" if dtype == "bool" else dtype[:32])
     return None if count is None or bits is None else -(-count * int(bits[0]) // 8)
