@@ -13,7 +13,9 @@ import numpy as np
 from layerglass.base.arrays import Array, dtype_name, is_float, roundoff, widened
 from layerglass.graph import ABSENT
 from layerglass.graph.operators import Op
+from layerglass.locating.noise.blocks import StoredInBlocks
 from layerglass.locating.noise.weights import Stored
+from layerglass.runtimes.blocks import BlockWeight
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.trace import QuantizedWeight, RealForms, StepError
 
@@ -46,8 +48,10 @@ def _as_floats(flow: Dataflow, value: int) -> Stored:
     )
 
 
-def _dequantized(load: Callable[[], QuantizedWeight]) -> Stored:
+def _dequantized(load: Callable[[], QuantizedWeight | BlockWeight]) -> Stored:
     weight = load()
+    if isinstance(weight, BlockWeight):
+        return StoredInBlocks(*weight)
     levels = weight.levels.astype(np.float32)
     return Stored(weight.grid.real(levels), np.abs(weight.grid.scale), _at_limit(levels))
 

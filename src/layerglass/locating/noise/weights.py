@@ -30,7 +30,7 @@ _SCALE_ROUNDOFF = 2.0**-8
 """Scales may be stored in bfloat16."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False)
 class Stored:
     """A weight as real numbers, and how finely it is stored."""
 
