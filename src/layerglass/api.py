@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from layerglass.base.errors import LayerglassError
 from layerglass.base.files import write_atomically
 from layerglass.diagnosis.dispatch import Selection, compare
-from layerglass.diagnosis.extras import Extras
+from layerglass.diagnosis.extras import USUAL_TOKENS, Extras
 from layerglass.diagnosis.options import Options
-from layerglass.diagnosis.user_inputs import Files, Tensors
+from layerglass.diagnosis.user_inputs import Files, Tensors, Texts, UserInputs
 from layerglass.formats.recordings import GRAPH_SUFFIXES, is_recording
 from layerglass.locating.limits import Limits
 from layerglass.locating.verdict import PASSING
@@ -31,13 +31,13 @@ _PICTURE_SUFFIXES = (".svg", ".png", ".pdf", ".dot", ".gv")
 class Report(result.Report):
     """The result of a comparison. It adds saving to the plain data, since some forms need the viewer."""
 
-    def save(self, path: str | os.PathLike[str], *, with_values: bool = False) -> None:
+    def save(self, path: str | os.PathLike[str], *, with_values: bool = False, with_texts: bool = False) -> None:
         """As JSON, unless the name ends in .html, .txt, a picture's suffix, or .vis or .vis.db for tb-graph-ascend.
 
         `with_values` adds histograms, heat maps and elements of tensors, and attributes that hold data. Your inputs
-        and weights can be recovered from those.
+        and weights can be recovered from those. `with_texts` adds only the prompt and what the models generated.
         """
-        report = self if with_values else without_values(self)
+        report = self if with_values else without_values(self, with_texts)
         target = Path(path)
         name = target.name.lower()
         if name.endswith(".txt"):
@@ -45,7 +45,7 @@ class Report(result.Report):
         elif name.endswith((".html", ".htm")):
             from layerglass.viewer.standalone import standalone_page
 
-            write_atomically(target, standalone_page(report, with_values).encode())
+            write_atomically(target, standalone_page(report, with_values, with_texts).encode())
         elif name.endswith(_PICTURE_SUFFIXES):
             from layerglass.drawing import render
 
@@ -63,7 +63,12 @@ def diff(
     suspect: Any = None,
     inputs: Any = None,
     backward: bool = False,
+    generate: int | None = None,
     *,
+    texts: str | Sequence[Any] = (),
+    prompts: str | os.PathLike[str] | None = None,
+    chat: bool = False,
+    processor: str | os.PathLike[str] | None = None,
     mapping: Mapping[str, str] | str | os.PathLike[str] | None = None,
     ignore: str | Sequence[str] = (),
     tolerance: float | None = None,
@@ -96,6 +101,8 @@ def diff(
     tensors or arrays; a tuple is taken by position, a path is read, and None makes seeded inputs. The keywords are
     the command's options, which docs/diff.md describes. Bad input raises `LayerglassError`.
     A list of mappings is several sets of inputs, of which the smallest that fails is diagnosed.
+    `generate` decodes that many tokens. `texts` and the file `prompts` take the place of `inputs` for a model with
+    a tokenizer.
 
     The suspect, or both, may be a capture or an msprobe dump; a `.vis` file is given alone. See docs/recordings.md.
     """
@@ -109,13 +116,20 @@ def diff(
     patterns = (ignore,) if isinstance(ignore, str) else tuple(ignore or ())
     folders = (Path(tensors),) if isinstance(tensors, str | os.PathLike) else tuple(map(Path, tensors))
     limits = Limits(max_error, max_kl, min_top1, min_cosine)
+    given: UserInputs = Files([os.fspath(inputs)]) if isinstance(inputs, str | os.PathLike) else Tensors(inputs)
+    if texts or prompts is not None or chat:
+        if inputs is not None:
+            raise LayerglassError("there are both inputs and texts; give one of the two")
+        given = Texts(texts, Path(prompts) if prompts is not None else None, chat, _text(processor))
+    generate = USUAL_TOKENS if generate is None and prompts is not None else generate
+    paths = [Path(path) if path else None for path in (save_input, repro)]
     found = compare(
         (golden, suspect),
         placements,
-        Files([os.fspath(inputs)]) if isinstance(inputs, str | os.PathLike) else Tensors(inputs),
+        given,
         [mapping] if mapping else [],
         Options(backward, ignore=patterns, tolerance=tolerance, hypotheses=hypotheses, limits=limits),
-        Extras(sweep, Path(save_input) if save_input else None, advise, target_error, Path(repro) if repro else None),
+        Extras(sweep, paths[0], advise, target_error, paths[1], generate, _text(processor)),
         Selection(step, rank, folders, scheduler, jobs),
     )
     return Report(**vars(found))
@@ -141,7 +155,7 @@ def assert_matches(
     options |= {"max_error": max_error, "max_kl": max_kl, "min_top1": min_top1, "min_cosine": min_cosine}
     report = diff(golden, suspect, inputs, backward, **options)
     if report.verdict not in PASSING:
-        raise AssertionError(f"the models do not match\n\n{report}")
+        raise AssertionError(f"the models do not match\n\n{report_text(without_values(report))}")
     return report
 
 

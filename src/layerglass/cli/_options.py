@@ -49,7 +49,8 @@ def with_media(inputs: Mapping[str, Any], settings: Mapping[str, Any], folder: s
     from layerglass.runtimes.inputs.media import encode
 
     media = settings["texts"], settings["images"], settings["sounds"]
-    return {**(encode(settings["processor"] or folder, *media) if any(media) else {}), **inputs} or None
+    encoded = encode(settings["processor"] or folder, *media, settings.get("chat", False)) if any(media) else {}
+    return {**encoded, **inputs} or None
 
 
 def refuse_overwriting(targets: Iterable[Path | None], sources: Iterable[str | Path | None]) -> None:

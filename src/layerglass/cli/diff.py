@@ -23,6 +23,7 @@ _EXIT_STATUS = {"match": 0, "noise": 0, "degraded": 1, "diverged": 1, "inconclus
 _EXAMPLES = examples(
     "diff model.onnx model_int8.onnx --input batch.npz",
     'diff hf:gpt2 gpt2.onnx --text "Hello there"',
+    'diff hf:t5-small t5-onnx/ --text "translate English to German: Hello" --generate 32',
     "diff model.py:build model.py:build --suspect-dtype bfloat16",
     "diff report.json",
     "diff dumps/gpu dumps/npu --step 4000",
@@ -33,6 +34,9 @@ _EXAMPLES = examples(
 @click.argument("golden")
 @click.argument("suspect", required=False)
 @input_options
+@click.option("--generate", type=int, metavar="N", help="Decode N tokens after each prompt, each side with its cache.")
+@click.option("--prompts", type=PATH, help="Decode each prompt in this .txt, .json or .jsonl file.")
+@click.option("--chat", is_flag=True, help="Put each text into the tokenizer's chat template.")
 @click.option("--backward", is_flag=True, help="Compare gradients too (two PyTorch models).")
 @click.option("--suspect-dtype", metavar="DTYPE", help="Cast a PyTorch suspect, to float16 or bfloat16 say.")
 @click.option("--suspect-compile", is_flag=True, help="Compile a PyTorch suspect. With no SUSPECT, compile the golden.")
@@ -68,10 +72,20 @@ _EXAMPLES = examples(
     is_flag=True,
     help="Add histograms, heat maps, elements and all attributes to the report. They give away inputs and weights.",
 )
+@click.option(
+    "--with-texts", is_flag=True, help="Add the prompt and the generated texts to a saved report or to --json."
+)
 @click.option("--view", is_flag=True, help="Open the comparison in a browser.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 def command(
-    golden: str, suspect: str | None, output: Path | None, with_values: bool, as_json: bool, view: bool, **settings: Any
+    golden: str,
+    suspect: str | None,
+    output: Path | None,
+    with_values: bool,
+    with_texts: bool,
+    as_json: bool,
+    view: bool,
+    **settings: Any,
 ) -> None:
     """Name the layer at which SUSPECT departs from GOLDEN.
 
@@ -92,17 +106,17 @@ def command(
             raise LayerglassError(f"{golden}: these options apply to a comparison; name a suspect too")
         report = Report.load(golden)
     else:
-        given = (golden, suspect, settings["weights"], *settings["files"], *settings["maps"])
+        given = (golden, suspect, settings["weights"], settings["prompts"], *settings["files"], *settings["maps"])
         refuse_overwriting((output, settings["save_input"]), given)
         report = _compare(golden, suspect, settings, for_viewer=view or output is not None)
     try:
         if output:
-            report.save(output, with_values=with_values)
+            report.save(output, with_values=with_values, with_texts=with_texts)
     finally:  # A report that cannot be saved is still shown.
         if as_json:
-            click.echo(to_json(report.to_dict(with_values=with_values)))
+            click.echo(to_json(report.to_dict(with_values=with_values, with_texts=with_texts)))
         else:
-            show(report if with_values else without_values(report), _typed_command(suspect, settings))
+            show(report if with_values else without_values(report, with_texts=True), _typed_command(suspect, settings))
     if view:
         from layerglass.cli.view import show_until_stopped
 
@@ -127,7 +141,7 @@ def _has_options(settings: dict[str, Any]) -> bool:
 def _compare(golden: str, suspect: str | None, settings: dict[str, Any], for_viewer: bool) -> Report:
     from layerglass.api import Report
     from layerglass.diagnosis.dispatch import Selection, compare
-    from layerglass.diagnosis.extras import Extras
+    from layerglass.diagnosis.extras import USUAL_TOKENS, Extras
     from layerglass.diagnosis.options import Options
     from layerglass.diagnosis.user_inputs import Files
     from layerglass.locating.limits import Limits
@@ -136,6 +150,13 @@ def _compare(golden: str, suspect: str | None, settings: dict[str, Any], for_vie
     def some(*names: str) -> dict[str, Any]:
         return {name: settings[name] for name in names}
 
+    if settings["prompts"]:
+        from layerglass.runtimes.inputs.texts import read_prompts
+
+        count = USUAL_TOKENS if settings["generate"] is None else settings["generate"]
+        settings = {**settings, "texts": [*settings["texts"], *read_prompts(settings["prompts"])], "generate": count}
+    if settings["chat"] and not settings["texts"]:
+        raise LayerglassError("--chat has no text to work on; add --text or --prompts")
     changes = settings["suspect_dtype"], settings["weights"], settings["suspect_compile"]
     placements = (
         Placement(settings["golden_device"], settings["golden_provider"]),
@@ -151,7 +172,10 @@ def _compare(golden: str, suspect: str | None, settings: dict[str, Any], for_vie
             Options(
                 **some("backward", "ignore", "tolerance"), progress=progress, accumulates=for_viewer, limits=limits
             ),
-            Extras(**some("sweep", "save_input", "advise", "target_error", "repro")),
+            Extras(
+                **some("sweep", "save_input", "advise", "target_error", "repro", "generate"),
+                tokenizer=settings["processor"],
+            ),
             Selection(**some("step", "rank", "tensors", "scheduler", "jobs")),
         )
     return Report(**vars(found))

@@ -14,6 +14,7 @@ from layerglass.locating.limits import Limits
 if TYPE_CHECKING:
     from layerglass.causes import Hypothesis
     from layerglass.locating.anchors import Replay
+    from layerglass.locating.fitness import Fitness
     from layerglass.locating.replay.faults import Fault
     from layerglass.locating.replay.log import ReplayLog
     from layerglass.report.result import Culprit, Report
@@ -36,6 +37,10 @@ class Options:
     accumulates: bool = False
     """Measure the accumulated error at every step, for the viewer."""
     limits: Limits = field(default_factory=Limits)
+    judge_outputs: Callable[[Limits], Fitness] | None = None
+    """Judges more outputs than the traced ones, in their place."""
+    checks_names: bool = True
+    """False if another trace has already shown that the names in `ignore` exist."""
 
     def __post_init__(self) -> None:
         if self.tolerance is not None and not (isinstance(self.tolerance, Real) and 0 <= self.tolerance < math.inf):

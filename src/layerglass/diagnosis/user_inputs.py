@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
+from layerglass.base.errors import LayerglassError
 from layerglass.runtimes.inputs.files import read_inputs
 from layerglass.runtimes.model import Model
 
@@ -52,3 +54,16 @@ class Files:
         from layerglass.diagnosis.sweep.input_sets import sets_of_files
 
         return sets_of_files(self._stored, self._media(folder) or {}, models, mapping)
+
+
+class Texts(Files):
+    def __init__(self, texts: str | Sequence[Any], file: Path | None, chat: bool, processor: str | None) -> None:
+        from layerglass.runtimes.inputs.media import encode
+        from layerglass.runtimes.inputs.texts import as_prompt, read_prompts
+
+        entries = [texts] if isinstance(texts, str) else texts
+        prompts = [as_prompt(entry, f"texts[{index}]") for index, entry in enumerate(entries)]
+        prompts += read_prompts(file) if file else []
+        if not prompts:
+            raise LayerglassError("chat has no text to work on; give texts or prompts")
+        super().__init__((), lambda folder: encode(processor or folder, prompts, (), (), chat))

@@ -17,6 +17,7 @@ from layerglass.locating.limits import Limits
 from layerglass.locating.output_kinds import CHOICES, Meaning, Origin, OutputKind, meaning_of
 from layerglass.locating.output_measures import (
     NEGLIGIBLE,
+    Choices,
     as_rows,
     clear_losses,
     compare_choices,
@@ -79,6 +80,21 @@ def assess(
                     check.numbers(own, theirs)
             output = check.result()
         fitness.outputs.append(output)
+    return _concluded(fitness, total, limits)
+
+
+def assess_logits(figures: Mapping[str, tuple[float, Choices]], total: float, limits: Limits) -> Fitness:
+    """For logits that were measured a few at a time. Each output has its relative error and its choices."""
+    fitness = Fitness()
+    for name, (error, choices) in figures.items():
+        output = Output(golden=name, suspect=name, error=error)
+        check = _Check(output, Meaning(OutputKind.LOGITS), limits, None, total <= _CLOSE)
+        check.measured(choices)
+        fitness.outputs.append(check.result())
+    return _concluded(fitness, total, limits)
+
+
+def _concluded(fitness: Fitness, total: float | None, limits: Limits) -> Fitness:
     if unfit := [output for output in fitness.outputs if output.shortfall]:
         more = f" {len(unfit) - 1} more of the outputs {'fail' if unfit[2:] else 'fails'} too." if unfit[1:] else ""
         fitness.shortfall = f"{_subject(unfit[0].suspect)} is not fit for use: {unfit[0].shortfall}.{more}"
@@ -184,13 +200,22 @@ class _Check:
         size = max(norm(own), floor)
         return norm(own - theirs) / size if size else self._error
 
+    def measured(self, found: Choices) -> None:
+        self._judge_choices(found)
+        by_default = self._by_default(self._limits.max_kl, self._limits.min_top1)
+        if by_default and not self._reasons and self._error > MAX_PART_ERROR:
+            self._reasons.append(f"its error is {percent(self._error)} (limit {percent(MAX_PART_ERROR)})")
+
     def _choices(self, own: Array, theirs: Array) -> None:
-        limits, meaning = self._limits, self._meaning
+        meaning = self._meaning
         if not self._error or not own.size:
             self._figures = {"kl": 0.0, "top1": 1.0}
             return
         rows = (as_rows(side, meaning.axis, self._real) for side in (own, theirs))
-        found = compare_choices(next(rows), next(rows), meaning.kind is OutputKind.PROBABILITIES)
+        self._judge_choices(compare_choices(next(rows), next(rows), meaning.kind is OutputKind.PROBABILITIES))
+
+    def _judge_choices(self, found: Choices) -> None:
+        limits, meaning = self._limits, self._meaning
         self._figures = {"kl": found.kl, "top1": 1 - found.changed / (found.positions or 1)}
         by_default = self._by_default(limits.max_kl, limits.min_top1) and not (meaning.is_guess and self._is_close)
         self._agreement(found.positions, found.changed, found.lost if by_default else 0, "first choices")

@@ -46,6 +46,11 @@ class Facts:
     """They were measured, and are within the limits."""
 
 
+def is_worse(verdict: Verdict, other: Verdict) -> bool:
+    """Two verdicts that both pass count as equal."""
+    return verdict not in PASSING and WORST_FIRST.index(verdict) < WORST_FIRST.index(other)
+
+
 def decide(facts: Facts) -> tuple[Verdict, str]:
     verdict, *sentences = _verdict_and_sentences(facts)
     return verdict, " ".join(filter(None, sentences))

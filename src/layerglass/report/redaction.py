@@ -21,7 +21,10 @@ _POSITIONS = re.compile(r"(?<=positions) \(.*?\)")
 _CRASH = "The suspect stops here"
 
 
-def without_values(report: Report) -> Report:
+def without_values(report: Report, with_texts: bool = False) -> Report:
+    """`with_texts` keeps the prompt and what the models wrote."""
+    if report.generation and report.generation.texts and not with_texts:
+        report = replace(report, generation=replace(report.generation, texts=None))
     if not report.holds_values:
         return report
     sweep = report.sweep and {

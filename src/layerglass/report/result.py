@@ -18,6 +18,7 @@ from layerglass.base.files import strict, to_json
 from layerglass.base.limits import read_within
 from layerglass.graph import Graph
 from layerglass.graph.stored import from_stored, to_stored
+from layerglass.report.generation import Generation
 from layerglass.report.redaction import without_values
 from layerglass.report.side_by_side import SideBySide
 
@@ -83,6 +84,10 @@ class Culprit(Step):
     step: int | None = None
     rank: int | None = None
     """In a recording, where it first shows."""
+    decoding_step: int | None = None
+    """While decoding, the step at which it was first seen: 0 reads the prompt, and N the Nth new token."""
+    file: str | None = None
+    """For a model in several files, the one that holds the node."""
     pattern: str | None = None
     """What the error looks like, if no cause is known."""
     proof: Remainder | None = None
@@ -135,6 +140,8 @@ class Report(DisplayedWithGraph):
     """The inputs that were tried, if there were several. See docs/sweep.md."""
     advice: dict[str, Any] | None = None
     """The layers to keep in higher precision, if that was asked for. See docs/precision.md."""
+    generation: Generation | None = None
+    """With `--generate`. See docs/language-models.md."""
     holds_values: bool = field(default=True, compare=False)
     """False once values of the inputs, weights and activations have been left out."""
     tasks: Sequence[Any] = field(default=(), repr=False, compare=False)
@@ -142,9 +149,9 @@ class Report(DisplayedWithGraph):
     side_by_side: SideBySide | None = field(default=None, repr=False, compare=False)
     """What the viewer needs to show the golden too."""
 
-    def to_dict(self, *, with_values: bool = False) -> dict[str, Any]:
-        """What `--json` prints. `with_values` adds values of your data, as in `save`."""
-        report = self if with_values else without_values(self)
+    def to_dict(self, *, with_values: bool = False, with_texts: bool = False) -> dict[str, Any]:
+        """What `--json` prints. `with_values` adds values of your data and `with_texts` the texts, as in `save`."""
+        report = self if with_values else without_values(self, with_texts)
         fields = dataclasses.asdict(dataclasses.replace(report, graph=Graph(), tasks=(), side_by_side=None))
         del fields["graph"], fields["tasks"], fields["side_by_side"]
         return strict({"format": FORMAT, "version": VERSION, **fields})
@@ -152,7 +159,7 @@ class Report(DisplayedWithGraph):
     def __str__(self) -> str:
         from layerglass.report.wording import report_text
 
-        return report_text(without_values(self))
+        return report_text(without_values(self, with_texts=True))
 
     def to_stored(self) -> str:
         """The saved form, with whatever values the report holds."""

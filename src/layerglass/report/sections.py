@@ -40,12 +40,14 @@ def section_lines(report: Report, width: int) -> Iterator[Line]:
 
 def _optimizer(cure: Entry, width: int) -> Iterator[Line]:
     before, after = float(cure["error_before"]), float(cure["error_after"])
-    remedy = f"Switch off {' and '.join(cure['passes'])}" if cure["passes"] else f"Optimize at {cure['level']}"
-    yield from wrapped(f"{remedy} in ONNX Runtime {cure['runtime']}:", width, "bold")
+    if not (remedy := cure.get("remedy")):
+        remedy = f"Switch off {' and '.join(cure['passes'])}" if cure["passes"] else f"Optimize at {cure['level']}"
+        remedy += f" in ONNX Runtime {cure['runtime']}"
+    yield from wrapped(f"{remedy}:", width, "bold")
     yield from _code(cure["code"])
     was = f"in place of {percent(before)}" if math.isfinite(before) else "where it now fails or gives NaN"
     checked = f"Checked: the model then differs from the graph as written by {percent(after)}, {was}."
-    if not cure["passes"]:
+    if not cure["passes"] and "level" in cure:
         checked += " No set of named passes does that."
     elif cure["passes"][1:]:
         checked += " No smaller set does that." if cure["smallest"] else " Each of these is needed."

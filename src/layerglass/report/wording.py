@@ -60,6 +60,10 @@ def _lines(report: Report, width: int, command: str | None) -> Iterator[Line]:
     verdict = [(report.verdict.upper(), _STYLES[report.verdict]), ("  ", "")]
     yield from wrapped(report.headline, width, label=verdict)
     yield []
+    if report.generation:
+        from layerglass.report.generation_text import generation_lines
+
+        yield from generation_lines(report.generation, width)
     entries = folded(report.culprits)
     for number, culprit, alike in entries[:_CULPRITS_IN_FULL]:
         yield [(f"{number}. ", ""), (culprit.module or culprit.node, "bold")]
@@ -134,6 +138,10 @@ def _facts(culprit: Culprit) -> Iterator[tuple[str, str]]:
     yield "node", f"{culprit.node} ({culprit.operator}){stage}"
     if culprit.step or culprit.rank:
         yield "in", f"step {culprit.step}, rank {culprit.rank}"
+    if culprit.file:
+        yield "file", culprit.file
+    if (step := culprit.decoding_step) is not None:
+        yield "when", f"at decoding step {step}, which reads new token {step}" if step else "while it reads the prompt"
     if culprit.source:
         source = re.sub(r".*[/\\](site|dist)-packages[/\\]", "", culprit.source)
         yield "source", source.removeprefix(f"{Path.cwd()}{os.sep}")

@@ -9,6 +9,7 @@ from typing import Any
 
 from layerglass.base.arrays import Array
 from layerglass.runtimes.model import InputSpec, Model
+from layerglass.runtimes.trace import StepError
 
 TOKENS = "tokens"
 LOGITS = "logits"
@@ -20,11 +21,15 @@ It returns their logits, as [1, n, vocabulary], or only the last token's, as [1,
 """
 
 
+class UnknownCacheError(StepError):
+    """The model seems to keep a cache, but it is not known how to feed it. That is no fault of the model."""
+
+
 class Decoder(Model):
     """A run of this model is several calls on one cache, which starts empty.
 
     `feeds["tokens"]` is a list with the tokens of each call. The first call may have many, and each later one has one.
-    Any other feed is *context*, such as an encoder's input. In the trace, call number 2 has the input "tokens.2" and the
+    Any other feed is *context*, such as an encoder's input. In the trace, call 2 has the input "tokens.2" and the
     output "logits.2", and `Trace.calls` has its first step. What a call reads from the cache is a value that an
     earlier call made. A decoder may have the other abilities too, such as `Quantized`.
     """
@@ -33,6 +38,10 @@ class Decoder(Model):
     """The most tokens that it can take in all, if that is known."""
     first_tokens: tuple[int, ...] | None = None
     """Only for a model with an encoder: what its decoder starts from. The user's prompt is then context."""
+    weights: int | None = None
+    """About how many it has, if that is known. Of a larger model, fewer calls are traced."""
+    has_own_steps = False
+    """Its later calls run a branch or a file that a single pass does not, so they are always traced."""
 
     def __init__(self, model: Model) -> None:
         super().__init__(model.label)

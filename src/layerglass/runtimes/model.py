@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from layerglass.graph import Shape
 from layerglass.runtimes.trace import Trace
+
+if TYPE_CHECKING:
+    from layerglass.runtimes.defaults import Default
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +27,8 @@ class InputSpec:
     required: bool = True
     limit: int | None = None
     """For an index into a table: the number of rows."""
+    levels: str | None = None
+    """For real numbers that the model takes quantized: its integer type. An input of that type stays as it is."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,3 +93,9 @@ class Runtime:
     """Raises LayerglassError for bad input."""
     options: tuple[str, ...] = ()
     """The fields of `Placement` that it follows. A user who sets another one gets an error."""
+    takes: str = ""
+    """Its kinds of model, for the manual."""
+    extra: str = ""
+    """The extra of layerglass that installs what it needs."""
+    defaults: Sequence[Default] = ()
+    """With these, a report says which argument to pass."""

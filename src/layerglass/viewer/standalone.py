@@ -34,13 +34,13 @@ _MOST_DETAILS = 5_000
 _MOST_CULPRITS = 20
 
 
-def standalone_page(model: Any, with_values: bool = False) -> str:
+def standalone_page(model: Any, with_values: bool = False, with_texts: bool = False) -> str:
     """`model` is whatever `view` takes. Of a folder, the first file is shown; of a recording, one step and rank."""
     check_built()
     if isinstance(model, Report) or is_instance(model, "layerglass.profiling.result", "Profile"):
         model = model if with_values else dataclasses.replace(model, graph=bare(model.graph))
     if redacts := isinstance(model, Report) and not with_values:
-        model = without_values(model)
+        model = without_values(model, with_texts)
     catalog = Catalog(workspace_of((model,)))
     catalog.trusted = True
     listing = catalog.described()

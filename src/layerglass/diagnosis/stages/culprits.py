@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Callable
 
 from layerglass.diagnosis.options import Options
+from layerglass.diagnosis.stages.defaults import with_argument
 from layerglass.locating.replay.faults import Fault
 from layerglass.locating.replay.log import ReplayLog
 from layerglass.locating.replay.step_results import StepResults
@@ -25,8 +26,10 @@ def culprits_of(
     from layerglass.causes.trials import find_causes
 
     found, results.groups = find_causes(log.replay, results.groups, results.culprits(), options.hypotheses)
+    suspect = log.replay.suspect
+    found = [with_argument(culprit, group[0], suspect) for culprit, group in zip(found, results.groups, strict=True)]
     culprits = [reword(_with_extent(culprit, group[0])) for culprit, group in zip(found, results.groups, strict=True)]
-    trace = log.replay.suspect.trace
+    trace = suspect.trace
     culprits = [_placed(culprit, trace, group[0].step) for culprit, group in zip(culprits, results.groups, strict=True)]
     if options.reproduce is None:
         return culprits

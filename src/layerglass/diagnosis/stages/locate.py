@@ -19,6 +19,7 @@ from layerglass.locating.replay.lockstep import Setup, replay_in_step
 from layerglass.locating.replay.log import ReplayLog
 from layerglass.locating.replay.random_draws import outputs_on_shared_draws
 from layerglass.locating.replay.step_results import StepResults
+from layerglass.runtimes.dataflow import Dataflow
 
 _CORRELATED = 0.5
 """Outputs that differ by less come from related models: independent ones differ by about 1.4."""
@@ -54,7 +55,8 @@ def locate(runs: Runs, options: Options) -> Located:
         mapped=mapped_values(runs.golden, runs.suspect, options.mapping),
         tolerance=options.tolerance,
         padding=runs.padding,
-        may_be_unrelated=first_error is None or first_error > _CORRELATED,
+        # A suspect that shows only its outputs has no layers that could agree.
+        may_be_unrelated=(first_error is None or first_error > _CORRELATED) and not _is_closed(runs.suspect),
         progress=lambda done, total: options.progress("Comparing", done, total),
     )
     found = _replayed(runs, setup, options)
@@ -65,6 +67,10 @@ def locate(runs: Runs, options: Options) -> Located:
     found.mismatch = _mismatch(runs, found.log)
     _measure_outputs(runs, found, own, theirs, options)
     return found
+
+
+def _is_closed(flow: Dataflow) -> bool:
+    return flow.trace.kernels == [None]
 
 
 def _replayed(runs: Runs, setup: Setup, options: Options) -> Located:
@@ -118,3 +124,5 @@ def _measure_outputs(runs: Runs, found: Located, own: Outputs, theirs: Outputs, 
     limits = dataclasses.replace(options.limits, has_defaults=not (found.results.waived or is_tie))
     origin = functools.partial(origin_of, runs.golden)
     found.fitness = assess(own, theirs, log.pairs, (found.error, found.each), limits, runs.padding, origin)
+    if options.judge_outputs:
+        found.fitness = dataclasses.replace(options.judge_outputs(limits), meanings=found.fitness.meanings)

@@ -11,16 +11,20 @@ from typing import Any
 import numpy as np
 
 from layerglass.base.errors import LayerglassError, one_line, require
+from layerglass.runtimes.inputs.texts import Text
 
 
-def encode(source: str | None, texts: Sequence[str], images: Sequence[Path], sounds: Sequence[Path]) -> dict[str, Any]:
-    """`source` is the hub name or folder of the tokenizer or processor."""
+def encode(
+    source: str | None, texts: Sequence[Text], images: Sequence[Path], sounds: Sequence[Path], chat: bool = False
+) -> dict[str, Any]:
+    """`source` is the hub name or folder of the tokenizer or processor. With `chat`, each text is a user's message."""
     if source is None:
         raise LayerglassError("neither model comes with a tokenizer or processor; name one with --processor")
     source = source.removeprefix("hf:")
     inputs: dict[str, Any] = {}
     if texts:
-        inputs.update(_tokens(source, texts))
+        plain = [text for text in texts if isinstance(text, str) and not chat]
+        inputs.update(_tokens(source, plain) if len(plain) == len(texts) else _chat_tokens(source, texts, chat))
     if images:
         inputs.update(_pixels(source, images))
     if sounds:
@@ -49,6 +53,27 @@ def _tokens(source: str, texts: Sequence[str]) -> Any:
     if not tokens["input_ids"].size:
         raise LayerglassError("--text gives no token; write some text")
     return tokens
+
+
+def _chat_tokens(source: str, texts: Sequence[Text], chat: bool) -> Any:
+    transformers = require("transformers", "transformers", "--chat")
+    require("jinja2", "transformers", "--chat")
+    with _as_user_error(source, "cannot use its tokenizer"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    if not tokenizer.chat_template:
+        raise LayerglassError(f"{source}: its tokenizer has no chat template; give plain texts, without --chat")
+    rows = []
+    for text in texts:
+        messages = [{"role": "user", "content": text}] if isinstance(text, str) and chat else text
+        with _as_user_error(source, "cannot apply its chat template", "check the messages"):
+            if not isinstance(messages, str):  # The template writes the special tokens itself.
+                text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            rows.append(tokenizer(text, add_special_tokens=isinstance(messages, str))["input_ids"])
+    width, padding = max(map(len, rows)), tokenizer.pad_token_id or 0
+    return {
+        "input_ids": [row + [padding] * (width - len(row)) for row in rows],
+        "attention_mask": [[1] * len(row) + [0] * (width - len(row)) for row in rows],
+    }
 
 
 def _pixels(source: str, paths: Sequence[Path]) -> Any:

@@ -1,4 +1,4 @@
-"""ONNX files, run in ONNX Runtime."""
+"""ONNX files, and folders that hold a model in several, run in ONNX Runtime."""
 
 from __future__ import annotations
 
@@ -20,6 +20,10 @@ def _recognizes(thing: Any) -> bool:
 
 def _open(path: Path, placement: Placement) -> Model:
     require_runtime()
+    if path.is_dir():
+        from layerglass.runtimes.onnx.folders import open_folder
+
+        return open_folder(path, placement.provider)
     from layerglass.runtimes.onnx.model import OnnxModel
 
     return OnnxModel(path, placement.provider)

@@ -15,7 +15,7 @@ from layerglass.runtimes.onnx import optimizer
 from layerglass.runtimes.trace import StepError
 
 if TYPE_CHECKING:
-    from layerglass.runtimes.onnx.model import OnnxModel
+    from layerglass.runtimes.onnx.model import OnnxModel, Session
 
 Fixes = Callable[[Sequence[str]], bool]
 
@@ -26,12 +26,18 @@ _ALL = "ORT_ENABLE_ALL"
 
 
 def find_fix(
-    model: OnnxModel, feeds: Mapping[str, Any], error_of: Callable[[Mapping[str, Any]], float], rounding: float | None
+    session: Callable[[Callable[[], Any]], Session],
+    files: Sequence[OnnxModel],
+    feeds: Mapping[str, Any],
+    error_of: Callable[[Mapping[str, Any]], float],
+    rounding: float | None,
 ) -> dict[str, Any] | None:
+    """`session` runs the model that the `files` make up, with the options that it is given."""
+
     @functools.cache
     def error(passes: frozenset[str] = frozenset(), level: str = _ALL) -> float:
         try:
-            return error_of(model.session(lambda: optimizer.options_without(passes, level))(feeds))
+            return error_of(session(lambda: optimizer.options_without(passes, level))(feeds))
         except StepError:
             return math.inf
 
@@ -44,7 +50,10 @@ def find_fix(
         allowed = min(before / 2, max(1.5 * rounding, min(before, 1.0) / 10))
     allowed = max(allowed, 1.5 * unoptimized)
     level = next(level for level in optimizer.LEVELS if error(level=level) <= allowed)
-    passes, smallest = fewest_passes(optimizer.list_passes(model), lambda off: error(frozenset(off)) <= allowed)
+    each = [optimizer.list_passes(file) for file in files]
+    names = list(dict.fromkeys(name for own in each for name in own.names))
+    listed = optimizer.Passes(names, {name for own in each for name in own.active})
+    passes, smallest = fewest_passes(listed, lambda off: error(frozenset(off)) <= allowed)
     if passes:
         setting = f'options.add_session_config_entry("{optimizer.OPTION}", "{optimizer.SEPARATOR.join(passes)}")'
     else:

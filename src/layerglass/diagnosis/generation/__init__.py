@@ -1,0 +1,1 @@
+"""Compares two language models while they decode: `--generate`, and the check of the cache in a plain `diff`."""
