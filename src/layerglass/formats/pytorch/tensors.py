@@ -10,6 +10,7 @@ import torch
 from torch.utils import dlpack
 
 from layerglass.base.arrays import Array, dtype_name, numpy_dtype
+from layerglass.formats.pytorch.subclasses import as_plain
 
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16}
 
@@ -21,7 +22,7 @@ def name_of(dtype: torch.dtype) -> str:
 
 def to_array(tensor: torch.Tensor) -> Array:
     """Shares the tensor's memory where it can, and PyTorch then never lets that memory be resized."""
-    tensor = tensor.detach()
+    tensor = as_plain(tensor).detach()
     if tensor.is_quantized:
         tensor = tensor.dequantize()
     elif tensor.layout != torch.strided:
@@ -33,6 +34,7 @@ def to_array(tensor: torch.Tensor) -> Array:
 
 def borrowed(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory, for `to_array`, while the user's tensor stays resizable. Use it at once, and keep nothing."""
+    tensor = as_plain(tensor)
     if not tensor.is_cpu or tensor.is_quantized or tensor.layout is not torch.strided or not tensor.numel():
         return tensor.clone() if tensor.is_cpu else tensor
     if tensor.is_conj() or tensor.is_neg():

@@ -47,6 +47,17 @@ class Operator:
         kind = Kind.MOVE if self.name == "native_dropout" and not settings.get("train") else self.kind
         return kind, (bool(self.written) and kind is not Kind.MOVE) or self.name == "copy_"
 
+    @property
+    def hides_writes(self) -> bool:
+        """It changes statistics, noise or a workspace among its arguments without declaring that."""
+        return "batch_norm" in self.name or "rrelu" in self.name or "rnn" in self.name
+
+    def finishes_later(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """It may go on writing after it has returned, as a collective or a copy that does not block."""
+        if "c10d" in self.domain or self.domain == "fsdp":
+            return True
+        return bool(kwargs.get("non_blocking")) or (self.name == "copy_" and len(args) > 2 and bool(args[2]))
+
     def results(self, result: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
         """What a call returned, and what it wrote without returning it."""
         made = tensors_in(result)

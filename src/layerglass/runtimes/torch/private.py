@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import importlib
+import inspect
 import json
 import sys
 from collections.abc import Callable, Iterator
@@ -93,12 +96,85 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() >= 0
 
 
+@contextlib.contextmanager
+def following_functions(
+    mode: TorchDispatchMode, forward: Callable[..., Any], backward: Callable[..., Any], saved: Callable[[Any], None]
+) -> Iterator[None]:
+    """While `mode` is on, each pass of a `torch.autograd.Function` goes through a callback, which must make the call.
+
+    They are `forward(call, function, args, kwargs)` and `backward(call, function, context, gradients)`. `saved` gets
+    the tensors that a pass saves or reads back.
+    """
+    base, node = torch.autograd.function._SingleLevelFunction, torch.autograd.function.BackwardCFunction
+    apply, run_node, save, unpack = (
+        inspect.getattr_static(*where)
+        for where in ((base, "apply"), (node, "apply"), (node, "save_for_backward"), (node, "saved_tensors"))
+    )
+
+    def is_on() -> bool:
+        return any(each is mode for each in _python_dispatch._get_current_dispatch_mode_stack())
+
+    def applied(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call = functools.partial(apply.__get__(None, function), *args, **kwargs)
+        return forward(call, function, args, kwargs) if is_on() else call()
+
+    def node_run(context: Any, *gradients: Any) -> Any:
+        call = functools.partial(run_node, context, *gradients)
+        return backward(call, context._forward_cls, context, gradients) if is_on() else call()
+
+    def told(tensors: Any) -> Any:
+        if is_on():
+            saved(tensors)
+        return tensors
+
+    with contextlib.ExitStack() as stack:
+        for owner, name, replacement in (
+            (base, "apply", classmethod(applied)),
+            (node, "apply", node_run),
+            (node, "save_for_backward", lambda context, *tensors: save(context, *told(tensors))),
+            (node, "saved_tensors", property(lambda context: told(unpack.__get__(context)))),
+        ):
+            if name in vars(owner):
+                stack.callback(setattr, owner, name, vars(owner)[name])
+            else:
+                stack.callback(delattr, owner, name)
+            setattr(owner, name, replacement)
+        yield
+
+
 # Modules. The public ways take far longer, and these are read at every call.
 
 own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 own_modules: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 Convolution = nn.modules.conv._ConvNd
+global_pre_hooks: dict[int, Any] = nn.modules.module._global_forward_pre_hooks
+
+
+def keywords_of_call(caller: Any) -> dict[str, Any]:
+    """A global hook is not given a call's keywords, but the frame that called the hook has them."""
+    return caller.f_locals.get("kwargs") or {}
+
+
+# Training
+
+
+def optimizer_depth() -> int:
+    """How many optimizers' steps are running, one inside the other."""
+    frame: Any = sys._getframe(1)
+    depth, file = 0, torch.optim.Optimizer.profile_hook_step.__code__.co_filename
+    while frame is not None:
+        depth += frame.f_code.co_filename == file and frame.f_code.co_name == "wrapper"
+        frame = frame.f_back
+    return depth
+
+
+def offset_of_shard(tensor: Any) -> tuple[int, ...]:
+    """Where this rank's part of a DTensor begins in the whole."""
+    utilities = importlib.import_module(".".join(type(tensor).__module__.split(".")[:3]) + "._utils")
+    _, offset = utilities.compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
+    return tuple(offset)
+
 
 # The profiler
 
@@ -128,6 +204,25 @@ def trace_without_kineto(profiler: Any) -> bytes:
 # The compiler
 
 is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", torch._utils.is_compiling)
+
+
+COMPILED_CALL = "_compiled_call_impl"
+"""Where `module.compile()` puts the compiled function."""
+
+
+def has_compiler() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def wrapped_by_compiler(module: nn.Module) -> nn.Module | None:
+    """For the result of `torch.compile(module)`, that module."""
+    return own_modules(module).get("_orig_mod") if "dynamo_ctx" in vars(module) else None
+
+
+def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.disable`, without importing the compiler, which takes a second."""
+    disabled = torch._disable_dynamo(lambda *args, **kwargs: function(*args, **kwargs))  # It takes no method.
+    return lambda *args, **kwargs: (disabled if has_compiler() else function)(*args, **kwargs)
 
 
 def force_eager() -> contextlib.AbstractContextManager[Any]:

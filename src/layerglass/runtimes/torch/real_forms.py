@@ -13,6 +13,7 @@ from layerglass.base.arrays import Array
 from layerglass.formats.pytorch.tensors import to_array, to_tensor
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.torch.bitsandbytes import LayerKernel
+from layerglass.runtimes.torch.packed import PackedKernel
 from layerglass.runtimes.torch.precision import packed_tensors
 from layerglass.runtimes.trace import Grid, QuantizedWeight, RealForms, StepError
 
@@ -24,7 +25,7 @@ def real_forms(flow: Dataflow) -> RealForms:
     """The recorder lists what such a layer has packed as its last inputs. Recurrent layers keep their rounding."""
     forms = RealForms()
     for step, node in enumerate(flow.steps):
-        if isinstance(kernel := flow.trace.kernels[step], LayerKernel):
+        if isinstance(kernel := flow.trace.kernels[step], LayerKernel | PackedKernel):
             forms.weights[node.inputs[1]], forms.kernels[step] = kernel.weight, functools.partial(_run, node.op)
         elif step in flow.trace.quantization and node.op in (*_LINEAR, _LOOKUP):
             function, args, _ = flow.trace.kernels[step].call  # type: ignore[union-attr]

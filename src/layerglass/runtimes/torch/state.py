@@ -43,9 +43,9 @@ class Backup:
     def tensors(self) -> list[torch.Tensor]:
         return [tensor for tensor, _, _ in self._saved]
 
-    def add(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Returns a copy of what it holds now."""
-        before = tensor.detach().clone()
+    def add(self, tensor: torch.Tensor, before: torch.Tensor | None = None) -> torch.Tensor:
+        """Returns what it gets back: `before`, or a copy of what it holds now."""
+        before = tensor.detach().clone() if before is None else before
         self._saved.append((tensor, tensor.detach(), before))
         return before
 
