@@ -12,6 +12,7 @@ import numpy as np
 from layerglass.base.arrays import Array, dtype_name
 from layerglass.graph import ABSENT, Graph, Node, Value
 from layerglass.graph.operators import Op, OperatorTable
+from layerglass.runtimes.blocks import BlockWeight
 from layerglass.runtimes.store import TensorStore
 
 GRADIENT = "gradient of "
@@ -75,6 +76,8 @@ class Quantization:
     """For a step that gives integers: the spacing, the lowest and the highest of the values that they stand for."""
     bits: int = 0
     """For a step whose inside was not recorded: its products round to integers of this width, on unknown grids."""
+    input_block: int = 0
+    """Its activations are rounded to 8 bits in blocks of this many, each with a scale. `input_step` is their average."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +99,7 @@ class QuantizedWeight:
 class RealForms:
     """A trace's quantized parts in real numbers. Each tensor that has a grid is replaced by what it stands for."""
 
-    weights: dict[int, Callable[[], QuantizedWeight]] = field(default_factory=dict)
+    weights: dict[int, Callable[[], QuantizedWeight | BlockWeight]] = field(default_factory=dict)
     """By value."""
     kernels: dict[int, Callable[[Sequence[Any]], Sequence[Any]]] = field(default_factory=dict)
     """By step: the step on real numbers, with no rounding and no limits."""

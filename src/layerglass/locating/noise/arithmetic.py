@@ -116,7 +116,10 @@ def _is_like_rounding(
                 shaken(x) if value >= 0 and flow.signal[value] else x
                 for value, x in zip(node.inputs, inputs, strict=True)
             ]
-            if input_step:
+            if declared and declared.input_block:
+                steps = _block_steps(moved[0], declared.input_block)
+                moved[0] = np.rint(moved[0] / steps) * steps if really_rounds else shaken(moved[0], steps / 2)
+            elif input_step:
                 moved[0] = on_grid(moved[0], input_step) if really_rounds else shaken(moved[0], input_step / 2)
             result = exact(moved)[0]
             # An integer kernel may be one level off, as it scales in fixed point or looks functions up.
@@ -126,3 +129,9 @@ def _is_like_rounding(
     expected = max(unit, *(relative_error(wanted, one) for one in simulated))
     margin = _MARGIN + threshold(1) / math.sqrt(wanted.size)
     return relative_error(wanted, found) <= margin * expected and excess(wanted, found, simulated, unit).ratio <= 1
+
+
+def _block_steps(activations: Array, block: int) -> Array:
+    """Each block's scale is a float16, which may be subnormal."""
+    peaks = np.abs(activations).reshape(-1, block).max(1)
+    return np.repeat(peaks / 127 + 127 * SUBNORMAL_FLOAT16 / 4 * (peaks < 2**-7), block).reshape(activations.shape)

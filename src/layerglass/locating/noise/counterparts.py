@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layerglass.base.arrays import Array, widened
+from layerglass.base.arrays import Array, is_float, widened
 from layerglass.base.distance import norm, sample_positions
 from layerglass.base.layouts import layouts
+from layerglass.locating.noise.blocks import StoredInBlocks
 from layerglass.locating.noise.weights import Fit, Restored, Stored, is_rounding, joined, restore
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.trace import StepError
@@ -103,7 +104,11 @@ class GoldenWeights:
         ranked = ranked[:_MOST_TRIED] or self._slices(stored.real)
         for value, arranged in ranked:
             golden, combined = self._beside(stored, value, arranged)
-            if is_rounding(combined, golden):
+            if isinstance(combined, StoredInBlocks):
+                if found := combined.restored(golden):
+                    self.found.add(value)
+                    return Counterpart(value, arranged, found)
+            elif is_rounding(combined, golden):
                 self.found.add(value)
                 return Counterpart(value, arranged, Restored(Fit.ROUNDED, golden))
         if ranked and stored.real.size >= _FEWEST_TO_FIT:
@@ -118,7 +123,11 @@ class GoldenWeights:
         golden = arranged(np.asarray(widened(self._golden.tensor(value)), np.float32))
         if value not in self._rounded:
             return golden, stored
+        if isinstance(stored, StoredInBlocks) and self._is_float(value):
+            return golden, stored  # A block's allowance is far above the rounding of 16 bits.
         own = self._rounded[value]()
+        if isinstance(stored, StoredInBlocks) and isinstance(own, StoredInBlocks):
+            return golden, stored.beside(own)
         step = stored.step + arranged(np.broadcast_to(own.step, own.real.shape)) * (
             factors := _sizes(stored.real, golden)
         )
@@ -131,6 +140,11 @@ class GoldenWeights:
         return golden, Stored(
             stored.real, step, np.zeros_like(at_limit) if stored.at_limit is None else stored.at_limit
         )
+
+    def _is_float(self, value: int) -> bool:
+        """In the model as it is stored."""
+        stored = getattr(self._golden, "rounded", self._golden).values
+        return value < len(stored) and is_float(stored[value].dtype)
 
     def _candidates(self, real: Array, heads: bool) -> list[tuple[int, Callable[[Array], Array]]]:
         """The most alike first."""
