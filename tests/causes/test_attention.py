@@ -147,7 +147,7 @@ def test_a_layer_that_reads_the_other_layers_mask_is_blamed_and_not_the_mask(lay
     suspect = zoo.export(suspect, PADDED, tmp_path / "suspect.onnx") if exported else suspect
     report = layerglass.diff(golden, suspect, PADDED)
     assert zoo.modules(report) == [f"blocks.{layer}.attention"]
-    assert report.culprits[0].cause.details == {"mask": "no window"}
+    assert report.culprits[0].cause.details == {"mask": "no window", "golden": 3}
     assert report.proof.complete
 
 

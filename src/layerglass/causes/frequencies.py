@@ -11,6 +11,7 @@ import numpy as np
 
 from layerglass.base.arrays import Array, as_numbers, is_complex, widened
 from layerglass.base.printing import number
+from layerglass.causes.rotations import probed_turns
 from layerglass.causes.scene import Guess, Scene, Weight
 from layerglass.causes.schedules import Schedule, difference, schedule_of
 from layerglass.causes.segment import Segment
@@ -46,7 +47,9 @@ class _Table(NamedTuple):
 
 def other_frequencies(scene: Scene) -> Iterator[Guess]:
     """The golden is given the suspect's cosines and sines for the same positions, in its own layout."""
-    if scene.backward or not (own := _find_table(scene.golden)) or not (theirs := _find_table(scene.suspect)):
+    if scene.backward or not (own := _find_table(scene.golden)):
+        return
+    if not (theirs := _find_table(scene.suspect) or _probed_table(scene.suspect)):
         return
     rows = {position: row for row, position in enumerate(theirs.positions.tolist())}
     if len(own.frequencies) != len(theirs.frequencies):
@@ -96,6 +99,12 @@ def _find_table(segment: Segment) -> _Table | None:
             if table := _as_table(group, turns):
                 return table
     return None
+
+
+def _probed_table(segment: Segment) -> _Table | None:
+    """For a rotary embedding that is one step, and reads no table."""
+    probed = (turns for turns in map(probed_turns, segment.operations) if turns is not None)
+    return next(filter(None, (_as_table((), turns) for turns in probed)), None)
 
 
 def _as_table(values: tuple[int, ...], turns: Array) -> _Table | None:

@@ -36,7 +36,8 @@ def other_mask(scene: Scene) -> Iterator[Guess]:
                 if other.shape == seen.shape and not np.array_equal(other, seen):
                     tensor = other != hides if mask.dtype == bool else np.where(other, 0, mask.min())
                     result = scene.golden.result_if({operation: operation.with_inputs({position: tensor})})
-                    yield Guess("mask", text, result, {"mask": how})
+                    width = {"golden": _window(seen)} if "window" in how else {}
+                    yield Guess("mask", text, result, {"mask": how, **width})
             if mask.dtype != bool:
                 result = scene.golden.result_if({operation: operation.with_inputs({position: seen})})
                 text = "The mask's ones and zeros are added to the scores as they are, so that it hides nothing."
@@ -79,6 +80,12 @@ def _misreadings(seen: Array) -> Iterator[tuple[str, str, Array]]:
     else:
         yield "causal", "The mask is causal where the golden's is not.", seen & causal
     yield "transposed", "The mask is transposed: it hides queries where the golden's hides keys.", seen.swapaxes(-1, -2)
+
+
+def _window(seen: Array) -> int | None:
+    """How many positions a causal mask shows at most. None if it shows them all."""
+    width = int(seen.sum(-1).max())
+    return width if width < seen.shape[-1] else None
 
 
 def _other_reach(seen: Array, earlier: Array) -> Iterator[tuple[str, str, Array]]:

@@ -13,7 +13,9 @@ import numpy as np
 
 from layerglass.base.arrays import Array, is_complex, widened
 from layerglass.base.distance import norm, relative_error
-from layerglass.causes.segment import Segment
+from layerglass.causes.segment import Operation, Segment
+
+_SAME_SIZE = 0.02
 
 
 class Rotation(NamedTuple):
@@ -49,6 +51,32 @@ def rotation_between(before: Array, after: Array, close: float) -> Rotation | No
                 return rotation
         if norm((after - before)[..., 2 * count - 2 :]) > close * norm(after):
             break  # These channels move, so fewer pairs cannot explain it.
+    return None
+
+
+def probed_turns(operation: Operation) -> Array | None:
+    """For a step that works its angles out from the positions: the factor of each row and pair of channels.
+
+    They are what it makes of pairs that hold (1, 0). Raises StepError.
+    """
+    indices = operation.positions(lambda flow, value: not flow.real[value] and not flow.signal[value])
+    if not operation.works or not indices or operation.signals != [0] or is_complex(x := operation.inputs[0]):
+        return None
+    if x.shape != operation.result.shape or x.ndim < 2:
+        return None
+
+    def turned(ones: slice) -> Array:
+        probe = np.zeros_like(x)
+        probe[..., ones] = 1
+        return widened(operation.run([probe, *operation.inputs[1:]])[0]).reshape(-1, x.shape[-1])
+
+    count = (np.flatnonzero((turned(np.s_[:]) != 1).any(0)).max(initial=-1) + 1) // 2
+    for interleaved in (False, True) if count else ():
+        first, second = _pairs(count, interleaved)
+        result = turned(first).astype(np.float64)
+        sizes = np.abs(turns := result[:, first] + 1j * result[:, second])
+        if np.ptp(sizes) < _SAME_SIZE * sizes.min():
+            return turns
     return None
 
 
