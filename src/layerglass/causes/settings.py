@@ -58,7 +58,11 @@ def _alternatives(scene: Scene, operation: Operation, own: dict[str, Any]) -> It
     rank = operation.inputs[0].ndim if operation.signals[:1] == [0] and operation.works else 0
     for name, setting in own.items():
         meaning = operation.table.setting(name)
-        if isinstance(setting, bool) and meaning not in (Setting.RESULT_FORM, Setting.TRANSPOSED):
+        if isinstance(setting, bool) and meaning not in (
+            Setting.RESULT_FORM,
+            Setting.TRANSPOSED,
+            Setting.CHANNELS_LAST,
+        ):
             yield {name: not setting}
         elif meaning is Setting.AXIS and isinstance(setting, int):
             yield from ({name: axis} for axis in range(rank) if axis != setting % rank)
@@ -132,5 +136,8 @@ def training_mode(scene: Scene) -> Iterator[Guess]:
         kept = {op: np.full_like(op.result, op.setting(Setting.PROBABILITY) or 0.5) for op in drops}
         off = {op.made: op.inputs[0] if op.canonical is Op.DROPOUT else kept[op] for op in drops}
         text = "Dropout is in training mode: it sets values to zero at random. Call eval()."
-        result = scene.suspect.result_if({}, off)
+        # A mask of flags cannot hold that chance, so there the rescaling is left out.
+        flagged = {op.node.scope for op in drops if op.result.dtype == bool}
+        scalings = [op for op in scene.suspect.operations if op.canonical is Op.DIV and op.node.scope in flagged]
+        result = scene.suspect.result_if({op: lambda inputs: inputs[0] for op in scalings}, off)
         yield Guess("training-mode", text, result, {"layer": "Dropout"}, reference=scene.golden.result)

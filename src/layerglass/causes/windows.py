@@ -32,11 +32,20 @@ def other_padding(scene: Scene) -> Iterator[Guess]:
         is_window = is_max or (operation.canonical is Op.CONV and not operation.setting(Setting.TRANSPOSED))
         if is_window and (key := operation.name_of(Setting.PADDING)) and (own := _widths(operation)):
             unpadded = {key: [0] * len(operation.setting(Setting.PADDING))}
-            for padded, text, details in _paddings(widened(operation.inputs[0]), own, is_max):
-                result = scene.golden.result_if({operation: operation.with_inputs({0: padded}, unpadded)})
+            for padded, text, details in _paddings(_channels_first(operation, operation.inputs[0]), own, is_max):
+                changed = operation.with_inputs({0: _as_laid_out(operation, padded)}, unpadded)
+                result = scene.golden.result_if({operation: changed})
                 yield Guess("padding", f"{operation.label} {text}.", result, details)
         elif operation.canonical is Op.PAD and operation.signals[:1] == [0]:
             yield from _other_pad(scene, operation)
+
+
+def _channels_first(operation: Operation, tensor: Array) -> Array:
+    return np.moveaxis(widened(tensor), -1, 1) if operation.setting(Setting.CHANNELS_LAST) else widened(tensor)
+
+
+def _as_laid_out(operation: Operation, tensor: Array) -> Array:
+    return np.moveaxis(tensor, 1, -1) if operation.setting(Setting.CHANNELS_LAST) else tensor
 
 
 def _widths(operation: Operation) -> Widths:
@@ -67,7 +76,8 @@ def _paddings(
             text = f"pads {list(start)} before the first row and column where the golden pads {before}"
             text = text.replace("the first row and column", "the start") if len(own) != 2 else text
             text += ", as TensorFlow's SAME padding does" if same and len(set(start)) == 1 else ""
-            yield padded(widths, filling, for_max), text, {"golden": before, "suspect": list(start)}
+            details = {"golden": before, "suspect": list(start), "uniform": len(set(itertools.chain(*own))) == 1}
+            yield padded(widths, filling, for_max), text, details
     for mode, words in _FILLINGS.items():
         if for_max or mode != filling:
             ours = "-Inf" if for_max else _FILLINGS[filling]
@@ -175,7 +185,7 @@ def _either(names: list[str]) -> str:
 
 
 def _poolings(operation: Operation) -> dict[str, Callable[[], Array]]:
-    x = widened(operation.inputs[0])
+    x, made = (_channels_first(operation, tensor) for tensor in (operation.inputs[0], operation.result))
     rank = x.ndim - 2
     kernel = _per_axis(operation.setting(Setting.KERNEL_SIZE), rank)
     strides = _per_axis(operation.setting(Setting.STRIDE, [1]) or kernel, rank)
@@ -184,7 +194,7 @@ def _poolings(operation: Operation) -> dict[str, Callable[[], Array]]:
     widths = [(0, 0), (0, 0), *(_widths(operation) or [(0, 0)] * rank)]
     axes = tuple(range(-rank, 0))
     # Where the number of windows is rounded up, the last one hangs over the padding.
-    reaches = [(count - 1) * s + k for count, s, k in zip(operation.result.shape[2:], strides, kernel, strict=True)]
+    reaches = [(count - 1) * s + k for count, s, k in zip(made.shape[2:], strides, kernel, strict=True)]
     overhang = [(0, 0), (0, 0)]
     overhang += [(0, max(r - n - sum(w), 0)) for r, n, w in zip(reaches, x.shape[2:], widths[2:], strict=True)]
 
@@ -209,7 +219,7 @@ def _poolings(operation: Operation) -> dict[str, Callable[[], Array]]:
     variants["the average" + (counted or ", not counting the overhang" * overhangs)] = lambda: average(True, False)
     if padded:
         variants["the average, not counting the padding"] = lambda: average(False, False)
-    return variants
+    return {name: lambda make=make: _as_laid_out(operation, make()) for name, make in variants.items()}  # type: ignore[misc]
 
 
 def _reductions(operation: Operation) -> dict[str, Callable[[], Array]]:

@@ -1,0 +1,25 @@
+"""MindSpore cells. This file and `defaults` import no MindSpore, and no file here imports PyTorch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from layerglass.formats.builtin import is_instance
+from layerglass.runtimes.mindspore.defaults import DEFAULTS
+from layerglass.runtimes.model import Model, Placement, Runtime
+
+
+def _open(cell: Any, placement: Placement) -> Model:
+    from layerglass.runtimes.mindspore.model import MindSporeModel
+
+    return MindSporeModel(cell)
+
+
+RUNTIME = Runtime(
+    "MindSpore",
+    lambda thing: is_instance(thing, "mindspore.nn", "Cell"),
+    _open,
+    takes="A `Cell`, in PyNative or graph mode, with or without `ms.jit`",
+    extra="mindspore",
+    defaults=DEFAULTS,
+)
