@@ -6,6 +6,7 @@ from typing import Any
 
 from layerglass.formats.builtin import is_instance
 from layerglass.runtimes.model import Runtime
+from layerglass.runtimes.torch.defaults import DEFAULTS
 from layerglass.runtimes.torch.loading import is_hub_name, is_package_name, open_module
 
 
@@ -18,4 +19,7 @@ RUNTIME = Runtime(
     lambda x: is_module(x) or is_hub_name(x) or is_package_name(x),
     open_module,
     ("device", "dtype", "weights", "compile"),
+    takes="An `nn.Module`, compiled or not; `hf:NAME`",
+    extra="torch",
+    defaults=DEFAULTS,
 )
