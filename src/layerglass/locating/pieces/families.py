@@ -105,7 +105,7 @@ def _input_size(flow: Dataflow, step: int) -> int:
 
 
 def _following(unit: str, flow: Dataflow, seeds: Sequence[Family]) -> Families:
-    """Steps are twins if they are the same operator's nth use after the same seed, each in its own piece.
+    """Steps are twins if they are the same operator's nth use after the same latest seed, each in its own piece.
 
     So a piece that does something of its own, as the first call of a decoder may, spoils only that operator.
     """
@@ -118,10 +118,11 @@ def _following(unit: str, flow: Dataflow, seeds: Sequence[Family]) -> Families:
     piece_of = {}
     for step in range(min(seeded), len(flow.steps)):
         if (place := seeded.get(step)) is None:
-            latest = max((read for read in flow.reads[step] if read in after), default=None)
-            if latest is None or flow.is_layer(step) or flow.trace.kinds[step] in (Kind.SHAPE, Kind.RANDOM):
+            places = (after[read] for read in flow.reads[step] if read in after)
+            place = max(places, key=lambda found: found[0][found[1]], default=None)
+            if place is None or flow.is_layer(step) or flow.trace.kinds[step] in (Kind.SHAPE, Kind.RANDOM):
                 continue
-            place, op = after[latest], flow.steps[step].op
+            op = flow.steps[step].op
             seen[place, op] += 1
             found[place[0], op, seen[place, op]][place[1]] = step
         piece_of[step] = place[1]

@@ -101,7 +101,7 @@ class Schedule:
                     flow.signal[piece] and maker in self._families.piece_of
                     for piece, maker in zip(pieces, makers, strict=True)
                 )
-                if is_new and self._add(makers):
+                if is_new and len(set(map(flow.whole, pieces))) > 1 and self._add(makers):
                     self._feeding.add(makers)
                     stack.append(makers)
 

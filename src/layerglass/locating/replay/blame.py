@@ -19,7 +19,7 @@ from layerglass.locating.replay.descriptions import describe_breakage, describe_
 from layerglass.locating.replay.faults import Fault
 from layerglass.locating.replay.narrowing import Origin, is_transposed
 from layerglass.locating.replay.nonfinite import count_unusable, first_broken
-from layerglass.locating.replay.positions import first_lookup, wrong_lookup
+from layerglass.locating.replay.positions import first_lookup, is_same_position, wrong_lookup
 from layerglass.runtimes.dataflow import CONVERSIONS, Dataflow
 from layerglass.runtimes.trace import StepError
 
@@ -108,7 +108,8 @@ def _region(replay: Replay, own_steps: list[int], value: int, counterpart: int) 
     )
     for step in steps[-_MOST_COMPARED:]:
         for made in suspect.outputs_of(step):
-            if (suspect.real[made] or static) and any(_are_equal(replay, candidate, made) for candidate in own):
+            is_equal = (suspect.real[made] or static) and any(_are_equal(replay, candidate, made) for candidate in own)
+            if is_equal or is_same_position(replay, value, made):
                 shared.add(made)
     return suspect.cone([counterpart], shared, static)
 

@@ -13,6 +13,7 @@ from layerglass.locating.replay.faults import Fault
 from layerglass.locating.replay.in_pieces import narrow_to_pieces
 from layerglass.locating.replay.narrowing import narrow
 from layerglass.locating.replay.nonfinite import count_broken
+from layerglass.locating.replay.positions import without_chance_weight
 from layerglass.locating.replay.resync import Pair
 from layerglass.locating.replay.shared_values import blame_the_reader
 
@@ -82,7 +83,7 @@ class ReplayLog:
             return judgement
         if self.breaks and self._reads_breakage(pair):
             return dataclasses.replace(judgement, inherited=True)
-        origins = narrow(replay, self.judge, pair, judgement)
+        origins = [without_chance_weight(replay, origin) for origin in narrow(replay, self.judge, pair, judgement)]
         for origin in origins:
             fault = blame(replay, origin)
             narrow_to_pieces(replay, origin, fault)

@@ -65,6 +65,27 @@ def wrong_lookup(replay: Replay, origin: Origin) -> int | None:
     return None
 
 
+def without_chance_weight(replay: Replay, origin: Origin) -> Origin:
+    """A decoding step has one position, and any stored number may happen to equal it."""
+    stored = origin.weight and origin.weight.counterpart
+    if stored is None or replay.suspect.sizes[stored] != 1 or wrong_lookup(replay, origin) is None:
+        return origin
+    return Origin(origin.pair, origin.judgement)
+
+
+def is_same_position(replay: Replay, value: int, counterpart: int) -> bool:
+    """Both hold the one position of a decoding step."""
+    if not (_is_one_integer(replay.golden, value) and _is_one_integer(replay.suspect, counterpart)):
+        return False
+    with contextlib.suppress(StepError):
+        return bool(replay.tensor(value).item() == replay.suspect.tensor(counterpart).item() > 1)
+    return False
+
+
+def _is_one_integer(flow: Dataflow, value: int) -> bool:
+    return flow.sizes[value] == 1 and flow.values[value].dtype in _INTEGERS and not flow.signal[value]
+
+
 def first_lookup(flow: Dataflow, value: int) -> int | None:
     """The first step that makes real numbers from a value, if that holds positions, or from a view of it."""
     if flow.values[value].dtype not in _INTEGERS or flow.signal[value]:
