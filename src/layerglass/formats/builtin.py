@@ -16,6 +16,7 @@ from layerglass.formats.signatures import binary_message, text_fields
 from layerglass.graph import Graph
 
 _TORCH_SPEC = re.compile(r"hf:.+|.+\.py:[\w.]+", re.IGNORECASE)
+_OPENVINO = re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?<net[\s>]")
 _RELAY = re.compile(
     rb"#\[version\s*=|\bdef\s+@|^(\xef\xbb\xbf)?(fn ?\(%|free_var %|type \w+(\[\w+\])? \{)", re.MULTILINE
 )
@@ -49,6 +50,15 @@ def _is_tensorflow(model: Any) -> bool:
 
 def _is_tflite(model: Any) -> bool:
     return head(model)[4:8] == b"TFL3"
+
+
+def openvino_file(path: Path) -> Path:
+    """A folder stands for the IR that Optimum saves in it."""
+    return path / "openvino_model.xml" if path.is_dir() else path
+
+
+def _is_openvino(model: Any) -> bool:
+    return isinstance(model, Path) and bool(_OPENVINO.match(head(openvino_file(model))))
 
 
 def _is_relay(model: Any) -> bool:
@@ -90,6 +100,7 @@ def read_with(module: str) -> Callable[[Any], Graph]:
 
 CAFFE = Reader("caffe", _is_caffe, read_with("formats.caffe.reader"), (".prototxt", ".caffemodel"))
 ONNX = Reader("onnx", _is_onnx, read_with("formats.onnx.model"), (".onnx", ".onnxtxt", ".onnxtext", ".onnxjson"))
+OPENVINO = Reader("openvino", _is_openvino, read_with("formats.openvino.reader"), (".xml",))
 RECORDING = Reader("recording", is_recording, read_with("formats.recording_reader"), (".vis", ".db"))
 RELAY = Reader("relay", _is_relay, read_with("formats.relay.reader"), (".relay", ".rly"))
 SAFETENSORS = Reader("safetensors", _is_safetensors, read_with("formats.safetensors"), (".safetensors",))

@@ -17,6 +17,7 @@ from layerglass.runtimes.abilities import (
     Replacing,
     Reproducing,
     Requantizing,
+    RoundsAsDeployed,
     Seedable,
     StepRecorder,
 )
@@ -64,6 +65,7 @@ __all__ = [
     "Replacing",
     "Reproducing",
     "Requantizing",
+    "RoundsAsDeployed",
     "Runtime",
     "Seedable",
     "Setting",

@@ -136,6 +136,17 @@ class Optimizing(Protocol):
 
 
 @runtime_checkable
+class RoundsAsDeployed(Protocol):
+    """A model whose device takes a lower precision than the trace has. Its steps are then compared more strictly."""
+
+    def deployed_rounding(self, flow: Dataflow) -> Mapping[int, str]:
+        """For each step of this trace that rounds more as deployed: a float's dtype, or integers such as "int8".
+
+        It is asked only after `run` has worked.
+        """
+
+
+@runtime_checkable
 class Requantizing(Protocol):
     """Lets `--advise` build and run the model that it advises. Without this, the new error is only estimated."""
 
@@ -175,6 +186,9 @@ class Seedable(Protocol):
 
 class StepRecorder(Protocol):
     """Writes what a model does to one step of a capture."""
+
+    def run_eagerly(self) -> None:
+        """In the steps that are recorded, compiled code is to run uncompiled."""
 
     def start(self, writer: StepWriter) -> None: ...
 

@@ -14,7 +14,7 @@ from layerglass.locating.anchors import Replay
 from layerglass.locating.outputs import OutputPair, Outputs
 from layerglass.locating.replay.resync import Pair
 from layerglass.runtimes.store import MEMORY_BUDGET, RecentTensors, TensorStore
-from layerglass.runtimes.trace import StepError
+from layerglass.runtimes.trace import OUTLIER_SHARE, StepError
 
 _ROUNDING = 2.0**-10
 
@@ -52,6 +52,8 @@ class FixedRun:
         self._counterparts: list[int] = []
         self._recent = RecentTensors(MEMORY_BUDGET // 2)
         self._affected: set[int] = set()
+        self.is_cut_off = False
+        """A right value does not fit its quantizer's range, which was calibrated on the wrong one."""
         self._furthest = ABSENT  # No later value has been computed yet.
         for pair in sorted(set(pairs)):
             self._fix(pair)
@@ -115,7 +117,9 @@ class FixedRun:
     def _as_stored(self, counterpart: int, right: Array) -> Array:
         dtype = numpy_dtype(self._suspect.values[counterpart].dtype or "float32")
         if (grid := self._suspect.trace.grids.get(counterpart)) and dtype.kind in "iu":
-            right = np.rint(right / grid.scale + grid.zero_point).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+            levels = np.rint(right / grid.scale + grid.zero_point)
+            right = levels.clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+            self.is_cut_off |= bool((np.abs(levels - right) > 1).mean() > OUTLIER_SHARE)
         return np.asarray(right, dtype, order="C")
 
     def _tensor(self, value: int) -> Any:

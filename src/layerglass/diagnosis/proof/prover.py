@@ -41,6 +41,7 @@ class _Prover:
         self._results = located.results
         self._golden = located.expected
         self._padding = located.padding
+        self._is_cut_off = False
         self._noise = max(FLOAT32_OUTPUT, 2 * located.results.summed_rounding())
 
     def on_golden(self, culprits: list[Culprit], error: float) -> Proof | None:
@@ -110,8 +111,9 @@ class _Prover:
         for extents in self._attempts(faults):
             try:
                 released = {value for extent in extents for value in extent.released}
-                outputs = FixedRun(replay, (extent.pair for extent in extents), released).outputs()
-                error, _ = output_errors(golden, outputs, self._log.pairs, self._padding)
+                fixed = FixedRun(replay, (extent.pair for extent in extents), released)
+                error, _ = output_errors(golden, fixed.outputs(), self._log.pairs, self._padding)
+                self._is_cut_off |= fixed.is_cut_off
             except (StepError, LayerglassError):
                 continue
             errors += [] if error is None else [error]
@@ -145,7 +147,9 @@ class _Prover:
         text = f"{lead} {verb} from {percent(error)} to {percent(left)}"
         if percent(error) == percent(left):
             text = f"{lead} stays at {percent(left)}"
-        if complete:
+        if complete and self._is_cut_off:
+            text += ". The rest is rounding, on ranges that were calibrated with the fault in place: quantize it again."
+        elif complete:
             text += ", which is rounding noise." if left else "."
         else:
             text += f". That is more than rounding should leave ({percent(self._noise)}), so there is more to find."

@@ -17,7 +17,7 @@ from layerglass.diagnosis.stages.optimized import optimizer_culprits
 from layerglass.diagnosis.stages.run import Runs
 from layerglass.locating.noise.deployed import deviation, drift
 from layerglass.report.result import Culprit, Proof
-from layerglass.runtimes.abilities import Optimizing, Recompiling
+from layerglass.runtimes.abilities import Optimizing, Recompiling, RoundsAsDeployed
 from layerglass.runtimes.trace import StepError
 
 _OTHER_ROUNDING = 1.5
@@ -111,6 +111,12 @@ def _explain_optimizer(model: Optimizing, runs: Runs, located: Located, options:
     elif drift(flow.trace, deployed.outputs) > FLOAT32_FLOOR and (
         flow.is_float32 or not error <= _OTHER_ROUNDING * traced_error
     ):
+        if isinstance(model, RoundsAsDeployed) and not deviation(
+            flow, deployed.outputs, runs.padding, options.tolerance
+        ):
+            is_to_blame = located.fitness.shortfall and error > _OTHER_ROUNDING * traced_error
+            found.cure = cure() if is_to_blame and not found.culprits else None
+            return
         culprits = optimizer_culprits(model, flow, deployed.outputs, located.setup, options)
         if culprits is None and (moved := deviation(flow, deployed.outputs, runs.padding, options.tolerance)):
             found.doubts.append(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from layerglass.base.arrays import FLOAT32_OUTPUT
 from layerglass.base.printing import first_few, percent
 from layerglass.diagnosis.options import Options
@@ -10,6 +12,7 @@ from layerglass.diagnosis.stages.explain import Explained
 from layerglass.diagnosis.stages.locate import Located
 from layerglass.diagnosis.stages.run import Runs
 from layerglass.diagnosis.stages.side_by_side import with_side_by_side
+from layerglass.locating.noise.deployed import hidden_rounding
 from layerglass.locating.outputs import Outputs, pairing_notes
 from layerglass.locating.replay.log import ReplayLog
 from layerglass.locating.verdict import Facts, decide
@@ -50,6 +53,8 @@ def _contributors(runs: Runs, located: Located, verdict: Verdict, options: Optio
     """Their harm is measured only if rounding is all that sets the two models apart."""
     if verdict not in ("noise", "degraded"):
         return located.results.contributors()
+    if _device_rounds_most(runs, located) and not options.adviser:
+        return []  # The trace's own rounding is not what does the harm.
     from layerglass.diagnosis.harm.contributors import contributors
 
     options.progress("Measuring the harm of each step", 0, 0)
@@ -70,12 +75,25 @@ def _facts(runs: Runs, located: Located, explained: Explained) -> Facts:
         doubt=" ".join(explained.doubts) or _doubt_about_outputs(log, difference) or located.fitness.doubt,
         has_ignored_faults=bool(results.waived),
         has_tolerance=log.judge.tolerance is not None,
-        low_precisions=results.precisions,
+        low_precisions=_precisions(runs, located),
         near_tie_flipped=bool(log.flipped),
         only_compiled_differs=is_compiled and (located.traced_error or 0) <= FLOAT32_OUTPUT,
         shortfall=located.fitness.shortfall,
         outputs_are_fit=located.error is not None,
     )
+
+
+def _precisions(runs: Runs, located: Located) -> list[str]:
+    """What the device adds to the trace's rounding comes first, if it makes most of the error."""
+    traced = located.results.precisions
+    added = Counter(hidden_rounding(runs.suspect).values() if runs.deployed[1].outputs else ())
+    hidden = [name for name, _ in added.most_common()]
+    return list(dict.fromkeys([*hidden, *traced] if _device_rounds_most(runs, located) else [*traced, *hidden]))
+
+
+def _device_rounds_most(runs: Runs, located: Located) -> bool:
+    is_larger = (located.error or 0) > 2 * (located.traced_error or 0)
+    return is_larger and runs.deployed[1].outputs is not None and bool(hidden_rounding(runs.suspect))
 
 
 def _doubt_about_outputs(log: ReplayLog, difference: str) -> str | None:

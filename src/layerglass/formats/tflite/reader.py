@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Iterator
 from mmap import mmap
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tflite
 from flatbuffers.number_types import Int32Flags
 
+from layerglass.base.arrays import Array, numpy_dtype
+from layerglass.base.errors import LayerglassError
 from layerglass.formats.assembly import link_calls, sort_nodes, unique_name
 from layerglass.formats.contents import damaged, map_file
+from layerglass.formats.packing import unpacked
+from layerglass.formats.tflite.names import name_modules
 from layerglass.formats.tflite.options import dtype_of, names_in, options_of
 from layerglass.graph import ABSENT, Graph, Node, Value
 from layerglass.graph.scopes import find_scopes
 
 _BUILTIN_CODE_SLOT = 10
+_BLOCKWISE = 2
+_BLOCKWISE_SLOTS = {"scale_tensor": 4, "zero_point_tensor": 6, "block_size": 8}
+_PACKED_BITS = {"int4": 4, "uint4": 4, "int2": 2}
 
 
 def read(path: Path) -> Graph:
@@ -36,6 +45,7 @@ def read(path: Path) -> Graph:
         main.functions[graph.name] = graph
     for graph in graphs:
         sort_nodes(graph, path)
+        name_modules(graph)
         find_scopes(graph)
 
     def callees(node: Node) -> Iterator[tuple[str, str]]:
@@ -53,14 +63,14 @@ class _Malformed(Exception):
 
 class _ModelReader:
     def __init__(self, data: mmap) -> None:
-        self._size = len(data)
+        self._data, self._size = data, len(data)
         self._allowance = 4 * len(data)
         self._model = tflite.Model.GetRootAs(data)
         self._earlier_weights: dict[tuple[Any, ...], Value] = {}
 
     def read(self) -> list[Graph]:
         model = self._model
-        stored = [self._holds_data(model.Buffers(index)) for index in self._indices(model.BuffersLength())]
+        stored = [self._bytes(model.Buffers(index)) for index in self._indices(model.BuffersLength())]
         codes = [self._code(model.OperatorCodes(index)) for index in self._indices(model.OperatorCodesLength())]
         graphs = [
             self._graph(model.Subgraphs(index), codes, stored) for index in self._indices(model.SubgraphsLength())
@@ -89,13 +99,13 @@ class _ModelReader:
         self._indices(len(stored or b"") // 8)
         return (stored or b"").decode(errors="replace")
 
-    def _holds_data(self, buffer: Any) -> bool:
+    def _bytes(self, buffer: Any) -> Array | None:
         if buffer.Offset() > 1:  # Models over 2 GB keep their data after the FlatBuffer.
             if buffer.Offset() + buffer.Size() > self._size:
                 raise _Malformed("its weights end too early")
-            return True
+            return np.frombuffer(self._data, np.uint8, buffer.Size(), buffer.Offset())
         # Making the view checks that the data is all there, without touching it.
-        return bool(buffer.DataLength() and len(buffer.DataAsNumpy()))
+        return buffer.DataAsNumpy() if buffer.DataLength() else None
 
     def _code(self, code: Any) -> tuple[str, str]:
         """An operator's name and domain."""
@@ -105,13 +115,15 @@ class _ModelReader:
             return self._text(code.CustomCode()) or "CUSTOM", "custom"
         return names_in(tflite.BuiltinOperator).get(number, f"BUILTIN_{number}"), ""
 
-    def _graph(self, subgraph: Any, codes: list[tuple[str, str]], stored: list[bool]) -> Graph:
+    def _graph(self, subgraph: Any, codes: list[tuple[str, str]], stored: list[Array | None]) -> Graph:
         graph = Graph(self._text(subgraph.Name()))
         weights = {}
         for tensor in map(subgraph.Tensors, self._indices(subgraph.TensorsLength())):
             value = self._value(tensor)
-            if tensor.Buffer() < len(stored) and stored[tensor.Buffer()]:
+            if tensor.Buffer() < len(stored) and (data := stored[tensor.Buffer()]) is not None:
                 value.constant = True
+                if value.dtype not in (None, "string", "resource", "variant") and tensor.Sparsity() is None:
+                    value.load = functools.partial(_array, data, value)
                 # Each signature of a model has its own tensors for the same weights.
                 key = (tensor.Buffer(), value.dtype, value.shape)
                 value = weights[key] = self._earlier_weights.get(key, value)
@@ -150,4 +162,16 @@ class _ModelReader:
                 value.quantization = {"scale": scales[0], "zero_point": zeros[0]}
             else:
                 value.quantization = {"scale": scales, "zero_point": zeros, "axis": steps.QuantizedDimension()}
+        elif steps is not None and steps.DetailsType() == _BLOCKWISE and (details := steps.Details()) is not None:
+            value.quantization = {name: details.GetSlot(at, 0, Int32Flags) for name, at in _BLOCKWISE_SLOTS.items()}
         return value
+
+
+def _array(data: Array, value: Value) -> Array:
+    shape: Any = value.shape
+    try:
+        if bits := _PACKED_BITS.get(value.dtype or ""):
+            return unpacked(data, bits, value.dtype != "uint4", shape)
+        return data.view(numpy_dtype(value.dtype or "uint8")).reshape(shape)
+    except (ValueError, TypeError) as error:
+        raise LayerglassError(f"the data of the tensor {value.name} does not fit its shape; export it again") from error

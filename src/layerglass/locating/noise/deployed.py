@@ -26,6 +26,7 @@ from layerglass.base.distance import MASKED_BELOW
 from layerglass.base.layouts import SAME_ORDER
 from layerglass.graph import ABSENT
 from layerglass.locating.outputs import OutputPair, Outputs, output_errors
+from layerglass.runtimes.abilities import RoundsAsDeployed
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.trace import StepError, Trace
 
@@ -48,7 +49,9 @@ def deviation(
 ) -> Deviation | None:
     """The first output of the run as deployed that rounding cannot have moved so far from the trace's."""
     errors = errors_against(flow.trace, deployed, padding)
-    expected = dict.fromkeys(errors, 0.0)
+    hidden = hidden_rounding(flow)
+    # Rounding the last step alone would give this much.
+    expected = dict.fromkeys(errors, max((roundoff(dtype) / 2 for dtype in hidden.values()), default=0.0))
 
     def unexplained() -> list[str]:
         # Where no step can run again, rounding cannot be simulated, and the usual sum has to do.
@@ -58,9 +61,14 @@ def deviation(
     for seed in range(_SIMULATIONS):
         if unexplained() and flow.can_rerun:
             with contextlib.suppress(StepError):  # Rounding sent a token to another expert, say.
-                for name, error in errors_against(flow.trace, _rounded_anew(flow, seed), padding).items():
+                for name, error in errors_against(flow.trace, _rounded_anew(flow, seed, hidden), padding).items():
                     expected[name] = max(expected[name], error if math.isfinite(error) else 0.0)
     return next((Deviation(name, errors[name], expected[name]) for name in unexplained()), None)
+
+
+def hidden_rounding(flow: Dataflow) -> Mapping[int, str]:
+    """The steps that round more as deployed than they do in the trace, each with its precision."""
+    return flow.model.deployed_rounding(flow) if isinstance(flow.model, RoundsAsDeployed) else {}
 
 
 def drift(trace: Trace, other: Mapping[str, Any]) -> float:
@@ -79,7 +87,7 @@ def errors_between(traced: Outputs, other: Mapping[str, Any], padding: Array | N
     return {name: each.get(name, math.inf) or 0.0 for name in traced.shapes}
 
 
-def _rounded_anew(flow: Dataflow, seed: int) -> dict[str, Any]:
+def _rounded_anew(flow: Dataflow, seed: int, hidden: Mapping[int, str]) -> dict[str, Any]:
     """The outputs when every step rounds in its own way, as the kernels of another back end do."""
     generator = np.random.default_rng(seed)
     outputs, draws = flow.trace.graph.outputs, set(flow.random_draws)
@@ -91,8 +99,8 @@ def _rounded_anew(flow: Dataflow, seed: int) -> dict[str, Any]:
         results = flow.take(step, [changed[v] if v in changed else flow.tensor(v) for v in node.inputs])
         for value, tensor in zip(node.outputs, results, strict=False):
             if readers[value] and value not in draws:
-                dtype = flow.trace.compute_dtypes.get(step)
-                changed[value] = shaken(tensor, dtype, generator) if flow.works[step] else tensor
+                dtype = hidden.get(step) or flow.trace.compute_dtypes.get(step)
+                changed[value] = shaken(tensor, dtype, generator) if flow.works[step] or step in hidden else tensor
         readers.subtract(flow.reads[step])
         for value in flow.reads[step]:
             if not readers[value]:
@@ -103,9 +111,18 @@ def _rounded_anew(flow: Dataflow, seed: int) -> dict[str, Any]:
 def shaken(tensor: Any, compute_dtype: str | None, generator: np.random.Generator) -> Any:
     if not is_numeric(tensor) or not (is_float(dtype_name(tensor.dtype)) or tensor.dtype.kind == "c"):
         return tensor
+    if "int" in (compute_dtype or "") and tensor.dtype.kind != "c":
+        return _on_other_levels(tensor, int((compute_dtype or "").rpartition("t")[2]), generator)
     size = max(PLAIN_FLOAT32, 1.5 * roundoff(compute_dtype or dtype_name(tensor.dtype)))
     factors = 1 + size * (2 * generator.random(tensor.shape, np.float32) - 1)
     if tensor.dtype.kind == "c":
         return np.asarray(tensor * factors, tensor.dtype)
     wide = widened(tensor)
     return np.asarray(np.where(wide < MASKED_BELOW, wide, wide * factors), tensor.dtype)
+
+
+def _on_other_levels(tensor: Array, bits: int, generator: np.random.Generator) -> Array:
+    """With the errors of integers whose range is that of each row."""
+    wide = widened(tensor)
+    reach = np.abs(wide).max(-1, keepdims=True, initial=0, where=wide > MASKED_BELOW) if wide.ndim else np.abs(wide)
+    return np.asarray(wide + reach / 2 ** (bits - 1) * (generator.random(wide.shape, np.float32) - 0.5), tensor.dtype)

@@ -57,8 +57,8 @@ class Exact:
 
 
 class _AdjustableExact(Exact):
-    def __init__(self, kernel: Any) -> None:
-        super().__init__(lambda inputs: kernel(inputs, True))
+    def __init__(self, kernel: Any, bounds: tuple[Any, Any] | None = None, spacing: Any = 0.0) -> None:
+        super().__init__(lambda inputs: kernel(inputs, True), bounds, spacing)
         self._kernel = kernel
 
     def settings(self) -> dict[str, Any]:
@@ -75,10 +75,11 @@ def exact_kernel(
     node, op, kernel = flow.steps[step], flow.canonical[step], flow.trace.kernels[step]
     assert kernel is not None
     if step in forms.kernels:
+        kind = _AdjustableExact if isinstance(forms.kernels[step], Adjustable) else Exact
         if (grid := flow.trace.grids.get(node.outputs[0])) is None:
-            return Exact(forms.kernels[step])
+            return kind(forms.kernels[step])
         levels = np.zeros((), numpy_dtype(flow.values[node.outputs[0]].dtype or "int8"))
-        return Exact(forms.kernels[step], limits(grid, levels), np.abs(grid.scale))
+        return kind(forms.kernels[step], limits(grid, levels), np.abs(grid.scale))
     if step in flow.trace.quantization:
         raise StepError("its runtime cannot run it on real numbers")
     if step in flow.by_hand and op is Op.ROUND:

@@ -22,6 +22,7 @@ from layerglass.runtimes.trace import QuantizedWeight, RealForms, StepError
 _PACKINGS = ("int8", "uint8", "int16", "uint16", "int32", "uint32")
 _MOST_PER_WORD = 16
 _SMALLEST_PACKED = 16
+_MOST_DEVIATIONS = 4
 SUBNORMAL_FLOAT16 = 2.0**-23
 """Twice the smallest float16. Converters also raise what is smaller to 1e-7."""
 
@@ -36,6 +37,7 @@ def stored_weights(flow: Dataflow, forms: RealForms) -> dict[int, Callable[[], S
     found |= {
         value: functools.partial(_by_hand, flow, value, levels) for value, levels in quantized_by_hand(flow).items()
     }
+    found |= {value: functools.partial(_corrected, flow, value, size) for value, size in forms.corrected.items()}
     return found | {value: functools.partial(_dequantized, weight) for value, weight in forms.weights.items()}
 
 
@@ -46,6 +48,12 @@ def _as_floats(flow: Dataflow, value: int) -> Stored:
     return Stored(
         real, np.abs(real) * np.float32(2 * roundoff(dtype)) + np.float32(2 * SUBNORMAL_FLOAT16 * (dtype == "float16"))
     )
+
+
+def _corrected(flow: Dataflow, value: int, deviation: Array) -> Stored:
+    """As if it were rounded so coarsely that half a step holds any such correction."""
+    stored = _as_floats(flow, value)
+    return Stored(stored.real, stored.step + np.float32(2 * _MOST_DEVIATIONS) * deviation)
 
 
 def _dequantized(load: Callable[[], QuantizedWeight | BlockWeight]) -> Stored:
@@ -79,7 +87,7 @@ def quantized_by_hand(flow: Dataflow) -> dict[int, list[int]]:
             steps = flow.cone([value], (), static=True)
             made = [made for inner in steps for made in flow.outputs_of(inner)]
             sources = packed.intersection([value, *(source for inner in steps for source in flow.reads[inner])])
-            is_own = all(inner not in flow.trace.quantization for inner in steps)
+            is_own = flow.trace.quantization.keys().isdisjoint(flow.cone([read], (), static=True))
             if is_own and any(flow.sizes[value] <= _MOST_PER_WORD * flow.sizes[source] for source in sources):
                 found[value] = [one for one in (*sources, *made) if flow.sizes[one] == flow.sizes[value]]
     return found

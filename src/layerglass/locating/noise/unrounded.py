@@ -173,6 +173,7 @@ class _Builder:
     def _weight(self, value: int, constant: int) -> Any:
         flow = self._flow
         is_plain = flow.values[value].constant and flow.real[value] and value not in self._forms.weights
+        is_plain = is_plain and value not in self._forms.corrected
         if (
             is_plain
             and roundoff(flow.values[value].dtype) <= FLOAT32_ROUNDOFF

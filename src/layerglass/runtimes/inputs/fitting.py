@@ -218,6 +218,8 @@ def _conformed(model: Model, spec: InputSpec, thing: Any, sizes: dict[str, int])
     if (tensor.dtype.kind in "US") != (spec.dtype == "string"):
         got = "numbers" if spec.dtype == "string" else "text"
         raise LayerglassError(f"{model.label}: its input {spec.name!r} is {spec.dtype}, and got {got}; convert it")
+    if dtype_name(tensor.dtype) == spec.levels:
+        return tensor
     with np.errstate(invalid="ignore"):
         cast = tensor.astype(numpy_dtype(spec.dtype or dtype_name(tensor.dtype)), order="C")
     if not is_float(spec.dtype) and not np.array_equal(cast, tensor):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import numpy as np
 
 from layerglass.base.arrays import Array, is_float, numpy_dtype
 from layerglass.base.limits import check_memory
-from layerglass.graph import Shape
+from layerglass.graph import Graph, Shape
 from layerglass.runtimes.model import InputSpec
 
 SEED = 0
@@ -68,6 +68,23 @@ def seeded(spec: InputSpec, sizes: dict[str, int], generator: np.random.Generato
         return np.full(shape, _OTHER_SIZE, dtype)
     limit = spec.limit or (256 if spec.dtype == "uint8" else _OTHER_LIMIT)
     return np.asarray(generator.integers(0, limit, shape)).astype(dtype)
+
+
+def table_limits(graph: Graph, lookups: Mapping[str, tuple[int, int]], keeps: Container[str]) -> dict[int, int]:
+    """For each input that is an index into tables, the rows of the smallest.
+
+    `lookups` has the places of the table and the indices, by operator. The operators in `keeps` pass indices on.
+    """
+    origin = {value: value for value in graph.inputs.values()}
+    limits: dict[int, int] = {}
+    for node in graph.nodes:
+        if node.op in keeps and node.inputs and node.outputs and node.inputs[0] in origin:
+            origin[node.outputs[0]] = origin[node.inputs[0]]
+        elif node.op in lookups and len(node.inputs) > 1:
+            table, indices = (node.inputs[place] for place in lookups[node.op])
+            if indices in origin and isinstance(rows := (graph.values[table].shape or (None,))[0], int):
+                limits[origin[indices]] = min(rows, limits.get(origin[indices], rows))
+    return limits
 
 
 def _concrete(shape: Shape, sizes: Mapping[str, int], otherwise: int) -> tuple[int, ...]:

@@ -1,0 +1,1 @@
+"""OpenVINO's IR: an XML file with the graph, and a `.bin` file beside it with the weights."""

@@ -1,0 +1,57 @@
+"""OpenVINO's names for the canonical operators."""
+
+from layerglass.graph.operators import Op, OperatorTable, Setting
+
+OPENVINO_OPERATORS = OperatorTable(
+    operators={
+        Op.CONV: "(group)?convolution",
+        Op.CONV_TRANSPOSE: "(group)?convolutionbackpropdata",
+        Op.ATTENTION: ".*attention.*",
+        Op.RECURRENT: "(lstm|gru|rnn|augru)(cell|sequence)",
+        Op.OTHER_PRODUCT: ".*(convolution|matmul)",
+        Op.RMS_NORM: "rms",
+        Op.BATCH_NORM: "batchnorminference",
+        Op.GROUP_NORM: "groupnormalization",
+        Op.SILU: "swish",
+        Op.OTHER_ACTIVATION: "s?elu|prelu|mish|hswish|h(ard)?sigmoid|softplus|softsign",
+        Op.SOFTMAX: "logsoftmax",
+        Op.CLIP: "clamp",
+        Op.SUB: "subtract",
+        Op.MUL: "multiply",
+        Op.DIV: "divide",
+        Op.POW: "power",
+        Op.WHERE: "select",
+        Op.FFT: "i?r?dft",
+        Op.MAX_POOL: "(adaptive)?maxpool",
+        Op.POOL: "(adaptive)?avgpool",
+        Op.RESIZE: "interpolate",
+        Op.GATHER: "gather.*",
+        Op.SPLIT: "variadicsplit",
+        Op.SLICE: "stridedslice",
+        Op.CAST: "convert(like)?",
+        Op.RANDOM: "randomuniform|multinomial",
+    },
+    settings={
+        Setting.KERNEL_SIZE: "kernel",
+        Setting.STRIDE: "strides",
+        Setting.PADDING: "pads",
+        Setting.PADDING_MODE: "(auto)?pad(mode)?",
+        Setting.EPSILON: "eps",
+        Setting.MINIMUM: "min",
+        Setting.MAXIMUM: "max",
+        Setting.RESULT_FORM: "keepdims|specialzero|pythondiv|mpythondiv",
+    },
+    choices={
+        "AvgPool": {"exclude-pad": (True, False)},
+        "CumSum": {"exclusive": (False, True), "reverse": (False, True)},
+        "DepthToSpace": {"mode": ("blocks_first", "depth_first")},
+        "Gelu": {"approximation_mode": ("ERF", "TANH")},
+        "Interpolate": {
+            "coordinate_transformation_mode": ("half_pixel", "align_corners", "asymmetric", "pytorch_half_pixel"),
+            "nearest_mode": ("round_prefer_floor", "floor", "round_prefer_ceil", "ceil"),
+        },
+        "MVN": {"eps_mode": ("INSIDE_SQRT", "OUTSIDE_SQRT")},
+        "ScaledDotProductAttention": {"causal": (False, True)},
+    },
+    labels={"Attention": "scaleddotproductattention", "BatchNorm": "batchnorminference", "GroupNorm": "groupnorm.*"},
+)
