@@ -74,3 +74,6 @@ def pytest_runtest_makereport(item, call):
     if report.failed and call.excinfo and (excuse := _excuse(call.excinfo.value)):
         report.outcome, report.longrepr = "skipped", (str(item.path), item.location[1], f"Skipped: {excuse}")
     return report
+
+SHOWS_INSIDE = hasattr(torch.utils._python_dispatch.TorchDispatchMode, "ignore_compile_internals")
+"""Whether `diff` can see into compiled code."""

@@ -8,6 +8,7 @@ import pytest
 import torch
 import zoo
 from click.testing import CliRunner
+from older_releases import SHOWS_INSIDE
 from torch import nn
 
 import layerglass
@@ -16,10 +17,7 @@ from layerglass.cli.diff import command
 aten = torch.ops.aten
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(
-        not hasattr(torch.utils._python_dispatch.TorchDispatchMode, "ignore_compile_internals"),
-        reason="this PyTorch shows only the outputs of compiled code",
-    ),
+    pytest.mark.skipif(not SHOWS_INSIDE, reason="this PyTorch shows only the outputs of compiled code"),
 ]
 WRONG_RELU = {"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"}
 
@@ -33,12 +31,6 @@ def fresh_compiler():
 class Gate(nn.Module):
     def forward(self, x):
         return torch.sigmoid(x) * x.exp()
-
-
-class Break(nn.Module):
-    def forward(self, x):
-        torch._dynamo.graph_break()
-        return x
 
 
 def block(**more):
@@ -156,9 +148,18 @@ def test_the_command_compiles_the_golden(tmp_path):
 
 
 def test_each_graph_between_breaks_is_seen():
-    model = nn.Sequential(block(pause=Break()), Break(), block())
+    class Broken(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.before, self.after = block(), block()
+
+        def forward(self, input):
+            x = self.before(input)
+            return self.after(x.tanh() if x.sum().item() < 1e9 else x)
+
+    model = Broken()
     report = layerglass.diff(model, torch.compile(model, options=WRONG_RELU), inputs())
-    assert zoo.modules(report) == ["0.rectifier", "2.rectifier"]
+    assert zoo.modules(report) == ["before.rectifier", "after.rectifier"]
 
 
 def test_blocks_that_share_their_compiled_code_keep_their_own_names():

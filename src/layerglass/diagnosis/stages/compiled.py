@@ -79,11 +79,13 @@ def _in_graphs(
     def lead() -> str:
         return f"It is right uncompiled and wrong after {stage() or 'the compiler rewrites its graph'}"
 
+    operators = {node.name: node.op for node in written.steps}
     rewritten = Dataflow(forms[-1], written.feeds, keep_all=True)
     return [
         dataclasses.replace(
             culprit,
             node=culprit.golden_node or culprit.node,
+            operator=operators.get(culprit.golden_node or "", culprit.operator),
             module=culprit.module or culprit.golden_module,
             compiled={"stage": stage(), "kernel": None, "file": None},
         )

@@ -85,17 +85,18 @@ def judge(flow: Dataflow, region: Sequence[int], value: int, found: Any, toleran
         *map(flow.trace.compute_dtypes.get, region),
     ]
     unit = max(FLOAT32_FLOOR / 3, *map(roundoff, dtypes))
-    generator, simulated = np.random.default_rng(value), list[Any]()
+    generator, simulated, pattern = np.random.default_rng(value), list[Any](), ""
     for count in _SIMULATIONS:
         simulated += [_run(flow, region, given, generator)[value] for _ in range(count - len(simulated))]
         expected = max(size if math.isfinite(size := measure(wanted, one)) else 0.0 for one in simulated)
         if flow.real[value]:
-            worst = excess(wanted, found, simulated, unit)
-            if error <= (_MARGIN + threshold(1) / math.sqrt(found.size)) * expected and worst.ratio <= 1:
+            is_small = error <= (_MARGIN + threshold(1) / math.sqrt(found.size)) * expected
+            if is_small and (worst := excess(wanted, found, simulated, unit)).ratio <= 1:
                 return None
+            pattern = worst.text if is_small else ""
         elif error <= _MARGIN * expected + (2 / found.size if expected or unit > FLOAT32_FLOOR else 0):
             return None  # Rounding tips a few choices.
-    return Miss(list(region), error, expected, worst.text if flow.real[value] and worst.ratio > 1 else "")
+    return Miss(list(region), error, expected, pattern)
 
 
 def outputs_without_rounding(flow: Dataflow) -> dict[str, Any]:

@@ -21,7 +21,7 @@ def uncompiled() -> contextlib.AbstractContextManager[Any]:
 
 
 def compiled(module: nn.Module) -> Any:
-    """Where it can, it gets a cache of its own: past a few entries for one function, Dynamo silently runs it eagerly."""
+    """It gets a cache of its own if it can: past a few entries for one function, Dynamo silently runs eagerly."""
     isolated: dict[str, Any] = {
         key: True for key in ("isolate_recompiles",) if key in inspect.signature(torch.compile).parameters
     }
