@@ -48,6 +48,10 @@ def _is_tensorflow(model: Any) -> bool:
     return as_text or binary_message(model) in ("GraphDef", "MetaGraphDef", "SavedModel")
 
 
+def _is_gguf(model: Any) -> bool:
+    return head(model).startswith(b"GGUF")
+
+
 def _is_tflite(model: Any) -> bool:
     return head(model)[4:8] == b"TFL3"
 
@@ -99,6 +103,7 @@ def read_with(module: str) -> Callable[[Any], Graph]:
 
 
 CAFFE = Reader("caffe", _is_caffe, read_with("formats.caffe.reader"), (".prototxt", ".caffemodel"))
+GGUF = Reader("gguf", _is_gguf, read_with("formats.gguf.reader"), (".gguf",))
 ONNX = Reader("onnx", _is_onnx, read_with("formats.onnx.model"), (".onnx", ".onnxtxt", ".onnxtext", ".onnxjson"))
 OPENVINO = Reader("openvino", _is_openvino, read_with("formats.openvino.reader"), (".xml",))
 RECORDING = Reader("recording", is_recording, read_with("formats.recording_reader"), (".vis", ".db"))

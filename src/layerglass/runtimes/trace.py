@@ -77,7 +77,7 @@ class Quantization:
     bits: int = 0
     """For a step whose inside was not recorded: its products round to integers of this width, on unknown grids."""
     input_block: int = 0
-    """Its activations are rounded to 8 bits in blocks of this many, each with a scale. `input_step` is their average."""
+    """Its activations are rounded to 8 bits in blocks of this many, each with a scale. `input_step` is the mean."""
 
 
 @dataclass(frozen=True, slots=True)

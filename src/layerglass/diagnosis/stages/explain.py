@@ -18,6 +18,7 @@ from layerglass.diagnosis.stages.run import Runs
 from layerglass.locating.noise.deployed import deviation, drift
 from layerglass.report.result import Culprit, Proof
 from layerglass.runtimes.abilities import Optimizing, Recompiling, RoundsAsDeployed
+from layerglass.runtimes.corrections import Correctable
 from layerglass.runtimes.trace import StepError
 
 _OTHER_ROUNDING = 1.5
@@ -53,6 +54,10 @@ def explain(runs: Runs, located: Located, options: Options) -> Explained:
                 found.culprits.append(account.culprit)
             else:
                 found.doubts.append(account.doubt)
+    if found.culprits and isinstance(runs.suspect.model, Correctable):
+        from layerglass.diagnosis.stages.metadata import with_keys
+
+        found.culprits = with_keys(runs.suspect.model, located, found.culprits, runs.notes)
     if found.culprits and located.expected and located.error is not None:
         from layerglass.diagnosis.proof.prover import prove
 
