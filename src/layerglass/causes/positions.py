@@ -14,7 +14,7 @@ from layerglass.locating.replay.positions import differing_positions
 def other_positions(scene: Scene) -> Iterator[Guess]:
     golden, suspect = scene.golden, scene.suspect
     for found in differing_positions(golden.flow, golden.steps, suspect.flow, suspect.steps):
-        if described := _described(found.own, found.theirs):
+        if described := _described(found.own, found.theirs, bool(suspect.flow.trace.calls)):
             kind, text, details = described
             if changed := found.for_golden(golden.flow):
                 yield Guess(kind, text, golden.result_if({}, changed), details)
@@ -22,10 +22,10 @@ def other_positions(scene: Scene) -> Iterator[Guess]:
                 yield Guess(kind, text, suspect.result_if({}, found.for_suspect(suspect.flow)), details, golden.result)
 
 
-def _described(own: Array, theirs: Array) -> tuple[str, str, dict[str, object]] | None:
-    """Both have a row for each sequence."""
+def _described(own: Array, theirs: Array, decodes: bool) -> tuple[str, str, dict[str, object]] | None:
+    """Both have a row for each sequence. Only while decoding is a single integer known to be a position."""
     counts = [bool((np.diff(x) == 1).all()) for x in (own, theirs)]
-    if all(counts) and own.size > 1 and not np.ptp(theirs - own):
+    if all(counts) and (own.size > 1 or decodes) and not np.ptp(theirs - own):
         shift = int(theirs[0, 0] - own[0, 0])
         text = f"The positions are {abs(shift)} {'past' if shift > 0 else 'before'} the golden's"
         text += ", as when they leave out the cache's length." if theirs[0, 0] == 0 and shift < -2 else "."

@@ -39,6 +39,8 @@ class Options:
     limits: Limits = field(default_factory=Limits)
     judge_outputs: Callable[[Limits], Fitness] | None = None
     """Judges more outputs than the traced ones, in their place."""
+    call_names: Sequence[str] = ()
+    """For a decoder: what to call the group of each call's nodes in the report's graph."""
     checks_names: bool = True
     """False if another trace has already shown that the names in `ignore` exist."""
 

@@ -9,6 +9,7 @@ import { exportPicture } from "./canvas/export";
 import { Pane } from "./canvas/Pane";
 import { Stage } from "./canvas/stage";
 import { DepthChart } from "./DepthChart";
+import { Generated } from "./Generated";
 import { handleKey } from "./keyboard";
 import { Legend } from "./Legend";
 import { complain } from "./notices";
@@ -62,6 +63,7 @@ export function Workbench({ view, title, uploaded, embedded, onDrawn }: Props) {
   return (
     <div class="workbench" ref={root}>
       <Verdict view={view} />
+      {view.sheet.report?.generation && <Generated view={view} generation={view.sheet.report.generation} />}
       <div class="bench-body">
         <div class="bench-main">
           <div class="bench-tools">

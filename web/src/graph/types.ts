@@ -42,6 +42,8 @@ export interface Culprit extends Step {
   region: string[];
   step: number | null;
   rank: number | null;
+  decoding_step?: number | null;
+  file?: string | null;
   pattern?: string | null;
   proof?: { output_error: Figure } | null;
 }
@@ -57,7 +59,21 @@ export interface Output {
   shortfall?: string | null;
 }
 
+export interface Generation {
+  first_different_token: number | null;
+  kl: Figure;
+  top1: number;
+  parting: { reason: string; near_tie: boolean; golden_chance: Figure; suspect_chance: Figure } | null;
+  /** The one among `prompts` that the rest is about. */
+  prompt: number;
+  prompts: unknown[];
+  /** `call` is the traced call that computes the token. */
+  tokens: { kl: Figure; error: Figure; same: boolean; call: number | null }[];
+  texts: { prompt: string; golden: string[]; suspect: string[]; choices: string[] } | null;
+}
+
 export interface Report {
+  generation?: Generation | null;
   holds_values: boolean;
   verdict: "match" | "noise" | "degraded" | "diverged" | "inconclusive";
   headline: string;

@@ -111,13 +111,13 @@ class StepTracer:
             LastToken(decoder) if other and not own else decoder
             for decoder, own, other in zip((golden, suspect), decoded.last_only, decoded.last_only[::-1], strict=True)
         ]
-        report = diagnose(sides[0], sides[1], feeds, self._options)
         steps = list(range(last - singles, last + 1))
-        culprits = [
-            dataclasses.replace(culprit, decoding_step=steps[call] if call else call)
-            for culprit in report.culprits
-            for call in [culprit.decoding_step]
-        ]
+        names = ["prompt", *(f"step {step}" for step in steps[1:])]
+        report = diagnose(sides[0], sides[1], feeds, dataclasses.replace(self._options, call_names=names))
+        # Against a golden with no cache the calls are joined, and only the outputs tell when a fault sets in.
+        jump = jump_in(decoded)
+        step_of = {None: jump and jump[0], 0: 0, **dict(enumerate(steps[1:], 1))}
+        culprits = [dataclasses.replace(one, decoding_step=step_of[one.decoding_step]) for one in report.culprits]
         return Traced(dataclasses.replace(report, culprits=culprits), decoded, steps)
 
     def _singles(self, decoded: Decoded, last: int) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 
 from layerglass.base.arrays import FLOAT32_OUTPUT
 from layerglass.base.printing import first_few, percent
@@ -12,12 +13,13 @@ from layerglass.diagnosis.stages.explain import Explained
 from layerglass.diagnosis.stages.locate import Located
 from layerglass.diagnosis.stages.run import Runs
 from layerglass.diagnosis.stages.side_by_side import with_side_by_side
+from layerglass.graph import Graph
 from layerglass.locating.noise.deployed import hidden_rounding
 from layerglass.locating.outputs import Outputs, pairing_notes
 from layerglass.locating.replay.log import ReplayLog
 from layerglass.locating.verdict import Facts, decide
 from layerglass.report.result import Report, Step, Verdict
-from layerglass.runtimes.trace import GRADIENT
+from layerglass.runtimes.trace import GRADIENT, Trace
 
 
 def report_on(runs: Runs, located: Located, explained: Explained, options: Options) -> Report:
@@ -46,7 +48,18 @@ def report_on(runs: Runs, located: Located, explained: Explained, options: Optio
     )
     if compared:
         report = with_side_by_side(report, log, results, options.accumulates)
+    if options.call_names:
+        _group_calls(report.graph, log.replay.suspect.trace, options.call_names)
+        if report.side_by_side:
+            _group_calls(report.side_by_side.golden, log.replay.golden.trace, options.call_names)
     return options.adviser(log, report) if options.adviser else report
+
+
+def _group_calls(graph: Graph, trace: Trace, names: Sequence[str]) -> None:
+    """Every call has nodes of the same names, so each call gets a scope of its own around them."""
+    for name, start, end in zip(names, trace.calls, [*trace.calls[1:], len(graph.nodes)], strict=False):
+        for node in graph.nodes[start:end]:
+            node.scope = (name, *node.scope)
 
 
 def _contributors(runs: Runs, located: Located, verdict: Verdict, options: Options) -> list[Step]:

@@ -17,7 +17,7 @@ def merge(suspect: Dataflow, faults: list[Fault]) -> list[list[Fault]]:
     for fault in sorted(faults, key=lambda found: found.step):
         keys = _keys(suspect, fault)
         group = next((by_key[key] for key in keys if key in by_key), None)
-        if group is None and _is_backward(suspect, fault):
+        if group is None and (_is_backward(suspect, fault) or _is_repeated_call(suspect, fault)):
             group = by_key.get(("module", fault.scope))
         if group is None and groups and _is_companion(suspect, groups[-1][-1], fault):
             group = groups[-1]
@@ -44,6 +44,12 @@ def _keys(suspect: Dataflow, fault: Fault) -> list[Hashable]:
 def _is_backward(suspect: Dataflow, fault: Fault) -> bool:
     start = suspect.trace.backward_from
     return start is not None and fault.step >= start
+
+
+def _is_repeated_call(suspect: Dataflow, fault: Fault) -> bool:
+    """As a cache fills, one mistake in a module shows at other steps of it. A wrong weight is a fault of its own."""
+    calls = suspect.trace.calls
+    return len(calls) > 1 and fault.step >= calls[1] and bool(fault.scope) and fault.constant is None
 
 
 def _is_companion(suspect: Dataflow, first: Fault, second: Fault) -> bool:

@@ -10,6 +10,8 @@ export function CulpritCard({ culprit, children }: { culprit: Culprit; children?
     .replace(pattern ?? "", "")
     .trim();
   const labelled = [
+    [t().file, culprit.file],
+    [t().generation.when, culprit.decoding_step != null && t().generation.step(culprit.decoding_step)],
     [t().cause, cause?.text],
     [t().pattern, pattern],
     [t().proof, proof && t().onceFixed(percent(proof.output_error))],
