@@ -54,3 +54,7 @@ class Backward:
     def __call__(self, gradients: Sequence[Any], saved: Sequence[Any], attributes: Mapping[str, Any]) -> Any:
         context = _Context({**attributes, "needs_input_grad": self._needs, "saved_tensors": tuple(saved)})
         return self._backward(context, *gradients)
+
+    def first(self, saved: Sequence[Any], attributes: Mapping[str, Any], gradient: torch.Tensor) -> torch.Tensor:
+        result = self([gradient], saved, attributes)
+        return result[0] if isinstance(result, tuple) else result

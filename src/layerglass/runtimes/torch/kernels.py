@@ -22,7 +22,7 @@ aten = torch.ops.aten
 _NEED_CONTIGUOUS = (aten.view.default, aten._unsafe_view.default)
 _UNCHECKED = re.compile("attention|rnn|lstm|gru|batch_norm")
 """These kernels leave it to their callers to check shapes, and kill the process on some that do not fit."""
-_NARROW = (torch.float16, torch.bfloat16)
+_NARROW = (torch.float16, torch.bfloat16, *(getattr(torch, name) for name in dir(torch) if name.startswith("float8_e")))
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +106,8 @@ class AtenKernel:
                 # With their rounding taken out, a quantizer's levels are no longer whole numbers.
                 if exact and operator.name == "_int_mm" and args[0].is_floating_point():
                     function = aten.mm
+                elif exact and operator.name == "_scaled_mm":
+                    function = _scaled_product
                 elif exact and operator.name == "sum" and args[0].is_floating_point() and kwargs.get("dtype"):
                     kwargs["dtype"] = torch.promote_types(kwargs["dtype"], torch.float32)
                 made = operator.results(function(*as_expected(operator, args), **kwargs), args, kwargs)
@@ -113,6 +115,14 @@ class AtenKernel:
                 return [to_array(tensor) for tensor in made]
         except (RuntimeError, IndexError, ValueError, TypeError) as error:
             raise StepError(one_line(error)) from error
+
+
+def _scaled_product(
+    left: torch.Tensor, right: torch.Tensor, scale_a: Any = 1, scale_b: Any = 1, bias: Any = None, *_: Any, **__: Any
+) -> torch.Tensor:
+    """`_scaled_mm` takes only float8. Scales for blocks do not broadcast, and such a product keeps its rounding."""
+    product = (left * scale_a) @ (right * scale_b)
+    return product if bias is None else product + bias
 
 
 def _laid_out(tensor: torch.Tensor, slot: Slot) -> torch.Tensor:

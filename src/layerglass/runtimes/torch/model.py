@@ -24,13 +24,14 @@ from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.inputs.fitting import fit_inputs
 from layerglass.runtimes.inputs.nesting import non_tensors, rebuilt
 from layerglass.runtimes.model import InputSpec, Model
+from layerglass.runtimes.torch.calls import CallRecorder
 from layerglass.runtimes.torch.compiled import is_compiled, uncompiled
 from layerglass.runtimes.torch.modules import Tensors, device_of, named_tensors, signature_of, stored_tensors
 from layerglass.runtimes.torch.private import tree_unflatten
 from layerglass.runtimes.torch.real_forms import real_forms
 from layerglass.runtimes.torch.recorder import Recorder
 from layerglass.runtimes.torch.scopes import call_model, is_user_code
-from layerglass.runtimes.torch.sharding import gather, unwrapped
+from layerglass.runtimes.torch.sharding import gathered, unwrapped
 from layerglass.runtimes.torch.specs import input_specs
 from layerglass.runtimes.torch.state import Backup, differentiable, preserved
 from layerglass.runtimes.trace import GRADIENT, RealForms, StepError, Trace
@@ -118,9 +119,9 @@ class TorchModel(Model):
         return module, source
 
     def step_recorder(self, operators: bool, modules: Sequence[str]) -> StepRecorder:
-        from layerglass.runtimes.torch.capture.steps import ModuleRecorder
+        from layerglass.runtimes.torch.capture.recorder import ModelRecorder
 
-        return ModuleRecorder(self._outermost, operators, modules)
+        return ModelRecorder(self._outermost, operators, modules)
 
     def run_captured(self, feeds: Mapping[str, Any], backward: bool, capture: Callable[[Any], Any]) -> None:
         arguments, generator = self.as_arguments(feeds), np.random.default_rng(0)
@@ -152,20 +153,23 @@ class TorchModel(Model):
         feeds: Mapping[str, Any],
         keep_all: bool,
         replaced: Mapping[int, Array],
-        calls: Callable[[Recorder, dict[str, Any]], Any] | None = None,
+        calls: Callable[[CallRecorder, dict[str, Any]], Any] | None = None,
     ) -> Trace:
         """`calls` takes the place of the one call of the module."""
         backup = Backup()
         with contextlib.ExitStack() as stack:
             stack.enter_context(uncompiled())
+            stack.enter_context(gathered(self.module))
             stack.enter_context(preserved(self.module))
-            gather(self.module, self.label, self._seeds is not None)
-            recorder = Recorder(self.module, keep_all, replaced, backup)
+            recorder = self._recorder(keep_all, replaced, backup)
             arguments, wanted = stack.enter_context(self._prepared(feeds, backup, recorder))
             stack.enter_context(recorder.following(self.module))
             self._record(recorder, functools.partial(calls or self.recorded_call, recorder, arguments), wanted)
         self._written = backup.tensors
         return recorder.trace
+
+    def _recorder(self, keep_all: bool, replaced: Mapping[int, Array], backup: Backup) -> CallRecorder:
+        return CallRecorder(self.module, keep_all, replaced, backup)
 
     def recompiled(self, feeds: Mapping[str, Any]) -> contextlib.AbstractContextManager[CompiledBuild]:
         from layerglass.runtimes.torch.compiler.build import Compiler, rebuilt
@@ -192,7 +196,8 @@ class TorchModel(Model):
             for name, seed in seeds.items():
                 recorder.add_input(GRADIENT + name, seed)
             trace.backward_from = len(trace.kinds)
-            found = self._recorded(recorder, lambda: _gradients(outputs, seeds, wanted), "fails in its backward pass")
+            backward = functools.partial(self._gradients, outputs, seeds, wanted)
+            found = self._recorded(recorder, backward, "fails in its backward pass")
             used = {value.name for value in trace.graph.values}
             for name, gradient in found.items():
                 if gradient is not None or name in used:  # Zeros show a gradient that only the other side has.
@@ -200,7 +205,7 @@ class TorchModel(Model):
                         GRADIENT + name, torch.zeros_like(wanted[name]) if gradient is None else gradient
                     )
 
-    def recorded_call(self, recorder: Recorder, arguments: dict[str, Any]) -> Any:
+    def recorded_call(self, recorder: CallRecorder, arguments: dict[str, Any]) -> Any:
         return recorder.whole_call(*self._arranged(arguments))
 
     def as_arguments(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
@@ -241,7 +246,7 @@ class TorchModel(Model):
         with self._as_deployed(feeds, backup, None, fused) as (arguments, wanted):
             try:
                 outputs = named_tensors(self.forward(arguments, as_deployed=True))
-                found = {} if self._seeds is None else _gradients(outputs, self._seed_tensors(outputs), wanted)
+                found = {} if self._seeds is None else self._gradients(outputs, self._seed_tensors(outputs), wanted)
             except Exception as error:
                 raise StepError(described(error)) from error
             outputs |= {
@@ -312,11 +317,10 @@ class TorchModel(Model):
             )
             raise LayerglassError(f"{self.label}: it {failure} ({described(error)}); {remedy}") from error
 
-
-def _gradients(outputs: Tensors, seeds: Tensors, wanted: Tensors) -> dict[str, torch.Tensor | None]:
-    ends = [outputs[name] for name in seeds]
-    found = torch.autograd.grad(ends, list(wanted.values()), list(seeds.values()), allow_unused=True)
-    return dict(zip(wanted, found, strict=True))
+    def _gradients(self, outputs: Tensors, seeds: Tensors, wanted: Tensors) -> dict[str, torch.Tensor | None]:
+        ends = [outputs[name] for name in seeds]
+        found = torch.autograd.grad(ends, list(wanted.values()), list(seeds.values()), allow_unused=True)
+        return dict(zip(wanted, found, strict=True))
 
 
 def record_graph(module: nn.Module, inputs: Any = None) -> Graph:

@@ -55,3 +55,7 @@ class OpaqueKernel:
                 return [copied_array(x.detach()) for x in (*made.values(), *(given[at] for at in self._written))]
         except Exception as error:  # It is the user's code.
             raise StepError(one_line(error)) from error
+
+
+class GradientKernel(OpaqueKernel):
+    """Gives the gradient of a quantized linear layer's input. Its step lists the weight too."""

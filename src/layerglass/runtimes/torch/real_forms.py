@@ -13,6 +13,7 @@ from layerglass.base.arrays import Array
 from layerglass.formats.pytorch.tensors import to_array, to_tensor
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.torch.bitsandbytes import LayerKernel
+from layerglass.runtimes.torch.opaque import GradientKernel
 from layerglass.runtimes.torch.packed import PackedKernel
 from layerglass.runtimes.torch.precision import packed_tensors
 from layerglass.runtimes.trace import Grid, QuantizedWeight, RealForms, StepError
@@ -27,6 +28,8 @@ def real_forms(flow: Dataflow) -> RealForms:
     for step, node in enumerate(flow.steps):
         if isinstance(kernel := flow.trace.kernels[step], LayerKernel | PackedKernel):
             forms.weights[node.inputs[1]], forms.kernels[step] = kernel.weight, functools.partial(_run, node.op)
+        elif isinstance(kernel, GradientKernel):
+            forms.kernels[step] = _input_gradient
         elif step in flow.trace.quantization and node.op in (*_LINEAR, _LOOKUP):
             function, args, _ = flow.trace.kernels[step].call  # type: ignore[union-attr]
             weight = packed_tensors(function, args)[0]
@@ -42,6 +45,10 @@ def levels_of(weight: torch.Tensor) -> QuantizedWeight:
         each = weight.q_per_channel_scales(), weight.q_per_channel_zero_points()
         parts = [to_array(part.float())[:, None] for part in each]
     return QuantizedWeight(to_array(weight.int_repr()), Grid(*parts))
+
+
+def _input_gradient(inputs: Sequence[Any]) -> list[Array]:
+    return _run("linear", [inputs[0], inputs[1].T])
 
 
 def _run(op: str, inputs: Sequence[Any]) -> list[Array]:

@@ -14,6 +14,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from typing_extensions import Self
 
+from layerglass.formats.pytorch.subclasses import is_wrapper
 from layerglass.runtimes.torch.compiled import compile_like, compilers
 from layerglass.runtimes.torch.devices import seeded
 from layerglass.runtimes.torch.memory import window_of
@@ -107,7 +108,9 @@ def differentiable(model: nn.Module) -> Iterator[dict[str, nn.Parameter]]:
     parameters = {
         name: parameter
         for name, parameter in model.named_parameters()
-        if (parameter.is_floating_point() or parameter.is_complex()) and not parameter.is_inference()
+        if (parameter.is_floating_point() or parameter.is_complex())
+        and not parameter.is_inference()
+        and (parameter.requires_grad or not is_wrapper(parameter))  # A quantized one has no gradient.
     }
     frozen = [parameter for parameter in parameters.values() if not parameter.requires_grad]
     try:

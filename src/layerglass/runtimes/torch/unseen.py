@@ -51,10 +51,10 @@ class UnseenWrites:
         self._copies.pop(key := storage_key(tensor), None)
         self._samples.pop(key, None)
 
-    def watch(self, tensor: torch.Tensor, copy: torch.Tensor | None = None) -> None:
+    def watch(self, tensor: torch.Tensor) -> None:
         watched = self._copies.setdefault(storage_key(tensor), {})
         if (window := window_of(tensor)) not in watched:
-            watched[window] = tensor, tensor.detach().clone() if copy is None else copy
+            watched[window] = tensor, tensor.detach().clone()
 
     def unwatch(self, tensor: torch.Tensor) -> None:
         if (watched := self._copies.get(key := storage_key(tensor))) is not None:
