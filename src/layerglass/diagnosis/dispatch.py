@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from layerglass.diagnosis.user_inputs import UserInputs
 from layerglass.formats.mappings import MappingSpec, name_pairs
 from layerglass.formats.recordings import is_recording, open_recording
 from layerglass.report.result import Report
+from layerglass.runtimes.abilities import Distributed
 from layerglass.runtimes.model import Placement
 from layerglass.runtimes.registry import open_model
 
@@ -46,7 +48,11 @@ def compare(
         _refuse_as_recording(suspect, is_recording(golden), bool(chosen))
         options = dataclasses.replace(options, mapping=name_pairs(maps))
         models = open_model(golden, placements[0], "golden"), open_model(suspect, placements[1], "suspect")
-        return compare_models(models, given.as_sets(models, options.mapping), options, extras)
+        with contextlib.ExitStack() as stack:
+            for model in models:
+                if isinstance(model, Distributed):
+                    stack.enter_context(model.together())
+            return compare_models(models, given.as_sets(models, options.mapping), options, extras)
 
     from layerglass.diagnosis.recordings.compare import Request, compare_recordings
 

@@ -67,6 +67,14 @@ class Decoding(Protocol):
 
 
 @runtime_checkable
+class Distributed(Protocol):
+    """A model that is spread over processes, each of which calls `diff`."""
+
+    def together(self) -> AbstractContextManager[None]:
+        """Lasts for a whole comparison. At its end the other processes learn not to wait for this one."""
+
+
+@runtime_checkable
 class Reloadable(Protocol):
     """Lets a golden run with the weights of a capture that was made later in training."""
 

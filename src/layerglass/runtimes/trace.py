@@ -141,6 +141,8 @@ class Trace:
     """For a model in several files: each step at which a run of one of them begins, with that file's name."""
     ranks: dict[int, int] = field(default_factory=dict)
     """For a model that is spread over ranks: the rank of each step, except those that all ranks take alike."""
+    by_rank: dict[str, int | None] = field(default_factory=dict)
+    """The outputs that differ between ranks. Each holds all of theirs side by side, or the one at the given place."""
     idle_modules: list[tuple[int, tuple[str, ...]]] = field(default_factory=list)
     """Modules that were called and did nothing, each with the step that came next."""
     skipped: list[tuple[str, int]] = field(default_factory=list)

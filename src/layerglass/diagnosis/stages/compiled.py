@@ -22,6 +22,7 @@ from layerglass.locating.noise.deployed import deviation, errors_between
 from layerglass.locating.noise.generated import Miss, judge, outputs_without_rounding, wrong_results
 from layerglass.locating.outputs import Outputs
 from layerglass.locating.overrides import Ignored
+from layerglass.locating.pieces.joining import as_recorded
 from layerglass.locating.replay.lockstep import Setup
 from layerglass.report.result import Culprit
 from layerglass.runtimes.abilities import CompiledBuild, Generator, Recompiling
@@ -37,6 +38,7 @@ def compiler_culprits(
     model: Recompiling, written: Dataflow, deployed: Mapping[str, Any], setup: Setup, options: Options
 ) -> list[Culprit]:
     """The uncompiled model is the golden here. Raises StepError if the `deployed` code cannot be seen into."""
+    written = as_recorded(written)
     options.progress("Compiling the suspect again, to see inside", 0, 0)
     with model.recompiled(written.feeds) as build:
         real = Dataflow(written.model, written.feeds, False, build.trace)

@@ -10,6 +10,7 @@ from layerglass.base.arrays import Array
 from layerglass.base.printing import percent
 from layerglass.graph.scopes import common_scope
 from layerglass.locating.noise.deployed import deviation, drift
+from layerglass.locating.pieces.outputs import chosen_copies
 from layerglass.report.result import Culprit
 from layerglass.runtimes.abilities import Compiled, Optimizing
 from layerglass.runtimes.dataflow import Dataflow
@@ -46,6 +47,7 @@ def run_deployed(flow: Dataflow, role: str) -> Deployed:
     except StepError as error:
         found.failure = str(error)
         return found
+    outputs = {**outputs, **chosen_copies(flow, outputs)}
     if flow.random_draws and deviation(flow, outputs, None):
         if compiled_modules(flow):
             found.failure = "it draws other random numbers then; call eval() on it"

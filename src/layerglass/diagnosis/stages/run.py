@@ -13,9 +13,11 @@ from layerglass.diagnosis.stages.deployed import Deployed, run_deployed
 from layerglass.diagnosis.stages.gradients import gradient_partners, with_same_seeds
 from layerglass.locating.overrides import Ignored
 from layerglass.locating.pieces.joining import made_whole
+from layerglass.locating.pieces.outputs import keep_worst_copies
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.inputs.fitting import Feeds, fit_inputs
 from layerglass.runtimes.model import Model
+from layerglass.runtimes.store import plan_for, require_room
 
 
 @dataclass(slots=True)
@@ -53,7 +55,11 @@ def run_both(golden: Model, suspect: Model, inputs: Any, options: Options) -> Ru
     partners = dict(options.mapping)
     if options.backward:
         golden, suspect, partners = with_same_seeds((golden, suspect), feeds, options.mapping)
-    flows = Dataflow(golden, feeds[0].arguments, keep_all=False), Dataflow(suspect, feeds[1].arguments, keep_all=True)
+    first = Dataflow(golden, feeds[0].arguments, keep_all=False)
+    plan_for(first.weight_count)
+    require_room(first.activation_count())  # The suspect may need as little as one byte for each.
+    flows = first, Dataflow(suspect, feeds[1].arguments, keep_all=True)
+    keep_worst_copies(*flows, partners)
     if options.backward:
         partners = gradient_partners(flows, options.mapping, notes) | partners
     return runs_of(flows, feeds, partners, notes, options)

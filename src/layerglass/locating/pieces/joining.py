@@ -17,7 +17,8 @@ from layerglass.locating.pieces import families as find
 from layerglass.locating.pieces.families import Families, Family
 from layerglass.locating.pieces.schedule import Pieces, Schedule, cutting_of, operands, results
 from layerglass.locating.pieces.stores import only_stores
-from layerglass.locating.pieces.trace import Cutting, JoinedKernel, JoinedStore, JoinedTrace, Operand
+from layerglass.locating.pieces.trace import JoinedKernel, JoinedStore, JoinedTrace, Operand
+from layerglass.runtimes.cutting import Cutting
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.trace import Kind, RealForms
 
@@ -30,7 +31,7 @@ def made_whole(golden: Dataflow, suspect: Dataflow, notes: list[str]) -> tuple[D
         golden = _joined(golden, suspect)
     for role, flow in (("golden", golden), ("suspect", suspect)):
         if isinstance(trace := flow.trace, JoinedTrace):
-            notes.append(f"The {role} computes in {trace.most_pieces} {trace.unit}s. Their pieces were joined.")
+            notes.append(f"The {role} computes in pieces; those of its {trace.most_pieces} {trace.unit}s were joined.")
     return golden, suspect
 
 
@@ -58,10 +59,10 @@ class Joined(Dataflow):
 
     def real_forms(self) -> RealForms:
         forms, built = self.original.real_forms(), self._built
-        found = RealForms(
-            weights={built.moved[value]: load for value, load in forms.weights.items() if value in built.moved},
-            grids={built.moved[value]: grid for value, grid in forms.grids.items() if value in built.moved},
-        )
+        found = RealForms()
+        for name in (field.name for field in dataclasses.fields(forms) if field.name != "kernels"):  # All by value.
+            kept = {built.moved[value]: x for value, x in getattr(forms, name).items() if value in built.moved}
+            setattr(found, name, kept)
         for step, group in built.groups.items():
             if all(member in forms.kernels for member in group):
                 kernels = [forms.kernels[member] for member in group]
@@ -112,6 +113,8 @@ class _Builder:
             is_spare = wanted.isdisjoint(made) and not was_read.isdisjoint(made)
             if is_spare and not any(flow.signal[value] for value in made):
                 continue
+            if wanted.isdisjoint(made) and any(place is not None for place in flow.trace.by_rank.values()):
+                continue  # Another rank's right copy would take the anchors that show the wrong one's fault.
             needed.append(group)
             for pieces in operands(flow, group):
                 if schedule.are_equal(pieces):

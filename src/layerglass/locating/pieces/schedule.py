@@ -12,7 +12,7 @@ from layerglass.base.arrays import is_numeric
 from layerglass.graph import ABSENT
 from layerglass.locating.pieces.families import Families, Family
 from layerglass.locating.pieces.shards import weight_of
-from layerglass.locating.pieces.trace import Cutting
+from layerglass.runtimes.cutting import Cutting
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.trace import Kind, StepError
 
@@ -163,8 +163,10 @@ class Schedule:
     def _cuts(self, family: Family, size: int) -> bool:
         """Its steps share out one tensor, as a scatter does."""
         flow = self._flow
-        reads = [flow.source[read] for read in flow.reads[family[0]] if flow.signal[read]]
-        return not flow.works[family[0]] and any(flow.sizes[read] == size for read in reads)
+        reads = {read for read in flow.reads[family[0]] if flow.signal[read]}
+        if flow.works[family[0]]:  # A reduce-scatter gives each rank its part of what all of them send.
+            return all(reads <= set(flow.reads[step]) for step in family) and {flow.sizes[r] for r in reads} == {size}
+        return any(flow.sizes[flow.source[read]] == size for read in reads)
 
 
 def _hold_the_same(flow: Dataflow, pieces: Sequence[int]) -> bool:

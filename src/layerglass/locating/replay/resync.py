@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from layerglass.base.arrays import widened
 from layerglass.base.distance import is_mostly_finite, norm
-from layerglass.base.layouts import SAME_ORDER, Layout, likely_layouts
+from layerglass.base.layouts import SAME_ORDER, Layout, likely_layouts, moved_channels
 from layerglass.locating.anchors import Anchor, Replay
 from layerglass.locating.replay.search import Search, downstream
 from layerglass.runtimes.dataflow import Dataflow
@@ -125,12 +125,15 @@ def ranked_pairs(replay: Replay, unmatched: list[int], window: list[tuple[int, i
                 sizes = own_norm, suspect.sketch(counterpart).norm
                 scale = min(abs(math.log10(sizes[0] / sizes[1])), 3) if 0 < sizes[0] * sizes[1] < math.inf else 0
                 base = depth + level + 4 * strangers + scale + (own.shape != suspect.shapes[counterpart]) / 2
-                for unlike, layout in likely_layouts(own, suspect.numbers(counterpart), heads):
+                options = likely_layouts(own, suspect.numbers(counterpart), heads)
+                if own.shape == suspect.shapes[counterpart]:
+                    options += [(options[-1][0], layout) for layout in moved_channels(own.shape)]
+                for unlike, layout in options:
                     swaps = layout is not SAME_ORDER and own.shape == suspect.shapes[counterpart]
                     # Rounded, so that a value ties with its views on any processor, and comes before them.
                     ranked.append((round(base + 4 * (unlike + swaps), 4), value, counterpart, layout))
     # Values that were only moved repeat the pairs of their sources.
-    distinct: dict[tuple[int, int, bool], Pair] = {}
+    distinct: dict[tuple[int, int, Layout | None], Pair] = {}
     for _, value, counterpart, layout in sorted(ranked):
         swaps = layout is not SAME_ORDER and golden.shapes[value] == suspect.shapes[counterpart]
         sources = golden.source[value], suspect.source[counterpart]
@@ -141,8 +144,9 @@ def ranked_pairs(replay: Replay, unmatched: list[int], window: list[tuple[int, i
             and golden.shapes[sources[0]] == suspect.shapes[sources[1]]
         ):
             # The whole of a fused projection before its parts.
-            distinct.setdefault((*sources, False), Pair(*sources, SAME_ORDER))
-        distinct.setdefault((golden.whole(value), suspect.whole(counterpart), swaps), Pair(value, counterpart, layout))
+            distinct.setdefault((*sources, None), Pair(*sources, SAME_ORDER))
+        key = golden.whole(value), suspect.whole(counterpart), layout if swaps else None
+        distinct.setdefault(key, Pair(value, counterpart, layout))
     return list(distinct.values())
 
 

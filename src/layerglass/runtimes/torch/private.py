@@ -33,6 +33,9 @@ no_dispatch_modes: Callable[[], contextlib.AbstractContextManager[Any]] = _pytho
 no_dispatch: Callable[[], contextlib.AbstractContextManager[Any]] = torch._C._DisableTorchDispatch
 """Neither modes nor subclasses see the operators."""
 no_torch_function: Callable[[], contextlib.AbstractContextManager[Any]] = torch._C.DisableTorchFunction
+no_function_override = torch._C._disabled_torch_function_impl
+wrapper_of: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
+"""Makes a tensor of a subclass that has a shape and no memory."""
 HigherOrderOperator = torch._ops.HigherOrderOperator
 schema_of: Callable[[Any], Any] = attrgetter("_schema")
 is_transformed: Callable[[torch.Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
@@ -174,6 +177,64 @@ def offset_of_shard(tensor: Any) -> tuple[int, ...]:
     utilities = importlib.import_module(".".join(type(tensor).__module__.split(".")[:3]) + "._utils")
     _, offset = utilities.compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
     return tuple(offset)
+
+
+# Ranks
+
+OperatorOverload = torch._ops.OpOverload
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def group_in(arguments: dict[str, Any]) -> Any:
+    """The process group among a collective's arguments, by name. None if there is none."""
+    if "process_group" in arguments:
+        return torch.distributed.ProcessGroup.unbox(arguments["process_group"])
+    group = arguments.get("group_name")
+    return torch.distributed.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
+
+
+def reduction_of(argument: Any) -> str:
+    """As in "sum" and "max"."""
+    if isinstance(argument, str):
+        return argument.lower()
+    return torch.distributed.ReduceOp.RedOpType(argument.op()).name.lower()
+
+
+def finish_collective(result: Any) -> Any:
+    """Waits for what a collective operator has returned: a handle, or tensors that are still being written."""
+    parts = result if isinstance(result, list | tuple) else [result]
+    if handles := [part for part in parts if isinstance(part, torch.ScriptObject)]:
+        if (work := torch.distributed.Work.unbox(handles[0])) is not None:
+            work.wait()
+    else:
+        for tensor in (part for part in parts if isinstance(part, torch.Tensor)):
+            torch.ops._c10d_functional.wait_tensor(tensor)
+    return result
+
+
+@contextlib.contextmanager
+def fsdp_at_rest(modules: list[Any]) -> Iterator[None]:
+    """Inside it, FSDP2 frees no weight and reduces no gradient. A run that fails halfway leaves no mark on it."""
+    states = [module._get_fsdp_state() for module in modules]
+    groups = {
+        id(group): group
+        for state in states
+        for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        if group is not None and "reshard" not in vars(group)
+    }.values()
+    with contextlib.ExitStack() as stack:
+        for owner in (*states, *groups):
+            stack.callback(setattr, owner, "_training_state", owner._training_state)
+        for state in states:
+            stack.callback(lambda state=state: setattr(state._state_ctx, "iter_forward_root", None))  # type: ignore[misc]
+        for group in groups:
+            for name in ("reshard", "post_backward"):
+                setattr(group, name, lambda *_: None)
+                stack.callback(delattr, group, name)
+        yield
 
 
 # The profiler

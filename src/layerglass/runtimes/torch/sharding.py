@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from layerglass.base.errors import LayerglassError
+from layerglass.runtimes.torch.private import fsdp_at_rest
 
 
 def sharded_modules(model: nn.Module) -> list[Any]:
@@ -22,19 +24,22 @@ def reshard(model: nn.Module) -> None:
         module.reshard()
 
 
-def gather(model: nn.Module, label: str, backward: bool) -> None:
-    """Gathers all weights now, so that no collective becomes a step that one rank might run again alone."""
-    sharded = sharded_modules(model)
-    if sharded and backward:
-        raise LayerglassError(f"{label}: FSDP reduces its gradients into the model; capture its backward pass instead")
-    for module in sharded:
-        module.unshard()
-    for name, weight in model.named_parameters():
-        if unwrapped(weight).shape != weight.shape:
-            raise LayerglassError(
-                f"{label}: each rank computes with only a part of {name}; capture it, and compare with a capture of "
-                "the same layout"
-            )
+@contextlib.contextmanager
+def gathered(model: nn.Module) -> Iterator[None]:
+    """FSDP2's weights are whole and stay so. Its runs then make no collective, and its gradients stay as they are."""
+    modules = sharded_modules(model)
+    try:
+        with fsdp_at_rest(modules):
+            for module in modules:
+                module.unshard()
+            yield
+    finally:
+        for module in modules:
+            module.reshard()
+
+
+def has_ranks() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
