@@ -224,7 +224,7 @@ def test_any_prefix_of_a_step_opens_and_other_damage_is_named(tmp_path):
     path.write_bytes(b"}" + whole)
     with pytest.raises(LayerglassError, match="line 1"):
         tree_of(folder)
-    path.with_name("capture.json").write_text(json.dumps({"format": "layerglass-capture", "version": 2}))
+    path.with_name("capture.json").write_text(json.dumps({"format": "layerglass-capture", "version": 3}))
     with pytest.raises(LayerglassError, match="upgrade layerglass"):
         tree_of(folder)
 

@@ -109,6 +109,9 @@ def _on_grid(name: str, numbers: Array, precision: str, scale: Any, zero_point: 
 class ArrayRecorder:
     """Arrays added by hand, as one call of a model. A step reads the one before, unless it names its inputs."""
 
+    def run_eagerly(self) -> None:
+        """Nothing is run here."""
+
     def start(self, writer: StepWriter) -> None:
         self._writer = writer
         self._call: int | None = None

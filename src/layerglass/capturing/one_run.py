@@ -33,12 +33,13 @@ def capture_run(
     backward: bool = False,
     modules: Sequence[str] = (),
     check: Callable[[Model, Mapping[str, Any], Trace], list[str]] = lambda model, feeds, trace: [],
+    eager: bool = False,
 ) -> list[str]:
     """Returns notes. A model that takes no hooks is traced, and `check` may add to its trace and to the notes."""
 
     @contextlib.contextmanager
     def capturing(thing: Any) -> Iterator[None]:
-        with capture(thing, folder, level, tensors, modules=modules, first_step=0) as recording:
+        with capture(thing, folder, level, tensors, modules=modules, first_step=0, eager=eager) as recording:
             try:
                 yield
             except Exception as error:

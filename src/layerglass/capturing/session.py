@@ -38,12 +38,14 @@ def capture(
     modules: str | Sequence[str] = (),
     first_overflow: bool = False,
     first_step: int | None = None,
+    eager: bool = False,
 ) -> Capture:
     """Record what `model` does inside a `with` block, for `diff` to diagnose later. It changes no result.
 
     `model` is an `nn.Module`, or None to add arrays by hand. `tensors=False` keeps statistics only. `steps`, `ranks`
     and `modules` (paths or patterns) limit what is recorded; `first_overflow` keeps only the first step with a NaN
-    or Inf. Steps are numbered from `first_step`, and `Capture.step` ends one. See docs/capture.md.
+    or Inf. Steps are numbered from `first_step`, and `Capture.step` ends one. An optimizer's update is recorded too.
+    Compiled code stays compiled, unless `eager` is set. See docs/capture.md.
     """
     if level not in ("module", "op"):
         raise LayerglassError(f"the level is {level!r}; choose 'module' or 'op'")
@@ -57,7 +59,9 @@ def capture(
         if not isinstance(opened, Hookable):
             raise LayerglassError(f"the model is a {type(model).__name__}; pass an nn.Module, or None to add arrays")
         recorder = opened.step_recorder(level == "op", [modules] if isinstance(modules, str) else modules)
-    rank = _rank()
+        if eager:
+            recorder.run_eagerly()
+    rank = own_rank()
     header = {"rank": rank, "level": BY_HAND if model is None else level, "tensors": tensors}
     home = rank_folder(folder, rank) if ranks is None or rank in ranks else None
     return Capture(recorder, home, header, steps, first_overflow, first_step)
@@ -181,9 +185,9 @@ def claim_folder(folder: Path, header: dict[str, Any], first_step: int | None) -
     return step
 
 
-def _rank() -> int:
+def own_rank() -> int:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
-        return int(distributed.get_rank())
+        return int(distributed.getown_rank())
     rank = os.environ.get("RANK", "")
     return int(rank) if rank.isdigit() else 0

@@ -113,6 +113,8 @@ class Call(Struct, eq=False):
     """What it computes in, which its tensors need not show: a type of floats or of integers."""
     accumulator: str | None = None
     """The type that its products add up in."""
+    random: int | None = None
+    """If a module drew random numbers: a checksum of the generator's state before."""
 
     def __repr__(self) -> str:
         return f"Call({self.name!r})"
@@ -196,3 +198,5 @@ Part = Callable[[], Sides]
 class Recording:
     label: str
     parts: dict[Place, Part]
+    training: dict[Place, Callable[[], Any]] = field(default_factory=dict)
+    """Where an update was recorded: reads its `TrainingStep`."""

@@ -31,15 +31,15 @@ def open_recording(path: str | os.PathLike[str], tensors: Sequence[Path] = ()) -
     """`tensors` holds the folder with a graph's tensors, or the golden's and then the suspect's."""
     from layerglass.formats.calls import Recording
 
-    where = Path(path).absolute()
+    where, training = Path(path).absolute(), {}
     try:
         kind = _kind(where)
         if tensors and kind != "graph":
             raise LayerglassError(f"{path}: --tensors is for .vis and .vis.db files; leave it out")
         if kind == "capture":
-            from layerglass.formats.capture.reader import capture_parts
+            from layerglass.formats.capture.reader import capture_parts, training_parts
 
-            parts = capture_parts(where)
+            parts, training = capture_parts(where), training_parts(where)
         elif kind == "dump":
             from layerglass.formats.msprobe.dump import dump_parts
 
@@ -52,7 +52,7 @@ def open_recording(path: str | os.PathLike[str], tensors: Sequence[Path] = ()) -
         raise LayerglassError(f"{path}: {error.strerror or one_line(error)}; check the path") from error
     if not parts:
         raise LayerglassError(f"{path}: no step is recorded there; check the steps and ranks that were chosen")
-    return Recording(os.fspath(path), dict(sorted(parts.items())))
+    return Recording(os.fspath(path), dict(sorted(parts.items())), training)
 
 
 def levels_in(folder: Path) -> list[Path]:

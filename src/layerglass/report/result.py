@@ -26,6 +26,7 @@ FORMAT = "layerglass-report"
 VERSION = 1
 
 Verdict = Literal["match", "noise", "degraded", "diverged", "inconclusive"]
+Stage = Literal["weights", "data", "forward", "loss", "backward", "gradients", "optimizer", "optimized"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +76,7 @@ class Proof(Remainder):
 @dataclass(frozen=True, kw_only=True)
 class Culprit(Step):
     explanation: str
-    stage: Literal["forward", "backward", "optimized"]
+    stage: Stage
     golden_node: str | None
     region: list[str]
     """The nodes that the evidence cannot tell apart. `node` is the likeliest of them."""

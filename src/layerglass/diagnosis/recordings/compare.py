@@ -66,7 +66,9 @@ def compare_recordings(
 
     def compared(places: Sequence[Place]) -> list[StepResult]:
         tasks = [task_at(place, len(chosen) == 1 and place in chosen) for place in places]
-        return compare_steps(tasks, request.scheduler, request.jobs, lambda *at: request.progress("Comparing", *at))
+        return compare_steps(
+            compare_step, tasks, request.scheduler, request.jobs, lambda *at: request.progress("Comparing", *at)
+        )
 
     chosen = [place for place in request.chosen(suspect) if place in golden_places]
     results = compared(chosen)

@@ -4,27 +4,33 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from layerglass.base.errors import LayerglassError, one_line, require
-from layerglass.locating.recorded.comparison import compare_step
-from layerglass.locating.recorded.step_result import StepResult, Task
 
 _WORTH_PROCESSES = 2.0
 """Seconds of work. Starting a process takes a good part of one."""
 _CONNECT_SECONDS = 20
+_Task = TypeVar("_Task")
+_Result = TypeVar("_Result")
 
 
 def compare_steps(
-    tasks: Sequence[Task], scheduler: str | None, jobs: int | None, progress: Callable[[int, int], None]
-) -> list[StepResult]:
+    compare_step: Callable[[_Task], _Result],
+    tasks: Sequence[_Task],
+    scheduler: str | None,
+    jobs: int | None,
+    progress: Callable[[int, int], None],
+) -> list[_Result]:
+    """The results are in the order of the tasks."""
     results = []
-    for result in _on_cluster(tasks, scheduler) if scheduler else _locally(tasks, jobs):
+    for result in _on_cluster(compare_step, tasks, scheduler) if scheduler else _locally(compare_step, tasks, jobs):
         results.append(result)
         progress(len(results), len(tasks))
-    return sorted(results, key=lambda result: result.place)
+    return results
 
 
-def _locally(tasks: Sequence[Task], jobs: int | None) -> Iterator[StepResult]:
+def _locally(compare_step: Callable[[_Task], _Result], tasks: Sequence[_Task], jobs: int | None) -> Iterator[_Result]:
     started = time.perf_counter()
     yield from map(compare_step, tasks[:1])
     rest = tasks[1:]
@@ -41,7 +47,7 @@ def _locally(tasks: Sequence[Task], jobs: int | None) -> Iterator[StepResult]:
         raise LayerglassError("a worker process was killed, perhaps for lack of memory; try --jobs 1") from error
 
 
-def _on_cluster(tasks: Sequence[Task], scheduler: str) -> Iterator[StepResult]:
+def _on_cluster(compare_step: Callable[[_Task], _Result], tasks: Sequence[_Task], scheduler: str) -> Iterator[_Result]:
     """Dask gives the tasks of a worker that dies to another."""
     distributed = require("distributed", "dask", "--scheduler")
     try:

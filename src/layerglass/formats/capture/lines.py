@@ -10,7 +10,7 @@ from msgspec import Struct
 from layerglass.base.arrays import Array
 
 FORMAT = "layerglass-capture"
-VERSION = 1
+VERSION = 2
 WEIGHT, BUFFER, EMPTY = "weight", "buffer", "empty"
 BY_HAND = "array"
 """The operator of a step that is known only by its result."""
@@ -69,12 +69,16 @@ class Called(Line, tag="call"):
     accumulator: str | None = None
     canonical: str | None = None
     """Its canonical operator. Without it, `op` is looked up as ONNX or PyTorch spells it."""
+    compiled: bool = False
+    """The module ran as compiled code, so nothing inside it was recorded."""
 
 
 class Returned(Line, tag="return"):
     id: int
     outputs: dict[str, int]
     seconds: float | None = None
+    random: int | None = None
+    """If the call drew random numbers: a checksum of the generator's state before it."""
 
 
 class Differentiated(Line, tag="backward"):

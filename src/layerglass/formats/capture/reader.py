@@ -6,6 +6,7 @@ import json
 import math
 import re
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ from layerglass.formats.calls import (
     ValueGrid,
 )
 from layerglass.formats.capture.lines import FORMAT, VERSION, Called, Differentiated, End, Returned, Stack, Tensor
+from layerglass.formats.capture.training import TrainingStep, read_training, training_path
 from layerglass.formats.contents import damaged
 from layerglass.formats.onnx.operators import ONNX_OPERATORS
 from layerglass.formats.pytorch.operators import PYTORCH_OPERATORS
@@ -46,10 +48,24 @@ _LINE = msgspec.json.Decoder(Tensor | Stack | Called | Returned | Differentiated
 
 def capture_parts(path: Path) -> dict[Place, Part]:
     parts: dict[Place, Part] = {}
-    for folder in (folder for folder in (path, *levels_in(path)) if (folder / CAPTURE_MARKER).is_file()):
+    for folder in _rank_folders(path):
         header = read_header(folder)
         parts.update({Place(step, header["rank"]): partial(_read_step, folder, step) for step in steps_in(folder)})
     return parts
+
+
+def training_parts(path: Path) -> dict[Place, Callable[[], TrainingStep]]:
+    """For the steps that hold an update."""
+    return {
+        Place(step, read_header(folder)["rank"]): partial(read_training, training_path(folder, step))
+        for folder in _rank_folders(path)
+        for step in steps_in(folder)
+        if training_path(folder, step).is_file()
+    }
+
+
+def _rank_folders(path: Path) -> list[Path]:
+    return [folder for folder in (path, *levels_in(path)) if (folder / CAPTURE_MARKER).is_file()]
 
 
 def steps_in(folder: Path) -> list[int]:
@@ -110,6 +126,7 @@ class _Builder:
             self._add_call(line)
         elif isinstance(line, Returned):
             self._calls[line.id].outputs, self._calls[line.id].seconds = self._slots(line.outputs), line.seconds
+            self._calls[line.id].random = line.random
         elif isinstance(line, Differentiated):
             call = self._backward_of(line.id)
             call.inputs, call.outputs, call.seconds = self._slots(line.inputs), self._slots(line.outputs), line.seconds

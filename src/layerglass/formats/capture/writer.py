@@ -14,8 +14,10 @@ import msgspec
 import numpy as np
 
 from layerglass.base.arrays import Array, dtype_name, is_numeric, widened
-from layerglass.base.files import strict
+from layerglass.base.errors import LayerglassError, described
+from layerglass.base.files import strict, write_atomically
 from layerglass.formats.capture.lines import Called, End, Line, Stack, Tensor
+from layerglass.formats.capture.training import TrainingStep, encoded, training_path
 
 _LINES_HELD = 512
 
@@ -23,14 +25,15 @@ _LINES_HELD = 512
 class StepWriter:
     """If the disk fills up it warns and writes no more: the user's run matters more than its recording."""
 
-    def __init__(self, folder: Path, step: int, tensors: bool) -> None:
-        self.tensors = tensors
+    def __init__(self, folder: Path, step: int, tensors: bool, warn: Callable[[str], None] = warnings.warn) -> None:
+        self.tensors, self._warn = tensors, warn
         self.failed = False
         self.overflowed = False
         """A tensor holds NaN or Inf."""
         self.micro_step = 0
         self.before_flush: Callable[[], None] = lambda: None
         self._paths = folder / f"step{step}.jsonl", folder / f"step{step}.bin"
+        self._training = training_path(folder, step)
         self._files: dict[Path, IO[bytes]] = {}
         self._held: list[Line] = []
         self._ids = itertools.count()
@@ -79,6 +82,20 @@ class StepWriter:
             self.add(Stack(self._stacks[frames], list(frames)))
         return self._stacks[frames]
 
+    def training(self, step: TrainingStep) -> None:
+        """It may be written again after `close`, once a further optimizer has taken its turn."""
+        if not self.failed:
+            try:
+                write_atomically(self._training, encoded(step))
+            except LayerglassError as error:
+                self.failed = True
+                self._warn(f"{str(error).rpartition(';')[0]}; the capture ends here")
+
+    def give_up(self, error: Exception) -> None:
+        if not self.failed:
+            self.failed = True
+            self._warn(f"{self._paths[0]}: cannot record it ({described(error)}); the capture ends here")
+
     def flush(self) -> None:
         self.before_flush()
         lines, self._held = self._held, []
@@ -96,7 +113,7 @@ class StepWriter:
                 file.close()
 
     def discard(self) -> None:
-        for path in self._files:
+        for path in (*self._files, self._training):
             path.unlink(missing_ok=True)
 
     def _write(self, path: Path, content: bytes | memoryview) -> None:
@@ -108,7 +125,7 @@ class StepWriter:
             file.flush()
         except OSError as error:
             self.failed = True
-            warnings.warn(f"{path}: cannot write it ({error.strerror}); the capture ends here", stacklevel=1)
+            self._warn(f"{path}: cannot write it ({error.strerror}); the capture ends here")
 
 
 def _one_for_each_block(part: Array) -> Array:

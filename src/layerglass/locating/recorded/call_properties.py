@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from layerglass.base.arrays import FLOAT32_ROUNDOFF, roundoff
+import numpy as np
+
+from layerglass.base.arrays import FLOAT32_ROUNDOFF, roundoff, widened
+from layerglass.base.distance import relative_error
 from layerglass.formats.calls import GRADIENTS, OPERATOR, Call, Slot
 from layerglass.graph.operators import Op
-from layerglass.locating.recorded.measure import ErrorMeter, floor_of, statistics_error, typical
+from layerglass.locating.recorded.measure import ErrorMeter, floor_of, side_by_side, statistics_error, typical
 
 
 def is_backward_of(backward: Call, forward: Call) -> bool:
@@ -61,6 +64,19 @@ def changes_nothing(call: Call) -> bool:
 
 def is_finite(call: Call) -> bool:
     return not any(slot.broken for inner in (call, *call.walk()) for slot in inner.outputs)
+
+
+def is_kink(golden: Slot, suspect: Slot, forward_error: float, allowed: float) -> bool:
+    """Whether two gradients differ only where rounding has put a value on the other side of a ReLU or a maximum.
+
+    About as large a share of the values lies that near the kink as the forward pass is off.
+    """
+    if not 0 < forward_error < math.inf or suspect.broken or (tensors := side_by_side(golden, suspect)) is None:
+        return False
+    own, theirs = map(widened, tensors)
+    flipped = (own == 0) != (theirs == 0)
+    count = np.count_nonzero(flipped)
+    return 0 < count <= 2 + 4 * forward_error * own.size and relative_error(own[~flipped], theirs[~flipped]) <= allowed
 
 
 def hidden_precision(golden: Call, suspect: Call, inputs_differ: bool) -> str | None:

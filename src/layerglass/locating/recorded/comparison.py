@@ -63,7 +63,7 @@ class StepComparison:
             self._alignment, self._meter = None, OverflowMeter()
             self.partners = {call: call for call in (suspect.root, *self.calls)}
             self._taken = set(self.partners)
-        self.walk = Walk(self.partners, self._taken, self._meter, task.tolerance).run(suspect.root)
+        self.walk = Walk(self.partners, self._taken, self._meter, task.tolerance, task.drifts).run(suspect.root)
         self._ignored = Ignored(task.ignore)
         shared = sum(not call.children for call in self.partners)
         sizes = (
@@ -76,7 +76,7 @@ class StepComparison:
         if self._one_is_quantized and task.tolerance is None:  # Its rounding looks like a fault in float32 tensors.
             self.walk.findings[:] = [found for found in self.walk.findings if found.kind is JumpKind.OVERFLOW]
         self._ignored_findings = [found for found in self.walk.findings if _is_covered(found.call, self._ignored)]
-        self._findings = [found for found in self.walk.findings if not _is_covered(found.call, self._ignored)]
+        self.findings = [found for found in self.walk.findings if not _is_covered(found.call, self._ignored)]
         self.status = self._statuses()
         self.redacted_culprits = self._redacted_culprits()
 
@@ -84,14 +84,15 @@ class StepComparison:
         walk, task = self.walk, self._task
         written = None if self.suspect.links else self._written  # Matches made by hand outdate it.
         result = StepResult(task.place, one_sided=self.golden is None, written_report=written)
-        result.findings = merge_repeats((f.kind, f.culprit(self._golden_of(f.call))) for f in self._findings)
+        result.findings = merge_repeats((f.kind, f.culprit(self._golden_of(f.call))) for f in self.findings)
         innermost = [self.status[call] for call in self.calls if not call.children]
         result.coverage = (innermost.count(VERIFIED) + innermost.count(CULPRIT)) / (len(innermost) or 1)
         result.largest_error = walk.level if self.golden else None
         off = sum(error > FLOAT32_FLOOR for error in walk.weights.values())
         result.weights_agree = not any(walk.weights.values())
         result.most_weights_differ = off >= 3 and 2 * off > len(walk.weights)
-        result.verdict, result.reason = decide(self._facts(result.coverage, innermost))
+        self.facts = self._facts(result.coverage, innermost)
+        result.verdict, result.reason = decide(self.facts)
         result.unused_names = self._alignment.unused if self._alignment else set()
         named = [*self.calls, *self.golden.root.walk()] if task.ignore and self.golden else self.calls
         result.unused_patterns = {p for p in task.ignore if not any(_is_covered(c, Ignored([p])) for c in named)}
@@ -124,8 +125,8 @@ class StepComparison:
     def _statuses(self) -> dict[Call, str]:
         errors, tainted = self.walk.errors, self.walk.tainted
         status: dict[Call, str] = {}
-        blamed = {found.call for found in self._findings if found.kind not in (JumpKind.DATA, JumpKind.RANDOM)}
-        unclear = {found.call for found in self._findings} - blamed
+        blamed = {found.call for found in self.findings if found.kind not in (JumpKind.DATA, JumpKind.RANDOM)}
+        unclear = {found.call for found in self.findings} - blamed
 
         def mark(parent: Call, parent_passed: bool) -> None:
             for call in parent.children:
@@ -291,7 +292,7 @@ class StepComparison:
         if inheriting := sum(not call.children and self.status[call] == NOT_COMPARED for call in self.walk.tainted):
             result.not_compared.append(f"{counted(inheriting, 'call')} whose inputs were already wrong")
             result.notes.append("With no golden to run, a second fault shows only if it dwarfs the error before it.")
-        if self.walk.cancelled and not self._findings:
+        if self.walk.cancelled and not self.findings:
             result.not_compared.append(
                 "the backward pass, from where its gradient cancels out and only rounding is left"
             )

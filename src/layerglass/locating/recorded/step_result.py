@@ -30,6 +30,8 @@ class Task:
     forward_only: bool = False
     """The golden was run for this comparison, and its backward pass was not asked for."""
     limits: Limits = field(default_factory=Limits)
+    drifts: bool = False
+    """Earlier updates were judged by themselves, so weights that differ are no finding."""
 
 
 @dataclass(frozen=True, slots=True)

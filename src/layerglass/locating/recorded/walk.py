@@ -21,6 +21,7 @@ from layerglass.locating.recorded.call_properties import (
     hidden_precision,
     is_backward_of,
     is_finite,
+    is_kink,
     is_rearranged,
     scale_around,
 )
@@ -38,8 +39,14 @@ _RANDOM = (Op.DROPOUT, Op.BERNOULLI, Op.RANDOM)
 
 class Walk:
     def __init__(
-        self, partners: Mapping[Call, Call], taken: set[Call], meter: ErrorMeter, tolerance: float | None = None
+        self,
+        partners: Mapping[Call, Call],
+        taken: set[Call],
+        meter: ErrorMeter,
+        tolerance: float | None = None,
+        drifts: bool = False,
     ) -> None:
+        self._drifts = drifts
         self.findings: list[ErrorJump] = []
         self.errors: dict[Call, float] = {}
         """The error of each call whose outputs could be compared."""
@@ -204,7 +211,7 @@ class Walk:
     ) -> None:
         """Finds what to blame for an input whose error is larger than any recorded call has made it."""
         allowed = self._allowed(golden, suspect, carried)
-        if error > allowed:
+        if error > allowed and not (call.backward and is_kink(golden, suspect, self._forward_level, allowed)):
             if error < math.inf:
                 self.extra = self._extra_behind(suspect) or self.extra
             finding = self._blame_extra(call, parent, error, allowed)
@@ -278,7 +285,7 @@ class Walk:
                 self._carried[suspect.max, suspect.min, suspect.norm] = error
             elif error < math.inf and scale and not (golden.norm == 0 and (suspect.norm or 0) > _SMALL * scale):
                 error *= min(1.0, 100 * typical(golden) / scale)
-            if error > allowed >= worst and first_call:
+            if error > allowed >= worst and first_call and not (self._drifts and error < math.inf):
                 reader = first_reader(call, suspect)
                 self._add_finding(
                     ErrorJump(reader, JumpKind.WEIGHTS, error, allowed, f"Its weight {suspect.key!r} {amount}.")
@@ -368,6 +375,8 @@ class Walk:
             allowed = math.inf
         change = words.changed_setting(own, call) if call.kind == OPERATOR and not call.backward else None
         told = change and change[1] > max(_SMALL, 3 * self.level) and self._tolerance is None and error < math.inf
+        if error > allowed and call.backward and is_kink(golden, suspect, self._forward_level, allowed):
+            allowed = math.inf
         if error > allowed or told:
             self._add_finding(
                 self._blame(own, call, parent, suspect, measured, inherited, min(allowed, error / 2), exact)

@@ -26,6 +26,7 @@ from layerglass.runtimes.inputs.nesting import non_tensors, rebuilt
 from layerglass.runtimes.model import InputSpec, Model
 from layerglass.runtimes.torch.calls import CallRecorder
 from layerglass.runtimes.torch.compiled import is_compiled, uncompiled
+from layerglass.runtimes.torch.deferred import hold_weights, needs_memory
 from layerglass.runtimes.torch.modules import Tensors, device_of, named_tensors, signature_of, stored_tensors
 from layerglass.runtimes.torch.private import tree_unflatten
 from layerglass.runtimes.torch.real_forms import real_forms
@@ -83,12 +84,14 @@ class TorchModel(Model):
         return {name: Parameter(functools.partial(to_array, x), x.requires_grad) for name, x in stored.items()}
 
     def with_backward(self, seeds: Mapping[str, Array]) -> TorchModel:
+        hold_weights(self.module)
         model = copy.copy(self)
         model._seeds = seeds
         return model
 
     @contextlib.contextmanager
     def using_weights(self, weights: Mapping[str, Array]) -> Iterator[None]:
+        hold_weights(self.module)
         stored = stored_tensors(self.module)
         before = {name: stored[name].data for name in weights}
         try:
@@ -124,6 +127,7 @@ class TorchModel(Model):
         return ModelRecorder(self._outermost, operators, modules)
 
     def run_captured(self, feeds: Mapping[str, Any], backward: bool, capture: Callable[[Any], Any]) -> None:
+        hold_weights(self.module)
         arguments, generator = self.as_arguments(feeds), np.random.default_rng(0)
         with preserved(self.module), torch.set_grad_enabled(backward), capture(self.module):
             result = self.forward(arguments)
@@ -141,7 +145,12 @@ class TorchModel(Model):
             return self._run(feeds, fused=False)
 
     def trace(self, feeds: Mapping[str, Any], keep_all: bool) -> Trace:
-        return self.trace_with(feeds, keep_all, {})
+        try:
+            return self.trace_with(feeds, keep_all, {})
+        except LayerglassError as error:
+            if needs_memory(error.__cause__) and hold_weights(self.module):
+                return self.trace_with(feeds, keep_all, {})
+            raise
 
     def decoder(self) -> Decoder | None:
         from layerglass.runtimes.torch.decoder import decoder_of

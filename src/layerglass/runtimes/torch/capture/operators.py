@@ -15,7 +15,7 @@ from layerglass.formats.capture.lines import EMPTY, Tensor
 from layerglass.formats.capture.writer import StepWriter
 from layerglass.formats.pytorch.tensors import name_of
 from layerglass.runtimes.torch import attention
-from layerglass.runtimes.torch.capture.quantized import operator_precision
+from layerglass.runtimes.torch.capture.quantized import operator_precision, subclass_precision
 from layerglass.runtimes.torch.capture.values import Values, storage_of
 from layerglass.runtimes.torch.dispatch import describe, is_setting, tensors_in
 from layerglass.runtimes.torch.fast_math import narrower_dtype
@@ -106,6 +106,11 @@ class OperatorRecorder(TorchDispatchMode):
         super().__init__()
         self._values = values
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Without this, a compiled function would run eagerly."""
+        return True
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         operator, values = describe(func), self._values
@@ -123,6 +128,8 @@ class OperatorRecorder(TorchDispatchMode):
         inputs, settings = self._arguments(operator.parameters, args, kwargs)
         if quantized := operator_precision(operator.domain, name):
             inputs, values.packed = inputs | values.packed, {}
+        else:
+            quantized = values.precision or next(filter(None, map(subclass_precision, args if types else ())), None)
         started = time.perf_counter()
         result = func(*args, **kwargs)
         seconds = round(time.perf_counter() - started, 7)

@@ -15,6 +15,7 @@ from layerglass.formats.capture.writer import StepWriter
 from layerglass.formats.pytorch.tensors import borrowed, name_of, to_array
 from layerglass.runtimes.torch.private import is_transformed, version_of
 from layerglass.runtimes.torch.real_forms import levels_of
+from layerglass.runtimes.torch.sharding import unwrapped
 
 _WIDE = (torch.float32, torch.float64)
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
@@ -29,6 +30,8 @@ class Values:
         self.writer = writer
         self.packed: dict[str, int] = {}
         """The weights of the quantized layer that is running. Its operator does not show them."""
+        self.precision: str | None = None
+        """That of the running layer, if its operators do not show it since its weight is packed."""
         self._names = names
         self._seen: dict[int, tuple[weakref.ref[torch.Tensor], int, int]] = {}
         self._pending: list[tuple[list[Any], torch.Tensor]] = []
@@ -56,7 +59,7 @@ class Values:
 
     def record(self, tensor: torch.Tensor, at: int | None = None) -> Tensor:
         """`at` is given for a view of what is already written."""
-        plain = _plain(tensor)
+        plain = plain_tensor(tensor)
         if plain is None:
             name, role = self._names.get(id(tensor), (None, None))
             return self.writer.tensor(name_of(tensor.dtype), (), name=name, role=role)
@@ -155,12 +158,12 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     return None if is_transformed(tensor) else tensor.untyped_storage()
 
 
-def _plain(tensor: torch.Tensor) -> torch.Tensor | None:
+def plain_tensor(tensor: torch.Tensor) -> torch.Tensor | None:
     """An ordinary dense tensor with this rank's numbers, or None if there are none to be had."""
     storage = storage_of(tensor)
     if storage is not None and storage.nbytes() and not (tensor.is_meta or tensor.is_quantized):
         return tensor.detach() if tensor.requires_grad else tensor
-    tensor = getattr(tensor, "_local_tensor", tensor)
+    tensor = unwrapped(tensor)
     if tensor.is_meta or tensor.is_nested or torch.nn.parameter.is_lazy(tensor):
         return None
     if is_transformed(tensor):
