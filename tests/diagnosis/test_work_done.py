@@ -11,7 +11,7 @@ from torch import nn
 import layerglass
 from layerglass.base.distance import comparable, relative_error
 from layerglass.locating.replay import resync
-from layerglass.runtimes import dataflow
+from layerglass.runtimes import store
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.model import Placement
 from layerglass.runtimes.registry import open_model
@@ -49,7 +49,7 @@ class Block(nn.Module):
 
 
 def test_tensors_that_fill_the_cache_do_not_make_a_step_run_twice(monkeypatch, reruns):
-    monkeypatch.setattr(dataflow, "MEMORY_BUDGET", 1 << 20)
+    monkeypatch.setattr(store, "MEMORY_BUDGET", 1 << 20)
     model = open_model(nn.Sequential(Block(), Block(), Block()), Placement(), "golden")
     feeds = {"input": np.random.default_rng(0).standard_normal((1100, 16), np.float32)}
     flow, recorded = (Dataflow(model, feeds, keep_all) for keep_all in (False, True))

@@ -15,6 +15,7 @@ from layerglass.diagnosis.stages.report import report_on
 from layerglass.diagnosis.stages.run import Runs, run_both
 from layerglass.report.result import Report
 from layerglass.runtimes.model import Model
+from layerglass.runtimes.store import plan_for
 
 _OBJECTS_PER_COLLECTION = 50_000  # A trace is many small objects, which the collector would visit again and again.
 
@@ -32,3 +33,4 @@ def diagnose(
             return report_on(runs, located, explained, options)
     finally:
         gc.set_threshold(*thresholds)
+        plan_for(0)

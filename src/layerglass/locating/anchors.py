@@ -13,7 +13,7 @@ from layerglass.base.arrays import Array, numpy_dtype
 from layerglass.base.layouts import SAME_ORDER, Layout
 from layerglass.graph import ABSENT
 from layerglass.runtimes.dataflow import Dataflow
-from layerglass.runtimes.store import MEMORY_BUDGET, RecentTensors
+from layerglass.runtimes.store import RecentTensors
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +48,7 @@ class Replay:
         """The last counterpart among the anchors that a value is computed from."""
         self.padding: Array | None = parent.padding if parent else None
         """Which positions of a padded batch are real, if differences at the others are to be excused."""
-        self._recent = RecentTensors(MEMORY_BUDGET)
+        self._recent = RecentTensors()
 
     def trial(self) -> Replay:
         return Replay(self.golden, self.suspect, self)
@@ -78,7 +78,7 @@ class Replay:
         self._recent.drop(value)
 
     def forget_tensors(self) -> None:
-        self._recent = RecentTensors(MEMORY_BUDGET)
+        self._recent = RecentTensors()
 
     def advance(self, step: int) -> None:
         """Work out how far the step's outputs are from the anchors. Their tensors are computed when asked for."""

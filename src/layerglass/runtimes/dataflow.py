@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import deque
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,15 +14,17 @@ from layerglass.base.arrays import FLOAT32_ROUNDOFF, Array, is_float, is_numeric
 from layerglass.base.distance import Sketch, sketch
 from layerglass.base.errors import LayerglassError
 from layerglass.base.limits import lack_of_memory
+from layerglass.base.pages import release
 from layerglass.graph import ABSENT, Node
 from layerglass.graph.operators import Op
 from layerglass.runtimes.abilities import Quantized, Replacing
 from layerglass.runtimes.model import Model
-from layerglass.runtimes.store import MEMORY_BUDGET, RecentTensors
+from layerglass.runtimes.store import LARGE_MODEL, RecentTensors
 from layerglass.runtimes.trace import Kind, RealForms, StepError, Trace
 
 _PRODUCTS = {Op.MATMUL, Op.LINEAR, Op.ADD_MATMUL, Op.INTEGER_MATMUL, Op.EINSUM, Op.OTHER_PRODUCT}
 _LAYERS = _PRODUCTS | {Op.CONV, Op.CONV_TRANSPOSE, Op.ATTENTION, Op.RECURRENT}
+_SMALL_WEIGHT = 1 << 16
 _PIXELS = "uint8"
 CONVERSIONS = (Op.CAST, Op.QUANTIZE, Op.DEQUANTIZE)
 
@@ -73,7 +76,10 @@ class Dataflow:
         """What is wrong with each quantized weight that is no rounding of the golden's."""
         self.tipped: dict[int, Array] = {}
         """Choices that rounding tipped, each as it would be without rounding."""
-        self._recent = RecentTensors(MEMORY_BUDGET)
+        self.weight_count = sum(size for size, value in zip(self.sizes, graph.values, strict=True) if value.constant)
+        self.is_large = self.weight_count >= LARGE_MODEL
+        self._mapped: deque[Array] = deque(maxlen=8)
+        self._recent = RecentTensors()
         self.shaken_tables: dict[tuple[Any, ...], dict[int, Any]] = {}
         """Static values with simulated rounding. Every layer reads the same ones."""
         self._sketches: dict[int, Sketch] = {}
@@ -164,6 +170,11 @@ class Dataflow:
     def total_cost(self) -> int:
         return sum(map(self.cost, range(len(self.steps))))
 
+    def activation_count(self) -> int:
+        """How many numbers a full recording keeps, at the least."""
+        made = (value for step, works in enumerate(self.works) if works for value in self.outputs_of(step))
+        return sum(self.sizes[value] for value in made if self.signal[value])
+
     def whole(self, value: int) -> int:
         """The value's source, unless the value is only a part of it."""
         return self.source[value] if self.sizes[self.source[value]] == self.sizes[value] else value
@@ -209,7 +220,8 @@ class Dataflow:
         """Compute a value from whichever of its ancestors `known` has. Raises StepError."""
         result = known(target) if target != ABSENT else None
         for value, tensor in self._computed([target] if result is None else [], known, exact):
-            keep(value, tensor)
+            if not (self.is_large and self.is_weight(value)):
+                keep(value, tensor)
             result = tensor if value == target else result
         return result
 
@@ -293,5 +305,12 @@ class Dataflow:
     def _stored(self, value: int) -> Any:
         if value in self.trace.store:
             return self.trace.store.get(value)
-        load = self.values[value].load
-        return load() if load else self._recent.get(value)
+        if (load := self.values[value].load) is None:
+            return self._recent.get(value)
+        if not self.is_large or self.sizes[value] < _SMALL_WEIGHT:
+            return load()
+        for earlier in self._mapped:  # A step may read a weight's pages long after it was loaded.
+            release(earlier)
+        if is_numeric(tensor := load()) and not tensor.flags.writeable:
+            self._mapped.append(tensor)
+        return tensor

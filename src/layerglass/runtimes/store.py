@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import tempfile
+import shutil
 import weakref
 from collections import OrderedDict
+from contextvars import ContextVar
+from tempfile import TemporaryFile, gettempdir
 from typing import IO, Any
 
 import numpy as np
@@ -13,15 +15,42 @@ from layerglass.base.arrays import Array, is_numeric
 from layerglass.base.errors import LayerglassError
 
 MEMORY_BUDGET = 256 << 20
+LARGE_MODEL = 200_000_000
+"""From this many weights on, memory is spared at some cost in time: no converted weight is kept."""
 _TOO_SMALL_TO_SPILL = 4096
+_weights: ContextVar[int] = ContextVar("weights", default=0)
+
+
+def plan_for(weights: int) -> None:
+    """Sets the budgets for a model with this many weights."""
+    _weights.set(weights)
+
+
+def memory_budget() -> int:
+    """In bytes, for each store and each cache. Together they stay a small share of a large model."""
+    weights = _weights.get()
+    return MEMORY_BUDGET if weights < LARGE_MODEL else min(MEMORY_BUDGET, weights // 16)
+
+
+def require_room(size: int) -> None:
+    """Refuses at once if a store could not keep this many bytes."""
+    if size > memory_budget() and (short := size - memory_budget()) > (free := shutil.disk_usage(gettempdir()).free):
+        raise _no_room(f"they need at least {short / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free")
+
+
+def _no_room(reason: str | None) -> LayerglassError:
+    return LayerglassError(
+        f"{gettempdir()}: cannot keep the recorded tensors there ({reason}); "
+        "set TMPDIR to a folder with more room, or use smaller inputs"
+    )
 
 
 class RecentTensors:
-    """A cache that drops what was used longest ago, once it holds more than its budget of bytes."""
+    """A cache that drops what was used longest ago, once it holds more than its share of the budget."""
 
-    def __init__(self, budget: int) -> None:
+    def __init__(self, share: float = 1.0) -> None:
         self._tensors: OrderedDict[int, Any] = OrderedDict()
-        self._room = budget
+        self._share, self._size = share, 0
 
     def get(self, key: int) -> Any:
         tensor = self._tensors.get(key)
@@ -32,12 +61,13 @@ class RecentTensors:
     def put(self, key: int, tensor: Any) -> None:
         self.drop(key)
         self._tensors[key] = tensor
-        self._room -= getattr(tensor, "nbytes", 0)
-        while self._room < 0 and len(self._tensors) > 1:
+        self._size += getattr(tensor, "nbytes", 0)
+        budget = self._share * memory_budget()
+        while self._size > budget and len(self._tensors) > 1:
             self.drop(next(iter(self._tensors)))
 
     def drop(self, key: int) -> None:
-        self._room += getattr(self._tensors.pop(key, None), "nbytes", 0)
+        self._size -= getattr(self._tensors.pop(key, None), "nbytes", 0)
 
 
 class TensorStore:
@@ -45,9 +75,9 @@ class TensorStore:
 
     def __init__(self) -> None:
         self._held: dict[int, Any] = {}
-        self._room = MEMORY_BUDGET
+        self._room = memory_budget()
         self._spilled: dict[int, tuple[int, np.dtype[Any], tuple[int, ...]]] = {}
-        self._recent = RecentTensors(MEMORY_BUDGET // 2)
+        self._recent = RecentTensors(1 / 2)
         self._file: IO[bytes] | None = None
         self.bytes_on_disk = 0
 
@@ -65,10 +95,7 @@ class TensorStore:
             file.write(_bytes_of(np.ascontiguousarray(tensor)))
             file.flush()
         except OSError as error:
-            raise LayerglassError(
-                f"{tempfile.gettempdir()}: cannot keep the recorded tensors there ({error.strerror}); "
-                "set TMPDIR to a folder with more room, or use smaller inputs"
-            ) from error
+            raise _no_room(error.strerror) from error
         self._spilled[key] = (self.bytes_on_disk, tensor.dtype, tensor.shape)
         self.bytes_on_disk += tensor.nbytes
 
@@ -87,7 +114,7 @@ class TensorStore:
         return tensor
 
     def _open(self) -> IO[bytes]:
-        self._file = tempfile.TemporaryFile(prefix="layerglass-")  # noqa: SIM115
+        self._file = TemporaryFile(prefix="layerglass-")  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         return self._file
 

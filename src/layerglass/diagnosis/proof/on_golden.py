@@ -12,7 +12,7 @@ from layerglass.locating.anchors import Replay
 from layerglass.locating.outputs import Outputs
 from layerglass.locating.replay.faults import Fault
 from layerglass.runtimes.dataflow import Dataflow
-from layerglass.runtimes.store import MEMORY_BUDGET, RecentTensors
+from layerglass.runtimes.store import RecentTensors
 from layerglass.runtimes.trace import StepError
 
 
@@ -42,7 +42,7 @@ def outputs_with(golden: Dataflow, replaced: Mapping[int, Array]) -> Outputs:
     for step, reads in enumerate(golden.reads):
         if not affected.isdisjoint(reads):
             affected.update(golden.outputs_of(step))
-    recent = RecentTensors(MEMORY_BUDGET)
+    recent = RecentTensors()
 
     def known(value: int) -> Any:
         return replaced.get(value, recent.get(value)) if value in affected else golden.tensor(value)

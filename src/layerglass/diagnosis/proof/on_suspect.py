@@ -13,7 +13,7 @@ from layerglass.graph import ABSENT
 from layerglass.locating.anchors import Replay
 from layerglass.locating.outputs import OutputPair, Outputs
 from layerglass.locating.replay.resync import Pair
-from layerglass.runtimes.store import MEMORY_BUDGET, RecentTensors, TensorStore
+from layerglass.runtimes.store import RecentTensors, TensorStore
 from layerglass.runtimes.trace import OUTLIER_SHARE, StepError
 
 _ROUNDING = 2.0**-10
@@ -50,7 +50,7 @@ class FixedRun:
         self._released = released
         self._fixed = TensorStore()
         self._counterparts: list[int] = []
-        self._recent = RecentTensors(MEMORY_BUDGET // 2)
+        self._recent = RecentTensors(1 / 2)
         self._affected: set[int] = set()
         self.is_cut_off = False
         """A right value does not fit its quantizer's range, which was calibrated on the wrong one."""

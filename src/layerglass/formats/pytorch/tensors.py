@@ -22,6 +22,8 @@ def name_of(dtype: torch.dtype) -> str:
 
 def to_array(tensor: torch.Tensor) -> Array:
     """Shares the tensor's memory where it can, and PyTorch then never lets that memory be resized."""
+    if hasattr(tensor, "as_array"):  # Its values lie in an array already.
+        return tensor.as_array()
     tensor = as_plain(tensor).detach()
     if tensor.is_quantized:
         tensor = tensor.dequantize()
@@ -34,6 +36,8 @@ def to_array(tensor: torch.Tensor) -> Array:
 
 def borrowed(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory, for `to_array`, while the user's tensor stays resizable. Use it at once, and keep nothing."""
+    if hasattr(tensor, "as_array"):
+        return tensor
     tensor = as_plain(tensor)
     if not tensor.is_cpu or tensor.is_quantized or tensor.layout is not torch.strided or not tensor.numel():
         return tensor.clone() if tensor.is_cpu else tensor

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import math
@@ -100,17 +101,18 @@ class GoldenWeights:
 
     def counterpart(self, stored: Stored) -> Counterpart | None:
         # Other orders within heads come second, since they read many more pages of a mapped file.
-        ranked = self._candidates(stored.real, heads=False) or self._candidates(stored.real, heads=True)
-        ranked = ranked[:_MOST_TRIED] or self._slices(stored.real)
+        ranked = self._candidates(stored.numbers, heads=False) or self._candidates(stored.numbers, heads=True)
+        ranked = ranked[:_MOST_TRIED] or self._slices(stored.numbers)
         for value, arranged in ranked:
             golden, combined = self._beside(stored, value, arranged)
             if isinstance(combined, StoredInBlocks):
-                if found := combined.restored(golden):
-                    self.found.add(value)
-                    return Counterpart(value, arranged, found)
-            elif is_rounding(combined, golden):
+                found = combined.restored(golden)
+            else:
+                found = Restored(Fit.ROUNDED, golden) if is_rounding(combined, golden) else None
+            if found:
                 self.found.add(value)
-                return Counterpart(value, arranged, Restored(Fit.ROUNDED, golden))
+                load = functools.partial(self._arranged, value, arranged) if found.tensor is golden else None
+                return Counterpart(value, arranged, dataclasses.replace(found, load=load))
         if ranked and stored.real.size >= _FEWEST_TO_FIT:
             golden, combined = self._beside(stored, *ranked[0])
             if (found := restore(combined, golden)).fit is not Fit.UNRELATED:
@@ -118,9 +120,12 @@ class GoldenWeights:
                 return Counterpart(*ranked[0], found)
         return None
 
+    def _arranged(self, value: int, arranged: Callable[[Array], Array]) -> Array:
+        return arranged(np.asarray(widened(self._golden.tensor(value)), np.float32))
+
     def _beside(self, stored: Stored, value: int, arranged: Callable[[Array], Array]) -> tuple[Array, Stored]:
         """The golden's weight in the stored one's layout. If it is rounded too, the two steps add up."""
-        golden = arranged(np.asarray(widened(self._golden.tensor(value)), np.float32))
+        golden = self._arranged(value, arranged)
         if value not in self._rounded:
             return golden, stored
         if isinstance(stored, StoredInBlocks) and self._is_float(value):

@@ -41,13 +41,32 @@ def stored_weights(flow: Dataflow, forms: RealForms) -> dict[int, Callable[[], S
     return found | {value: functools.partial(_dequantized, weight) for value, weight in forms.weights.items()}
 
 
+class _StoredAsFloats(Stored):
+    """`real` and `step` are made on demand, since a large weight is tested a part at a time."""
+
+    def __init__(self, numbers: Array, dtype: str | None) -> None:
+        self._numbers, self._dtype = numbers, dtype
+
+    @property
+    def numbers(self) -> Array:
+        return self._numbers
+
+    @functools.cached_property
+    def real(self) -> Array:  # type: ignore[override]
+        return np.asarray(widened(self._numbers), np.float32)
+
+    @functools.cached_property
+    def step(self) -> Array:  # type: ignore[override]
+        """That of the largest numbers with each exponent, which also allows for cutting digits off."""
+        least = np.float32(2 * SUBNORMAL_FLOAT16 * (self._dtype == "float16"))
+        return np.abs(self.real) * np.float32(2 * roundoff(self._dtype)) + least
+
+    def part(self, axis: int, start: int, stop: int) -> Stored:
+        return _StoredAsFloats(self._numbers[(slice(None),) * axis + (slice(start, stop),)], self._dtype)
+
+
 def _as_floats(flow: Dataflow, value: int) -> Stored:
-    """The step is that of the largest numbers with each exponent, which also allows for cutting digits off."""
-    dtype = flow.values[value].dtype
-    real = np.asarray(widened(flow.tensor(value)), np.float32)
-    return Stored(
-        real, np.abs(real) * np.float32(2 * roundoff(dtype)) + np.float32(2 * SUBNORMAL_FLOAT16 * (dtype == "float16"))
-    )
+    return _StoredAsFloats(np.asarray(flow.tensor(value)), flow.values[value].dtype)
 
 
 def _corrected(flow: Dataflow, value: int, deviation: Array) -> Stored:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -25,9 +26,10 @@ from layerglass.locating.noise.counterparts import GoldenWeights
 from layerglass.locating.noise.stored import is_narrow, stored_weights
 from layerglass.locating.noise.weights import Damage, Fit, Restored, Stored
 from layerglass.runtimes.dataflow import Dataflow, Uncertain
-from layerglass.runtimes.store import TensorStore
+from layerglass.runtimes.store import TensorStore, require_room
 from layerglass.runtimes.trace import UNIFORM_ERROR, Kind, StepError, Trace
 
+_HELD = 1 << 16
 _LEVELS = 256
 _WORSE_THAN_NEAREST = 1.5
 """GPTQ exists to beat rounding to nearest on a layer's result. On other inputs it may do a little worse."""
@@ -104,6 +106,7 @@ class _Builder:
         self._as_stored: dict[int, Array] = {}
         self._undecided: dict[int, tuple[int, Stored, Restored]] = {}
         self._choices = _choices(flow)
+        self._changed, self._keys = TensorStore(), itertools.count()
         source = flow.trace
         graph = dataclasses.replace(
             source.graph, nodes=list(flow.steps), values=list(flow.values), outputs=dict(source.graph.outputs)
@@ -113,6 +116,8 @@ class _Builder:
             source, graph=graph, store=TensorStore(), grids={}, quantization={}, accumulators={}, **lists
         )
         self.trace.compute_dtypes = dict(source.compute_dtypes)
+        if golden is not None:
+            require_room(flow.activation_count() * np.float32().itemsize)
         self._run()
 
     def _run(self) -> None:
@@ -146,13 +151,21 @@ class _Builder:
         return self._live[value]
 
     def _describe(self, value: int, tensor: Any) -> Any:
-        old = self.trace.graph.values[value]
+        flow, old = self._flow, self.trace.graph.values[value]
         if is_numeric(tensor) and (dtype_name(tensor.dtype), tensor.shape) != (old.dtype, old.shape):
-            load = (lambda: tensor) if old.constant else None
+            load = self._loader(tensor, lambda: exact_kernels.wide(flow.tensor(value))) if old.constant else None
             self.trace.graph.values[value] = dataclasses.replace(
                 old, dtype=dtype_name(tensor.dtype), shape=tensor.shape, load=load
             )
         return tensor
+
+    def _loader(self, tensor: Array, again: Callable[[], Array] | None) -> Callable[[], Array]:
+        """A large model's weights are made again each time, or else kept on disk."""
+        if not self._flow.is_large or tensor.size < _HELD:
+            return lambda: tensor
+        if again is None:
+            self._changed.put(key := next(self._keys), tensor)
+        return again or functools.partial(self._changed.get, key)
 
     def _as_constant(self, step: int) -> None:
         """A weight that steps unpack becomes a constant of its own, named after the largest stored part."""
@@ -180,13 +193,15 @@ class _Builder:
             and not (self._golden and self._golden.has_rounded)
         ):
             return flow.tensor(value)
-        if is_plain and (flow.values[value].dtype == "float64" or _is_exact(flow.tensor(value))):
+        stored = (read := self._stored[value])()
+        if is_plain and (flow.values[value].dtype == "float64" or _is_exact(stored.numbers)):
             return self._describe(constant, exact_kernels.wide(flow.tensor(value)))
-        stored = self._stored[value]()
         found = self._golden.restored(stored) if self._golden else Restored(Fit.UNRELATED, stored.real)
+        if found.fit is Fit.UNRELATED and found.tensor is stored.real:
+            found = dataclasses.replace(found, load=lambda: read().real)
         if not is_plain:
             self._as_stored[value] = stored.real
-        if not is_plain or is_narrow(flow.tensor(value)):
+        if not is_plain or is_narrow(stored.numbers):
             self.weights[constant] = self._stored[value]
         if found.fit is Fit.MOVED:
             self._undecided[value] = constant, stored, found
@@ -195,7 +210,7 @@ class _Builder:
     def _settle(self, constant: int, stored: Stored, found: Restored) -> Array:
         tensor, values = found.tensor, self.trace.graph.values
         values[constant] = dataclasses.replace(
-            values[constant], dtype="float32", shape=tensor.shape, load=lambda: tensor
+            values[constant], dtype="float32", shape=tensor.shape, load=(load := self._loader(tensor, found.load))
         )
         if found.damage:
             self.damage[constant] = found.damage
@@ -210,7 +225,7 @@ class _Builder:
         elif (errors := found.factor_error) is not None:
             self.uncertain[constant] = Uncertain(
                 float(errors.mean()),
-                lambda chance: np.asarray(tensor * (1 + errors * _signs(chance, errors.shape)), np.float32),
+                lambda chance: np.asarray(load() * (1 + errors * _signs(chance, errors.shape)), np.float32),
             )
         return tensor
 

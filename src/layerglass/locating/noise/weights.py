@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layerglass.base.arrays import Array
+from layerglass.base.pages import release
 from layerglass.locating.noise.residual import threshold
 from layerglass.runtimes.trace import UNIFORM_ERROR
 
@@ -28,6 +29,9 @@ _UNSEEN = 0.07
 """In steps: the typical size of weights that are all rounded to zero."""
 _SCALE_ROUNDOFF = 2.0**-8
 """Scales may be stored in bfloat16."""
+_BLOCK = 1 << 18
+_RELEASED = 1 << 25
+"""A larger weight of a mapped file is never resident as a whole."""
 
 
 @dataclass(eq=False)
@@ -39,6 +43,11 @@ class Stored:
     """The spacing of the numbers that each element can take. It broadcasts against `real`."""
     at_limit: Array | None = None
     """Where an integer is its type's lowest or highest. None for floats."""
+
+    @property
+    def numbers(self) -> Array:
+        """As `real`, but in any dtype, so that reading a few of them costs little."""
+        return self.real
 
     def part(self, axis: int, start: int, stop: int) -> Stored:
         return self._each(lambda array: array[(slice(None),) * axis + (slice(start, stop),)])
@@ -74,6 +83,8 @@ class Restored:
     factor_error: Array | None = None
     """If it is the golden's times factors, as after folding a norm into it: their relative standard errors."""
     damage: Damage | None = None
+    load: Callable[[], Array] | None = None
+    """Gives `tensor` again, if that need not be kept."""
 
 
 def joined(parts: Sequence[Restored], axis: int) -> Restored:
@@ -89,6 +100,14 @@ def joined(parts: Sequence[Restored], axis: int) -> Restored:
 
 def is_rounding(stored: Stored, golden: Array) -> bool:
     """Every element is the nearest that can be stored."""
+    if golden.size > _BLOCK and len(golden) > 1:
+        rows = max(_BLOCK * len(golden) // golden.size, 1)
+        for start in range(0, len(golden), rows):
+            if not is_rounding(stored.part(0, start, start + rows), golden[start : start + rows]):
+                return False
+            if golden.size > _RELEASED and golden.flags.c_contiguous:
+                release(golden[start : start + rows])
+        return True
     beyond = np.abs(stored.real - golden) > _NEAREST * stored.step
     return not (beyond if stored.at_limit is None or not beyond.any() else beyond & ~_cut_off(stored, golden)).any()
 

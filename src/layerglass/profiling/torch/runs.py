@@ -20,6 +20,7 @@ from layerglass.profiling.torch.layers import layers_of, record_layers
 from layerglass.profiling.torch.session import COMPILED, Session
 from layerglass.profiling.torch.trace import MODULE
 from layerglass.runtimes.inputs.nesting import enclosing_paths, leaves
+from layerglass.runtimes.torch.deferred import hold_weights
 from layerglass.runtimes.torch.devices import synchronize
 from layerglass.runtimes.torch.model import TorchModel
 from layerglass.runtimes.torch.state import Backup, preserved
@@ -28,6 +29,7 @@ from layerglass.runtimes.torch.state import Backup, preserved
 def measure(
     model: TorchModel, feeds: Mapping[str, Any], steps: int | None, backward: bool, optimizer: str | None
 ) -> Measured:
+    hold_weights(model.module)  # Else reading them would be timed too.
     module, compiled, notes = model.module, set(model.compiled_modules), list[str]()
     # A hook inside compiled code would have it compiled again, or would not be called.
     hooked = {path: part for path, part in module.named_modules() if compiled.isdisjoint(enclosing_paths(path))}

@@ -1,4 +1,4 @@
-"""PyTorch modules. This file and `loading` import no PyTorch; every other file here does."""
+"""PyTorch modules. This file, `loading` and `hub` import no PyTorch; every other file here does."""
 
 from __future__ import annotations
 

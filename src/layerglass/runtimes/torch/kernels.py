@@ -12,6 +12,7 @@ import torch
 from layerglass.base.errors import one_line
 from layerglass.formats.pytorch.tensors import to_array, to_tensor
 from layerglass.runtimes.torch.attention import as_expected
+from layerglass.runtimes.torch.deferred import Deferred
 from layerglass.runtimes.torch.dispatch import describe, is_setting
 from layerglass.runtimes.torch.private import schema_of
 from layerglass.runtimes.torch.unwritten import clear_unwritten
@@ -22,6 +23,8 @@ aten = torch.ops.aten
 _NEED_CONTIGUOUS = (aten.view.default, aten._unsafe_view.default)
 _UNCHECKED = re.compile("attention|rnn|lstm|gru|batch_norm")
 """These kernels leave it to their callers to check shapes, and kill the process on some that do not fit."""
+_LARGE = 1 << 22
+"""A larger weight is widened a part at a time."""
 _NARROW = (torch.float16, torch.bfloat16, *(getattr(torch, name) for name in dir(torch) if name.startswith("float8_e")))
 
 
@@ -93,7 +96,8 @@ class AtenKernel:
             if tensor.shape != item.shape and _UNCHECKED.search(operator.name):
                 raise StepError(f"{operator.name} was recorded with other shapes")
             if exact and tensor.dtype in _NARROW:
-                tensor = tensor.float()
+                is_weight = tensor.is_cpu and tensor.numel() > _LARGE and operator.name in ("mm", "addmm", "embedding")
+                tensor = Deferred(inputs[item.index], torch.float32) if is_weight else tensor.float()
             if operator.is_view and self._function is not aten.view.dtype:
                 return tensor
             return _laid_out(tensor, item)

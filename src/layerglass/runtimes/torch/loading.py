@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,8 @@ import numpy as np
 
 from layerglass.base.errors import LayerglassError, described, one_line, require
 from layerglass.runtimes.model import Model, Placement
+from layerglass.runtimes.store import LARGE_MODEL
+from layerglass.runtimes.torch.hub import from_hugging_face
 
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
 """What DataParallel, DistributedDataParallel and torch.compile put before each name."""
@@ -30,20 +32,34 @@ def open_module(thing: Any, placement: Placement) -> Model:
         return _open_package(thing, placement)
     module = from_hugging_face(thing[3:]) if is_hub_name(thing) else thing
     label = thing if is_hub_name(thing) else type(getattr(module, "_orig_mod", module)).__name__
-    from layerglass.runtimes.torch.model import TorchModel
+    from layerglass.runtimes.torch.casting import cast
+    from layerglass.runtimes.torch.compiled import compiled
+    from layerglass.runtimes.torch.deferred import hold_weights
 
     notes = []
-    if placement != Placement(compile=placement.compile):
-        module = module if is_hub_name(thing) else _copied(module, label)
+    if placement != Placement(compile=placement.compile) and not is_hub_name(thing):
+        module = _copied(module, label)
+    if placement.dtype:
+        module = cast(module, placement.dtype)
+    if placement != Placement(dtype=placement.dtype):
+        hold_weights(module)
         notes = _load_weights(module, placement.weights) if placement.weights else []
-        module = _moved(module, placement, label)
-    if placement.compile:
-        from layerglass.runtimes.torch.compiled import compiled
-
-        module = compiled(module)
-    model = TorchModel(module, label, placement.dtype)
+        module = _moved(module, placement.device, label) if placement.device else module
+        module = compiled(module) if placement.compile else module
+    model = _model_class()(module, label, placement.dtype)
     model.notes += notes
     return model
+
+
+def _model_class() -> Callable[[Any, str, str | None], Model]:
+    from layerglass.runtimes.torch.model import TorchModel
+    from layerglass.runtimes.torch.sharding import has_ranks
+
+    if not has_ranks():
+        return TorchModel
+    from layerglass.runtimes.torch.distributed.model import DistributedModel
+
+    return DistributedModel
 
 
 def _open_package(name: str, placement: Placement) -> Model:
@@ -56,26 +72,28 @@ def _open_package(name: str, placement: Placement) -> Model:
 
 
 def _copied(module: Any, label: str) -> Any:
+    from torch.nn.parameter import is_lazy
+
+    from layerglass.runtimes.torch.compiled import is_compiled
+    from layerglass.runtimes.torch.deferred import borrowed_weights
     from layerglass.runtimes.torch.state import copied
 
     try:
-        return copied(module)
+        is_large = sum(weight.numel() for weight in module.parameters() if not is_lazy(weight)) >= LARGE_MODEL
+        borrows = is_large and not any(map(is_compiled, module.modules()))
+        return copied(module, borrowed_weights(module) if borrows else {})
     except Exception as error:  # A module may hold anything.
         raise LayerglassError(
             f"{label}: cannot copy it ({described(error)}); cast, move or load a second model yourself"
         ) from error
 
 
-def _moved(module: Any, placement: Placement, label: str) -> Any:
-    if placement.dtype:
-        from layerglass.runtimes.torch.casting import cast
-
-        module = cast(module, placement.dtype)
+def _moved(module: Any, device: str, label: str) -> Any:
     try:
-        return module.to(placement.device) if placement.device else module
+        return module.to(device)
     except (RuntimeError, AssertionError, ImportError) as error:
         raise LayerglassError(
-            f"{label}: cannot move it to {placement.device!r} ({one_line(error, 120)}); choose another device"
+            f"{label}: cannot move it to {device!r} ({one_line(error, 120)}); choose another device"
         ) from error
 
 
@@ -103,19 +121,3 @@ def _load_weights(module: Any, weights: Path | Mapping[str, Any]) -> list[str]:
     unloaded = {"lacks": result.missing_keys, "has unused": [name for name in stored if name not in own]}
     subject = path if isinstance(path, Path) else path.capitalize()
     return [f"{subject} {verb} {len(names)} weights, such as {names[0]}." for verb, names in unloaded.items() if names]
-
-
-def from_hugging_face(name: str) -> Any:
-    torch = require("torch", "transformers", f"hf:{name}")
-    transformers = require("transformers", "transformers", f"hf:{name}")
-    transformers.logging.disable_progress_bar()
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        architecture = next(iter(config.architectures or ()), "AutoModel")
-        kind: Any = getattr(transformers, architecture, None)
-        known = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
-        # Releases before 4.56, which older PyTorch needs, have another name for the dtype.
-        keyword = "dtype" if hasattr(transformers.PretrainedConfig(), "dtype") else "torch_dtype"
-        return (kind if known else transformers.AutoModel).from_pretrained(name, **{keyword: torch.float32})
-    except Exception as error:
-        raise LayerglassError(f"hf:{name}: cannot load it ({one_line(error, 160)}); check the name") from error

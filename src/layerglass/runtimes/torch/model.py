@@ -239,7 +239,8 @@ class TorchModel(Model):
         spread = _Parameter.VAR_POSITIONAL in kinds.values() and unnamed
         if (layout := getattr(self.module, "_in_spec", None)) is not None:
             # A module from torch.export takes each input in the way that it was given at export.
-            _, by_keyword = tree_unflatten([None] * layout.num_leaves, layout)
+            given = tree_unflatten([None] * layout.num_leaves, layout)
+            by_keyword = given[1] if [type(part) for part in given] == [tuple, dict] else {}  # 2.1 may list only args.
             ordered = [name for name in (*kinds, *unnamed) if name not in by_keyword]
         elif spread and (_Parameter.VAR_KEYWORD not in kinds.values() or unnamed[0].isdigit()):
             ordered = [name for name, kind in kinds.items() if kind < _Parameter.VAR_POSITIONAL] + unnamed

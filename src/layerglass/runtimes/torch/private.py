@@ -8,6 +8,7 @@ import importlib
 import inspect
 import json
 import sys
+import types
 from collections.abc import Callable, Iterator
 from operator import attrgetter, methodcaller
 from typing import Any
@@ -246,20 +247,22 @@ close_range: Callable[[Any], None] = torch._C._autograd._record_function_with_ar
 
 def trace_without_kineto(profiler: Any) -> bytes:
     """The Chrome trace that Kineto would write. Builds without it export one with no memory and no sequence numbers."""
-
-    def span(event: Any) -> dict[str, Any]:
-        in_ns = hasattr(event, "start_ns")
-        start, length = (
-            (event.start_ns() / 1e3, event.duration_ns() / 1e3) if in_ns else (event.start_us(), event.duration_us())
-        )
-        fields = {"name": event.name(), "pid": 0, "tid": event.start_thread_id(), "ts": start}
-        if event.name() == "[memory]":
-            return fields | {"ph": "i", "args": {"Bytes": event.nbytes(), "Device Type": event.device_type().value}}
-        is_range = event.scope() == torch._C._profiler.RecordScope.USER_SCOPE.value
-        numbers = {"Sequence number": event.sequence_nr()} if event.sequence_nr() >= 0 else {}
-        return fields | {"ph": "X", "cat": "user_annotation" if is_range else "cpu_op", "dur": length, "args": numbers}
-
-    return json.dumps({"traceEvents": list(map(span, profiler.profiler.kineto_results.events()))}).encode()
+    kinds, spans = torch._C._profiler._EventType, []
+    waiting = list(profiler.profiler.kineto_results.experimental_event_tree())[::-1]
+    first = min((event.start_time_ns for event in waiting), default=0)
+    while waiting:
+        event = waiting.pop()
+        waiting += event.children[::-1]
+        own, start = event.extra_fields, (event.start_time_ns - first) / 1e3
+        span = {"name": event.name, "pid": 0, "tid": event.start_tid, "ts": start}
+        if event.tag == kinds.Allocation:
+            change = {"Bytes": own.alloc_size, "Device Type": int(own.device.type != "cpu")}
+            spans.append(span | {"name": "[memory]", "ph": "i", "args": change})
+        elif event.tag == kinds.TorchOp:
+            kind = "user_annotation" if own.scope == torch._C._profiler.RecordScope.USER_SCOPE else "cpu_op"
+            number = {"Sequence number": own.sequence_number} if own.sequence_number >= 0 else {}
+            spans.append(span | {"ph": "X", "cat": kind, "dur": event.duration_time_ns / 1e3, "args": number})
+    return json.dumps({"traceEvents": spans}).encode()
 
 
 # The compiler
@@ -304,6 +307,25 @@ def _without_frame_hook() -> Iterator[None]:
         yield
     finally:
         names[name] = set_hook
+
+
+_with_hooks: Any = torch.optim.Optimizer.profile_hook_step
+_HOOK_CALLER = _with_hooks(len).__code__
+
+
+def _calls_hooks(step: Any) -> bool:
+    while step is not None and getattr(step, "__code__", None) is not _HOOK_CALLER:
+        step = getattr(step, "__wrapped__", None)
+    return step is not None
+
+
+def restore_step_hooks(optimizer: Any) -> None:
+    """The compiler of PyTorch 2.1 unwraps the `step` of every built-in optimizer, which then calls no hook."""
+    own, step = type(optimizer).step, optimizer.step
+    if getattr(own, "hooked", False) and not _calls_hooks(own) and not _calls_hooks(step):
+        # On the instance, since a scheduler may have put its own wrapper there.
+        method = _with_hooks(functools.wraps(step)(lambda _, *args, **kwargs: step(*args, **kwargs)))
+        optimizer.step = types.MethodType(method, optimizer)
 
 
 def serialized(program: Any) -> Any:

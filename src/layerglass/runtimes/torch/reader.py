@@ -12,7 +12,8 @@ from layerglass.formats.pytorch.program import read_program
 from layerglass.graph import Graph, Value
 from layerglass.runtimes.python_files import load_object
 from layerglass.runtimes.torch import is_module
-from layerglass.runtimes.torch.loading import from_hugging_face, is_hub_name
+from layerglass.runtimes.torch.hub import from_hugging_face
+from layerglass.runtimes.torch.loading import is_hub_name
 
 
 def read(model: Any) -> Graph:

@@ -122,9 +122,10 @@ def differentiable(model: nn.Module) -> Iterator[dict[str, nn.Parameter]]:
             parameter.requires_grad_(False)
 
 
-def copied(model: nn.Module) -> nn.Module:
+def copied(model: nn.Module, replaced: dict[int, Any]) -> nn.Module:
+    """`replaced` gives, by its `id`, what the copy is to have in the place of a part."""
     with _DetachingCopies():
-        clone = copy.deepcopy(model, {id(compiler): compiler for compiler in compilers(model)})
+        clone = copy.deepcopy(model, replaced | {id(compiler): compiler for compiler in compilers(model)})
     compile_like(model, clone)
     return clone
 
