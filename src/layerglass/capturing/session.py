@@ -188,6 +188,6 @@ def claim_folder(folder: Path, header: dict[str, Any], first_step: int | None) -
 def own_rank() -> int:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
-        return int(distributed.getown_rank())
+        return int(distributed.get_rank())
     rank = os.environ.get("RANK", "")
     return int(rank) if rank.isdigit() else 0
