@@ -12,6 +12,7 @@ import importlib
 import itertools
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -94,6 +95,7 @@ class Host:
         self._log.seek(max(self._log.seek(0, os.SEEK_END) - _LAST_WORDS, 0))
         words, code = self._log.read().decode(errors="replace").strip().rpartition("\n")[2], child.returncode or 0
         self.close()
+        words = re.sub(r"^\S*/(?=\S+:\d+:)", "", words)  # A failed assertion starts with the path of its build.
         how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
         return f"{self.library} crashed ({how}{f'; its last message was: {one_line(words, 160)}' if words else ''})"
 

@@ -16,6 +16,7 @@ from layerglass.causes.number_fit import fit
 from layerglass.causes.numbers import scales_scores
 from layerglass.causes.scene import Guess, Scene
 from layerglass.causes.segment import Operation, Segment
+from layerglass.graph.operators import Setting
 
 
 class _Cap(NamedTuple):
@@ -35,7 +36,8 @@ def other_cap(scene: Scene) -> Iterator[Guess]:
         uncapped = scene.golden.result_if({}, {own.tanh.made: own.argument})
         yield Guess("soft-cap", text, uncapped, {"golden": own.size, "suspect": None})
         trial = functools.partial(_capped_at, scene.golden, own)
-        if found := fit(scene, trial, own.size, theirs.size if theirs and theirs.size != own.size else 0.9 * own.size):
+        shown = [theirs and theirs.size, *(op.setting(Setting.SOFT_CAP) for op in scene.suspect.operations)]
+        if found := fit(scene, trial, own.size, next((x for x in shown if x and x != own.size), 0.9 * own.size)):
             text = f"The soft cap on {own.subject} is {found.text} where the golden's is {cap}."
             yield Guess("soft-cap", text, found.result, {"golden": own.size, "suspect": found.value})
     elif theirs:

@@ -14,11 +14,12 @@ from layerglass.diagnosis.stages.locate import Located
 from layerglass.graph import ABSENT
 from layerglass.locating.anchors import Replay
 from layerglass.locating.outputs import Outputs, output_errors
-from layerglass.locating.replay.faults import Extent
-from layerglass.report.result import Culprit
+from layerglass.locating.replay.faults import Extent, Fault
+from layerglass.report.result import Cause, Culprit
 from layerglass.runtimes.corrections import Correctable
-from layerglass.runtimes.trace import StepError, Trace
+from layerglass.runtimes.trace import Kind, StepError, Trace
 
+_KEYS = "metadata"
 _LEFT = 0.05
 """A key is the cause if its right value leaves no more than this share of the step's error."""
 
@@ -37,21 +38,36 @@ def with_keys(model: Correctable, located: Located, culprits: list[Culprit], not
                 traces[known] = trace if is_alike else None
         return traces[known]
 
-    named, proven = list(culprits), {}
-    for index, (culprit, group) in enumerate(zip(culprits, located.results.groups, strict=False)):
-        cause, fault = culprit.cause, group[0]
-        if cause is None or fault.explained is None:
+    def cures(keys: Mapping[str, Any], fault: Fault) -> bool:
+        extent = fault.explained or (fault.origin and Extent(fault.origin.pair, frozenset([fault.origin.pair.value])))
+        return bool(extent and _cures(trace_with(keys), fault.replay or located.log.replay, extent))
+
+    named, faults = list(culprits), [group[0] for group in located.results.groups]
+    shown: dict[str, Cause] = {}
+    for index, (culprit, fault) in enumerate(zip(culprits, faults, strict=False)):
+        if (cause := culprit.cause) is None:
             continue
         for keys, text in model.corrections(cause.kind, cause.details):
-            if not keys or _cures(trace_with(keys), fault.replay or located.log.replay, fault.explained):
-                details = {**cause.details, "metadata": dict(keys)} if keys else cause.details
+            if not keys or cures(keys, fault):
+                details = {**cause.details, _KEYS: dict(keys)} if keys else cause.details
                 cause = dataclasses.replace(cause, text=f"{cause.text} {text}", details=details)
-                named[index] = dataclasses.replace(culprit, cause=cause, explanation=cause.text)
-                proven.update(keys)
+                named[index] = _with_cause(culprit, cause)
+                shown |= {text: cause} if keys else {}
                 break
+    # One key may be behind several steps, as a soft cap is behind a division and a multiplication.
+    for index, (culprit, fault) in enumerate(zip(culprits, faults, strict=False)):
+        if culprit.cause is None and (
+            same := next((x for x in shown.values() if cures(x.details[_KEYS], fault)), None)
+        ):
+            named[index] = _with_cause(culprit, same)
+    proven = {key: value for cause in shown.values() for key, value in cause.details[_KEYS].items()}
     if proven and (outcome := _outcome(model, located, proven)):
         notes.append(outcome)
     return named
+
+
+def _with_cause(culprit: Culprit, cause: Cause) -> Culprit:
+    return dataclasses.replace(culprit, cause=cause, explanation=cause.text, pattern=None)
 
 
 def _cures(other: Trace | None, replay: Replay, extent: Extent) -> bool:
@@ -62,15 +78,13 @@ def _cures(other: Trace | None, replay: Replay, extent: Extent) -> bool:
     suspect, (value, counterpart, layout) = replay.suspect, extent.pair
     made: dict[int, Any] = {ABSENT: None}
     with contextlib.suppress(StepError):
-        for step in suspect.cone([counterpart], replay.taken):
-            reads = list(zip(suspect.steps[step].inputs, other.graph.nodes[step].inputs, strict=False))
-            for own, theirs in reads:
-                if own not in made:
-                    table = other.graph.values[theirs]
-                    made[own] = table.load() if table.auxiliary and table.load else suspect.tensor(own)
-            if (kernel := other.kernels[step]) is None:
+        for step in suspect.cone([counterpart], replay.taken, static=True):
+            node, kernel = suspect.steps[step], other.kernels[step]
+            if kernel is None:
                 return False
-            made.update(zip(suspect.steps[step].outputs, kernel([made[own] for own, _ in reads], True), strict=True))
+            if other.kinds[step] is not Kind.MOVE or not made.keys().isdisjoint(node.inputs):
+                inputs = [made[read] if read in made else suspect.tensor(read) for read in node.inputs]
+                made.update(zip(node.outputs, kernel(inputs, True), strict=True))
         right, wrong = replay.tensor(value), suspect.tensor(counterpart)
         before, after = (
             relative_error(right, layout.arrange(x, right.shape)) for x in (wrong, made.get(counterpart, wrong))

@@ -221,8 +221,8 @@ class Build:
 
 
 def is_known_model_layout(defaults: bytes) -> bool:
-    """Two null pointers, the layers on the GPU, `split_mode`, zeros as far as `kv_overrides`, and two switches."""
-    return defaults[:16] == bytes(16) and defaults[20:66] == struct.pack("i", 1) + bytes(41) + b"\1"
+    """Two pointers, the layers on the GPU, two more numbers, four pointers up to `kv_overrides`, and two switches."""
+    return struct.unpack_from("2P4x2i4P2B", defaults) == (0, 0, 1, 0, 0, 0, 0, 0, 0, 1)
 
 
 def context_layout(defaults: bytes) -> tuple[int, int, str] | None:

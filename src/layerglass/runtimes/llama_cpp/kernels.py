@@ -50,10 +50,11 @@ class NodeKernel:
     operator: Operator
     sources: tuple[Source | None, ...]
     result: Frame
+    always_exact: bool = False
 
     def __call__(self, inputs: Sequence[Any], exact: bool = False) -> list[Array]:
         pairs = list(zip(self.sources, reordered(self.operator.name, inputs), strict=True))
-        if exact and self.operator.name in FORMS:
+        if (exact or self.always_exact) and self.operator.name in FORMS:
             return [self._exactly([source and _numbers(source.frame, tensor) for source, tensor in pairs])]
         contents = [source and source.content(tensor) for source, tensor in pairs]
         try:

@@ -19,6 +19,7 @@ _KEYS: dict[str, tuple[type, tuple[str, ...]]] = {
     "epsilon": (float, ("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon")),
     "scale": (float, _SCALES),
     "soft-cap": (float, ("attn_logit_softcapping", "final_logit_softcapping")),
+    "logit_softcap": (float, ("attn_logit_softcapping",)),
     "mask": (int, ("attention.sliding_window",)),
 }
 _SCALINGS = {None: "none", "linear scaling": "linear", "YaRN scaling": "yarn"}
@@ -30,7 +31,7 @@ def corrections(file: GgufFile, cause: str, details: Mapping[str, Any]) -> Itera
     if cause == "rotary-scaling" and isinstance(right, Mapping):
         if right["scaling"] == "Llama 3 scaling" and _FACTORS not in file.tensors:
             yield Correction({}, f"The file lacks the tensor {_FACTORS}, which holds that scaling: convert it again.")
-        options = list(_scalings(right))
+        options = list(_scalings(right, file.metadata.get(f"{file.architecture}.context_length")))
     else:
         name, value = next(iter(right.items())) if isinstance(right, Mapping) and right else (None, right)
         kind, keys = _KEYS.get(cause) or _KEYS.get(name or details.get("setting", ""), (float, ()))
@@ -41,17 +42,19 @@ def corrections(file: GgufFile, cause: str, details: Mapping[str, Any]) -> Itera
             yield Correction(wrong, _text(file, wrong))
 
 
-def _scalings(right: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def _scalings(right: Mapping[str, Any], context: Any) -> Iterator[dict[str, Any]]:
     if right["scaling"] in _SCALINGS:
         factor = {"rope.scaling.factor": float(right["factor"])} if right["scaling"] else {}
         scaling = {"rope.scaling.type": _SCALINGS[right["scaling"]], **factor}
         yield from (scaling, {**scaling, _BASES[0]: float(right["base"])})
+        if right["scaling"] == "YaRN scaling" and isinstance(context, int):
+            yield {**scaling, "rope.scaling.original_context_length": round(context / right["factor"])}
 
 
 def _text(file: GgufFile, keys: Mapping[str, Any]) -> str:
     facts = (f"has {key} = {_written(file.metadata[key])}" if key in file.metadata else f"has no {key}" for key in keys)
     flags = (f"--override-kv {key}={type(value).__name__}:{_written(value)}" for key, value in keys.items())
-    return f"The file {' and '.join(facts)}; set it right, or pass {' '.join(flags)} to llama.cpp."
+    return f"The file {' and '.join(facts)}. Convert it again, or give llama.cpp {' '.join(flags)}."
 
 
 def _written(value: Any) -> str:

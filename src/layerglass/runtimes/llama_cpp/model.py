@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import math
 import os
@@ -65,7 +66,9 @@ class GgufModel(Model):
             self._vocabulary: int = self._engine.call("vocabulary")
         except ChildError as error:
             raise LayerglassError(f"{label}: {error}; check the file and {setup.library}") from error
-        self.notes.append(f"{label} ran in the llama.cpp of {setup.library}.")
+        library = Path(setup.library)
+        shown = Path("~", library.relative_to(Path.home())) if library.is_relative_to(Path.home()) else library
+        self.notes.append(f"{label} ran in {shown}.")
 
     def input_specs(self) -> list[InputSpec]:
         return [
@@ -131,7 +134,7 @@ class GgufModel(Model):
         forms = RealForms()
         for step, kernel in enumerate(flow.trace.kernels):
             if isinstance(kernel, NodeKernel) and kernel.operator.name in FORMS:
-                forms.kernels[step] = functools.partial(kernel, exact=True)
+                forms.kernels[step] = dataclasses.replace(kernel, always_exact=True)
         for index, value in enumerate(flow.values):
             if value.constant and (stored := self._file.tensors.get(value.name)) and not stored.type.dtype:
                 forms.weights[index] = functools.partial(self._unpacker.weight, stored)

@@ -16,6 +16,14 @@ from layerglass.runtimes.trace import StepError
 COPIES = ("CONT", "CPY", "DUP")
 
 
+class Table:
+    def __init__(self, table: Array) -> None:
+        self._table = table
+
+    def __call__(self, inputs: Sequence[Any], exact: bool = False) -> list[Array]:
+        return [self._table]
+
+
 class Move:
     def __init__(self, source: Frame, result: Frame, arrange: Callable[[Array], Array]) -> None:
         self._source, self._result, self._arrange = source, result, arrange

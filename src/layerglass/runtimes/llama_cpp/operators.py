@@ -31,7 +31,7 @@ OPERATORS = OperatorTable(
         Op.TRANSPOSE: "permute",
         Op.SLICE: "view",
     },
-    settings={Setting.EPSILON: "eps", Setting.MINIMUM: "min", Setting.MAXIMUM: "max", Setting.PROBABILITY: "beta.*"},
+    settings={Setting.EPSILON: "eps", Setting.MINIMUM: "min", Setting.MAXIMUM: "max", Setting.SOFT_CAP: "logitsoftcap"},
     choices={"ROPE": {"n_dims": tuple(range(8, 257, 8))}},
     labels={"RMSNorm": "rmsnorm", "LayerNorm": "norm", "Softmax": "softmax", "Flash attention": "flashattnext"},
 )

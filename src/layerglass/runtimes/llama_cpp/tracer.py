@@ -115,11 +115,11 @@ class Tracer:
         return _Held(Frame.whole(record.operand, len(stored.shape)), self._weights[stored.name], stored=stored)
 
     def _value(self, held: _Held, name: str) -> int:
+        """llama.cpp fills its tables in before the graph runs. A step stands for that, since they are no weights."""
         if held.value == ABSENT:
-            table = held.table
-            assert table is not None
-            value = Value(name, dtype_name(table.dtype), table.shape, True, lambda: table, auxiliary=True)
-            held.value = self.trace.graph.add_value(value)
+            assert held.table is not None
+            held.value = self._step(name, "INPUT", [], held.frame, Kind.SHAPE, moves.Table(held.table))
+            self.trace.store.put(held.value, held.table)
         return held.value
 
     def _move(self, record: Record) -> None:
@@ -225,9 +225,10 @@ class Tracer:
     def _find_tokens(self, sources: list[_Held | None]) -> None:
         """They are the first indices into a weight."""
         table, indices = sources[:2]
-        if self._tokens is not None and table and table.stored and indices and indices.table is not None:
-            if np.array_equal(indices.table, self.trace.store.get(self._tokens)[0]):
-                indices.value, self._tokens = self._tokens, None
+        if self._tokens is None or not (table and table.stored and indices) or indices.table is None:
+            return
+        if np.array_equal(indices.table, self.trace.store.get(self._tokens)[0]):
+            indices.value, self._tokens = self._tokens, None
 
     def _trim_mask(self, record: Record, sources: list[_Held | None]) -> bool:
         """Cuts the mask down to the tokens and the cells in use. False if it shows an empty cell."""
