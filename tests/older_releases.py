@@ -22,7 +22,10 @@ _NOT_THERE = re.compile(
 )
 _REFUSED = re.compile("this PyTorch lacks float16|can run code from such a file")
 """What layerglass says of an older release."""
-_NO_KERNEL = re.compile(r"""not implemented for '(Half|BFloat16|Float8\w+)'""")
+_CANNOT = re.compile(
+    r"not implemented for '(Half|BFloat16|Float8\w+)'|and value to have the same dtype|UNPACK_SEQUENCE"
+)
+"""What older releases say of a test's own model."""
 _export = torch.onnx.export
 
 
@@ -41,10 +44,11 @@ def _old_export(model, args, path, dynamo=False, external_data=None, **options):
 
 def _export_attention(graph, *arguments):
     """PyTorch 2.1 fails on a scale that is given."""
-    attention = inspect.unwrap(torch.onnx.symbolic_opset14.scaled_dot_product_attention)
-    helper = torch.onnx.symbolic_helper
-    *tensors, dropout, causal, scale = arguments[:7]
-    return attention(graph, *tensors, helper._parse_arg(dropout, "f"), helper._parse_arg(causal, "b"), scale)
+    helper, (*others, scale) = torch.onnx.symbolic_helper, arguments
+    if not helper._is_none(scale):  # As a product, it is no constant.
+        factors = (graph.op("Constant", value_t=torch.tensor(x)) for x in (helper._parse_arg(scale, "f"), 1.0))
+        scale = graph.op("Mul", *factors)
+    return torch.onnx.symbolic_opset14.scaled_dot_product_attention(graph, *others, scale)
 
 
 def pytest_configure():
@@ -65,7 +69,7 @@ def _excuse(error):
     ours = [file for file in files if file.is_relative_to(_TESTS) or file.is_relative_to(_PACKAGE)]
     if not ours or ours[-1].is_relative_to(_PACKAGE) or isinstance(error, AssertionError):
         return None
-    return (found := _NOT_THERE.search(str(error)) or _NO_KERNEL.search(str(error))) and found[0]
+    return (found := _NOT_THERE.search(str(error)) or _CANNOT.search(str(error))) and found[0]
 
 
 @pytest.hookimpl(wrapper=True)
@@ -74,6 +78,7 @@ def pytest_runtest_makereport(item, call):
     if report.failed and call.excinfo and (excuse := _excuse(call.excinfo.value)):
         report.outcome, report.longrepr = "skipped", (str(item.path), item.location[1], f"Skipped: {excuse}")
     return report
+
 
 SHOWS_INSIDE = hasattr(torch.utils._python_dispatch.TorchDispatchMode, "ignore_compile_internals")
 """Whether `diff` can see into compiled code."""

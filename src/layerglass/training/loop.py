@@ -226,6 +226,7 @@ class Training:
         self.gradients = None
         if self._nan_detector is not None:
             self._nan_detector.forget()
+            self._restore_step_hooks()
         self._pause_unless(self._in_batches)
 
     def log(self, metrics: Mapping[str, Any]) -> None:
@@ -344,11 +345,19 @@ class Training:
         from layerglass.training.pytorch.nan_detector import NanDetector
         from layerglass.training.pytorch.uncleared_gradients import UnclearedGradients
 
+        self._restore_step_hooks()
         self._nan_detector = NanDetector(self, self._outermost, loss_function, parts)
         hook = Hook(self._note_rates, "read the learning rate")
         self._hooks = [optimizer.register_step_pre_hook(hook) for optimizer in self.optimizers]
         if self.run.rank == 0:
             self._hooks.append(UnclearedGradients(self.model, self.optimizers, self._report_uncleared))
+
+    def _restore_step_hooks(self) -> None:
+        from layerglass.runtimes.torch.private import restore_step_hooks
+
+        with self._warner.shielding("hook the optimizer"):
+            for optimizer in self.optimizers:
+                restore_step_hooks(optimizer)
 
     def _report_uncleared(self, parameter: str | None) -> None:
         evidence = "This step's gradient was added to the one that the optimizer had already used: no zero_grad() ran."
