@@ -138,6 +138,13 @@ class Decoder(nn.Module):
         return self.call(ids, positions)
 
 
+class Stateful(Decoder):
+    """`generate` feeds it, and it keeps its cache inside."""
+
+    def forward(self, input_ids, input_pos=None):
+        return self.call(input_ids, torch.arange(input_ids.shape[1]) if input_pos is None else input_pos)
+
+
 def decoder(window=1000, fused=True):
     torch.manual_seed(0)
     model = Decoder().eval()
@@ -157,6 +164,12 @@ def decoding(golden, cache, prompt=5):
     model.prompt = prompt
     for block in model.blocks:
         block.attn.cache = copy.deepcopy(cache)
+    return model
+
+
+def stateful(golden, cache):
+    model = decoding(golden, cache)
+    model.__class__ = Stateful
     return model
 
 

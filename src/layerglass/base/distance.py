@@ -30,15 +30,24 @@ def sketch(tensor: Array) -> Sketch:
     flat = widened(tensor).reshape(-1)
     size = norm(flat)
     extreme = not math.isfinite(size) or (size > -MASKED_BELOW and flat.min() < MASKED_BELOW)
-    return Sketch(size, flat[sample_positions(flat.size)], bool(extreme))
+    return Sketch(size, flat[sketch_positions(flat.size)], bool(extreme))
 
 
 @functools.lru_cache(maxsize=1024)
 def sample_positions(count: int, most: int = SAMPLE_SIZE) -> Array:
     if count <= most:
         return np.arange(count)
-    # Multiples of the golden ratio spread evenly and line up with no axis.
+    # Multiples of the golden ratio spread evenly. Captures store samples from these places, so they must not change.
     return (np.arange(1, most + 1) * 0.6180339887498949 % 1 * count).astype(np.int64)
+
+
+@functools.lru_cache(maxsize=1024)
+def sketch_positions(count: int) -> Array:
+    """One in each of 64 equal parts. `sample_positions` would see few channels of 89, 144 or 233 rows."""
+    if count <= SAMPLE_SIZE:
+        return np.arange(count)
+    parts = np.arange(SAMPLE_SIZE)
+    return ((parts + (parts + 1) ** 2 * 0.6180339887498949 % 1) * (count / SAMPLE_SIZE)).astype(np.int64)
 
 
 def estimated_error(golden: Sketch, samples: Array, count: int) -> Array:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from layerglass.base.arrays import Array, widened
-from layerglass.base.distance import sample_positions
+from layerglass.base.distance import sketch_positions
 
 _MOST_AXES = 5
 _HEAD_SIZES = (8, 16, 24, 32, 48, 64, 72, 80, 96, 112, 128, 160, 192, 256)
@@ -56,7 +56,7 @@ def layouts(golden_shape: Dimensions, suspect_shape: Dimensions, heads: bool = F
     With `heads`, the channels may also be reordered within each head, as those of queries and keys may be.
     """
     golden, suspect = (tuple(size for size in shape if size != 1) for shape in (golden_shape, suspect_shape))
-    wanted = sample_positions(math.prod(golden))
+    wanted = sketch_positions(math.prod(golden))
     options, positions, natural = [SAME_ORDER], [wanted], []
     known = {wanted.tobytes()}
     permuted = [*_permuted_suspect(suspect), *_permuted_golden(golden)]
@@ -85,9 +85,19 @@ def likely_layouts(own: Array, theirs: Array, heads: bool = False) -> list[tuple
     # In plain Python, since a repair calls this a thousand times on a handful of numbers.
     unlike = [min(max(1 - cosine, 0.0), 1.0) if math.isfinite(cosine) else 1.0 for cosine in cosines.tolist()]
     chosen = list(options.natural)
+    for index in chosen[1:]:  # Rows and columns of one size fit both ways round. Chance must not swap them.
+        unlike[index] = unlike[index] if unlike[index] < unlike[chosen[0]] / 2 else max(unlike[i] for i in chosen)
     if min(unlike) < min(0.4, *(unlike[index] / 2 for index in chosen)):
         chosen.insert(0, unlike.index(min(unlike)))
     return [(math.sqrt(unlike[index]), options.options[index]) for index in chosen]
+
+
+def moved_channels(shape: Dimensions) -> list[Layout]:
+    """For images with as many channels as rows and columns, whose shape does not show where the channels are."""
+    if len(shape) < 4 or len(set(shape[1:])) > 1 or shape[1] == 1:
+        return []
+    rank = len(shape)
+    return [Layout(shape, (0, rank - 1, *range(1, rank - 1))), Layout(shape, (0, *range(2, rank), 1))]
 
 
 def _permuted_suspect(shape: Dimensions) -> list[Layout]:

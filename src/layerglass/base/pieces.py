@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from layerglass.base.arrays import Array, as_numbers, widened
-from layerglass.base.distance import norm, relative_error, sample_positions
+from layerglass.base.distance import norm, relative_error, sketch_positions
 
 Dimensions = tuple[int, ...]
 
@@ -126,7 +126,7 @@ def find_slice(whole: Array, piece: Array) -> Slice | None:
     (axis,) = axes
     last, length = whole.shape[axis] - piece.shape[axis], piece.shape[axis]
     starts = np.array(sorted({*range(0, last + 1, length), *range(last, 0, -length)}))
-    index = np.unravel_index(sample_positions(piece.size), piece.shape)
+    index = np.unravel_index(sketch_positions(piece.size), piece.shape)
     sample = widened(piece[index]).astype(np.float64)
     shifted = tuple(places + starts[:, None] * (other == axis) for other, places in enumerate(index))
     samples = widened(whole[shifted]).astype(np.float64)

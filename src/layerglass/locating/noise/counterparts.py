@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layerglass.base.arrays import Array, is_float, widened
-from layerglass.base.distance import norm, sample_positions
+from layerglass.base.distance import norm, sketch_positions
 from layerglass.base.layouts import layouts
 from layerglass.locating.noise.blocks import StoredInBlocks
 from layerglass.locating.noise.weights import Fit, Restored, Stored, is_rounding, joined, restore
@@ -153,7 +153,7 @@ class GoldenWeights:
 
     def _candidates(self, real: Array, heads: bool) -> list[tuple[int, Callable[[Array], Array]]]:
         """The most alike first."""
-        sample = real.reshape(-1)[sample_positions(real.size)].astype(np.float64)
+        sample = real.reshape(-1)[sketch_positions(real.size)].astype(np.float64)
         size, ranked = norm(sample), []
         if (real.shape, heads) not in self._samples:
             self._samples[real.shape, heads] = list(self._sampled(real.shape, heads))
@@ -204,7 +204,7 @@ def _sizes(real: Array, golden: Array) -> Any:
 
 
 def _sample(matrix: Array) -> Array:
-    return widened(matrix[np.unravel_index(sample_positions(matrix.size), matrix.shape)]).astype(np.float64)
+    return widened(matrix[np.unravel_index(sketch_positions(matrix.size), matrix.shape)]).astype(np.float64)
 
 
 def _slice(turned: bool, axis: int, start: int, stop: int, matrix: Array) -> Array:

@@ -90,8 +90,12 @@ def of_shards(flow: Dataflow, other: Dataflow) -> Families | None:
 def _uses(flow: Dataflow) -> dict[tuple[int, str, bool], list[int]]:
     """The steps that apply each weight with each operator, and whether they are of the backward pass."""
     uses, backward_from = defaultdict(list), flow.trace.backward_from or len(flow.steps)
+    first: dict[Hashable, int] = {}
     for step in range(len(flow.steps)):
         if (weight := weight_of(flow, step)) is not None:
+            stored, scope = flow.values[weight], flow.steps[step].scope
+            if stored.constant and stored.auxiliary and scope:  # A packed weight is a new constant at each use.
+                weight = first.setdefault((stored.name, stored.shape, scope), weight)
             uses[weight, flow.steps[step].op, step >= backward_from].append(step)
     return uses
 

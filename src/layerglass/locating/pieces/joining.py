@@ -31,7 +31,9 @@ def made_whole(golden: Dataflow, suspect: Dataflow, notes: list[str]) -> tuple[D
         golden = _joined(golden, suspect)
     for role, flow in (("golden", golden), ("suspect", suspect)):
         if isinstance(trace := flow.trace, JoinedTrace):
-            notes.append(f"The {role} computes in pieces; those of its {trace.most_pieces} {trace.unit}s were joined.")
+            pieces = f"in pieces; those of its {trace.most_pieces} {trace.unit}s"
+            pieces = f"some layers in up to {trace.most_pieces} parts, which" if trace.unit == "shard" else pieces
+            notes.append(f"The {role} computes {pieces} were joined.")
     return golden, suspect
 
 
@@ -126,7 +128,9 @@ class _Builder:
     def _note_steps(self) -> None:
         source, trace = self._flow.trace, self.trace
         for step, group in self.groups.items():
-            for name in ("quantization", "compute_dtypes", "accumulators"):
+            if declared := [source.quantization[one] for one in group if one in source.quantization]:
+                trace.quantization[step] = max(declared, key=lambda one: one.input_step)  # Each piece has its range.
+            for name in ("compute_dtypes", "accumulators"):
                 if noted := [getattr(source, name)[one] for one in group if one in getattr(source, name)]:
                     getattr(trace, name)[step] = noted[0]
         placed = {member: step for step, group in self.groups.items() for member in group}

@@ -18,11 +18,11 @@ def keep_worst_copies(golden: Dataflow, suspect: Dataflow, partners: Mapping[str
         copies = suspect.reads[suspect.producer[theirs[name]]]
         rivals = [own[partner]] if (partner := named.get(name, name)) in own else list(own.values())
         sizes = {golden.sizes[value]: value for value in rivals}
-        if suspect.sizes[theirs[name]] not in sizes and len({suspect.shapes[copy] for copy in copies}) == 1:
-            if (value := sizes.get(suspect.sizes[copies[0]])) is not None:
-                errors = [relative_error(golden.tensor(value), suspect.tensor(copy)) for copy in copies]
-                place = chosen[name] = errors.index(max(errors))
-                theirs[name] = copies[place]
+        may_be_parts = suspect.sizes[theirs[name]] in sizes or len({suspect.shapes[copy] for copy in copies}) > 1
+        if not may_be_parts and (value := sizes.get(suspect.sizes[copies[0]])) is not None:
+            errors = [relative_error(golden.tensor(value), suspect.tensor(copy)) for copy in copies]
+            place = chosen[name] = errors.index(max(errors))
+            theirs[name] = copies[place]
 
 
 def chosen_copies(flow: Dataflow, outputs: Mapping[str, Any]) -> dict[str, Any]:

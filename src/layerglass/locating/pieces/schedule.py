@@ -11,7 +11,6 @@ import numpy as np
 from layerglass.base.arrays import is_numeric
 from layerglass.graph import ABSENT
 from layerglass.locating.pieces.families import Families, Family
-from layerglass.locating.pieces.shards import weight_of
 from layerglass.runtimes.cutting import Cutting
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.trace import Kind, StepError
@@ -149,7 +148,7 @@ class Schedule:
         is_fed = any(pieces in self._slices for pieces in operands(flow, family))
         if family in self._families.seeds:
             # Slices of an input times slices of a weight are terms of a sum.
-            if is_fed and len({weight_of(flow, step) for step in family}) > 1 and flow.is_layer(family[0]):
+            if is_fed and self._families.unit != "call" and flow.is_layer(family[0]):
                 return True
         elif not flow.signal[made[0][0]]:
             return True

@@ -49,6 +49,8 @@ class Fault:
     """All the stored tensors that differ at the origin."""
     piece: Node | None = None
     """If `step` stands for several pieces: the first one that is wrong."""
+    golden_piece: Node | None = None
+    """The same on the golden's side, such as the one of its three projections that a fused layer gets wrong."""
     extent: str = ""
     """A sentence that says which pieces are wrong, if not all are."""
     shown: str | None = None

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 
-import numpy as np
-
-from layerglass.base.arrays import FLOAT32_FLOOR, Array, widened
+from layerglass.base.arrays import FLOAT32_FLOOR
 from layerglass.base.distance import relative_error
 from layerglass.base.pieces import Way, best_joining
 from layerglass.base.printing import first_few
 from layerglass.locating.anchors import Replay
 from layerglass.locating.pieces.trace import JoinedTrace
+from layerglass.locating.replay.caches import blame_lost_entry
 from layerglass.locating.replay.faults import Fault
 from layerglass.locating.replay.narrowing import Origin
 from layerglass.locating.replay.resync import Pair
@@ -20,28 +19,45 @@ from layerglass.runtimes.trace import StepError
 _STANDS_OUT = 10
 
 
-def narrow_to_pieces(replay: Replay, origin: Origin, fault: Fault) -> None:
+def narrow_to_pieces(replay: Replay, origin: Origin, noticed: Pair, fault: Fault) -> None:
     trace = replay.suspect.trace
-    if not isinstance(trace, JoinedTrace):
-        if fault.step in trace.ranks:
-            fault.extent = f"It shows on rank {trace.ranks[fault.step]}."
-        return
-    fault.region = [step for step in fault.region if step not in trace.added] or fault.region
+    is_open = not (origin.weight or fault.breaks or fault.omits)
     with contextlib.suppress(StepError):
-        if not origin.weight and _blame_missing_sum(replay, trace, origin, fault):
-            return
-        pair = origin.weight or origin.pair
-        if pair.counterpart in trace.cuttings and (differing := _differing(replay, trace, pair)):
-            count = len(trace.cuttings[pair.counterpart].shapes)
-            if len(differing) < count:
-                fault.extent = f"Of its {count} {trace.unit}s, only {_which(trace, differing)}."
-            if not origin.weight and not fault.breaks:
-                _blame_lost_entry(replay, trace, pair, differing[0], fault)
-            if len(members := trace.members.get(fault.step, ())) == count:
-                fault.piece = members[differing[0]]
-                fault.scope = fault.piece.scope if fault.scope == members[0].scope else fault.scope
-        elif trace.unit == "rank" and fault.step in trace.piece_of:
-            fault.extent = f"It shows on rank {trace.name_of(trace.piece_of[fault.step])}."
+        _name_golden_piece(replay, origin, fault)
+        if isinstance(trace, JoinedTrace):
+            fault.region = [step for step in fault.region if step not in trace.added] or fault.region
+            if is_open and _blame_missing_sum(replay, trace, origin, fault):
+                return
+            if (pair := origin.weight or origin.pair).counterpart in trace.cuttings:
+                piece = _name_pieces(replay, trace, pair, fault)
+                if is_open and trace.unit == "call":
+                    blame_lost_entry(replay, pair, fault, piece)
+                if len(members := trace.members.get(fault.step, ())) == len(trace.cuttings[pair.counterpart].shapes):
+                    fault.piece = members[piece]
+                    fault.scope = fault.piece.scope if fault.scope == members[0].scope else fault.scope
+            elif trace.unit == "rank" and fault.step in trace.piece_of:
+                fault.extent = f"It shows on rank {trace.name_of(trace.piece_of[fault.step])}."
+        elif fault.step in trace.ranks:
+            fault.extent = f"It shows on rank {trace.ranks[fault.step]}."
+        if is_open and trace.calls[1:] and not isinstance(trace, JoinedTrace):
+            blame_lost_entry(replay, noticed, fault)
+
+
+def _name_pieces(replay: Replay, trace: JoinedTrace, pair: Pair, fault: Fault) -> int:
+    """Returns the first that differs."""
+    differing, count = _differing(replay, trace, pair), len(trace.cuttings[pair.counterpart].shapes)
+    if len(differing) < count:
+        fault.extent = f"Of its {count} {trace.unit}s, only {_which(trace, differing)}."
+    return differing[0]
+
+
+def _name_golden_piece(replay: Replay, origin: Origin, fault: Fault) -> None:
+    trace, pair = replay.golden.trace, origin.weight or origin.pair
+    if isinstance(trace, JoinedTrace) and (cutting := trace.cuttings.get(pair.value)):
+        errors = list(map(relative_error, *map(cutting.split, (replay.tensor(pair.value), replay.as_golden(*pair)))))
+        for members in trace.members.values():
+            if members[0].name == fault.golden_node and len(members) == len(errors):
+                fault.golden_piece = members[errors.index(max(errors))]
 
 
 def _which(trace: JoinedTrace, pieces: list[int]) -> str:
@@ -83,73 +99,3 @@ def _blame_missing_sum(replay: Replay, trace: JoinedTrace, origin: Origin, fault
         "but they are not added up: an all-reduce is missing."
     )
     return True
-
-
-def _blame_lost_entry(replay: Replay, trace: JoinedTrace, pair: Pair, piece: int, fault: Fault) -> None:
-    """If the golden's result for this piece needs a row that the cache held and no longer gives, blame that loss."""
-    golden, suspect = replay.golden, replay.suspect
-    own_steps = golden.cone([pair.value], replay.anchors)
-    steps = suspect.cone([pair.counterpart], replay.taken)
-    made = [value for step in steps if trace.piece_of.get(step) == piece for value in suspect.outputs_of(step)]
-    roots = {read for step in own_steps for read in golden.reads[step] if read in replay.anchors}
-    for root in sorted(roots):
-        anchor = replay.anchors[root]
-        held = [value for value in made if value in trace.carried and suspect.source[value] == anchor.counterpart]
-        held = [value for value in held if suspect.shapes[value][-1:] == suspect.shapes[trace.carried[value]][-1:]]
-        if not held:
-            continue
-        whole, read = trace.carried[held[-1]], held[-1]
-        cutting = trace.cuttings[whole]
-        written = set().union(*(_rows(one) for one in cutting.split(suspect.numbers(whole))[: piece + 1]))
-        lost = written - _rows(suspect.numbers(read))
-        if lost and _needs(replay, trace, pair, piece, root, own_steps, lost, cutting.shape[-1]):
-            _blame_loss(replay, trace, read, lost, fault)
-            return
-
-
-def _rows(tensor: Array) -> set[bytes]:
-    return {row.tobytes() for row in widened(tensor).reshape(-1, tensor.shape[-1])}
-
-
-def _needs(
-    replay: Replay,
-    trace: JoinedTrace,
-    pair: Pair,
-    piece: int,
-    root: int,
-    steps: list[int],
-    lost: set[bytes],
-    width: int,
-) -> bool:
-    """Changing those rows in the golden changes its result for this piece. Rows outside a window do not."""
-    anchor = replay.anchors[root]
-    theirs = np.array(widened(replay.suspect.numbers(anchor.counterpart)), order="C")
-    if theirs.size % width:
-        return False
-    for row in theirs.reshape(-1, width):
-        if row.tobytes() in lost:
-            row *= -1
-    own = replay.tensor(root)
-    changed = np.asarray(anchor.layout.arrange(theirs, own.shape), own.dtype)
-    cutting = trace.cuttings[pair.counterpart]
-    before, after = (
-        cutting.split(pair.layout.restore(result, cutting.shape))[piece]
-        for result in (replay.tensor(pair.value), replay.tensor_if(pair.value, {root: changed}, steps))
-    )
-    return relative_error(before, after) > FLOAT32_FLOOR
-
-
-def _blame_loss(replay: Replay, trace: JoinedTrace, read: int, lost: set[bytes], fault: Fault) -> None:
-    """The last step on the way to the read that takes a lost row in and does not pass it on."""
-    suspect, width = replay.suspect, replay.suspect.shapes[read][-1]
-    for step in reversed(suspect.cone([read], replay.taken)):
-        taken_in = (one for one in suspect.reads[step] if suspect.signal[one] and suspect.shapes[one][-1:] == (width,))
-        if step in trace.piece_of and any(not lost.isdisjoint(_rows(suspect.numbers(one))) for one in taken_in):
-            node = suspect.steps[step]
-            fault.step, fault.region, fault.scope = step, [step], node.scope
-            fault.shown = "cache-entry-lost"
-            fault.explanation = (
-                f"In {trace.unit} {trace.name_of(trace.piece_of[step])}, {node.op} drops an entry of the cache "
-                "that the golden still reads."
-            )
-            return

@@ -86,7 +86,7 @@ class ReplayLog:
         origins = [without_chance_weight(replay, origin) for origin in narrow(replay, self.judge, pair, judgement)]
         for origin in origins:
             fault = blame(replay, origin)
-            narrow_to_pieces(replay, origin, fault)
+            narrow_to_pieces(replay, origin, pair, fault)
             fault.origin, fault.noticed = origin, pair
             if origin.judgement.pattern and not origin.weight:
                 fault.explanation += f" Rounding does not explain {origin.judgement.pattern}."

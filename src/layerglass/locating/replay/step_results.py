@@ -177,9 +177,9 @@ class StepResults:
         known = module or self._suspect.trace.scopes_are_calls  # The root module's path is empty.
         return {"node": node.name, "module": module if known else None, "operator": node.op, "source": node.source}
 
-    def _golden_module(self, name: str | None) -> str | None:
+    def _golden_module(self, fault: Fault) -> str | None:
         golden = self._log.replay.golden
-        node = next((node for node in golden.steps if node.name == name), None)
+        node = fault.golden_piece or next((node for node in golden.steps if node.name == fault.golden_node), None)
         return ".".join(node.scope) if node and (node.scope or golden.trace.scopes_are_calls) else None
 
     def _culprit(self, group: list[Fault]) -> Culprit:
@@ -192,8 +192,8 @@ class StepResults:
             precision=first.precision,
             explanation=first.explanation,
             stage="backward" if start is not None and first.step >= start else "forward",
-            golden_node=first.golden_node,
-            golden_module=self._golden_module(first.golden_node),
+            golden_node=first.golden_piece.name if first.golden_piece else first.golden_node,
+            golden_module=self._golden_module(first),
             region=[steps[step].name for step in sorted({first.step, *first.region})],
             repeats=list(
                 dict.fromkeys(steps[f.step].name for f in group if steps[f.step].name != steps[first.step].name)
