@@ -78,7 +78,13 @@ def compare(
         raise LayerglassError(f"{suspect}: nothing runs when recordings are compared; leave out inputs and devices")
     if golden is not None and request.tensors:
         raise LayerglassError("--tensors is for one .vis or .vis.db file with both sides; leave it out")
-    return compare_recordings(golden and open_recording(golden), open_recording(suspect, request.tensors), request)
+    own, theirs = golden and open_recording(golden), open_recording(suspect, request.tensors)
+    if own and own.training and theirs.training:
+        from layerglass.diagnosis.recordings.training import are_training_runs, compare_training
+
+        if are_training_runs(own, theirs, request):
+            return compare_training(own, theirs, request)
+    return compare_recordings(own, theirs, request)
 
 
 def _refuse_as_recording(suspect: Any, golden_is_one: bool, has_their_options: bool) -> None:

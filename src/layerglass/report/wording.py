@@ -106,7 +106,11 @@ def _lines(report: Report, width: int, command: str | None) -> Iterator[Line]:
         from layerglass.report.sections import section_lines
 
         yield from section_lines(report, width)
-    if report.recorded and report.recorded["places"][1:]:
+    if report.recorded and report.recorded.get("stages"):
+        from layerglass.report.stages import stage_lines
+
+        yield from stage_lines(report.recorded["stages"], report.recorded["parts_at"])
+    elif report.recorded and report.recorded["places"][1:]:
         from layerglass.report.places import table_lines
 
         yield from table_lines(report.recorded["places"], width)
@@ -135,6 +139,10 @@ def place_of(step: Step) -> str:
 
 def _facts(culprit: Culprit) -> Iterator[tuple[str, str]]:
     stage = {"backward": ", in the backward pass", "optimized": ", in the optimized graph"}.get(culprit.stage, "")
+    if culprit.operator == culprit.stage:  # A stage of a training step, which is no call.
+        yield "stage", f"{culprit.stage}, in step {culprit.step}"
+        yield from [("error", percent(culprit.error))] * (not math.isnan(culprit.error))
+        return
     yield "node", f"{culprit.node} ({culprit.operator}){stage}"
     if culprit.step or culprit.rank:
         yield "in", f"step {culprit.step}, rank {culprit.rank}"

@@ -75,7 +75,7 @@ def compare_recordings(
     written = [result.written_report or "" for result in results]
     if all(written) and request == Request(progress=request.progress):
         return parse_report(written[0], suspect.label)
-    _check_names(results)
+    check_names(results)
     # Where an error comes from another rank or an earlier step, those are asked although they were not chosen.
     wanted = set(chosen)
     if related := [place for place in _related(results, golden_places) if place not in wanted]:
@@ -117,7 +117,7 @@ def _related(results: Sequence[StepResult], places: Iterable[Place]) -> list[Pla
     return [place for place in places if place.step in receiving or place.step < updated]
 
 
-def _check_names(results: Sequence[StepResult]) -> None:
+def check_names(results: Sequence[StepResult]) -> None:
     if names := set.intersection(*(result.unused_names for result in results)):
         raise LayerglassError(f"--map: the suspect has no {min(names)!r}, or the golden no such partner; check both")
     if patterns := set.intersection(*(result.unused_patterns for result in results)):

@@ -45,7 +45,7 @@ def report_of(
         culprits=culprits,
         contributors=shown.contributors,
         not_compared=[*shown.not_compared, *unpaired],
-        notes=[*_route_notes(routes), *shown.notes],
+        notes=[*route_notes(routes), *shown.notes],
         outputs=shown.outputs,
         golden=labels[0],
         suspect=labels[1],
@@ -85,7 +85,7 @@ def _row(judged: StepVerdict) -> dict[str, Any]:
     }
 
 
-def _route_notes(routes: Sequence[dict[str, Any]]) -> list[str]:
+def route_notes(routes: Sequence[dict[str, Any]]) -> list[str]:
     if not routes:
         return []
     step, rank, through, origin = (routes[0][key] for key in ("step", "rank", "through", "origin"))

@@ -210,6 +210,10 @@ class StepComparison:
         theirs = {*walk.errors, *walk.cancelled}
         own = {self.partners[call] for call in theirs if call in self.partners}
         own.update(outside_of(self.suspect, self.golden.root, self.partners))
+        for call, partner in self.partners.items():  # A compiled module is compared as a whole.
+            if any(side.kind == MODULE and side.detail and side.detail.compiled for side in (call, partner)):
+                theirs.update(inner for inner in call.walk() if inner.kind != GRADIENTS)
+                own.update(inner for inner in partner.walk() if inner.kind != GRADIENTS)
         if self._ignored.patterns:
             theirs.update(call for call in self.calls if _is_covered(call, self._ignored))
             own.update(self.partners[call] for call in theirs if call in self.partners)

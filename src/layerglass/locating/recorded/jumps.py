@@ -36,6 +36,8 @@ class ErrorJump:
     allowed: float
     explanation: str
     region: list[Call] = field(default_factory=list)
+    in_backward: bool = False
+    """It lies before a backward call, in code that was not recorded."""
 
     @property
     def precision(self) -> str:

@@ -241,7 +241,8 @@ class Walk:
             return words.unseen_overflow(sibling, call, parent, allowed)
         blamed = call if call.kind == OPERATOR and not (missing and parent.module) else parent
         kind = JumpKind.OVERFLOW if error == math.inf else JumpKind.CALL
-        return ErrorJump(blamed, kind, error, allowed, words.of_gap(blamed, call, sibling, missing, amount))
+        sentence = words.of_gap(blamed, call, sibling, missing, amount)
+        return ErrorJump(blamed, kind, error, allowed, sentence, in_backward=call.backward)
 
     def _missing_before(self, own: Call, parent: Call) -> list[Call]:
         siblings = self._partners[parent].children if parent in self._partners else []

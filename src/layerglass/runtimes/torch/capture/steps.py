@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from layerglass.base.files import strict
 from layerglass.base.warn_once import Warner
@@ -20,6 +19,7 @@ from layerglass.formats.calls import GRADIENTS, MODULE
 from layerglass.formats.capture.lines import BUFFER, WEIGHT, Returned
 from layerglass.formats.capture.writer import StepWriter
 from layerglass.runtimes.inputs.nesting import enclosing_paths
+from layerglass.runtimes.torch.capture.events import Listener, listening
 from layerglass.runtimes.torch.capture.gradients import BackwardRecorder, Edge, edge_of
 from layerglass.runtimes.torch.capture.models import Models, class_name, hook_compiled_call, unwrapped_module
 from layerglass.runtimes.torch.capture.operators import OperatorRecorder, ValuesByMemory
@@ -73,7 +73,7 @@ class _ModuleCall:
     """The state of that device's generator before the call."""
 
 
-class ModuleRecorder:
+class ModuleRecorder(Listener):
     def __init__(
         self, models: Models, operators: bool, model_runs: Callable[[], None], only_training: bool = False
     ) -> None:
@@ -104,7 +104,7 @@ class ModuleRecorder:
         self._first_calls: dict[str, int] = {}
         self._outermost: set[str] = set()
         self._backwards: list[BackwardRecorder] = []
-        self._model_calls, self._paused, self._has_calls, self._has_gradients = 0, 0, False, False
+        self._model_calls, self._paused, self._has_calls, self._has_gradients = 0, False, False, False
         self._handles: list[Any] = []
         self._learning: dict[int, torch.Tensor] = {}
         self._hooks, self._module_hooks, self._mode, self._inside = (contextlib.ExitStack() for _ in range(4))
@@ -114,10 +114,8 @@ class ModuleRecorder:
         else:
             self._hooks.enter_context(before_any_module(self._notice_compiled))
         self._hook_models()
+        self._hooks.enter_context(listening(self))
         if isinstance(self._values, ValuesByMemory):
-            # An optimizer's arithmetic amplifies rounding. It is recorded by its inputs and results.
-            self._hooks.enter_context(register_optimizer_step_pre_hook(outside_compiler(self._pause)))
-            self._hooks.enter_context(register_optimizer_step_post_hook(outside_compiler(self._resume)))
             self._mode.enter_context(OperatorRecorder(self._values))
 
     def attach(self) -> None:
@@ -205,10 +203,11 @@ class ModuleRecorder:
         """Skips the calls that `watch` makes itself, to record the graph or to trace a NaN."""
         return self._hook(lambda *args: None if self._own_code.is_running() else hook(*args))
 
-    def _pause(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        self._paused = not any(map(callable, (*args[1:], *kwargs.values())))  # A closure runs the model.
+    def before_update(self, optimizer: Any) -> None:
+        """An optimizer's arithmetic amplifies rounding, so it is recorded by its inputs and results alone."""
+        self._paused = True
 
-    def _resume(self, *_: Any) -> None:
+    def after_update(self, optimizer: Any) -> None:
         self._paused = False
         self._values.forget()
 
@@ -217,6 +216,7 @@ class ModuleRecorder:
         is_recorded = torch.is_grad_enabled() or not self._only_training
         if is_recorded and not is_in_backward():
             self._model_runs()
+            self._paused = False  # An optimizer's closure may call the model again.
             # A framework may call the model's parts and not the model. A micro step ends where one comes again.
             if path in self._outermost or not self._outermost or not path:
                 self._writer.micro_step, self._model_calls = self._model_calls, self._model_calls + 1
