@@ -88,6 +88,29 @@ class Row(nn.Linear):
         return Reduce.apply(super().forward(x)) if self.reduces else super().forward(x)
 
 
+class Tour(nn.GELU):
+    """Sends its result through each kind of collective, in ways that leave it as it is."""
+
+    def forward(self, x):
+        y = super().forward(x).flatten(0, 1)
+        own = y.chunk(ranks)[rank].contiguous()
+        dist.all_gather(parts := [torch.empty_like(own) for _ in range(ranks)], own)
+        dist.reduce_scatter(own := torch.empty_like(own), [part / ranks for part in parts])
+        dist.all_gather_into_tensor(y := torch.empty_like(y), own)
+        dist.reduce_scatter_tensor(own := torch.empty_like(own), y / ranks)
+        dist.all_to_all_single(y := torch.empty_like(y), own.repeat(ranks, 1))
+        dist.broadcast(y := y * (rank == 1), 1)
+        dist.all_reduce(y := y - rank, dist.ReduceOp.MAX, async_op=True).wait()
+        dist.barrier()
+        return y.view_as(x)
+
+
+class Stage(nn.GELU):
+    def forward(self, x):
+        dist.send(x, 1) if rank == 0 else dist.recv(x, 0)
+        return x
+
+
 class SteepGelu(nn.GELU):
     """Right forward, and wrong backward."""
 
@@ -154,6 +177,7 @@ def outcome(suspect, given=None, golden=None, **options):
     return {
         "verdict": report.verdict,
         "coverage": report.coverage,
+        "proven": report.proof and report.proof.complete,
         "culprits": [[one.module, one.stage] for one in report.culprits],
         "text": " ".join([*(one.explanation for one in report.culprits), *report.notes, *report.not_compared]),
     }
@@ -202,6 +226,9 @@ def between_ranks():
         if part == "down":  # The ranks of a model with no collective at all are compared one by one.
             model.first.register_forward_hook(lambda *call: Reduce.apply(call[-1]) / ranks)
         found[name] = outcome(model, backward=part == "up")
+    found["tour"] = outcome(build(None, lambda model: setattr(model, "act", Tour())))
+    found["after a tour"] = outcome(build(None, lambda model: (setattr(model, "act", Tour()), doubled(model))))
+    found["pipeline"] = outcome(build(None, lambda model: setattr(model, "act", Stage())))
     found["own data"] = outcome(build("fsdp", doubled), x + rank, backward=True)
     found["other inputs"] = outcome(build("tensor"), x + rank)
     model = on_last_rank(build("tensor"), lambda m: m.act.register_forward_hook(fails))

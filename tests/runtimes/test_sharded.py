@@ -64,6 +64,7 @@ def test_low_precision_on_ranks_is_noise(two_ranks, case):
         ("no sum", ["down", "forward"], "an all-reduce is missing"),
         ("no sum backward", ["up", "backward"], "an all-reduce is missing"),
         ("as the golden", ["down", "forward"], "2 times"),
+        ("after a tour", ["down", "forward"], "2 times"),
         ("own data", ["down", "forward"], "averaging of FSDPNet's gradients over ranks was not run"),
     ],
 )
@@ -71,6 +72,13 @@ def test_every_rank_names_the_same_fault(two_ranks, case, culprit, said):
     for found in two_ranks:
         assert found[case]["culprits"] == [culprit]
         assert said in found[case]["text"]
+
+
+def test_each_kind_of_collective_is_followed_and_a_pipeline_is_refused(two_ranks):
+    for found in two_ranks:
+        assert found["tour"]["verdict"] == "match"
+        assert found["after a tour"]["proven"]
+        assert "pipeline" in found["pipeline"]["error"]
 
 
 def test_ranks_that_disagree_get_errors_and_can_compare_again(two_ranks):

@@ -62,7 +62,8 @@ def of_calls(flow: Dataflow, other: Dataflow) -> Families | None:
     if all(len(steps) == 1 for steps in own.values()):
         return None
     counts: dict[int, set[int]] = defaultdict(set)
-    sizes, usual = set(), Counter[int]()
+    sizes: set[tuple[int, int]] = set()
+    usual: Counter[int] = Counter()
     for (weight, _, _), steps in _uses(other).items():
         counts[other.sizes[weight]].add(len(steps))
         usual[len(steps)] += other.is_matrix(weight)

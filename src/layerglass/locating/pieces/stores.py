@@ -16,7 +16,8 @@ def only_stores(flow: Dataflow, step: int) -> bool:
     """Its result is one input with some elements replaced by another's, at given indices, as a scatter's is."""
     made, reads = flow.outputs_of(step), flow.reads[step]
     real = sorted((read for read in reads if flow.real[read]), key=lambda read: -flow.sizes[read])
-    if flow.canonical[step] is not Op.OTHER or len(made) != 1 or not len(reads) > len(real) == 2:
+    least = 2 if flow.trace.calls else 3  # A decoder may copy its whole cache into a buffer, with no indices.
+    if flow.canonical[step] is not Op.OTHER or len(made) != 1 or len(real) != 2 or len(reads) < least:
         return False
     if flow.shapes[real[0]] != flow.shapes[made[0]] or not flow.sizes[made[0]] >= flow.sizes[real[1]] > 1:
         return False
