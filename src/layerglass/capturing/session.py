@@ -15,6 +15,7 @@ from typing_extensions import Self
 from layerglass.base.errors import LayerglassError
 from layerglass.base.files import to_json, write_atomically
 from layerglass.capturing.by_hand import ArrayRecorder, checked
+from layerglass.capturing.traced import TraceRecorder
 from layerglass.formats.capture.lines import BY_HAND, FORMAT, VERSION
 from layerglass.formats.capture.reader import steps_in
 from layerglass.formats.capture.writer import StepWriter
@@ -42,7 +43,7 @@ def capture(
 ) -> Capture:
     """Record what `model` does inside a `with` block, for `diff` to diagnose later. It changes no result.
 
-    `model` is an `nn.Module`, or None to add arrays by hand. `tensors=False` keeps statistics only. `steps`, `ranks`
+    `model` is a live model, or None to add arrays by hand. `tensors=False` keeps statistics only. `steps`, `ranks`
     and `modules` (paths or patterns) limit what is recorded; `first_overflow` keeps only the first step with a NaN
     or Inf. Steps are numbered from `first_step`, and `Capture.step` ends one. An optimizer's update is recorded too.
     Compiled code stays compiled, unless `eager` is set. See docs/capture.md.
@@ -55,10 +56,16 @@ def capture(
     recorder: StepRecorder = ArrayRecorder()
     if model is not None:
         runtime = None if isinstance(model, str | os.PathLike) else runtime_for(model)
-        opened = runtime.open(model, Placement()) if runtime else None
-        if not isinstance(opened, Hookable):
-            raise LayerglassError(f"the model is a {type(model).__name__}; pass an nn.Module, or None to add arrays")
-        recorder = opened.step_recorder(level == "op", [modules] if isinstance(modules, str) else modules)
+        if runtime is None:
+            raise LayerglassError(
+                f"the model is a {type(model).__name__}; pass an nn.Module, another live model, or None to add arrays"
+            )
+        if isinstance(opened := runtime.open(model, Placement()), Hookable):
+            recorder = opened.step_recorder(level == "op", [modules] if isinstance(modules, str) else modules)
+        elif modules or level != "op":
+            raise LayerglassError(f"a {runtime.name} model is recorded whole; leave out level and modules")
+        else:
+            recorder = TraceRecorder(lambda: runtime.open(model, Placement()))
         if eager:
             recorder.run_eagerly()
     rank = own_rank()
@@ -130,6 +137,14 @@ class Capture:
         if self._writer:
             self._recorder.add(added)
 
+    def run(self, inputs: Any) -> None:
+        """Record one run on these inputs. It is for a JAX function, whose own calls cannot be seen."""
+        self._check_open()
+        if not isinstance(self._recorder, TraceRecorder):
+            raise LayerglassError("this capture sees the model's own calls, or has no model; leave out `run`")
+        if self._writer:
+            self._recorder.run(inputs)
+
     def _check_open(self) -> None:
         if not self._entered:
             raise LayerglassError("the capture is not open; use it inside its `with` block")
@@ -147,8 +162,9 @@ class Capture:
             writer.close(finished)
             self._done = writer.failed or (self._first_overflow and writer.overflowed)
             if unused and finished and not (last and self._stepped):
+                other = " outside jit, or use `run`" * isinstance(self._recorder, TraceRecorder)
                 warnings.warn(
-                    f"{self._folder}: nothing was recorded in step {self._step}; call the model", stacklevel=3
+                    f"{self._folder}: nothing was recorded in step {self._step}; call the model{other}", stacklevel=3
                 )
             if unused or self._abandoned or (self._first_overflow and finished and not writer.overflowed):
                 writer.discard()
@@ -189,5 +205,5 @@ def own_rank() -> int:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return int(distributed.get_rank())
-    rank = os.environ.get("RANK", "")
+    rank = os.environ.get("RANK") or os.environ.get("RANK_ID", "")  # MindSpore's launchers set the second.
     return int(rank) if rank.isdigit() else 0

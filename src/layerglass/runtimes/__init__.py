@@ -20,9 +20,11 @@ from layerglass.runtimes.abilities import (
     RoundsAsDeployed,
     Seedable,
     StepRecorder,
+    Watchable,
 )
 from layerglass.runtimes.chaining import TraceChain
 from layerglass.runtimes.decoding import Decoder
+from layerglass.runtimes.defaults import Default
 from layerglass.runtimes.model import InputSpec, Model, Placement, Runtime
 from layerglass.runtimes.trace import (
     Adjustable,
@@ -42,6 +44,7 @@ __all__ = [
     "CompiledBuild",
     "Decoder",
     "Decoding",
+    "Default",
     "Differentiable",
     "Generator",
     "Grid",
@@ -73,4 +76,5 @@ __all__ = [
     "StepRecorder",
     "Trace",
     "TraceChain",
+    "Watchable",
 ]

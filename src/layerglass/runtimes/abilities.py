@@ -206,7 +206,7 @@ class StepRecorder(Protocol):
 
 @runtime_checkable
 class Hookable(Protocol):
-    """Lets `layerglass.capture` record the user's own calls. Without this, only the command works, from a trace.
+    """Lets `layerglass.capture` record the user's own calls as they run. Without this, it records traces.
 
     Only the built-in runtimes can have this ability, since the `StepWriter` that a recorder writes to is private.
     In another runtime, let your hooks call `add` on `layerglass.capture(None, folder)`.
@@ -219,3 +219,11 @@ class Hookable(Protocol):
         self, feeds: Mapping[str, Any], backward: bool, capture: Callable[[Any], AbstractContextManager[Any]]
     ) -> None:
         """Run once, seeded, inside `with capture(THING)`. THING is the framework's object, as a user would give it."""
+
+
+@runtime_checkable
+class Watchable(Protocol):
+    """Lets `layerglass.capture` see the user's calls of a model that is not `Hookable`, and record a trace of each."""
+
+    def watching(self, on_call: Callable[[Mapping[str, Any]], None]) -> AbstractContextManager[None]:
+        """Inside the block, `on_call` gets the inputs of each call of the model, before that call runs."""

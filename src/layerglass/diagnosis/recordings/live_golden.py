@@ -87,7 +87,7 @@ def _replayed(golden: Model, suspect: CapturedModel, place: Place, options: Opti
     try:
         with golden.using_weights(weights) if isinstance(golden, Reloadable) else contextlib.nullcontext():
             inputs = _nested(suspect.example) if suspect.is_hooked else suspect.example
-            report = diagnose(golden, suspect, inputs, options, _run_beside_capture)
+            report = diagnose(golden, suspect, inputs, options, _run_in_either_layout)
     except _NoDrawsError:
         reason = "The golden draws random numbers, and only a capture at level 'op' holds the suspect's for it to use."
         return StepVerdict(StepResult(place), "inconclusive", reason)
@@ -102,6 +102,17 @@ def _replayed(golden: Model, suspect: CapturedModel, place: Place, options: Opti
 
 class _NoDrawsError(Exception):
     pass
+
+
+def _run_in_either_layout(golden: Model, suspect: CapturedModel, inputs: dict[str, Any], options: Options) -> Runs:
+    """The captured model may take its images with the channels last, and the golden with them first."""
+    try:
+        return _run_beside_capture(golden, suspect, inputs, options)
+    except LayerglassError:
+        if images := {name: np.moveaxis(x, -1, 1) for name, x in inputs.items() if getattr(x, "ndim", 0) > 3}:
+            with contextlib.suppress(LayerglassError):
+                return _run_beside_capture(golden, suspect, inputs | images, options)
+        raise
 
 
 def _run_beside_capture(golden: Model, suspect: CapturedModel, inputs: dict[str, Any], options: Options) -> Runs:

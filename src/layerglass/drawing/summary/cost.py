@@ -114,6 +114,15 @@ def _torch_convolution(call: _Call) -> int:
     return (_transposed(0) if call.setting("transposed") else _convolution(0))(call)
 
 
+def _conv2d(call: _Call) -> int:
+    """TensorFlow and MindSpore share this name, and not the layout of its weight."""
+    return _convolution(0 if call.node.domain == "mindspore" else -1)(call)
+
+
+def _dot_general(call: _Call) -> int:
+    return math.prod(call.output()) * math.prod(call.input(0)[axis] for axis in call.setting("contracted_axes"))
+
+
 def _relay_convolution(data_of: Callable[[_Call], Sizes], layout: str) -> _Rule:
     """Depthwise kernels are laid out in several ways, so the channels are taken from the data."""
 
@@ -175,7 +184,11 @@ _FAMILIES: Mapping[str, _Rule] = {
     "Conv ConvInteger FusedConv NhwcConv Convolution ConvolutionDepthwise DepthwiseConvolution": _convolution(0),
     "CONV_2D conv1d conv2d conv3d": _convolution(0),
     "QLinearConv": _convolution(0, weight=3),
-    "Conv2D Conv3D _FusedConv2D DEPTHWISE_CONV_2D CONV_3D": _convolution(-1),
+    "Conv2D Conv3D": _conv2d,
+    "Conv1DExt Conv2DExt Conv3DExt Conv2DPadding": _convolution(0),
+    "conv_general_dilated": lambda call: _convolution(call.setting("filter_axis"))(call),
+    "dot_general": _dot_general,
+    "_FusedConv2D DEPTHWISE_CONV_2D CONV_3D": _convolution(-1),
     "DepthwiseConv2dNative": _convolution(-2, -1),
     "convolution _convolution": _torch_convolution,
     "nn.conv1d nn.conv2d nn.conv3d nn.contrib_conv2d_NCHWc": _relay_convolution(_Call.output, "out_layout"),
@@ -184,10 +197,10 @@ _FAMILIES: Mapping[str, _Rule] = {
     ),
     "ConvTranspose Deconvolution conv_transpose1d conv_transpose2d conv_transpose3d": _transposed(0),
     "Conv2DBackpropInput Conv3DBackpropInputV2 TRANSPOSE_CONV CONV_3D_TRANSPOSE": _transposed(-1, data=2),
-    "Gemm FusedGemm InnerProduct FULLY_CONNECTED nn.dense nn.contrib_dense_pack linear": _dense(1),
+    "Dense Gemm FusedGemm InnerProduct FULLY_CONNECTED nn.dense nn.contrib_dense_pack linear": _dense(1),
     "MatMul MatMulInteger QLinearMatMul FusedMatMul MatMulNBits DynamicQuantizeMatMul MatMulIntegerToFloat": _product(),
     "_FusedMatMul BatchMatMul BatchMatMulV2 BatchMatMulV3 BATCH_MATMUL nn.matmul nn.batch_matmul": _product(),
-    "matmul mm bmm mv dot": _product(),
+    "matmul mm bmm mv dot MatMulExt BatchMatMulExt": _product(),
     "addmm baddbmm addmv": _product(1),
     "Einsum einsum": _einsum,
     "Attention scaled_dot_product_attention _scaled_dot_product_flash_attention_for_cpu": _attention,

@@ -34,7 +34,9 @@ def blame(replay: Replay, origin: Origin) -> Fault:
     working = [step for step in region if suspect.works[step] and not only_stores(suspect, step)]
     own_work = [step for step in own_steps if golden.works[step]]
     fault = Fault(ABSENT, (), region, origin.judgement.error, origin.judgement.expected, "")
-    fault.golden_node = golden.steps[(own_work or own_steps)[-1]].name if own_steps else None
+    # A stored tensor has no step of its own, and belongs to the step that reads it.
+    placed = own_work or own_steps or (golden.consumers[value][:1] if golden.values[value].constant else [])
+    fault.golden_node = golden.steps[placed[-1]].name if placed else None
     fault.precision = origin.judgement.precision
     scope = None
     broken = first_broken(suspect, suspect.cone([counterpart], replay.taken))

@@ -12,6 +12,7 @@ import numpy as np
 from layerglass.base.arrays import Array, dtype_name, is_float, numpy_dtype
 from layerglass.base.errors import LayerglassError, require
 from layerglass.base.printing import first_few
+from layerglass.formats.builtin import is_instance
 from layerglass.graph import Shape
 from layerglass.runtimes.inputs import generated
 from layerglass.runtimes.inputs.nesting import is_tensor, leaves, rebuilt
@@ -77,9 +78,14 @@ def _from_lists(thing: Any) -> Any:
 def _as_array(_: str, tensor: Any) -> Array:
     if isinstance(tensor, np.ndarray):
         return tensor if tensor.dtype.isnative else tensor.astype(tensor.dtype.newbyteorder("="))
-    from layerglass.formats.pytorch.tensors import to_array
+    if is_instance(tensor, "torch", "Tensor"):
+        from layerglass.formats.pytorch.tensors import to_array
 
-    return to_array(tensor)
+        return to_array(tensor)
+    try:
+        return np.array(tensor.asnumpy() if hasattr(tensor, "asnumpy") else tensor)
+    except TypeError as error:
+        raise LayerglassError(f"an input is of the type {tensor.dtype}, which NumPy lacks; convert it") from error
 
 
 def _seeded(models: Sequence[Model], specs: Sequence[list[InputSpec]], notes: list[str]) -> dict[str, Any]:

@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
+_TENSORS = (("torch", "Tensor"), ("jax", "Array"), ("mindspore", "Tensor"))
 _CACHE_PARTS = {"keys": "key", "values": "value"}
 _CACHE_HALVES = {"self_attention_cache": "decoder", "cross_attention_cache": "encoder"}
 
 
 def is_tensor(thing: Any) -> bool:
-    return isinstance(thing, (np.ndarray, getattr(sys.modules.get("torch"), "Tensor", np.ndarray)))
+    kinds = (getattr(sys.modules.get(module), name, np.ndarray) for module, name in _TENSORS)
+    return isinstance(thing, (np.ndarray, *kinds))
 
 
 def leaves(name: str, thing: Any) -> Iterator[tuple[str, Any]]:

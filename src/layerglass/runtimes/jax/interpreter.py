@@ -15,34 +15,31 @@ from layerglass.runtimes.jax.kernels import ArrayKernel, body_of, inner_dtype, k
 from layerglass.runtimes.jax.operators import COPIES, WHOLE_FUNCTIONS, kind_of
 from layerglass.runtimes.jax.places import Place, Places
 from layerglass.runtimes.jax.recorder import Recorder, Term
-from layerglass.runtimes.jax.weights import Weight, Weights
+from layerglass.runtimes.jax.weights import View, Weight, Weights
 from layerglass.runtimes.trace import Kind, StepError
 
 MOST_TURNS = 10_000
-_TRANSPOSE = ArrayKernel(np.transpose)
 
 
 class Interpreter:
     def __init__(self, recorder: Recorder, weights: Weights) -> None:
         self._recorder, self._weights = recorder, weights
         self._places = Places()
-        self._stored: dict[tuple[Weight, bool], Term] = {}
+        self._stored: dict[tuple[Weight, View | None], Term] = {}
         self._plans: dict[tuple[Any, bool], list[tuple[Any, list[Any]]]] = {}
 
     @property
     def weights_read(self) -> list[Weight]:
-        return [
-            weight for (weight, transposed), term in self._stored.items() if not transposed and term.value is not None
-        ]
+        return [weight for (weight, view), term in self._stored.items() if not view and term.value is not None]
 
-    def weight(self, weight: Weight, transposed: bool = False) -> Term:
-        if (weight, transposed) not in self._stored:
-            self._stored[weight, transposed] = (
-                self._recorder.add_step("transpose", _TRANSPOSE, [self.weight(weight)], 1, Place())[0]
-                if transposed
-                else Term(weight=weight)
-            )
-        return self._stored[weight, transposed]
+    def weight(self, weight: Weight, view: View | None = None) -> Term:
+        if (weight, view) not in self._stored:
+            term = Term(weight=weight)
+            if view:
+                place = Place(tuple(weight.name.split(".")[:-1]))
+                (term,) = self._recorder.add_step("view", ArrayKernel(view.of), [self.weight(weight)], 1, place)
+            self._stored[weight, view] = term
+        return self._stored[weight, view]
 
     def call(self, closed: Any, args: Sequence[Term], outer: Place) -> list[Term]:
         return self._walk(*opened(closed), args, outer)

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import functools
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,7 @@ import numpy as np
 
 from layerglass.base.arrays import Array
 from layerglass.base.errors import LayerglassError, described
-from layerglass.graph import Graph
+from layerglass.graph import Graph, Node
 from layerglass.runtimes.abilities import Parameter
 from layerglass.runtimes.defaults import CALLED
 from layerglass.runtimes.jax.arrays import is_real, to_array
@@ -64,6 +64,9 @@ class JaxModel(Model):
         model = copy.copy(self)
         model._seeds = seeds
         return model
+
+    def watching(self, on_call: Callable[[Mapping[str, Any]], None]) -> contextlib.AbstractContextManager[None]:
+        return self._program.watching(on_call)
 
     def locate_error(self, error: BaseException) -> tuple[str | None, str | None]:
         places = Places()
@@ -118,6 +121,7 @@ class JaxModel(Model):
         trace.skipped += [(f"the output {name}, which is no array", 0) for name in staged.others]
         trace.graph.name = self._program.label
         _drop_root_scope(trace.graph)
+        trace.scopes_are_calls = any(_is_layer(node) and node.scope for node in trace.graph.nodes)
         self._read.update({weight.name: weight for weight in interpreter.weights_read})
         return trace
 
@@ -184,6 +188,10 @@ class JaxModel(Model):
 
 def _are_same(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
     return first.keys() == second.keys() and all(first[name] is second[name] for name in first)
+
+
+def _is_layer(node: Node) -> bool:
+    return str(node.attributes.get(CALLED)).startswith(("flax.", "keras.layers."))
 
 
 def _drop_root_scope(graph: Graph) -> None:

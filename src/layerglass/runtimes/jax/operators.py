@@ -40,7 +40,7 @@ WHOLE_FUNCTIONS = frozenset(_WHOLE.split())
 """JAX jits these itself. Each stays one step, since people and hypotheses know them by these names."""
 
 _MOVES = """reshape transpose broadcast_in_dim squeeze slice dynamic_slice dynamic_update_slice concatenate split stack
-    unstack rev tile pad gather take take_along_axis convert_element_type"""
+    view unstack rev tile pad gather take take_along_axis convert_element_type"""
 MOVES = frozenset(_MOVES.split())
 
 COPIES = frozenset(("copy", "copy_p", "stop_gradient", "device_put", "sharding_constraint", "reshard", "name", "stage"))

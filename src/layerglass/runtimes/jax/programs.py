@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ import jax
 from layerglass.base.errors import LayerglassError
 from layerglass.formats.builtin import is_instance
 from layerglass.runtimes.jax import is_keras
+from layerglass.runtimes.jax.arrays import is_array, to_array
 from layerglass.runtimes.jax.places import PATH_MARK
 from layerglass.runtimes.jax.weights import Held
 from layerglass.runtimes.model import InputSpec
@@ -50,6 +51,31 @@ class Program:
     def call(self, arguments: Mapping[str, Any]) -> Any:
         args, kwargs = self._arranged(arguments)
         return self.thing(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def watching(self, on_call: Callable[[Mapping[str, Any]], None]) -> Iterator[None]:
+        """Only an object's calls can be seen, and only outside `jit`, where its inputs have values."""
+        kind = type(self.thing)
+        call, was_own = kind.__call__, "__call__" in vars(kind)
+        if not inspect.isfunction(call):
+            yield
+            return
+
+        @functools.wraps(call)
+        def watched(model: Any, *args: Any, **kwargs: Any) -> Any:
+            if model is self.thing and not isinstance(jax.numpy.zeros(()), jax.core.Tracer):
+                on_call(jax.tree.map(lambda x: to_array(x) if is_array(x) else x, self._by_name(args, kwargs)))
+            return call(model, *args, **kwargs)
+
+        kind.__call__ = watched
+        try:
+            yield
+        finally:
+            setattr(kind, "__call__", call) if was_own else delattr(kind, "__call__")
+
+    def _by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        names = [p.name for p in self.parameters if p.kind < p.VAR_POSITIONAL]
+        return {names[place] if place < len(names) else str(place): x for place, x in enumerate(args)} | dict(kwargs)
 
     def _arranged(self, arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """By position where possible, since `vmap` and `static_argnums` count positions."""
@@ -100,7 +126,13 @@ class KerasProgram(Program):
         declared = [
             InputSpec(name, x.dtype, tuple(x.shape)) for name, x in zip(self._names(), self._inputs, strict=True)
         ]
-        return declared or super().input_specs()
+        return [*declared, InputSpec("training", required=False)] if declared else super().input_specs()
+
+    def _by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        named = super()._by_name(args, kwargs)
+        if self._inputs:
+            named |= zip(self._names(), jax.tree.leaves(named.pop(_ONE_INPUT.name)), strict=True)
+        return named
 
     def _names(self) -> list[str]:
         return [x.name if not x.name.startswith("keras_tensor") else f"input_{i}" for i, x in enumerate(self._inputs)]
@@ -110,7 +142,11 @@ class KerasProgram(Program):
 
         if self._inputs:
             arrays = [arguments[name] for name in self._names()]
-            arguments = {_ONE_INPUT.name: keras.tree.pack_sequence_as(self._declared._inputs_struct, arrays)}
+            settings = {"training": arguments["training"]} if "training" in arguments else {}
+            arguments = {
+                _ONE_INPUT.name: keras.tree.pack_sequence_as(self._declared._inputs_struct, arrays),
+                **settings,
+            }
         args, kwargs = self._arranged(arguments)
         with keras.StatelessScope():
             return self.thing(*args, **kwargs)

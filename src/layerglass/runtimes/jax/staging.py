@@ -100,8 +100,8 @@ def stage_backward(
             known = dict(zip(learning, stored, strict=True))
 
             def substitute(constant: Any) -> Any:
-                weight, transposed = weights.find(constant)
-                return constant if weight not in known else known[weight].T if transposed else known[weight]
+                weight, view = weights.find(constant)
+                return constant if weight not in known else view.staged(known[weight]) if view else known[weight]
 
             current = inputs | dict(zip(floats, varied, strict=True))
             results = _inlined(*opened(forward.closed), [current[name] for name in forward.inputs], substitute)

@@ -41,12 +41,53 @@ class Weight:
         return to_array(self.array)
 
 
+class View(NamedTuple):
+    """How NumPy reshaped, transposed or sliced a weight before JAX saw it. Strides and offset count elements."""
+
+    order: tuple[int, ...]
+    """The weight's axes as they lie in memory."""
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def between(cls, weight: Array, part: Array) -> View | None:
+        order = tuple(sorted(range(weight.ndim), key=lambda axis: -weight.strides[axis]))
+        offset = part.__array_interface__["data"][0] - weight.__array_interface__["data"][0]
+        if (
+            part.dtype != weight.dtype
+            or not 0 <= offset < weight.nbytes
+            or not weight.transpose(order).flags.c_contiguous
+        ):
+            return None
+        strides = tuple(stride // part.itemsize for stride in part.strides)
+        reaches = [(size - 1) * stride for size, stride in zip(part.shape, strides, strict=True)]
+        first = offset // part.itemsize
+        is_inside = (
+            first + sum(min(x, 0) for x in reaches) >= 0 and first + sum(max(x, 0) for x in reaches) < weight.size
+        )
+        return cls(order, first, part.shape, strides) if is_inside and part.size else None
+
+    def of(self, weight: Array) -> Array:
+        flat = np.ascontiguousarray(weight.transpose(self.order)).reshape(-1)
+        strides = [stride * flat.itemsize for stride in self.strides]
+        return np.ndarray(self.shape, flat.dtype, flat.view(np.uint8), self.offset * flat.itemsize, strides)
+
+    def staged(self, weight: Any) -> Any:
+        """The same in JAX, so that the weight gets its gradient."""
+        for view in (lambda x: x.reshape(self.shape), lambda x: x.T):
+            with contextlib.suppress(ValueError):
+                if np.array_equal(view(places := np.arange(weight.size).reshape(weight.shape)), self.of(places)):
+                    return view(weight)
+        return weight.reshape(-1)[self.of(places)]
+
+
 class Weights:
     def __init__(self, model: Any) -> None:
         found = list(_held("", model, set(), 0))
         self.modules = [one for one in found if not is_array(one.thing)]
         self.named: list[Weight] = []
-        self._by_memory: dict[Any, tuple[Weight, bool]] = {}
+        self._by_memory: dict[Any, tuple[Weight, View | None]] = {}
         self._names: set[str] = set()
         self._constants: list[Any] = []  # Kept, so that no other array gets their addresses.
         self._found: set[Weight] = set()
@@ -54,26 +95,30 @@ class Weights:
             if is_array(array) and _memory_of(array) not in self._by_memory:
                 learns = learns and is_real(array.dtype) and "batch_stats." not in path
                 self.named.append(weight := Weight(self._unique(_COLLECTION.sub("", path)), array, learns))
-                if isinstance(array, np.ndarray) and array.ndim > 1:
-                    self._by_memory[_memory_of(array.T)] = weight, True
-                self._by_memory[_memory_of(array)] = weight, False
+                self._by_memory[_memory_of(array)] = weight, None
 
-    def find(self, constant: Any) -> tuple[Weight, bool]:
-        """The weight, and whether the constant is its transpose. NumPy transposes before JAX sees the array."""
+    def find(self, constant: Any) -> tuple[Weight, View | None]:
+        """The weight, and how the constant shows it if the two are not the same."""
         if (memory := _memory_of(constant)) not in self._by_memory:
             self._constants.append(constant)
-            self._by_memory[memory] = self._by_value(constant) or (self._unnamed(constant), False)
+            self._by_memory[memory] = self._in_numpy(constant) or (self._unnamed(constant), None)
         self._found.add(self._by_memory[memory][0])
         return self._by_memory[memory]
 
-    def _by_value(self, constant: Any) -> tuple[Weight, bool] | None:
-        """JAX copies a NumPy array when it narrows the dtype."""
-        for weight in sorted(self.named, key=lambda weight: weight in self._found):
-            if isinstance(own := weight.array, np.ndarray) and not is_key(constant.dtype):
-                for transposed, array in ((False, own), (True, own.T)):
-                    is_alike = (array.shape, _narrowed(own)) == (constant.shape, constant.dtype)
-                    if is_alike and np.array_equal(array.astype(constant.dtype, copy=False), constant):
-                        return weight, transposed
+    def _in_numpy(self, constant: Any) -> tuple[Weight, View | None] | None:
+        weights = [weight for weight in self.named if isinstance(weight.array, np.ndarray)]
+        if not weights or is_key(constant.dtype):
+            return None
+        array = np.asarray(constant)
+        for weight in weights:
+            if view := View.between(weight.array, array):
+                return weight, view
+        for weight in sorted(weights, key=lambda weight: weight in self._found):  # JAX copies to narrow a dtype.
+            if weight.array.size == array.size and _narrowed(weight.array) == array.dtype:
+                own = weight.array.astype(array.dtype, order="C")
+                for shown in (own.reshape(array.shape), own.T):
+                    if np.array_equal(shown, array):
+                        return weight, None if _memory_of(shown) == _memory_of(own) else View.between(own, shown)
         return None
 
     def _unnamed(self, constant: Any) -> Weight:

@@ -122,7 +122,10 @@ def add_backward(flow: Dataflow, seeds: Mapping[str, Array], unique: Callable[[s
             continue
         if not isinstance(call, Call) or trace.kinds[step] is Kind.RANDOM:
             raise StepError(f"{node.name} draws random numbers; call set_train(False)")
-        given, derivative = [found[node.outputs[place]] for place in seeded], _Derivative(call, seeded, wanted)
+        given, derivative = (
+            [found[node.outputs[place]] for place in seeded],
+            _Derivative(call.differentiable(), seeded, wanted),
+        )
         if trace.kinds[step] is Kind.MOVE and len(wanted) == len(node.inputs) and trace.canonical[step] is not Op.PAD:
             zeros = [functools.partial(np.zeros, flow.shapes[v], flow.tensor(v).dtype) for v in node.inputs]
             kind = Kind.MOVE if flow.sizes[node.inputs[0]] >= flow.sizes[node.outputs[0]] else Kind.ARITHMETIC

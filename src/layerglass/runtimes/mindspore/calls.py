@@ -13,6 +13,7 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 from mindspore.ops.auto_generate import gen_ops_prim
+from mindspore.ops.primitive import _run_op
 
 from layerglass.base.arrays import Array, dtype_name
 from layerglass.base.errors import one_line
@@ -24,7 +25,12 @@ _UNCHECKED = re.compile("Attention|LSTM|GRU|RNN|Norm")
 """These kernels may trust their shapes, and wrong ones could kill the process."""
 _NARROW = ("float16", "bfloat16")
 _WINDOWS = ("Conv2D", "MaxPool", "AvgPool")
-_OWN_NAMES = {"Concat": ("tensors", "axis"), "StackExt": ("tensors", "dim")}
+_OWN_NAMES = {
+    "Concat": ("tensors", "axis"),
+    "DropoutGenMask": ("keep_prob",),
+    "StackExt": ("tensors", "dim"),
+    "BatchNorm": ("x", "scale", "bias", "mean", "variance", "is_training", "epsilon", "momentum"),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +81,25 @@ class Call:
         if exact and self.op == "Cast" and args[1] in _narrow_ids():
             return [args[0].astype(ms.float32)]
         return self.results(self.function(self.primitive, self.op, args) if self.primitive else self.function(*args))
+
+    def differentiable(self) -> Call:
+        """The functions that the dispatch mode hands out run below autograd."""
+        if type(self.function).__name__ != "OpFunc":
+            return self
+        primitive = self.primitive or ms.ops.Primitive(self.op)
+        return dataclasses.replace(self, function=_run_op, primitive=primitive)
+
+    @property
+    def is_dropout(self) -> bool:
+        return self.op in ("Dropout", "DropoutExt")
+
+    def as_mask_and_product(self, x: Array, result: Array) -> tuple[Array, Call, Call]:
+        """A dropout's mask, its draw and its use. As two steps, it can be followed through and run again."""
+        kept = self.args[1] if self.op == "Dropout" else 1 - self.args[1]
+        mask = ((result != 0) | (x == 0)).astype(x.dtype)
+        slots = tuple(Slot(index, x.shape, False) for index in range(2))
+        product = Call("DropoutDoMask", lambda x, mask: x * mask / (kept or 1), slots)
+        return mask, Call("DropoutGenMask", lambda _: to_tensor(mask), (kept,)), product
 
     @property
     def writes(self) -> bool:

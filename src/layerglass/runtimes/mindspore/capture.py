@@ -19,7 +19,7 @@ from layerglass.graph.operators import Op
 from layerglass.runtimes.inputs.nesting import enclosing_paths
 from layerglass.runtimes.mindspore.calls import Call
 from layerglass.runtimes.mindspore.follower import UNSEEN, Follower, OpenCell
-from layerglass.runtimes.mindspore.interception import is_graph_mode, watching_cells, watching_operators
+from layerglass.runtimes.mindspore.interception import is_graph_mode, uncompiled, watching_cells, watching_operators
 from layerglass.runtimes.mindspore.operators import MINDSPORE_OPERATORS, kind_of
 from layerglass.runtimes.mindspore.tensors import learns, named_tensors, stored_tensors, to_array
 
@@ -28,7 +28,7 @@ _FRAMES_KEPT = 8
 
 class CellRecorder:
     def __init__(self, model: Any, operators: bool, patterns: Sequence[str]) -> None:
-        self._model, self._operators = model, operators
+        self._model, self._operators, self._eager = model, operators, False
         self._chosen = paths = {path for path, _ in model.cells_and_names()}
         if patterns:
             matches = {pattern: {path for path in paths if fnmatch.fnmatchcase(path, pattern)} for pattern in patterns}
@@ -37,9 +37,15 @@ class CellRecorder:
             named = set().union(*matches.values())
             self._chosen = {path for path in paths if not named.isdisjoint(enclosing_paths(path))}
 
+    def run_eagerly(self) -> None:
+        self._eager = True
+
     def start(self, writer: StepWriter) -> None:
+        self._hooks = contextlib.ExitStack()
+        if self._eager:
+            self._hooks.enter_context(uncompiled())
         self._step = step = _Step(self._model, writer, self._operators and not is_graph_mode(), self._chosen)
-        self._hooks = watching_cells(step.call_cell)
+        self._hooks.enter_context(watching_cells(step.call_cell))
         for name, tensor in stored_tensors(self._model).items() if not is_graph_mode() else ():
             if learns(tensor) and name.rpartition(".")[0] in self._chosen:
                 self._hooks.callback(tensor.register_hook(functools.partial(step.gradient, name)).remove)

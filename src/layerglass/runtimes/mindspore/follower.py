@@ -134,6 +134,9 @@ class Follower(abc.ABC):
             return returned
         reads = list(map(self.value_of, read)) if reads is None else reads
         arrays = list(map(to_array, made))
+        if drawn := call.as_mask_and_product(to_array(tensors[0]), arrays[0]) if call.is_dropout else None:
+            mask, draw, call = drawn
+            reads, made, arrays = [reads[0], *self.add_step(draw, [], [mask])], made[:1], arrays[:1]
         values = self.add_step(call, reads, arrays)
         returned, made, arrays = self.replaced(returned, made, arrays, values)
         self.open[-1].latest = [self.note(*result) for result in zip(made, arrays, values, strict=True)]

@@ -34,15 +34,15 @@ class Observer(Protocol):
     def made_by_python(self, tensor: Any) -> None: ...
 
 
-def watching_cells(on_call: Callable[[Any, Callable[..., Any], Any, Any], Any]) -> contextlib.ExitStack:
+def watching_cells(
+    on_call: Callable[[Any, Callable[..., Any], Any, Any], Any],
+) -> contextlib.AbstractContextManager[None]:
     """`on_call` gets the cell, its own way to be called, and the arguments. Hooks would be compiled into graphs."""
 
     def wrapped(call: Any, cell: Any, *args: Any, **kwargs: Any) -> Any:
         return on_call(cell, functools.partial(call, cell), args, kwargs)
 
-    stack = contextlib.ExitStack()
-    stack.enter_context(_wrapping(ms.nn.Cell, "__call__", wrapped, lambda: False))
-    return stack
+    return _wrapping(ms.nn.Cell, "__call__", wrapped, lambda: False)
 
 
 @contextlib.contextmanager

@@ -75,7 +75,7 @@ class MindSporeModel(Model):
             ends = [x for x in named_tensors(self._forward(arguments)).values() if x.is_floating_point()]
             return sum((x * to_tensor(np.asarray(generator.standard_normal(x.shape, np.float32)))).sum() for x in ends)
 
-        with self._preserved(), uncompiled(), capture(self.cell):
+        with self._preserved(), capture(self.cell):
             ms.grad(total, None, self.cell.trainable_params())() if backward else self._forward(arguments)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
