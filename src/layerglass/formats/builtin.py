@@ -97,14 +97,26 @@ def is_profile(model: Any) -> bool:
     return bool(re.search(rb'"format"\s*:\s*"layerglass-profile"', head(model)))
 
 
-def read_with(module: str) -> Callable[[Any], Graph]:
+def read_with(module: str, **options: Any) -> Callable[[Any], Graph]:
     """Only the reader in play is imported."""
-    return lambda model: importlib.import_module(f"layerglass.{module}").read(model)
+    return lambda model: importlib.import_module(f"layerglass.{module}").read(model, **options)
 
 
-CAFFE = Reader("caffe", _is_caffe, read_with("formats.caffe.reader"), (".prototxt", ".caffemodel"))
+CAFFE = Reader(
+    "caffe",
+    _is_caffe,
+    read_with("formats.caffe.reader"),
+    (".prototxt", ".caffemodel"),
+    read_with("formats.caffe.reader", tolerant=True),
+)
 GGUF = Reader("gguf", _is_gguf, read_with("formats.gguf.reader"), (".gguf",))
-ONNX = Reader("onnx", _is_onnx, read_with("formats.onnx.model"), (".onnx", ".onnxtxt", ".onnxtext", ".onnxjson"))
+ONNX = Reader(
+    "onnx",
+    _is_onnx,
+    read_with("formats.onnx.model"),
+    (".onnx", ".onnxtxt", ".onnxtext", ".onnxjson"),
+    read_with("formats.onnx.model", tolerant=True),
+)
 OPENVINO = Reader("openvino", _is_openvino, read_with("formats.openvino.reader"), (".xml",))
 RECORDING = Reader("recording", is_recording, read_with("formats.recording_reader"), (".vis", ".db"))
 RELAY = Reader("relay", _is_relay, read_with("formats.relay.reader"), (".relay", ".rly"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,15 @@ _PICKLE_SUFFIXES = (".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".bin")
 
 def open_graph(model: Any) -> Graph:
     """The graph of a file or folder, of `file.py:name` or `hf:NAME`, or of a live model. No weight is read."""
+    return _open(model, lambda reader: reader.read)
+
+
+def open_incomplete_graph(model: Any) -> Graph:
+    """Also that of a model which cannot run, since a picture is how to find what it lacks."""
+    return _open(model, lambda reader: reader.read_incomplete or reader.read)
+
+
+def _open(model: Any, read_of: Callable[[Reader], Callable[[Any], Graph]]) -> Graph:
     if isinstance(model, Graph):
         return model
     if isinstance(model, str | os.PathLike):
@@ -29,7 +38,7 @@ def open_graph(model: Any) -> Graph:
     try:
         reader = reader_for(model)
         with no_garbage_collection():
-            graph = reader.read(model)
+            graph = read_of(reader)(model)
     except OSError as error:
         raise LayerglassError(f"{model}: {error.strerror or one_line(error)}; check the path") from error
     graph.format = graph.format or reader.name

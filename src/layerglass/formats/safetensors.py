@@ -6,20 +6,16 @@ import functools
 import json
 import re
 from pathlib import Path, PureWindowsPath
-from typing import TYPE_CHECKING
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from layerglass.base.arrays import Array, numpy_dtype
+from layerglass.base.errors import LayerglassError
 from layerglass.base.limits import LARGEST_TABLE
 from layerglass.formats.contents import damaged, is_text, map_file, read_text
 from layerglass.formats.name_tree import in_natural_order, name_tree
-from layerglass.formats.stored_bytes import WeightFile, array_of
 from layerglass.graph import Graph, Value
-
-if TYPE_CHECKING:
-    from layerglass.base.arrays import Array
 
 _KINDS = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex"}
 _SPELLED = {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu", "F4": "float4_e2m1fn"}
@@ -72,25 +68,19 @@ def _header(path: Path) -> tuple[list[Value], dict[str, str]]:
         with safe_open(path, "numpy") as file:
             tensors = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
             values = [Value(name, _dtype(t.get_dtype()), tuple(t.get_shape()), True) for name, t in tensors.items()]
-            stored = _Tensors(path)
             for value in values:
-                value.load = functools.partial(stored.array, value.name, value.dtype or "")
+                value.load = functools.partial(_array, path, value.name)
             return values, file.metadata() or {}
     except (SafetensorError, OSError, ValueError) as error:
         raise damaged(path, "a safetensors file", error) from error
 
 
-class _Tensors:
-    """The library hands NumPy no bfloat16 or float8, so the bytes are read here. It has checked the header."""
-
-    def __init__(self, path: Path) -> None:
-        self._file = WeightFile(path)
-
-    def array(self, name: str, dtype: str) -> Array:
-        size = int.from_bytes(self._file.read(0, 8), "little")
-        entry = json.loads(self._file.read(8, size))[name]
-        start, end = entry["data_offsets"]
-        return array_of(self._file.read(8 + size + start, end - start), dtype, entry["shape"], name)
+def _array(path: Path, name: str) -> Array:
+    """From the file as it is now, since a map that was kept would end the process once the file is overwritten."""
+    try:
+        return mapped_arrays(path)[name]
+    except (KeyError, ValueError, TypeError, AttributeError) as error:
+        raise LayerglassError(f"{path}: {name} is no longer in it, or it packs several numbers into a byte") from error
 
 
 def _dtype(code: str) -> str:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import mmap
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from google.protobuf.message import DecodeError
 
@@ -16,14 +18,24 @@ _LARGE = 4096
 _DEEPEST = 100  # protobuf's own limit
 _MOST_MAPPED = 16 * 2**20
 _FIXED_WIDTH = {1: 8, 5: 4}
+LEFT_IN_FILE = "left_in_file=2047:uint64*"
+"""A field for the messages that hold DATA. It lists the number, offset and length of each field that was left out."""
 
 
-def emptied(number: int, offset: int, length: int) -> bytes:
-    return _encode_varint(number << 3 | 2) + b"\0"
+def noted(number: int, offset: int, length: int) -> bytes:
+    return b"".join(_encode_varint(2047 << 3) + _encode_varint(part) for part in (number, offset, length))
+
+
+def with_data(message: Any, read: Callable[[int, int], bytes]) -> Any:
+    """A copy of a message, with the fields that `noted` stands for."""
+    whole, notes = copy.deepcopy(message), message.left_in_file
+    for number, offset, length in zip(notes[::3], notes[1::3], notes[2::3], strict=False):
+        whole.MergeFromString(_encode_varint(number << 3 | 2) + _encode_varint(length) + read(offset, length))
+    return whole
 
 
 def without_data(
-    data: mmap.mmap, layout: Layout, root: str, replacement: Callable[[int, int, int], bytes] = emptied
+    data: mmap.mmap, layout: Layout, root: str, replacement: Callable[[int, int, int], bytes] = noted
 ) -> bytes:
     """The message `root`, each large DATA field swapped for the `replacement` of its number, offset and length."""
 
@@ -57,14 +69,14 @@ def long_fields(data: mmap.mmap, position: int, end: int, longer_than: int) -> I
             data.madvise(mmap.MADV_DONTNEED)
             released = position
         head = position
-        tag, position = _read_varint(data, position, end)
+        tag, position = read_varint(data, position, end)
         kind = tag & 7
         if tag < 8 or kind not in (0, 1, 2, 5):
             raise DecodeError("it is not a protobuf message")
         if kind == 0:
-            _, position = _read_varint(data, position, end)
+            _, position = read_varint(data, position, end)
             continue
-        length, body = _read_varint(data, position, end) if kind == 2 else (_FIXED_WIDTH[kind], position)
+        length, body = read_varint(data, position, end) if kind == 2 else (_FIXED_WIDTH[kind], position)
         position = body + length
         if position > end:
             raise DecodeError("it ends too early")
@@ -72,7 +84,7 @@ def long_fields(data: mmap.mmap, position: int, end: int, longer_than: int) -> I
             yield tag >> 3, head, body, position
 
 
-def _read_varint(data: mmap.mmap, position: int, end: int) -> tuple[int, int]:
+def read_varint(data: mmap.mmap | bytes, position: int, end: int) -> tuple[int, int]:
     value = shift = 0
     while position < end and shift < 70:
         byte = data[position]

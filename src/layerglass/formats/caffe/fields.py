@@ -8,6 +8,9 @@ from typing import Any
 from google.protobuf.message import Message
 from google.protobuf.text_format import Tokenizer
 
+BLOB = "the blob"
+"""A blob from a binary file keeps its message under this name, in place of its many numbers."""
+_CONTENTS = ("data", "double_data", "left_in_file")
 _DEEPEST = 32
 _CLOSERS = {"{": "}", "<": ">"}
 
@@ -77,6 +80,9 @@ def _value(tokens: Tokenizer, depth: int) -> Any:
 def fields_of_message(message: Message) -> Fields:
     fields = Fields()
     for field, stored in message.ListFields():
+        if field.name in _CONTENTS:
+            fields[BLOB] = [message]
+            continue
         values: list[Any] = [stored] if isinstance(stored, Message | str | bytes | int | float) else list(stored)
         if field.message_type is not None:
             values = [fields_of_message(value) for value in values]

@@ -10,10 +10,12 @@ from google.protobuf.text_format import ParseError
 
 from layerglass.base.errors import LayerglassError
 from layerglass.formats.assembly import unread_results
+from layerglass.formats.caffe.blobs import stored_weight
 from layerglass.formats.caffe.fields import Fields, fields_of_message, fields_of_text
 from layerglass.formats.caffe.schema import LAYOUT, V1_TYPES, Net
 from layerglass.formats.caffe.shapes import Sizes, output_shapes, weight_roles, weight_shapes
 from layerglass.formats.contents import damaged, is_text, map_file, read_text
+from layerglass.formats.stored_bytes import WeightFile
 from layerglass.formats.wire import without_data
 from layerglass.graph import Graph, Node, Value
 from layerglass.graph.scopes import find_scopes
@@ -21,7 +23,6 @@ from layerglass.graph.scopes import find_scopes
 _PHASES = ("TRAIN", "TEST")
 _CURRENT_TYPES = {key: current for name, (number, current) in V1_TYPES.items() for key in (name, number)}
 _NOT_ATTRIBUTES = {"name", "type", "bottom", "top", "blobs", "include", "exclude", "param", "blobs_lr", "weight_decay"}
-_LEGACY_AXES = ("num", "channels", "height", "width")
 
 
 def read(path: Path, *, tolerant: bool = False) -> Graph:
@@ -39,6 +40,7 @@ def read(path: Path, *, tolerant: bool = False) -> Graph:
 class _NetReader:
     def __init__(self, path: Path, tolerant: bool) -> None:
         self._path = path
+        self._file = WeightFile(path)
         self._tolerant = tolerant
         self._graph = Graph()
         # In-place layers and the two phases all reuse names: for each phase, the latest value under each name.
@@ -119,7 +121,9 @@ class _NetReader:
         if self._stored:
             roles = weight_roles(kind, layer, len(inputs))
             roles = roles if len(roles) >= len(blobs) else [str(index) for index in range(len(blobs))]
-            weights = [_stored(f"{name}.{role}", blob) for role, blob in zip(roles, blobs, strict=False)]
+            weights = [
+                stored_weight(f"{name}.{role}", blob, self._file) for role, blob in zip(roles, blobs, strict=False)
+            ]
         else:
             shapes = weight_shapes(kind, layer, inputs)
             weights = [Value(f"{name}.{role}", "float32", shape, constant=True) for role, shape in shapes.items()]
@@ -145,14 +149,6 @@ def _phases(layer: Fields) -> tuple[str, ...]:
     included = {phase for rule in layer.all("include", Fields) for phase in named(rule) or _PHASES} or set(_PHASES)
     excluded = {phase for rule in layer.all("exclude", Fields) if len(rule) == 1 for phase in named(rule)}
     return tuple(phase for phase in _PHASES if phase in included - excluded) or _PHASES
-
-
-def _stored(name: str, blob: Fields) -> Value:
-    if "shape" not in blob and blob.keys() & set(_LEGACY_AXES):
-        shape = tuple(blob.one(axis, 0) for axis in _LEGACY_AXES)
-    else:
-        shape = tuple(blob.part("shape").all("dim", int))
-    return Value(name, "float64" if "double_data" in blob else "float32", shape, constant=True)
 
 
 def _attributes(layer: Fields) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from layerglass.formats.protobuf import declare
-from layerglass.formats.wire import DATA
+from layerglass.formats.wire import DATA, LEFT_IN_FILE
 
 V1_TYPES = {
     "ACCURACY": (1, "Accuracy"),
@@ -70,7 +70,8 @@ _MESSAGES = {
         relu_param=30:Relu slice_param=31:Slice include=32:Rule* exclude=33:Rule* transform_param=36:Transform
         param=1001:string*""",
     "V0Layer": "name=1:string type=2:string",
-    "Blob": "num=1:int32 channels=2:int32 height=3:int32 width=4:int32 shape=7:Shape double_data=8:bytes",
+    "Blob": f"""num=1:int32 channels=2:int32 height=3:int32 width=4:int32 data=5:float* shape=7:Shape
+        double_data=8:double* {LEFT_IN_FILE}""",
     "Shape": "dim=1:int64*",
     "Param": "name=1:string",
     "Rule": "phase=1:Phase",

@@ -21,8 +21,8 @@ from layerglass.graph.scopes import find_scopes
 _INVENTED_AXIS = "unk__"
 
 
-def read(model: Any) -> Graph:
-    return describe(open_file(model))
+def read(model: Any, *, tolerant: bool = False) -> Graph:
+    return describe(open_file(model), tolerant=tolerant)
 
 
 def describe(file: OnnxFile, worker: Worker | None = None, tolerant: bool = False) -> Graph:

@@ -11,6 +11,7 @@ from layerglass.formats.relay.builder import Builder, Shared
 from layerglass.formats.relay.metadata import constant_types
 from layerglass.formats.relay.parser import parse
 from layerglass.formats.relay.scanner import RelayError, Scanner
+from layerglass.formats.relay.shapes import infer_shapes
 from layerglass.graph import Graph, Node
 from layerglass.graph.scopes import find_scopes
 
@@ -44,6 +45,7 @@ def _read(text: str, source: Path | str) -> Graph:
     link_calls(graph, _callees, source)
     for part in all_graphs(graph):
         find_scopes(part)
+    infer_shapes(graph)
     # A module that is cut between two definitions is still valid, so these are the only signs of it.
     called = {name for part in all_graphs(graph) for node in part.nodes for _, name in _callees(node)}
     if missing := sorted(called - module.functions.keys() - module.external):

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from layerglass.formats.assembly import is_literal
+from layerglass.formats.stored_bytes import WeightFile
 from layerglass.formats.tensorflow import nodes
+from layerglass.formats.tensorflow.constants import loader_of
 from layerglass.graph import ABSENT, CONTROL, Graph, Node, Value
 
 _BACK_EDGES = ("NextIteration", "RefNextIteration")
@@ -31,8 +33,9 @@ class _Maker:
 class Body:
     """A NodeDef does not list its outputs, so each becomes a value when something refers to it."""
 
-    def __init__(self, name: str, protos: Iterable[Any], operators: Mapping[str, Any]) -> None:
+    def __init__(self, name: str, protos: Iterable[Any], operators: Mapping[str, Any], file: WeightFile) -> None:
         self.graph = Graph(name)
+        self._file = file
         self._makers: dict[str, _Maker] = {}
         for proto in protos:
             if not proto.op or not proto.name:
@@ -126,6 +129,7 @@ class Body:
                 value.dtype = nodes.likely_dtype(op, maker.settings, position)
             value.shape = nodes.output_shape(op, maker.settings, position)
             value.constant = op == "Const" or op in nodes.VARIABLES
+            value.load = loader_of(maker.proto, self._file) if op == "Const" else None
             # Freezing turns a variable into a Const, but keeps the node that read it.
             value.auxiliary = op == "Const" and is_literal(value) and f"{name}/read" not in self._makers
             maker.outputs[position] = self.graph.add_value(value)

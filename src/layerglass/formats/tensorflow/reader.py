@@ -14,9 +14,12 @@ from layerglass.formats.assembly import link_calls, sort_nodes
 from layerglass.formats.contents import damaged, is_text, map_file, read_text
 from layerglass.formats.protobuf import parse_text
 from layerglass.formats.signatures import binary_message, text_fields
+from layerglass.formats.stored_bytes import WeightFile
 from layerglass.formats.tensorflow import nodes
 from layerglass.formats.tensorflow.body import Body
 from layerglass.formats.tensorflow.schema import DTYPES, LAYOUT, MESSAGES
+from layerglass.formats.tensorflow.shapes import infer_shapes
+from layerglass.formats.tensorflow.variables import attach_variables
 from layerglass.formats.wire import without_data
 from layerglass.graph import ABSENT, Graph, Node, Value
 from layerglass.graph.scopes import find_scopes
@@ -28,13 +31,13 @@ def read(path: Path) -> Graph:
     if path.is_dir():
         path = path / "saved_model.pb" if (path / "saved_model.pb").is_file() else path / "saved_model.pbtxt"
     try:
-        meta = _meta_graph(path)
+        file, meta = WeightFile(path), _meta_graph(path)
         library = meta.graph_def.library.function
         if not meta.graph_def.node and not library:
             raise ValueError("it has no nodes")
         operators = {operator.name: operator for operator in meta.meta_info_def.stripped_op_list.op}
-        graph, served = _main(meta, operators)
-        graph.functions = {function.signature.name: _function(function, operators) for function in library}
+        graph, served = _main(meta, operators, file)
+        graph.functions = {function.signature.name: _function(function, operators, file) for function in library}
     except (ParseError, DecodeError, ValueError, RecursionError) as error:
         raise damaged(path, "a TensorFlow graph", error) from error
     for part in (graph, *graph.functions.values()):
@@ -42,6 +45,8 @@ def read(path: Path) -> Graph:
         find_scopes(part)
     _set_training_state_aside(graph, served)
     link_calls(graph, _callees, path)
+    attach_variables(graph, meta.graph_def, path)
+    infer_shapes(graph)
     return graph
 
 
@@ -65,9 +70,9 @@ def _meta_graph(path: Path) -> Any:
     return max(message.meta_graphs, key=lambda meta: "serve" in meta.meta_info_def.tags)
 
 
-def _main(meta: Any, operators: Mapping[str, Any]) -> tuple[Graph, list[int]]:
+def _main(meta: Any, operators: Mapping[str, Any], file: WeightFile) -> tuple[Graph, list[int]]:
     """The graph, with the inputs and outputs of the default signature; and the outputs of all signatures."""
-    body = Body("", meta.graph_def.node, operators)
+    body = Body("", meta.graph_def.node, operators, file)
     graph = body.graph
     signatures = {entry.key: entry.value for entry in meta.signature_def if not entry.key.startswith("__")}
     chosen = min(signatures, key=lambda name: (name != "serving_default", name), default=None)
@@ -108,8 +113,8 @@ def _final_results(graph: Graph) -> dict[str, int]:
     return {node.name: node.outputs[0] for node in [node for node in last if node.inputs] or last}
 
 
-def _function(proto: Any, operators: Mapping[str, Any]) -> Graph:
-    body = Body(proto.signature.name, proto.node_def, operators)
+def _function(proto: Any, operators: Mapping[str, Any], file: WeightFile) -> Graph:
+    body = Body(proto.signature.name, proto.node_def, operators, file)
     graph = body.graph
     settings = {entry.key: nodes.settings_of(entry.value.attr) for entry in proto.arg_attr}
     for position, argument in enumerate(proto.signature.input_arg):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from layerglass.formats.protobuf import declare
-from layerglass.formats.wire import DATA
+from layerglass.formats.wire import DATA, LEFT_IN_FILE
 
 _TYPES = """INVALID FLOAT DOUBLE INT32 UINT8 INT16 INT8 STRING COMPLEX64 INT64 BOOL QINT8 QUINT8 QINT32 BFLOAT16 QINT16
     QUINT16 UINT16 COMPLEX128 HALF RESOURCE VARIANT UINT32 UINT64 FLOAT8_E5M2 FLOAT8_E4M3FN FLOAT8_E4M3FNUZ
@@ -55,7 +55,11 @@ _MESSAGES = {
         func=10:Call""",
     "List": "s=2:bytes* i=3:int64* f=4:float* b=5:bool* type=6:Type* shape=7:Shape* func=9:Call*",
     "Call": "name=1:string",
-    "Tensor": "dtype=1:Type tensor_shape=2:Shape",
+    "Tensor": f"""dtype=1:Type tensor_shape=2:Shape tensor_content=4:bytes float_val=5:float* double_val=6:double*
+        int_val=7:int32* string_val=8:bytes* int64_val=10:int64* bool_val=11:bool* half_val=13:int32*
+        uint32_val=16:uint32* uint64_val=17:uint64* {LEFT_IN_FILE}""",
+    "BundleHeader": "num_shards=1:int32 endianness=2:int32",
+    "BundleEntry": "dtype=1:Type shape=2:Shape shard_id=3:int32 offset=4:int64 size=5:int64 slices=7:bytes*",
     "Shape": "dim=2:Axis* unknown_rank=3:bool",
     "Axis": "size=1:int64",
 }
