@@ -22,6 +22,7 @@ from layerglass.drawing.png_pdf import PdfPlotter, PngPlotter
 from layerglass.drawing.quantizers import with_quantizers_at_readers
 from layerglass.drawing.svg import SvgPlotter
 from layerglass.drawing.text import TextPlotter
+from layerglass.drawing.weight_inputs import with_weights_at_readers
 from layerglass.formats.name_tree import is_name_tree
 from layerglass.formats.registry import no_garbage_collection, open_graph
 from layerglass.graph import Graph
@@ -115,7 +116,7 @@ def _parts(
     if not found and "time" not in graph.overlays:  # A comparison or a profile says nothing of the nodes inside a body.
         graph = with_bodies(graph, inline=picture)
     if picture:
-        graph = with_quantizers_at_readers(graph)
+        graph = with_weights_at_readers(with_quantizers_at_readers(graph))
     centres = [] if around is None else selection.named(graph, around)
     culprits = [index for index, finding in enumerate(found) if finding.status == CULPRIT]
     gaps = [index for index, finding in enumerate(found) if finding.status == NOT_COMPARED]

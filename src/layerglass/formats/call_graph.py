@@ -7,12 +7,12 @@ from typing import Any
 
 from layerglass.formats.calls import GRADIENTS, MODULE, Call, CallTree, Slot, source_of
 from layerglass.formats.capture.lines import BUFFER, WEIGHT
-from layerglass.graph import Graph, Node, Value
+from layerglass.graph import CONTROL, Graph, Node, Value
 
 
 def graph_of(tree: CallTree, marked: Container[Call] = ()) -> tuple[Graph, list[Call]]:
     """The graph, and the call behind each node. A `marked` module gets a node although it has calls inside."""
-    builder = _Builder(marked)
+    builder = _Builder(marked, knows_flow=tree.tensors is not None)
     builder.add_children(tree.root)
     graph = builder.graph
     modules = [call for call in tree.root.children if call.kind == MODULE and not call.backward]
@@ -29,7 +29,8 @@ def _identity(slot: Slot) -> Any:
 
 
 class _Builder:
-    def __init__(self, marked: Container[Call]) -> None:
+    def __init__(self, marked: Container[Call], knows_flow: bool) -> None:
+        self._knows_flow = knows_flow
         self.graph = Graph()
         self.calls: list[Call] = []
         self._marked = marked
@@ -94,14 +95,25 @@ class _Builder:
             self._known[slot.max, slot.min, slot.norm] = len(values) - 1
         return len(values) - 1
 
+    def _backward_inputs(self, call: Call) -> tuple[int, ...]:
+        """Autograd sums gradients between the calls. Where statistics show no source, only the order is known."""
+        known = [self._known[key] for key in map(_identity, call.inputs) if key in self._known]
+        if (known and len(known) == len(call.inputs)) or not self.graph.nodes:
+            return tuple(known)
+        before = self.graph.nodes[-1]
+        before.outputs += (self.graph.add_value(Value(f"after {before.name}", CONTROL)),)
+        return (*known, before.outputs[-1])
+
     def _add_node(self, call: Call, weights: Sequence[int]) -> None:
-        inputs = (*map(self.value_of, call.inputs), *weights)
+        stands_apart = call.backward and not self._knows_flow
+        inputs = self._backward_inputs(call) if stands_apart else (*map(self.value_of, call.inputs), *weights)
         if call.kind == GRADIENTS or (call.children and call in self._marked):
             inputs += tuple(self._known[s.value] for s in call.outputs if s.value in self._known)
         outputs = tuple([self._add_value(call.name, slot) for slot in call.outputs])
         scope = self._scopes.get(call.module)
         if scope is None:
             scope = self._scopes[call.module] = tuple((call.module or "").split("."))
+        scope = ("backward", *scope) if stands_apart else scope
         op = "gradient" if call.kind == GRADIENTS else f"{call.op} backward" if call.backward else call.op
         self.graph.nodes.append(Node(call.name, op, inputs, outputs, scope, source=source_of(call)))
         self.calls.append(call)
