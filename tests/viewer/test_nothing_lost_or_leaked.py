@@ -51,7 +51,7 @@ def test_a_save_waits_for_the_lock_in_the_files_folder_and_clears_partial_files(
 
 
 def test_a_change_that_leaves_size_and_time_alike_is_not_overwritten(serve, vis, monkeypatch):
-    monkeypatch.setattr("layerglass.viewer.graphs.vis_document.stamp_of", lambda path: [])
+    monkeypatch.setattr("layerglass.viewer.graphs.vis_edits.stamp_of", lambda path: [])
     first, second = Client(serve(vis)), Client(serve(vis))
     match(first, vis, FFN, MLP)
     match(second, vis, NORM, LN)

@@ -21,6 +21,10 @@ _STRUCTURE = re.compile(
     r"|device|layout|format|domain)(?:\.\d+)?"
 )
 """Only under these names is a list or a text known to be a setting."""
+_OPERANDS = re.compile(
+    r"other|self|s|scalar|(?:fill_)?value|exponent|min|max|index|start|end|weight|(?:tensor|arg)?\d+"
+)
+"""A number under one of these names may have been computed from the data."""
 _LONGEST_SETTING = 100
 _EXTREMES = re.compile(
     rf"(?:(?:they|that|input|and) reach(?:es)?|(?:golden's goes|values go|they go) from {_NUMBER} to) {_NUMBER}"
@@ -43,6 +47,10 @@ def is_setting(name: str, value: Any) -> bool:
 
 def redacted_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value if is_setting(name, value) else LEFT_OUT for name, value in settings.items()}
+
+
+def without_operands(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: LEFT_OUT if _OPERANDS.fullmatch(name) else value for name, value in settings.items()}
 
 
 def redacted_statistics(fields: Mapping[str, str]) -> dict[str, str]:

@@ -6,7 +6,15 @@ import re
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from layerglass.base.redaction import LEFT_OUT, redacted_message, redacted_settings, redacted_text, rough
+from layerglass.base.redaction import (
+    LEFT_OUT,
+    redacted_message,
+    redacted_settings,
+    redacted_text,
+    rough,
+    without_operands,
+)
+from layerglass.report.status import CULPRIT
 
 if TYPE_CHECKING:
     from layerglass.graph import Graph
@@ -31,14 +39,15 @@ def without_values(report: Report, with_texts: bool = False) -> Report:
         **report.sweep,
         "trials": [{**t, "reason": t["reason"] and redacted_message(t["reason"])} for t in report.sweep["trials"]],
     }
+    blamed = {step for step, status in report.graph.overlays.get("status", {}).items() if status == CULPRIT}
     return replace(
         report,
         holds_values=False,
         culprits=[_culprit(culprit) for culprit in report.culprits],
         notes=[redacted_message(note) for note in report.notes],
         sweep=sweep,
-        graph=_graph(report.graph),
-        side_by_side=report.side_by_side and _side_by_side(report.side_by_side),
+        graph=_graph(report.graph, blamed),
+        side_by_side=report.side_by_side and _side_by_side(report.side_by_side, blamed),
     )
 
 
@@ -49,15 +58,20 @@ def redacted_preview(preview: dict[str, Any]) -> dict[str, Any]:
     return {"statistics": counts, **errors, "redacted": True}
 
 
-def _side_by_side(side_by_side: SideBySide) -> SideBySide:
+def _side_by_side(side_by_side: SideBySide, blamed: set[int]) -> SideBySide:
     previews = {step: redacted_preview(preview) for step, preview in side_by_side.previews.items()}
-    return replace(side_by_side, golden=_graph(side_by_side.golden), previews=previews)
+    partners = {side_by_side.golden_of[step] for step in blamed if step in side_by_side.golden_of}
+    return replace(side_by_side, golden=_graph(side_by_side.golden, partners), previews=previews, weights=({}, {}))
 
 
-def _graph(graph: Graph) -> Graph:
+def _graph(graph: Graph, blamed: set[int]) -> Graph:
+    """At a culprit, a single number that differs may be the fault itself. Elsewhere it could only give data away."""
     if "attributes" not in graph.overlays:
         return graph
-    attributes = {step: redacted_settings(settings) for step, settings in graph.overlays["attributes"].items()}
+    attributes = {
+        step: redacted_settings(settings if step in blamed else without_operands(settings))
+        for step, settings in graph.overlays["attributes"].items()
+    }
     return replace(graph, overlays={**graph.overlays, "attributes": attributes})
 
 

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from layerglass.graph import Graph
 from layerglass.graph.stored import from_stored, to_stored
+
+Weights = dict[int, Callable[[], Any]]
+"""What reads each stored value of a graph."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +21,8 @@ class SideBySide:
     suspect_of: dict[int, int]
     previews: dict[int, dict[str, Any]]
     """For culprits, their result beside what the golden makes of the same inputs."""
+    weights: tuple[Weights, Weights] = field(default_factory=lambda: ({}, {}))
+    """The suspect's and the golden's. They hold on to the models, so they are only for `--view`, and never saved."""
 
     def to_stored(self) -> dict[str, Any]:
         tables: dict[str, Any] = {"golden_of": self.golden_of, "suspect_of": self.suspect_of, "looks": self.previews}

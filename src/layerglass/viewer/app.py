@@ -12,6 +12,7 @@ from layerglass.viewer.access import Access
 from layerglass.viewer.catalog import Catalog
 from layerglass.viewer.dashboard import routes as runs
 from layerglass.viewer.graphs import routes as graph_routes
+from layerglass.viewer.graphs.document import Outdated
 from layerglass.viewer.graphs.library import Library
 from layerglass.viewer.middleware import AccessMiddleware
 from layerglass.viewer.replies import body_of, reply
@@ -59,14 +60,20 @@ def _refuse_large_bodies() -> None:
         flask.abort(413, f"the request is larger than {LARGEST_TABLE >> 20} MiB")
 
 
+def _as_user_knows(message: str) -> str:
+    workspace = flask.current_app.extensions.get("workspace")
+    return workspace.without_upload_folders(message) if workspace else message
+
+
 def _failure(error: Exception) -> flask.Response:
     if isinstance(error, HTTPException):
         return reply({"error": error.description}, error.code or 500)
     if words := lack_of_memory(error):
         return reply({"error": f"there is not enough memory for that ({words}); close other files and programs"}, 503)
     if isinstance(error, LayerglassError):
-        return reply({"error": str(error)}, 403 if isinstance(error, Outside) else 400)
+        status = 403 if isinstance(error, Outside) else 409 if isinstance(error, Outdated) else 400
+        return reply({"error": _as_user_knows(str(error))}, status)
     if isinstance(error, OSError) and error.filename:  # It was deleted, moved or locked while it was open.
-        return reply({"error": f"{error.filename}: {error.strerror}; choose another file"}, 400)
+        return reply({"error": _as_user_knows(f"{error.filename}: {error.strerror}; choose another file")}, 400)
     flask.current_app.logger.exception("a request failed")
     return reply({"error": f"layerglass failed ({type(error).__name__}: {one_line(error)}); please report it"}, 500)

@@ -50,7 +50,7 @@ class Catalog:
         ]
         for key, file in self._files.items():
             uploaded = self.workspace.is_upload(file.path)
-            entry = {"key": key, "title": file.path.name if uploaded else key, "uploaded": uploaded}
+            entry = {"key": key, "title": key.partition("/")[2] if uploaded else key, "uploaded": uploaded}
             files.append({**entry, "problems": file.problems, "barred": self._is_barred(file)})
         return {"files": files, "trusted": self.trusted, "complete": self._complete}
 
@@ -89,9 +89,11 @@ class Catalog:
             for path in self._found_in(root):
                 name = path.relative_to(root if len(roots) == 1 and path != root else root.parent).as_posix()
                 files[_free_key(name, files)] = self._checked(path)
-        for batch in self.workspace.uploaded():
-            for path in list(filter(_is_model, batch)) or batch[:1]:  # Opening it will say what is wrong with it.
-                files[f"upload:{path.parent.name}/{path.name}"] = self._checked(path)
+        for batch in self.workspace.upload_batches():
+            given = sorted(batch.iterdir())
+            found = [path for top in given for path in self._found_in(top) if top.is_dir() or _is_model(path)]
+            for path in found or given[:1]:  # Opening it will say what is wrong with it.
+                files[f"upload:{path.relative_to(batch.parent).as_posix()}"] = self._checked(path)
         self._gone |= {key: file for key, file in self._files.items() if key not in files}
         self._files = files
 
@@ -117,7 +119,9 @@ class Catalog:
     def _is_listed(self, path: Path, in_whole_folder: bool) -> bool:
         if path.name.startswith(".") or (in_whole_folder and path.suffix in (".safetensors", ".pb", ".pbtxt")):
             return False
-        return _is_model(path) if self.workspace.holds(path) else path.name.lower().endswith(known_suffixes())
+        if self.workspace.holds(path) or self.workspace.is_upload(path):
+            return _is_model(path)
+        return path.name.lower().endswith(known_suffixes())
 
 
 def _why_missing(path: Path) -> str | None:

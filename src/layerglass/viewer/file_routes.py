@@ -32,7 +32,9 @@ def trust() -> flask.Response:
 @blueprint.post("/upload")
 def upload() -> flask.Response:
     """The files of one batch lie side by side, as a model and its weights must."""
-    target = current_workspace().upload_path(*(flask.request.args.get(name, "") for name in ("batch", "name")))
+    target = current_workspace().upload_path(
+        *(flask.request.args.get(name, "") for name in ("batch", "name", "folder"))
+    )
     try:
         with target.open("xb") as file:
             shutil.copyfileobj(flask.request.stream, file, 2**20)

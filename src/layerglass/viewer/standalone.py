@@ -64,7 +64,7 @@ def _digest(text: str) -> str:
 
 
 def _answers(sheet: Sheet, redacts: bool) -> dict[str, Any]:
-    described = {key: value for key, value in sheet.described().items() if key not in ("editing", "folded")}
+    described = {key: value for key, value in sheet.described().items() if key not in ("editing", "folded", "revision")}
     answers: dict[str, Any] = {"graphs/sheet": {**described, "places": []}}
     statuses = sheet.trees[0].overlays.get("status", {})
     culprits = [entry for entry, status in statuses.items() if status == CULPRIT][:_MOST_CULPRITS]

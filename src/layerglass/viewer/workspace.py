@@ -60,21 +60,25 @@ class Workspace:
     def is_upload(self, path: Path) -> bool:
         return self._uploads is not None and path.resolve().is_relative_to(Path(self._uploads.name).resolve())
 
-    def upload_path(self, batch: str, name: str) -> Path:
-        """Where to keep a file that was opened in the page, until the viewer stops."""
-        name = re.sub(r"[\x00-\x1f:]", "_", name.replace("\\", "/").rpartition("/")[2])  # No folder, no FILE.py:NAME.
-        if not re.fullmatch(r"[0-9a-z]{1,32}", batch) or not name.strip(". "):
+    def upload_path(self, batch: str, name: str, folder: str = "") -> Path:
+        """Where to keep a file that was opened in the page, until the viewer stops. `folder` was dropped with it."""
+        names = [*filter(None, re.split(r"[/\\]", folder)), re.split(r"[/\\]", name)[-1]]
+        if not re.fullmatch(r"[0-9a-z]{1,32}", batch) or not all(each.strip(". ") for each in names):
             raise LayerglassError("an upload needs a batch and a file name")
         if self._uploads and not Path(self._uploads.name).is_dir():  # The system clears old temporary files.
             self._uploads = None
         self._uploads = self._uploads or tempfile.TemporaryDirectory(prefix="layerglass-", ignore_cleanup_errors=True)
-        Path(self._uploads.name, batch).mkdir(exist_ok=True)
-        return Path(self._uploads.name, batch, name)
+        plain = (re.sub(r"[\x00-\x1f:]", "_", each) for each in names)  # No FILE.py:NAME.
+        path = Path(self._uploads.name, batch, *plain)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
 
-    def uploaded(self) -> list[list[Path]]:
-        """The files of each batch."""
-        batches = Path(self._uploads.name).glob("*") if self._uploads else ()
-        return [sorted(batch.iterdir()) for batch in sorted(batches)]
+    def upload_batches(self) -> list[Path]:
+        return sorted(Path(self._uploads.name).glob("*")) if self._uploads else []
+
+    def without_upload_folders(self, text: str) -> str:
+        """The user knows an uploaded file by its own name."""
+        return re.sub(rf"{re.escape(self._uploads.name)}[/\\]\w+[/\\]", "", text) if self._uploads else text
 
     def close(self) -> None:
         if self._uploads:

@@ -69,9 +69,8 @@ function PlacePickers({ view }: { view: View }) {
   const go = (axis: "step" | "rank", value: number) => {
     const fitting = places.filter((other) => other[axis] === value);
     const other = axis === "step" ? "rank" : "step";
-    const entry = view.state("select") !== undefined && view.focusOn(0);
-    const node = entry ? view.trees[0].data.names[entry] : view.state("node");
-    view.goTo(fitting.find((each) => each[other] === place?.[other]) ?? fitting[0], { node });
+    const same = { node: view.state("node") || undefined, nth: view.state("nth"), side: view.state("side") };
+    view.goTo(fitting.find((each) => each[other] === place?.[other]) ?? fitting[0], same);
   };
   return (
     <>
@@ -94,7 +93,7 @@ function PlacePickers({ view }: { view: View }) {
             class="field"
             value={view.state("micro") ?? ""}
             onChange={({ currentTarget }) =>
-              view.address.change({ ...FORGOTTEN, select: "0", micro: currentTarget.value || undefined })
+              view.address.change({ ...FORGOTTEN, node: "", micro: currentTarget.value || undefined })
             }
           >
             <option value="">{t().all}</option>

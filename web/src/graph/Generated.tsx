@@ -87,7 +87,7 @@ export function Generated({ view, generation }: { view: View; generation: Genera
           <p class="muted">{words.textsLeftOut}</p>
         )}
         <figure>
-          <figcaption aria-live="off">
+          <figcaption>
             {current === undefined ? words.chart : told(current)}
             {current !== undefined && tokens[current].call == null && <span class="muted"> {words.untraced}</span>}
           </figcaption>

@@ -45,7 +45,7 @@ export function GraphView({ source, overlay, select, onSelect }: Props) {
     else view.select(undefined);
   }, [view, select]);
   useEffect(() => {
-    if (!view || view.state("select") === undefined || name === agreed.current) return;
+    if (!view || view.state("numbering") === undefined || name === agreed.current) return;
     agreed.current = name;
     onSelect?.(name);
   }, [name]);

@@ -5,8 +5,19 @@ import { markReady } from "../shell/ready";
 import { navigate, route } from "../shell/route";
 import { Empty, Failure, Loading } from "../shell/States";
 import { isStandalone } from "../shell/standalone";
-import { chooseModel, currentKey, currentView, failures, listing, loadListing, showsSafety, upload } from "./files";
-import { Notice } from "./notices";
+import { filesIn } from "./dropped";
+import {
+  chooseModel,
+  currentKey,
+  currentView,
+  failures,
+  justUploaded,
+  listing,
+  loadListing,
+  showsSafety,
+  upload,
+} from "./files";
+import { announce, Notice } from "./notices";
 import { SafetyDialog } from "./SafetyDialog";
 import { t } from "./strings";
 import { useView } from "./useView";
@@ -60,6 +71,10 @@ function OpenFile({ file }: { file: string }) {
   useEffect(() => {
     const { [file]: _, ...others } = failures.peek();
     if (error || view) failures.value = error ? { ...others, [file]: error.message } : others;
+    if (view && justUploaded.peek() === file) {
+      announce(t().uploaded(title));
+      justUploaded.value = undefined;
+    }
   }, [error, view]);
   if (error) return <Failure error={error} retry={retry} />;
   if (!view) return <Loading label={t().reading(title)} />;
@@ -83,7 +98,7 @@ function useDrop(): boolean {
       if (isStandalone || !event.dataTransfer?.types.includes("Files")) return;
       event.preventDefault();
       setDropping(event.type === "dragover");
-      if (event.type === "drop") upload([...event.dataTransfer.files]);
+      if (event.type === "drop") upload(filesIn(event.dataTransfer));
     };
     for (const type of ["dragover", "dragleave", "drop"] as const) addEventListener(type, listen, stop);
     return () => stop.abort();

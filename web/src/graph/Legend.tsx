@@ -40,7 +40,7 @@ export function Legend({ view }: { view: View }) {
       >
         {view.overlayKeys.value.map((key) => (
           <option key={key} value={key}>
-            {key === GIVEN ? view.given.value?.title : overlayTitle(key)}
+            {key === overlay.key ? overlay.title : key === GIVEN ? view.given.value?.title : overlayTitle(key)}
           </option>
         ))}
       </select>
@@ -64,7 +64,7 @@ export function Legend({ view }: { view: View }) {
                 onClick={() => toggle(at)}
               >
                 <Swatch band={band} />
-                {band.label} <span class="muted">{count(counts[at])}</span>
+                {band.name && <b>{band.name}</b>} {band.label} <span class="muted">{count(counts[at])}</span>
               </button>
             ),
         )}

@@ -1,5 +1,6 @@
 import { Icon, IconButton } from "../shell/Icon";
-import { percent, toNumber } from "./numbers";
+import { distance, percent, toNumber } from "./numbers";
+import { Prose } from "./Prose";
 import { t } from "./strings";
 import type { Output } from "./types";
 import type { View } from "./view";
@@ -16,7 +17,7 @@ function figuresOf(outputs: Output[]): [string, string][] {
     const names = t().outputFigures;
     if (kl != null && top1 != null) {
       return [
-        [names.kl, toNumber(kl).toPrecision(2)],
+        [names.kl, distance(kl)],
         [names.top1, share(top1)],
       ];
     }
@@ -66,11 +67,15 @@ export function Verdict({ view }: { view: View }) {
               </button>
               <span class="muted">{` ${culprit.operator} · ${report.headline}`}</span>
             </p>
-            <p title={why}>{why}</p>
+            <p title={why}>
+              <Prose text={why} />
+            </p>
           </>
         ) : harmful ? (
           <>
-            <p title={report.headline}>{report.headline}</p>
+            <p title={report.headline}>
+              <Prose text={report.headline} />
+            </p>
             <p title={harmful.cause?.text}>
               <span class="muted">{t().mostHarm}</span>{" "}
               <button
@@ -79,12 +84,14 @@ export function Verdict({ view }: { view: View }) {
                 onClick={() => entry !== undefined && view.reveal({ side: 0, entry })}
               >
                 {harmful.module || harmful.node}
-              </button>
-              {` ${harmful.cause?.text ?? ""}`}
+              </button>{" "}
+              <Prose text={harmful.cause?.text} />
             </p>
           </>
         ) : (
-          <p title={report.headline}>{report.headline}</p>
+          <p title={report.headline}>
+            <Prose text={report.headline} />
+          </p>
         )}
       </div>
       {culprits.length > 1 && (
@@ -94,6 +101,7 @@ export function Verdict({ view }: { view: View }) {
           <IconButton icon="right" label={t().nextCulprit} onClick={() => turn(1)} />
         </div>
       )}
+      <Overall view={view} />
       <dl class="figures">
         {report.output_error !== null && (
           <div>
@@ -103,7 +111,7 @@ export function Verdict({ view }: { view: View }) {
         )}
         {!culprit &&
           report.verdict !== "match" &&
-          figuresOf(report.outputs).map(([name, figure]) => (
+          figuresOf(report.generation ? [...report.outputs].reverse() : report.outputs).map(([name, figure]) => (
             <div key={name}>
               <dt>{name}</dt>
               <dd>{figure}</dd>
@@ -115,5 +123,20 @@ export function Verdict({ view }: { view: View }) {
         </div>
       </dl>
     </section>
+  );
+}
+
+/** The banner speaks of the step and rank on screen, which must not hide worse news from the others. */
+function Overall({ view }: { view: View }) {
+  const { overall, report } = view.sheet;
+  const [culprit] = view.culpritsElsewhere.value;
+  if (!overall || (overall.verdict === report?.verdict && !culprit)) return null;
+  const worst = overall.recorded?.places.find(({ verdict }) => verdict === overall.verdict);
+  const go = () => (culprit ? view.goToCulprit(culprit) : worst && view.goTo(worst));
+  return (
+    <button type="button" class={`overall ${TONES[overall.verdict]}`} title={overall.headline} onClick={go}>
+      <small>{t().allPlaces}</small>
+      {culprit ? t().faultsElsewhere(view.culpritsElsewhere.value.length) : t().verdicts[overall.verdict]}
+    </button>
   );
 }

@@ -1,5 +1,4 @@
 import { useEffect, useMemo, useRef, useState } from "preact/hooks";
-import { get } from "../shell/api";
 import { IconButton } from "../shell/Icon";
 import { useKeys } from "../shell/keys";
 import { remembered } from "../shell/remembered";
@@ -36,7 +35,7 @@ export function Workbench({ view, title, uploaded, embedded, onDrawn }: Props) {
   const root = useRef<HTMLDivElement>(null);
   const drawn = useRef(new Set<number>()).current;
   const [showsPanel, setShowsPanel] = useState<boolean>();
-  const panel = showsPanel ?? (embedded ? !!(view.selection.value || view.results.value) : innerWidth > 800);
+  const panel = showsPanel ?? (!embedded || !!(view.selection.value || view.results.value));
   const sides = view.sides.value;
   useKeys((event) => {
     if (embedded && !root.current?.matches(":hover, :focus-within")) return false;
@@ -61,7 +60,15 @@ export function Workbench({ view, title, uploaded, embedded, onDrawn }: Props) {
   const hasChart = "error" in view.trees[0].data.overlays;
   const selected = view.selection.value;
   return (
-    <div class="workbench" ref={root}>
+    <div class={embedded ? "workbench" : "workbench whole-page"} ref={root}>
+      {view.outdated.value && (
+        <div class="outdated" role="status">
+          {t().changedOnDisk}
+          <button type="button" class="button primary" onClick={view.reload}>
+            {t().reload}
+          </button>
+        </div>
+      )}
       <Verdict view={view} />
       {view.sheet.report?.generation && <Generated view={view} generation={view.sheet.report.generation} />}
       <div class="bench-body">
@@ -74,7 +81,7 @@ export function Workbench({ view, title, uploaded, embedded, onDrawn }: Props) {
                 icon="columns"
                 label={t().sideBySide}
                 pressed={sides.length > 1}
-                onClick={() => view.address.change({ alone: sides.length > 1 ? "1" : undefined })}
+                onClick={() => view.address.change({ alone: sides.length > 1 ? "1" : "0" })}
               />
             )}
             {sides.length > 1 && (
@@ -133,11 +140,11 @@ function useOwnMetric(view: View): void {
   useEffect(() => {
     const stop = new AbortController();
     const take = (column?: Column) => {
-      view.metric.value = column;
+      view.metric.value = column && { ...column, statistics: statistics.replaceAll(",", ", ") };
     };
     if (!statistics) take();
     else {
-      const asked = get<Column>("graphs/metric", { ...view.params, statistics }, stop.signal);
+      const asked = view.ask<Column>("metric", { statistics }, stop.signal);
       asked.then(take, (error) => stop.signal.aborted || complain(error));
     }
     return () => stop.abort();

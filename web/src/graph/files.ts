@@ -1,7 +1,8 @@
 import { computed, signal } from "@preact/signals";
 import { get, post } from "../shell/api";
 import { goTo, route } from "../shell/route";
-import { announce, complain } from "./notices";
+import type { Upload } from "./dropped";
+import { announce, complain, dismiss } from "./notices";
 import { t } from "./strings";
 import type { Listing } from "./types";
 import type { View } from "./view";
@@ -10,6 +11,8 @@ export const listing = signal<Listing | undefined>(undefined);
 /** Why a file could not be opened, by its key. */
 export const failures = signal<Record<string, string>>({});
 export const currentView = signal<View | undefined>(undefined);
+/** Its key, until it is known whether it opens. */
+export const justUploaded = signal<string | undefined>(undefined);
 export const showsSafety = signal(false);
 
 export const usableFiles = computed(() => listing.value?.files.filter((file) => !file.barred) ?? []);
@@ -34,19 +37,20 @@ export async function answerSafety(trusted: boolean): Promise<void> {
 }
 
 /** Files that come together stay together, as a model and its weights must. */
-export async function upload(files: File[]): Promise<void> {
+export async function upload(given: Promise<Upload[]> | Upload[]): Promise<void> {
   const batch = Date.now().toString(36) + Math.random().toString(36).slice(2, 8);
   try {
-    for (const file of files) {
+    const files = await given;
+    if (!files.length) throw new Error(t().nothingDropped);
+    for (const { file, folder } of files) {
       announce(t().uploading(file.name));
-      await post("files/upload", file, { batch, name: file.name });
+      await post("files/upload", file, { batch, folder, name: file.name });
     }
     await loadListing();
+    dismiss();
     const added = listing.value?.files.find((file) => file.key.startsWith(`upload:${batch}/`));
-    if (added) {
-      announce(t().uploaded(added.title));
-      openFile(added.key);
-    }
+    justUploaded.value = added?.key;
+    if (added) openFile(added.key);
   } catch (error) {
     complain(error as Error);
   }
@@ -58,4 +62,4 @@ export function chooseFiles(onChosen: (files: File[]) => void, options: { multip
   input.click();
 }
 
-export const chooseModel = () => chooseFiles(upload, { multiple: true });
+export const chooseModel = () => chooseFiles((files) => upload(files.map((file) => ({ file }))), { multiple: true });

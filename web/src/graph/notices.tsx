@@ -16,7 +16,7 @@ export function complain(error: Error): void {
   announce(error.message, true);
 }
 
-function dismiss(): void {
+export function dismiss(): void {
   notice.value = undefined;
 }
 

@@ -1,3 +1,4 @@
+import { t } from "./strings";
 import type { Figure } from "./types";
 
 /** In an overlay, this and more stands for NaN and Inf. */
@@ -13,14 +14,36 @@ export function short(figure: Figure, digits = 4): string {
   const value = toNumber(figure);
   if (Number.isNaN(value)) return "NaN";
   if (Math.abs(value) >= INFINITE) return value > 0 ? "Inf" : "-Inf";
-  const rounded = Number(value.toPrecision(digits));
-  return rounded && (Math.abs(rounded) < 1e-3 || Math.abs(rounded) >= 1e7) ? rounded.toExponential() : `${rounded}`;
+  const near = Number(value.toPrecision(digits));
+  return near && (Math.abs(near) < 1e-3 || Math.abs(near) >= 1e7) ? near.toExponential() : `${near}`;
 }
 
+/** As Python rounds: by the exact value, and a tie to the even digit. */
+function rounded(value: number, digits: Intl.NumberFormatOptions): string {
+  const options = { ...digits, roundingMode: "halfEven" } as const;
+  return new Intl.NumberFormat("en-US", options).format(value.toPrecision(60) as unknown as number);
+}
+
+/** Python's ".1e" or, without `keepZero`, its ".2g". */
+function twoDigits(value: number, keepZero = false): string {
+  if (!keepZero && (!value || (value >= 1e-4 && value < 99.5))) return rounded(value, { maximumSignificantDigits: 2 });
+  const digits = { notation: "scientific", maximumFractionDigits: 1, minimumFractionDigits: +keepZero } as const;
+  const [mantissa, power] = rounded(value, digits).split("E");
+  return `${mantissa}e${Number(power) < 0 ? "-" : "+"}${`${Math.abs(Number(power))}`.padStart(2, "0")}`;
+}
+
+/** An error, exactly as the terminal and the report's sentences write it. */
 export function percent(figure: Figure): string {
   const value = toNumber(figure);
-  if (!(Math.abs(value) < INFINITE)) return "NaN/Inf";
-  return value && (value < 1e-4 || value >= 100) ? short(value, 2) : `${Number((100 * value).toPrecision(2))}%`;
+  if (!(Math.abs(value) < INFINITE)) return t().statistics.nonFinite;
+  if (value >= 0.995) return `${rounded(100 * value, { maximumFractionDigits: 0 })}%`;
+  return value >= 1e-3 ? `${twoDigits(100 * value)}%` : value ? twoDigits(value, true) : "0";
+}
+
+/** A divergence or a distance. */
+export function distance(figure: Figure): string {
+  const value = toNumber(figure);
+  return Math.abs(value) < INFINITE ? twoDigits(value) : percent(value);
 }
 
 export function count(value: number): string {

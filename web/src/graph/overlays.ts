@@ -2,17 +2,20 @@ import { preference } from "../shell/preferences";
 import { bytes, compact, duration, INFINITE, percent, short } from "./numbers";
 import { palette } from "./palette";
 import { t } from "./strings";
-import { ROOT, type Tree } from "./tree";
+import { CULPRIT, ROOT, type Tree } from "./tree";
 import type { Sheet } from "./types";
 
 export interface Range {
   from: number;
   colour: string;
+  /** What the file calls it. */
+  name?: string;
   hint?: string;
 }
 
 export interface Band {
   label: string;
+  name?: string;
   colour: string;
   hint?: string;
   dashed?: boolean;
@@ -30,6 +33,7 @@ export interface GivenOverlay {
 /** A way to colour the entries. The arrays are by side, and then by entry. */
 export interface Overlay {
   key: string;
+  title: string;
   /** From the best news to the worst. */
   bands: Band[];
   /** What the user may change, if the bands are ranges of a number. */
@@ -47,6 +51,8 @@ const HIDDEN = ["status", "expected"];
 const FIRST = ["error", "accumulated", "estimated", "precision", "support", "overflow"];
 const SUMMED = ["time", "memory", "parameters"];
 const ERRORS = ["error", "accumulated", "estimated"];
+const FEWEST_FOR_QUARTERS = 8;
+const OF_THE_VERDICT = [...ERRORS, "expected", "status"];
 const FORMATS: Record<string, (value: number) => string> = { time: duration, memory: bytes, parameters: compact };
 
 /** By overlay. */
@@ -73,26 +79,33 @@ export function overlayTitle(key: string): string {
   return (t().overlays as Record<string, string>)[key] ?? key;
 }
 
-/** `values` stands in for the suspect's column: the user's own metric, or an overlay that the host page gives. */
-export function overlayOf(key: string, sheet: Sheet, trees: Tree[], values?: Float64Array, given?: GivenOverlay) {
+/** It stands in for the suspect's column: the user's own metric, or an overlay that the host page gives. */
+interface StandIn {
+  title: string;
+  values: Float64Array;
+}
+
+type Colouring = Omit<Overlay, "title">;
+
+export function overlayOf(key: string, sheet: Sheet, trees: Tree[], standIn?: StandIn, given?: GivenOverlay): Overlay {
   const colours = palette();
-  let overlay: Overlay;
+  let overlay: Colouring;
   if (key === KINDS) overlay = byKind(trees);
   else if (key === "overflow") overlay = byRank(key, trees, t().overflows, colours.overflow, 1);
   else if (key.split(":")[0] === "support") {
     overlay = byRank(key, trees, t().supports, [colours.cool[1], colours.unsure, colours.culprit], 0);
-  } else overlay = byRange(key, sheet, trees, values ?? trees[0].column(key), given);
+  } else overlay = byRange(key, sheet, trees, standIn, given);
   if (key === "error") addStatus(overlay, trees);
   if (sheet.matched) addUnmatched(overlay, trees);
-  return overlay;
+  return { ...overlay, title: standIn?.title ?? overlayTitle(key) };
 }
 
-function byKind(trees: Tree[]): Overlay {
+function byKind(trees: Tree[]): Colouring {
   const none = () => trees.map((tree) => new Int8Array(tree.size).fill(-1));
   return { key: KINDS, bands: [], own: none(), shown: none(), describe: () => undefined };
 }
 
-function byRank(key: string, trees: Tree[], labels: string[], colours: string[], lowest: number): Overlay {
+function byRank(key: string, trees: Tree[], labels: string[], colours: string[], lowest: number): Colouring {
   const own = trees.map((tree) => new Int8Array(tree.column(key).map((rank) => (rank >= lowest ? rank - lowest : -1))));
   const shown = trees.map((tree, side) => tree.rollUp(own[side], Math.max));
   const bands = labels.map((label, at) => ({ label, colour: colours[at] }));
@@ -100,16 +113,32 @@ function byRank(key: string, trees: Tree[], labels: string[], colours: string[],
 }
 
 /** The golden's entries have the numbers of their partners, unless they have their own. */
-function bothSides(trees: Tree[], suspect: Float64Array, key: string): Float64Array[] {
-  const lent = (tree: Tree) =>
-    new Float64Array(tree.partners).map((partner, entry) =>
-      partner && tree.isReal(entry) ? suspect[partner] : Number.NaN,
-    );
+export function bothSides(trees: Tree[], suspect: Float64Array, key: string): Float64Array[] {
   const hasOwn = (tree: Tree) => key in tree.data.overlays && key !== "precision" && key !== "status";
-  return trees.map((tree, side) => (side === 0 ? suspect : hasOwn(tree) ? tree.column(key) : lent(tree)));
+  return trees.map((tree, side) =>
+    side === 0 ? suspect : hasOwn(tree) ? tree.column(key) : lent(trees, suspect, key),
+  );
 }
 
-function byRange(key: string, sheet: Sheet, trees: Tree[], suspect: Float64Array, given?: GivenOverlay): Overlay {
+/** Several of the suspect's steps may do the work of one, which then gets the worst of their numbers. */
+function lent([suspect, golden]: Tree[], values: Float64Array, key: string): Float64Array {
+  const partners = OF_THE_VERDICT.includes(key) ? suspect.compared : suspect.partners;
+  const found = new Float64Array(golden.size).fill(Number.NaN);
+  const lend = (from: number, to: number) => {
+    if (from && to && golden.isReal(to) && !Number.isNaN(values[from]) && !(found[to] >= values[from]))
+      found[to] = values[from];
+  };
+  partners.forEach((partner, entry) => {
+    lend(entry, partner);
+  });
+  golden.partners.forEach((partner, entry) => {
+    if (Number.isNaN(found[entry]) && partners[partner] === suspect.partners[partner]) lend(partner, entry);
+  });
+  return found;
+}
+
+function byRange(key: string, sheet: Sheet, trees: Tree[], standIn?: StandIn, given?: GivenOverlay): Colouring {
+  const suspect = standIn?.values ?? trees[0].column(key);
   const format = given?.format ?? FORMATS[key] ?? (ERRORS.includes(key) ? percent : (n: number) => short(n, 3));
   const reversed = key === "precision" && sheet.higherIsBetter;
   const own = bothSides(trees, suspect, key);
@@ -118,8 +147,12 @@ function byRange(key: string, sheet: Sheet, trees: Tree[], suspect: Float64Array
     const worst = tree.rollUp(own[side], reversed ? Math.min : Math.max);
     return given ? worst.map((value, entry) => (Number.isNaN(own[side][entry]) ? value : own[side][entry])) : worst;
   });
-  const ranges = (!given && savedRanges(key)) || usualRanges(key, sheet, totals[0], given);
-  const bands: Band[] = ranges.map((range, at) => ({ ...range, label: rangeLabel(ranges, at, format) }));
+  const ranges =
+    (!given && savedRanges(key)) ||
+    (key === "error" ? errorRanges(trees[0]) : usualRanges(key, sheet, totals[0], given));
+  // The file's words describe its own index.
+  const words = standIn ? { name: undefined, hint: undefined } : {};
+  const bands: Band[] = ranges.map((range, at) => ({ ...range, ...words, label: rangeLabel(ranges, at, format) }));
   const broken = key !== "error" && own[0].some((value) => value >= INFINITE);
   const bandOf = (value: number) => {
     if (Number.isNaN(value)) return -1;
@@ -128,10 +161,12 @@ function byRange(key: string, sheet: Sheet, trees: Tree[], suspect: Float64Array
     return reversed ? ranges.length - 1 - at : at;
   };
   if (reversed) bands.reverse();
-  if (broken) bands.push({ label: "NaN/Inf", colour: given ? palette().culprit : "#7a1f5c" });
+  if (broken) bands.push({ label: percent(INFINITE), colour: given ? palette().culprit : "#7a1f5c" });
   const describe = (side: number, entry: number) => {
     const value = totals[side][entry];
-    return Number.isNaN(value) ? undefined : value >= INFINITE ? "NaN/Inf" : format(value);
+    if (Number.isNaN(value)) return undefined;
+    const name = bands[bandOf(value)].name;
+    return value >= INFINITE ? percent(value) : name ? `${format(value)}, ${name}` : format(value);
   };
   const [ownBands, shown] = [own, totals].map((sides) => sides.map((values) => new Int8Array(values.map(bandOf))));
   return { key, bands, ranges: given ? undefined : ranges, own: ownBands, shown, describe };
@@ -154,10 +189,23 @@ function savedRanges(key: string): Range[] | undefined {
   return Array.isArray(saved) && saved.length > 0 && saved.every(isSound) ? saved : undefined;
 }
 
+/** In low precision most errors are of one size, so the bands split those that are no fault into quarters. */
+function errorRanges(tree: Tree): Range[] {
+  const status = tree.column("status");
+  const rounding = tree
+    .column("error")
+    .filter((error, entry) => status[entry] !== CULPRIT && error >= 1e-3 && error < INFINITE)
+    .sort();
+  const quarters = [0.25, 0.5, 0.75].map((share) =>
+    Number(rounding[Math.floor(share * rounding.length)]?.toPrecision(2)),
+  );
+  const starts = rounding.length < FEWEST_FOR_QUARTERS ? [1e-5, 1e-3, 1e-2] : [1e-3, ...quarters];
+  return [0, ...new Set(starts)].map((from, at) => ({ from, colour: palette().cool[at] }));
+}
+
 function usualRanges(key: string, sheet: Sheet, values: Float64Array, given?: GivenOverlay): Range[] {
   const { cool, warm } = palette();
   const ranges = (starts: number[], colours: string[]) => starts.map((from, at) => ({ from, colour: colours[at] }));
-  if (key === "error") return ranges([0, 1e-5, 1e-3, 1e-2], cool);
   if (ERRORS.includes(key)) return ranges([0, 1e-5, 1e-3, 1e-2, 0.1], warm);
   if (key === "precision") return sheet.bands?.length ? sheet.bands : ranges([0, 0.2, 0.4, 0.6, 0.8], warm);
   if (SUMMED.includes(key)) {
@@ -180,7 +228,7 @@ function rangeLabel(ranges: Range[], at: number, format: (value: number) => stri
 }
 
 /** Only the comparison decides what is a fault, and what it did not compare must not look as if it passed. */
-function addStatus(overlay: Overlay, trees: Tree[]): void {
+function addStatus(overlay: Colouring, trees: Tree[]): void {
   const colours = palette();
   const { describe } = overlay;
   const [verified, ignored, notCompared, culprit] = t().statuses;
@@ -207,10 +255,10 @@ function addStatus(overlay: Overlay, trees: Tree[]): void {
 }
 
 export function isUnmatched(tree: Tree, entry: number): boolean {
-  return entry !== ROOT && tree.partners[entry] === ROOT && tree.isReal(entry);
+  return entry > ROOT && tree.partners[entry] === ROOT && tree.isReal(entry);
 }
 
-function addUnmatched(overlay: Overlay, trees: Tree[]): void {
+function addUnmatched(overlay: Colouring, trees: Tree[]): void {
   const worst = overlay.key === "error" ? overlay.bands.length - 1 : undefined;
   const grey = overlay.bands.push({ label: t().unmatched, colour: palette().unmatched }) - 1;
   trees.forEach((tree, side) => {

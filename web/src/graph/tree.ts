@@ -2,18 +2,27 @@ import type { Column, TreeData } from "./types";
 
 export const ROOT = 0;
 export const CULPRIT = 3;
+/** Before a word of a search, it asks for exactly that operator. */
+export const OPERATOR = "op:";
 
 export class Tree {
   readonly size: number;
   /** ROOT where there is none. */
   readonly partners: Int32Array;
+  /** The partners that the verdict's figures are against. */
+  readonly compared: Int32Array;
   readonly microSteps: Map<number, number>;
   private readonly columns = new Map<string, Float64Array>();
   private lowered?: string[];
+  private loweredOps?: Set<string>;
 
   constructor(readonly data: TreeData) {
     this.size = data.names.length;
     this.partners = new Int32Array(this.spread(data.partners));
+    this.compared = this.partners.slice();
+    data.compared.entries.forEach((entry, at) => {
+      this.compared[entry] = data.compared.values[at];
+    });
     this.microSteps = new Map(data.microSteps.entries.map((entry, at) => [entry, data.microSteps.values[at]]));
   }
 
@@ -78,15 +87,27 @@ export class Tree {
     return undefined;
   }
 
-  /** Marks the entries whose name, operator or module holds every word. */
+  /** The entries that read the same as this title, in order. A link tells them apart by their position here. */
+  namesakes(title: string): number[] {
+    return [...this.data.names.keys()].filter((entry) => entry > ROOT && this.title(entry) === title);
+  }
+
+  /** Marks the entries whose name, operator or module holds every word. An operator's name is no part of another's. */
   search(words: string[]): Uint8Array {
     const { names, ops, modules, kinds } = this.data;
     const own = (entry: number) => (kinds[entry] === "call" ? modules[entry] : "");
     this.lowered ??= names.map((name, entry) => `${name}\n${ops[entry]}\n${own(entry)}`.toLowerCase());
+    this.loweredOps ??= new Set([...new Set(ops)].map((op) => op.toLowerCase()));
     const found = new Uint8Array(this.size).fill(1);
     for (const word of words) {
+      const op = word.startsWith(OPERATOR) ? word.slice(OPERATOR.length) : undefined;
+      const whole = /^\w+$/.test(word) && this.loweredOps.has(word) && new RegExp(`(?<![a-z])${word}(?![a-z])`);
+      const fits = (text: string, entry: number) =>
+        op === undefined
+          ? text.includes(word) && (!whole || whole.test(text))
+          : kinds[entry] === "call" && ops[entry].toLowerCase().replaceAll(" ", "_") === op;
       this.lowered.forEach((text, entry) => {
-        if (found[entry] && !text.includes(word)) found[entry] = 0;
+        if (found[entry] && !fits(text, entry)) found[entry] = 0;
       });
     }
     return found;

@@ -20,6 +20,8 @@ export interface TreeData {
   sources: number[];
   targets: number[];
   partners: Column;
+  /** Where the verdict chose another partner than the file did. */
+  compared: Column;
   microSteps: Column;
   overlays: Record<string, Column>;
   opened: number[];
@@ -32,6 +34,10 @@ export interface Step {
   source: string | null;
   error: Figure;
   expected: Figure;
+  precision: string;
+  /** How far its rounding alone moves the outputs, by `measure`. */
+  harm?: Figure | null;
+  measure?: "kl" | "cosine" | "error" | null;
   cause?: { kind: string; text: string } | null;
 }
 
@@ -86,6 +92,7 @@ export interface Report {
   notes: string[];
   golden: string;
   suspect: string;
+  recorded?: { places: PlaceVerdict[] } | null;
   advice?: unknown;
   optimizer?: unknown;
   sweep?: unknown;
@@ -99,18 +106,33 @@ export interface Place {
   file?: string;
 }
 
+export interface PlaceVerdict extends Place {
+  verdict: Report["verdict"];
+  culprits: string[];
+}
+
 export interface Sheet {
   trees: TreeData[];
+  /** Sheets that share it number their entries alike. */
+  numbering: string;
+  /** Changes with the file on the disk. */
+  stamp?: number | null;
   facts: [string, string][];
   operators: number;
+  /** As `summary` counts them: in the main graph, in functions and in subgraphs. */
+  tallies?: Partial<Record<"ops" | "function_ops" | "subgraph_ops", [string, number][]>>;
+  parameters?: number | null;
   /** The inputs and outputs, each with its type. */
   ends?: [number, string][];
   /** How many operators on constants and shapes are left out. */
   folded?: number;
+  /** On the step and rank that are shown. */
   report?: Report;
+  /** On all steps and ranks, if there are several. */
+  overall?: Report;
   /** The report as the terminal shows it. */
   text?: string;
-  /** The verdict is still to be asked for. */
+  /** The verdict, or the shapes that are slow to infer, are still to be asked for. */
   pending?: boolean;
   trouble?: string;
   place?: Place;
@@ -118,13 +140,12 @@ export interface Sheet {
   /** Calls are paired one to one, so a call with no partner is news. */
   matched?: boolean;
   manual?: number[];
-  suggested?: [number, number][];
-  bands?: { from: number; colour: string; hint: string }[];
+  bands?: { from: number; colour: string; name: string; hint: string }[];
   higherIsBetter?: boolean;
   lacksTensors?: boolean;
   tips?: Record<string, string>;
   revision?: number;
-  editing?: { unsaved: number; configs: string[] };
+  editing?: { unsaved: number; places: (Place & { count: number })[]; undoable: boolean; configs: string[] };
 }
 
 export interface Rect {
@@ -198,6 +219,8 @@ export interface Preview {
 }
 
 export interface Details {
+  /** Those that the attributes, the stacks and the tensors' columns belong to. */
+  sides: number[];
   attributes: Record<string, string>[];
   figures?: [string, string][];
   notes?: string[];

@@ -9,8 +9,9 @@ interface Loaded {
 }
 
 const CHECK_EVERY = 3000;
+const FIRST_PICTURE = 400;
 
-/** Loads the sheet that the address names. A large comparison comes twice: at once, and again with its verdict. */
+/** Loads the sheet that the address names. What is slow to work out, a verdict or shapes, comes in a second one. */
 export function useView(file: string, address: Address): Loaded & { retry(): void } {
   const [loaded, setLoaded] = useState<Loaded>({});
   const [attempt, setAttempt] = useState(0);
@@ -29,23 +30,32 @@ export function useView(file: string, address: Address): Loaded & { retry(): voi
     const stop = new AbortController();
     if (loaded.error) setLoaded({});
     const params = view && !isCurrent ? view.params : { file, step, rank, constants };
-    get<Sheet>("graphs/sheet", { ...params, patient: +isCurrent }, stop.signal).then(
-      (sheet) => {
-        if (stop.signal.aborted) return;
-        answered.current = attempt;
-        setLoaded({ view: new View(sheet, file, address, retry) });
-      },
-      (error) => stop.signal.aborted || setLoaded({ error }),
-    );
-    return () => stop.abort();
+    const load = () =>
+      get<Sheet>("graphs/sheet", { ...params, patient: +isCurrent }, stop.signal).then(
+        (sheet) => {
+          if (stop.signal.aborted) return;
+          answered.current = attempt;
+          setLoaded({ view: new View(sheet, file, address, retry) });
+        },
+        (error) => stop.signal.aborted || setLoaded({ error }),
+      );
+    // Inferring shapes would take a core from the first picture.
+    const timer = isCurrent && !view.sheet.place ? setTimeout(load, FIRST_PICTURE) : void load();
+    return () => {
+      clearTimeout(timer);
+      stop.abort();
+    };
   }, [file, step, rank, constants, attempt, view]);
 
-  // Another window, or another program, may edit the same file.
+  // Another window, or another program, may change the file. Matches are taken in at once.
   useEffect(() => {
-    if (!view?.sheet.editing || view.sheet.pending) return;
-    const compare = (revision: number) => revision === view.sheet.revision || retry();
-    const check = () => document.hidden || get<number>("graphs/revision", view.params).then(compare, () => {});
-    const timer = setInterval(check, CHECK_EVERY);
+    if (!view || view.sheet.pending || typeof view.sheet.stamp !== "number") return;
+    const { editing, revision, stamp } = view.sheet;
+    const check = async () => {
+      if (editing && (await view.ask("revision", {})) !== revision) retry();
+      if (!editing && (await view.ask("stamp", {})) !== stamp) view.outdated.value = true;
+    };
+    const timer = setInterval(() => document.hidden || check().catch(() => {}), CHECK_EVERY);
     return () => clearInterval(timer);
   }, [view]);
 

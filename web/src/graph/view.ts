@@ -1,10 +1,11 @@
 import { computed, type ReadonlySignal, signal } from "@preact/signals";
-import type { Params } from "../shell/api";
+import { ApiError, get, type Params } from "../shell/api";
 import { remembered } from "../shell/remembered";
 import type { Route } from "../shell/route";
 import { isStandalone } from "../shell/standalone";
 import { INFINITE } from "./numbers";
 import { GIVEN, type GivenOverlay, overlayKeys, overlayOf } from "./overlays";
+import { t } from "./strings";
 import { ROOT, Tree } from "./tree";
 import type { Column, Culprit, Place, Sheet } from "./types";
 
@@ -19,14 +20,26 @@ export interface Spot {
   entry: number;
 }
 
+export interface Metric extends Column {
+  statistics: string;
+}
+
+const CONFLICT = 409;
 const OPEN_KEYS = ["open", "open2"];
 /** What refers to the entries of one sheet, and so must go when another is shown. */
 export const FORGOTTEN: Route = Object.fromEntries(
-  [...OPEN_KEYS, "select", "side", "node", "trace", "micro"].map((key) => [key, undefined]),
+  [...OPEN_KEYS, "numbering", "node", "nth", "side", "trace", "micro"].map((key) => [key, undefined]),
 );
 
 /** Opening or closing a group does the same to its partner. */
 export const together = remembered("together", true);
+
+const narrowness = matchMedia("(max-width: 700px)");
+/** There is room for one side only. graph.css has the same width. */
+const isNarrow = signal(narrowness.matches);
+narrowness.addEventListener("change", ({ matches }) => {
+  isNarrow.value = matches;
+});
 
 const numbers = (text = "") => text.split(".").filter(Boolean).map(Number);
 
@@ -36,9 +49,11 @@ export class View {
   readonly params: Params;
   readonly given = signal<GivenOverlay | undefined>(undefined);
   /** The user's own precision metric. */
-  readonly metric = signal<Column | undefined>(undefined);
+  readonly metric = signal<Metric | undefined>(undefined);
   /** Rises whenever the selection should be brought into sight. */
   readonly reveals = signal(0);
+  /** The file is no longer the one that is shown. */
+  readonly outdated = signal(false);
   private readonly pieces = new Map<string, ReadonlySignal<string | undefined>>();
 
   constructor(
@@ -48,7 +63,19 @@ export class View {
     readonly reload: () => void,
   ) {
     this.trees = sheet.trees.map((data) => new Tree(data));
-    this.params = { file, step: sheet.place?.step, rank: sheet.place?.rank, constants: address.state.peek().constants };
+    const { place, numbering } = sheet;
+    this.params = { file, step: place?.step, rank: place?.rank, constants: address.state.peek().constants, numbering };
+  }
+
+  /** Asks the server about this sheet. */
+  async ask<T>(what: string, params: Params, stop?: AbortSignal): Promise<T> {
+    try {
+      return await get<T>(`graphs/${what}`, { ...this.params, ...params }, stop);
+    } catch (error) {
+      if (!(error instanceof ApiError) || error.status !== CONFLICT) throw error;
+      this.outdated.value = true;
+      throw new Error(t().changedOnDisk);
+    }
   }
 
   /** Reading one key this way depends on that key alone. */
@@ -58,7 +85,9 @@ export class View {
     return piece.value;
   }
 
-  readonly sides = computed(() => (this.trees[1] && this.state("alone") === undefined ? [0, 1] : [0]));
+  readonly sides = computed(() =>
+    this.trees[1] && (this.state("alone") ?? `${+isNarrow.value}`) === "0" ? [0, 1] : [0],
+  );
 
   readonly microStep = computed(() => (this.state("micro") === undefined ? undefined : Number(this.state("micro"))));
 
@@ -73,13 +102,21 @@ export class View {
     }),
   );
 
+  /** Those that show only in other steps and ranks. */
+  readonly culpritsElsewhere = computed(() => {
+    const here = new Set(this.sheet.report?.culprits.flatMap(({ node, repeats }) => [node, ...repeats]));
+    return this.sheet.overall?.culprits.filter(({ node }) => !here.has(node)) ?? [];
+  });
+
   /** Until the user picks something, that is the node that the link names, or the first culprit. */
   readonly selection = computed((): Spot | undefined => {
-    const [picked, named] = [this.state("select"), this.state("node")];
+    const [named, nth] = [this.state("node"), this.state("nth")];
     const side = this.state("side") === "1" && this.trees[1] ? 1 : 0;
     const first = () => this.culprits.value.find(({ entry }) => entry)?.entry;
-    const entry = picked !== undefined ? Number(picked) : named !== undefined ? this.trees[side].find(named) : first();
-    return entry !== undefined && this.trees[side].has(entry) ? { side, entry } : undefined;
+    const tree = this.trees[side];
+    const byName = (name: string) => (nth === undefined ? tree.find(name) : tree.namesakes(name)[Number(nth) - 1]);
+    const entry = named === undefined ? first() : named && byName(named);
+    return entry ? { side, entry } : undefined;
   });
 
   readonly overlayKeys = computed(() => [...(this.given.value ? [GIVEN] : []), ...overlayKeys(this.trees)]);
@@ -87,9 +124,11 @@ export class View {
   readonly overlay = computed(() => {
     const keys = this.overlayKeys.value;
     const key = keys.find((known) => known === this.state("colour")) ?? keys[0];
-    const [given, metric] = [key === GIVEN ? this.given.value : undefined, this.metric.value];
-    const own = key === "precision" && metric ? this.trees[0].spread(metric) : undefined;
-    return overlayOf(key, this.sheet, this.trees, given ? this.byName(given.values) : own, given);
+    const [given, metric] = [key === GIVEN && this.given.value, key === "precision" && this.metric.value];
+    if (given)
+      return overlayOf(key, this.sheet, this.trees, { title: given.title, values: this.byName(given.values) }, given);
+    const own = metric ? { title: t().ownMetric(metric.statistics), values: this.trees[0].spread(metric) } : undefined;
+    return overlayOf(key, this.sheet, this.trees, own);
   });
 
   readonly bandFilter = computed(() => numbers(this.state("only")));
@@ -146,7 +185,8 @@ export class View {
 
   opened(side: number): number[] {
     const listed = this.state(OPEN_KEYS[side]);
-    if (listed !== undefined) return numbers(listed);
+    // Groups are listed by their numbers, which stand for others once the file has changed.
+    if (listed !== undefined && this.state("numbering") === this.sheet.numbering) return numbers(listed);
     const focus = this.focusOn(side);
     const usual = this.sheet.report && focus ? [] : this.trees[side].data.opened;
     return focus ? this.withOpen(side, usual, this.trees[side].ancestors(focus)) : this.withOpen(side, [], usual);
@@ -156,13 +196,22 @@ export class View {
     // From here on the address says it all, and a verdict that comes late moves nothing.
     const open = this.trees.map((_, side) => [OPEN_KEYS[side], this.opened(side).join(".")]);
     const place = this.sheet.place && { step: `${this.sheet.place.step}`, rank: `${this.sheet.place.rank}` };
-    const picked = { select: `${spot?.entry ?? ROOT}`, side: spot?.side ? "1" : undefined, node: undefined };
-    this.address.change({ ...place, ...Object.fromEntries(open), ...picked, ...more }, options);
+    const { numbering } = this.sheet;
+    this.address.change({ ...place, ...this.linkTo(spot), numbering, ...Object.fromEntries(open), ...more }, options);
+  }
+
+  /** By name, so that it leads to the same node in another step, or after the file has changed. */
+  linkTo(spot: Spot | undefined): Route {
+    if (!spot) return { node: "", nth: undefined, side: undefined };
+    const tree = this.trees[spot.side];
+    const node = tree.title(spot.entry);
+    const nth = tree.find(node) === spot.entry ? undefined : `${tree.namesakes(node).indexOf(spot.entry) + 1}`;
+    return { node, nth, side: spot.side ? "1" : undefined };
   }
 
   /** Select an entry, and open the way to it and to its partner. */
   reveal(spot: Spot, options = {}): void {
-    const changes: Route = spot.side ? { alone: undefined } : {};
+    const changes: Route = spot.side && this.sides.value.length < 2 ? { alone: "0" } : {};
     this.trees.forEach((tree, side) => {
       const entry = side === spot.side ? spot.entry : this.partnerOf(spot);
       if (!entry) return;
@@ -209,9 +258,11 @@ export class View {
   showCulprit(index: number): void {
     const { culprit, entry } = this.culprits.value[index];
     if (entry) this.reveal({ side: 0, entry });
-    else if (culprit.step !== null && culprit.rank !== null) {
-      this.goTo({ step: culprit.step, rank: culprit.rank }, { node: culprit.node });
-    }
+    else this.goToCulprit(culprit);
+  }
+
+  goToCulprit({ step, rank, node }: Culprit): void {
+    if (step !== null && rank !== null) this.goTo({ step, rank }, { node });
   }
 
   canGoTo({ step, rank }: Place): boolean {

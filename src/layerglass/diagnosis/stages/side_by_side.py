@@ -27,10 +27,13 @@ def with_side_by_side(report: Report, log: ReplayLog, results: StepResults, accu
     if accumulates and not log.random_differs:
         report.graph.overlays["accumulated"] = _accumulated(log)
     side_by_side = _side_by_side_of(log, results)
-    if blamed := {step for fault in results.faults for step in (fault.step, *fault.region)}:
-        partners = {side_by_side.golden_of[step] for step in blamed if step in side_by_side.golden_of}
-        report.graph.overlays["attributes"] = {step: settings_of(log.replay.suspect.steps[step]) for step in blamed}
-        side_by_side.golden.overlays = {"attributes": {s: settings_of(log.replay.golden.steps[s]) for s in partners}}
+    flows = log.replay.suspect, log.replay.golden
+    for flow, graph in zip(flows, (report.graph, side_by_side.golden), strict=True):
+        settings = {step: found for step, node in enumerate(flow.steps) if (found := settings_of(node))}
+        graph.overlays = {**graph.overlays, "attributes": settings}
+    if accumulates:
+        suspect, golden = ({n: v.load for n, v in enumerate(flow.values) if v.constant and v.load} for flow in flows)
+        side_by_side = replace(side_by_side, weights=(suspect, golden))
     return replace(report, side_by_side=side_by_side)
 
 
@@ -81,12 +84,17 @@ def _unpaired(flow: Dataflow, value: int, paired: Container[int]) -> list[int]:
 
 
 def _paired(flow: Dataflow, steps: list[int], other: Dataflow, candidates: list[int], last: int) -> dict[int, int]:
-    """Like operators pair up in order. The rest go with the other side's last step that computes something."""
+    """Like operators pair up in order, and so do products. The rest go with the main step of the other side."""
+
+    def kind(side: Dataflow, step: int) -> str:
+        return "a product" if side.is_product(step) else side.steps[step].op.lower()
+
     alike: dict[str, list[int]] = {}
     for step in reversed(candidates):
-        alike.setdefault(other.steps[step].op.lower(), []).append(step)
-    rest = next((step for step in candidates if other.works[step]), last)
-    pairs = {step: (alike.get(flow.steps[step].op.lower()) or [rest]).pop() for step in steps}
+        alike.setdefault(kind(other, step), []).append(step)
+    working = [step for step in candidates if other.works[step]]
+    rest = next((step for step in working if other.is_product(step)), working[0] if working else last)
+    pairs = {step: (alike.get(kind(flow, step)) or [rest]).pop() for step in steps}
     return {step: partner for step, partner in pairs.items() if partner != ABSENT}
 
 

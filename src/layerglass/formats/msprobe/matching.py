@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,9 +11,11 @@ from typing import NamedTuple
 from layerglass.base.errors import LayerglassError
 from layerglass.formats.msprobe import scoring
 from layerglass.formats.msprobe.names import DIRECTION, in_other_pass
-from layerglass.formats.msprobe.stored import BY_HAND, StoredGraph, StoredSide
+from layerglass.formats.msprobe.stored import BY_HAND, StoredGraph, StoredNode, StoredSide
 
 CONFIG_SUFFIX = ".vis.config"
+NO_PARTNER = ""
+"""In a config, the partner of a node that was unmatched by hand."""
 
 
 class Edit(NamedTuple):
@@ -59,21 +62,35 @@ def apply(graph: StoredGraph, edit: Edit, folders: Sequence[Path]) -> bool:
         return True
     if edit.is_match and _obstacle(graph, edit.suspect, edit.golden):
         return False
-    suspect, golden = graph.sides[0].node[edit.suspect], graph.sides[1].node.get(edit.golden)
+    suspect, golden = copy.copy(graph.sides[0].node[edit.suspect]), copy.copy(graph.sides[1].node.get(edit.golden))
     if edit.is_match and golden:
         scoring.score(graph, suspect, golden, folders)
     else:
         scoring.clear(suspect)
     suspect.matched_node_link = _link(graph.sides[1], edit.golden) if edit.is_match else []
-    graph.changed.add((0, edit.suspect))
+    suspect.unmatched_by_hand = not edit.is_match
+    _replace(graph, 0, edit.suspect, suspect)
     if golden and (edit.is_match or golden.partner == edit.suspect):
         golden.matched_node_link = _link(graph.sides[0], edit.suspect) if edit.is_match else []
-        graph.changed.add((1, edit.golden))
+        _replace(graph, 1, edit.golden, golden)
     return True
+
+
+def _replace(graph: StoredGraph, side: int, name: str, edited: StoredNode) -> None:
+    """A node that has the file's partner again gets the file's figures back, which we may be unable to compute."""
+    nodes = graph.sides[side].node
+    in_file = graph.changed.setdefault((side, name), nodes[name])
+    nodes[name] = graph.changed.pop((side, name)) if edited.partner == in_file.partner else edited
 
 
 def manual_pairs(graph: StoredGraph) -> dict[str, str]:
     return {name: node.partner for name, node in graph.sides[0].node.items() if node.by_hand and node.partner}
+
+
+def corrections(graph: StoredGraph) -> dict[str, str]:
+    """All that was done by hand, as a config lists it."""
+    parted = [name for name, node in graph.sides[0].node.items() if node.unmatched_by_hand and not node.partner]
+    return manual_pairs(graph) | dict.fromkeys(parted, NO_PARTNER)
 
 
 def parse_config(content: bytes | str, name: str) -> dict[str, str]:
@@ -87,15 +104,31 @@ def parse_config(content: bytes | str, name: str) -> dict[str, str]:
 
 
 def from_config(graph: StoredGraph, pairs: dict[str, str]) -> list[Edit]:
-    """A database's config lists each pair both ways, and the way back is left out."""
+    """The config's pairs replace msprobe's own, but none that was made by hand."""
     suspect, golden = (side.node for side in graph.sides)
 
     def is_way_back(own: str, theirs: str) -> bool:
+        """tb-graph-ascend lists each pair of a database both ways. Two nodes that swap partners look the same."""
         if own == theirs or pairs.get(theirs) != own or theirs not in suspect or own not in golden:
             return False
-        return _are_partners(graph, theirs, own) or bool(_obstacle(graph, own, theirs))
+        if own not in suspect or theirs not in golden:
+            return True
+        if _are_partners(graph, theirs, own):
+            return True
+        return bool(_obstacle(graph, own, theirs)) and not _obstacle(graph, theirs, own)
 
-    return [Edit(own, theirs, True) for own, theirs in pairs.items() if not is_way_back(own, theirs)]
+    wanted = {own: theirs for own, theirs in pairs.items() if not is_way_back(own, theirs)}
+    parted: dict[Edit, None] = {}
+    for own, theirs in wanted.items():
+        if own not in suspect or _are_partners(graph, own, theirs):
+            continue
+        if theirs != NO_PARTNER and (theirs not in golden or not _are_alike(suspect[own], golden[theirs])):
+            continue
+        holders = [own, golden[theirs].partner or ""] if theirs else [own]
+        in_the_way = {name: suspect[name] for name in holders if name in suspect and suspect[name].partner}
+        if not any(node.by_hand for node in in_the_way.values()):
+            parted |= {Edit(name, node.partner or "", False): None for name, node in in_the_way.items()}
+    return [*parted, *(Edit(own, theirs, True) for own, theirs in wanted.items() if theirs != NO_PARTNER)]
 
 
 def _obstacle(graph: StoredGraph, suspect: str, golden: str) -> str | None:
@@ -104,9 +137,13 @@ def _obstacle(graph: StoredGraph, suspect: str, golden: str) -> str | None:
             return f"the {role} has no node {name}"
         if side.node[name].partner:
             return f"the {role}'s {name} is matched already; unmatch it first"
-    if str(graph.sides[0].node[suspect].node_type) != str(graph.sides[1].node[golden].node_type):
+    if not _are_alike(graph.sides[0].node[suspect], graph.sides[1].node[golden]):
         return f"{suspect} and {golden} are of different kinds; match a module to a module, an operator to an operator"
     return None
+
+
+def _are_alike(suspect: StoredNode, golden: StoredNode) -> bool:
+    return str(suspect.node_type) == str(golden.node_type)
 
 
 def _are_partners(graph: StoredGraph, suspect: str, golden: str) -> bool:

@@ -45,7 +45,25 @@ def score(graph: StoredGraph, suspect: StoredNode, golden: StoredNode, folders: 
             fields.update(_of_tensors(fields, other, folders))
         elif graph.task == "summary":
             fields.update(_of_statistics(fields, other))
-    _store(suspect, *own, _index(graph, inputs, outputs))
+    _store(suspect, *own, _index(graph, *(([], inputs) if _holds_gradients(own[0]) else (inputs, outputs))))
+
+
+def own_metric(suspect: StoredNode, golden: StoredNode, statistics: Sequence[str]) -> float | None:
+    """The largest relative error among these statistics of the results, up to 1. NaN and Inf count as 1."""
+    own, theirs = (slots_of(node.output_data) or slots_of(node.input_data) for node in (suspect, golden))
+    if not slots_of(suspect.output_data) and not _holds_gradients(own):
+        return None
+    return _capped_error(list(zip(own.values(), theirs.values(), strict=False)), statistics)
+
+
+def _holds_gradients(inputs: Slots) -> bool:
+    """msprobe stores a module's gradients as the inputs of a node that has no outputs."""
+    return any(".parameters_grad." in name for name in inputs)
+
+
+def _capped_error(pairs: Pairs, statistics: Sequence[str]) -> float | None:
+    error = worst_error(pairs, statistics)
+    return None if error is None else 1.0 if _broken(pairs) else min(error, 1.0)
 
 
 def relative_error(fields: Fields, other: Fields, statistic: str) -> float | None:
@@ -117,9 +135,9 @@ def _index(graph: StoredGraph, inputs: Pairs, outputs: Pairs) -> float | None:
         return float(all(results) != graph.graded) if results else None
     if graph.task == "all":
         return _tensor_index(inputs, outputs, graph.graded)
-    error = worst_error(outputs, STATISTICS) if graph.task == "summary" else None
+    error = _capped_error(outputs, STATISTICS) if graph.task == "summary" else None
     if error is None or not graph.graded:
-        return None if error is None else 1.0 if _broken(outputs) else min(error, 1.0)
+        return error
     before, after = (worst_error(pairs, ["Norm"]) or 0.0 for pairs in (inputs, outputs))
     if _mismatched(inputs + outputs) or (before < 0.1 and after > 0.5):
         return _ERROR
@@ -133,7 +151,7 @@ def _tensor_index(inputs: Pairs, outputs: Pairs, graded: bool) -> float | None:
     if graded and _mismatched(inputs + outputs):
         return _ERROR
     if not any(_THOUSANDTH in fields for fields, _ in outputs):
-        return None
+        return _ERROR if _broken(outputs) else None
     before, after = lowest(inputs, _THOUSANDTH), lowest(outputs, _THOUSANDTH)
     if not graded:
         return 1.0 if _broken(outputs) else 0.0 if _broken(inputs) else max(before - after, 0.0)

@@ -53,6 +53,8 @@ class StoredNode(Struct, gc=False):
     suggestions: Raw = _NOTHING
     matched_distributed: Raw = _NOTHING
     parallel_merge_info: Raw = _NOTHING
+    unmatched_by_hand: bool = False
+    """Our own key. Without it, a config could not say that one of msprobe's pairs is wrong."""
 
     @property
     def is_operator(self) -> bool:
@@ -94,8 +96,8 @@ class StoredGraph:
     tips: Any
     report: str | None
     """The JSON of the report from which layerglass wrote the file."""
-    changed: set[tuple[int, str]] = field(default_factory=set)
-    """The side and name of each node that differs from the file."""
+    changed: dict[tuple[int, str], StoredNode] = field(default_factory=dict)
+    """By side and name, each node that differs from the file, as the file has it."""
 
     @property
     def graded(self) -> bool:
@@ -103,11 +105,15 @@ class StoredGraph:
         return "accuracy_level" in str(self.colours)
 
     def bands(self) -> list[dict[str, Any]]:
+        """Most files describe all their bands with one sentence, which then names none of them."""
         found = []
         for colour, band in self.colours.items() if isinstance(self.colours, dict) else ():
             ends = band.get("value") if isinstance(band, dict) and _COLOUR.fullmatch(colour) else None
             if isinstance(ends, list) and len(ends) == 2 and all(isinstance(end, int | float) for end in ends):
-                found.append({"from": ends[0], "to": ends[1], "colour": colour, "hint": str(band.get("description"))})
+                words = {"name": str(band.get("accuracy_level") or ""), "hint": str(band.get("description") or "")}
+                found.append({"from": ends[0], "to": ends[1], "colour": colour, **words})
+        if len({band["hint"] for band in found}) == len(found):
+            found = [{**band, "name": band["name"] or band["hint"]} for band in found]
         return sorted(found, key=lambda band: band["from"])
 
 
@@ -178,6 +184,7 @@ def _from_database(path: Path, place: Place) -> StoredGraph:
                 stacks[stack],
                 matched_distributed=Raw(peers),
                 parallel_merge_info=Raw(merged),
+                unmatched_by_hand=bool(modified and not link),
             )
             if parent in _NO_PARENT:
                 side.root = name
@@ -249,6 +256,8 @@ def _update_json(path: Path, graph: StoredGraph, check: Callable[[], None]) -> N
         node, written = graph.sides[side].node[name], document[_SIDES[side]]["node"][name]
         written["matched_node_link"] = node.matched_node_link
         if side == 0:
+            written.pop("unmatched_by_hand", None)
+            written |= {"unmatched_by_hand": True} if node.unmatched_by_hand else {}
             edited = {"data": node.data, "input_data": decoded(node.input_data)}
             edited["output_data"] = decoded(node.output_data)
             written.update({key: value for key, value in edited.items() if value is not None})

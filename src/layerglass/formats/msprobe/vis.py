@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +92,13 @@ def _read(path: Path, place: Place, tensors: Sequence[Path]) -> Sides:
     except DAMAGE as error:
         raise damaged(path, "a .vis.db graph" if is_database(path) else "a .vis graph", error) from error
     return Sides(suspect, golden[0] if golden else None, graph.report)
+
+
+def with_links(part: Part, links: Mapping[str, str]) -> Sides:
+    """As if these matches were saved in the file. An empty partner takes a saved one back."""
+    sides = part()
+    sides.suspect.links = {name: partner for name, partner in {**sides.suspect.links, **links}.items() if partner}
+    return sides
 
 
 def tensor_folder(given: Path, recorded: str | None) -> Path:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from layerglass.base.errors import LayerglassError
@@ -24,6 +24,10 @@ class Choice(NamedTuple):
     """Draw the arithmetic on constants and shapes too."""
 
 
+class Outdated(LayerglassError):
+    """The page names entries by the numbers that they had before the file changed."""
+
+
 @dataclass
 class Sheet:
     """What the page shows at one time: one graph, or the suspect beside the golden, for one step and rank."""
@@ -33,8 +37,12 @@ class Sheet:
     previews: dict[int, dict[str, Any]] = field(default_factory=dict)
     """For some of the suspect's entries, a preview of both sides' results, made while the tensors were in memory."""
 
+    @property
+    def numbering(self) -> str:
+        return "".join(f"{tree.fingerprint:08x}" for tree in self.trees)
+
     def described(self) -> dict[str, Any]:
-        return {**self.about, "trees": [tree.described() for tree in self.trees]}
+        return {**self.about, "numbering": self.numbering, "trees": [tree.described() for tree in self.trees]}
 
     def tree(self, side: int, *entries: int) -> Tree:
         if not 0 <= side < len(self.trees) or not all(0 < entry < len(self.trees[side].names) for entry in entries):
@@ -49,29 +57,46 @@ class Sheet:
         rows = {role: [_row(pair) for pair in pairs] for role, pairs in self._pairs(ends).items() if pairs}
         preview = self.previews.get(ends[0][1]) if ends[0][0] == 0 else None
         stacks, attributes = [each.get("stack", []) for each in facts], [each.get("attributes", {}) for each in facts]
-        return {**own, "stacks": stacks, "attributes": attributes, "tensors": rows, "look": preview}
+        sides = [at for at, _ in ends]
+        return {**own, "sides": sides, "stacks": stacks, "attributes": attributes, "tensors": rows, "look": preview}
 
     def preview(self, side: int, entry: int, role: str, position: int) -> dict[str, Any]:
         from layerglass.report.previews import preview_of
 
-        pair = self._pairs(self._ends(side, entry)).get(role, [])[position : position + 1]
-        arrays = [array for row in (pair[0] if pair else ()) if row and row.load and (array := row.load()) is not None]
+        ends = self._ends(side, entry)
+        [row] = self._pairs(ends).get(role, [])[position : position + 1] or [[]]
+        loaded = {at: tensor.load() for (at, _), tensor in zip(ends, row, strict=False) if tensor and tensor.load}
+        arrays = {at: array for at, array in loaded.items() if array is not None}
         if not arrays:
             raise LayerglassError("this tensor's file is not there; copy the whole recording")
-        return preview_of(*arrays)
+        if len({array.dtype.kind in "iu" for array in arrays.values()}) > 1:  # Integers lack their scale here.
+            return preview_of(arrays[side])
+        return preview_of(*arrays.values())
 
     def _ends(self, side: int, entry: int) -> list[tuple[int, int]]:
+        """One of several steps that together do their partner's work stands alone, as its tensors are others."""
         partner = self.tree(side, entry).partners.get(entry)
-        return [(side, entry)] if partner is None else sorted([(side, entry), (1 - side, partner)])
+        if partner is None or self.trees[1 - side].partners.get(partner) != entry:
+            return [(side, entry)]
+        return sorted([(side, entry), (1 - side, partner)])
 
     def _pairs(self, ends: list[tuple[int, int]]) -> dict[str, list[list[Tensor | None]]]:
         each = [self.trees[side].tensors(entry) for side, entry in ends]
         roles = dict.fromkeys(role for tensors in each for role in tensors)
-        lists = {role: [tensors.get(role, []) for tensors in each] for role in roles}
-        return {
-            role: [[rows[at] if at < len(rows) else None for rows in sides] for at in range(max(map(len, sides)))]
-            for role, sides in lists.items()
-        }
+        return {role: _side_by_side([tensors.get(role, []) for tensors in each]) for role in roles}
+
+
+def _side_by_side(sides: list[list[Tensor]]) -> list[list[Tensor | None]]:
+    """By position, but weights by their size, since each framework passes them in an order of its own."""
+    if len(sides) < 2 or not any(tensor.elements for rows in sides for tensor in rows):
+        return [list(row) for row in itertools.zip_longest(*sides)]
+    rows: list[list[Tensor | None]] = [[tensor, None] for tensor in sides[0]]
+    for tensor in sides[1]:
+        row = next((row for row in rows if row[0] and not row[1] and row[0].elements == tensor.elements), None)
+        if row is None:
+            rows.append(row := [None, None])
+        row[1] = tensor
+    return rows
 
 
 def report_shown(report: Report) -> dict[str, Any]:
@@ -102,14 +127,6 @@ def _row(pair: list[Tensor | None]) -> dict[str, Any]:
 class Document(ABC):
     """An open source. All windows share it, and the library lets in one request at a time."""
 
-    @property
-    def has_unsaved_edits(self) -> bool:
-        return False
-
-    def keep_unsaved(self) -> list[Path]:
-        """Writes the edits that were not saved to files of their own, and returns those."""
-        return []
-
     @abstractmethod
     def sheet(self, choice: Choice) -> Sheet: ...
 
@@ -118,5 +135,5 @@ class Document(ABC):
         return self.sheet(choice)
 
     def pending_work(self, choice: Choice) -> Callable[[], None] | None:
-        """The function that works out a slow verdict. Other requests may be answered while it runs."""
+        """The function that works out a slow verdict, or shapes. Other requests may be answered while it runs."""
         return None

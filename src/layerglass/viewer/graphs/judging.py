@@ -28,7 +28,10 @@ if TYPE_CHECKING:
 
 class Judgement(NamedTuple):
     report: Report
+    """On all steps and ranks."""
     place: Place
+    local: Report | None
+    """On this place alone, if there are others."""
     overlays: dict[str, dict[str, float]]
     """By the name of the suspect's call."""
     partners: dict[str, str]
@@ -68,12 +71,13 @@ class JudgingJob:
             with no_garbage_collection(), np.errstate(all="ignore"):
                 report = self.report or self._report(tasks)
                 place = chosen_place(list(tasks), self.choice, report)
-                found = StepComparison(tasks[place])
+                found = StepComparison(dataclasses.replace(tasks[place], in_full=True))
+                light = dataclasses.replace(report, graph=Graph(), tasks=(), side_by_side=None)
+                local = _report_at(light, place, found) if len(tasks) > 1 else None
         except LayerglassError as error:
             return error
         partners = {call.name: own.name for call, own in found.partners.items()}
-        light = dataclasses.replace(report, graph=Graph(), tasks=(), side_by_side=None)
-        return Judgement(light, place, _overlays(found, report, place), partners)
+        return Judgement(light, place, local, _overlays(found, report, place), partners)
 
     def judge_in_child(self) -> Judgement | LayerglassError:
         child = run_python(f"import {__name__} as module; module._serve()", pickle.dumps(self))
@@ -87,13 +91,39 @@ class JudgingJob:
 
         first = self.tasks[0]
         parts = {**self.others, **{place: task.suspect for place, task in tasks.items()}}
-        maps = [{own: theirs for theirs, own in first.overrides.names.items()}] if first.overrides.names else ()
-        request = Request(first.place.step, first.place.rank, jobs=1, maps=maps) if self.others else Request(maps=maps)
+        request = Request(first.place.step, first.place.rank, jobs=1) if self.others else Request()
         return compare_recordings(None, Recording(self.label, dict(sorted(parts.items()))), request)
 
 
 def _serve() -> None:
     sys.stdout.buffer.write(pickle.dumps(pickle.load(sys.stdin.buffer).judge()))
+
+
+def _report_at(report: Report, place: Place, found: StepComparison) -> Report | None:
+    """A report names each fault once, with the figures of the place where it first shows. These are the place's own."""
+    from layerglass.locating.verdict import Facts, decide
+    from layerglass.report.redaction import without_values
+
+    facts = report.recorded or {}
+    row = next((row for row in facts.get("places", ()) if (row["step"], row["rank"]) == place), None)
+    if row is None:
+        return None
+    first_here = {culprit.node: culprit for culprit in report.culprits if (culprit.step, culprit.rank) == place}
+    if (facts["step"], facts["rank"]) == place:
+        culprits = list(first_here.values())
+    else:
+        result = found.result()
+        seen = {culprit.node: dataclasses.replace(culprit, **place._asdict()) for _, culprit in result.findings}
+        known = {culprit.node: culprit for culprit in report.culprits} | seen | first_here
+        culprits = [known[name] for name in dict.fromkeys([*row["culprits"], *first_here]) if name in known]
+        names = ("output_error", "coverage", "contributors", "not_compared", "notes", "outputs")
+        report = dataclasses.replace(report, proof=None, **{name: getattr(result, name) for name in names})
+    if culprits or row["culprits"]:
+        verdict, headline = decide(Facts(faults=len(culprits or row["culprits"])))
+    else:
+        verdict, headline = row["verdict"], row["reason"]
+    local = dataclasses.replace(report, verdict=verdict, headline=headline, culprits=culprits, recorded=None)
+    return local if report.holds_values else without_values(dataclasses.replace(local, holds_values=True))
 
 
 def _overlays(found: StepComparison, report: Report, place: Place) -> dict[str, dict[str, float]]:

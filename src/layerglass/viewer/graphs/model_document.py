@@ -4,10 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import threading
+from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from layerglass.base.errors import LayerglassError
-from layerglass.graph import Graph
+from layerglass.base.printing import first_few
+from layerglass.drawing.summary import counts
+from layerglass.formats.shape_rules import refined
+from layerglass.graph import Graph, Shape
+from layerglass.graph.core import elements
 from layerglass.graph.scopes import find_scopes
 from layerglass.viewer.graphs.document import Choice, Document, Sheet, report_shown
 from layerglass.viewer.graphs.models import ModelTree
@@ -15,30 +22,46 @@ from layerglass.viewer.graphs.tree import ROOT, Tree
 
 if TYPE_CHECKING:
     from layerglass.report.result import Report
+    from layerglass.report.side_by_side import Weights
 
 
 class ModelDocument(Document):
-    def __init__(self, graph: Graph, report: Report | None = None) -> None:
+    def __init__(self, graph: Graph, report: Report | None = None, path: Path | None = None) -> None:
         self._graph, self._report = graph, report
         self._sheets: dict[bool, Sheet] = {}
+        self._shapes = _LaterShapes(path) if path and graph.format == "onnx" and _lacks_shapes(graph) else None
 
     def sheet(self, choice: Choice) -> Sheet:
         if choice.constants not in self._sheets:
             self._sheets[choice.constants] = self._made(fold=not choice.constants)
         return self._sheets[choice.constants]
 
+    def opening(self, choice: Choice) -> Sheet:
+        sheet = self.sheet(choice)
+        [tree, *_] = sheet.trees
+        assert isinstance(tree, ModelTree)
+        if self._shapes and sheet.about["pending"] and self._shapes.found is not None:
+            for value in tree.graph.values:  # The tree stays, so that its entries keep their numbers.
+                value.shape = refined(value.shape, self._shapes.found.get(value.name))
+            sheet.about |= {"pending": False, "revision": 1, "ends": tree.ends_described()}
+        return sheet
+
+    def pending_work(self, choice: Choice) -> Callable[[], None] | None:
+        return self._shapes.infer if self._shapes and self.opening(choice).about["pending"] else None
+
     def _made(self, fold: bool) -> Sheet:
         graph, report = self._graph, self._report
-        tree = ModelTree(graph, report.suspect if report else graph.name, fold)
-        facts = {"format": graph.format, **graph.metadata}
-        about: dict[str, Any] = {"facts": list(facts.items()), "folded": tree.folded, "operators": len(graph.nodes)}
+        harmful = {step.node for step in report.contributors} if report and not report.culprits else ()
+        tree = ModelTree(graph, report.suspect if report else graph.name, fold, harmful)
+        about: dict[str, Any] = {"folded": tree.folded, "pending": self._shapes is not None, **_counts(graph)}
         if not report:
-            return Sheet([tree], {**about, "ends": tree.ends_described()})
+            facts = {"format": graph.format, **_missing(graph), **graph.metadata}
+            return Sheet([tree], {**about, "facts": list(facts.items()), "ends": tree.ends_described()})
         sheet = Sheet([tree], {**about, "facts": [], **report_shown(report)})
         if "accumulated" not in tree.overlays and "error" in tree.overlays:
             tree.overlays["estimated"] = _estimated(tree)
         if side_by_side := report.side_by_side:
-            golden = _with_scopes(side_by_side.golden)
+            golden = _for_viewing(side_by_side.golden, side_by_side.weights[1])
             statuses = graph.overlays.get("status", {})
             # Equal blocks fold where the suspect's do, and the partners of culprits stay in sight.
             lent = {own: statuses.get(theirs) for own, theirs in side_by_side.suspect_of.items()}
@@ -52,15 +75,49 @@ class ModelDocument(Document):
         return sheet
 
 
+class _LaterShapes:
+    """Those that take seconds to infer, and so come after the first picture."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._lock = path, threading.Lock()
+        self.found: dict[str, Shape] | None = None
+
+    def infer(self) -> None:
+        from layerglass.formats.onnx.symbolic import symbolic_shapes
+
+        with self._lock:  # Another window may be waiting for the same.
+            self.found = symbolic_shapes(self._path) if self.found is None else self.found
+
+
+def _lacks_shapes(graph: Graph) -> bool:
+    return any(value.shape is None or None in value.shape for value in graph.values)
+
+
+def _counts(graph: Graph) -> dict[str, Any]:
+    """Those that `summary` prints."""
+    operators = counts.operators(graph)
+    parameters = counts.total(elements(weight.shape) for weight in counts.weights(graph))
+    tallies = {place: list(tally.items()) for place, tally in operators.items() if tally}
+    return {"operators": sum(operators["ops"].values()), "tallies": tallies, "parameters": parameters}
+
+
+def _missing(graph: Graph) -> dict[str, str]:
+    names = [value.name for value in graph.values if value.missing]
+    return {"missing": f"nothing in the file makes {first_few(names, 3)}, so it cannot run"} if names else {}
+
+
 def of_report(report: Report, name: str) -> ModelDocument:
     if not report.graph.nodes:
         raise LayerglassError(f"{name}: the report holds no graph, as --json prints none; save it with diff -o")
-    return ModelDocument(_with_scopes(report.graph), report)
+    return ModelDocument(
+        _for_viewing(report.graph, report.side_by_side.weights[0] if report.side_by_side else {}), report
+    )
 
 
-def _with_scopes(graph: Graph) -> Graph:
-    """A copy, so that a live report stays as it is."""
-    copy = dataclasses.replace(graph, nodes=[dataclasses.replace(node) for node in graph.nodes])
+def _for_viewing(graph: Graph, weights: Weights) -> Graph:
+    """A copy with scopes and readable weights, so that a live report stays as it is."""
+    values = [dataclasses.replace(v, load=weights[n]) if n in weights else v for n, v in enumerate(graph.values)]
+    copy = dataclasses.replace(graph, nodes=[dataclasses.replace(node) for node in graph.nodes], values=values)
     find_scopes(copy)
     return copy
 

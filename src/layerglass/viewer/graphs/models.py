@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from layerglass.base.printing import shortened
@@ -15,6 +15,7 @@ from layerglass.drawing.diagram import Box, Edge, Part
 from layerglass.drawing.names import end_of, group_name, node_name
 from layerglass.drawing.parsers import PictureParser
 from layerglass.drawing.quantizers import with_quantizers_at_readers
+from layerglass.drawing.weight_inputs import with_weights_at_readers
 from layerglass.formats.name_tree import is_name_tree
 from layerglass.graph import ABSENT, Graph, Node, Value, formatting
 from layerglass.graph.groups import Group, Member, group_nodes
@@ -30,12 +31,14 @@ _MOST_LISTED = 50
 class ModelTree(Tree):
     """An entry's subject is a node's index, a Group, a value's index, or the number of members of a run or a part."""
 
-    def __init__(self, graph: Graph, label: str, fold: bool = True) -> None:
+    def __init__(self, graph: Graph, label: str, fold: bool = True, shown: Collection[str] = ()) -> None:
+        """The nodes named in `shown` are drawn even if they only work on constants."""
         super().__init__(label)
         graph = with_bodies(without_group_edges(graph) if is_name_tree(graph) else graph, inline=True)
-        graph = self.graph = with_quantizers_at_readers(graph)
+        graph = self.graph = with_weights_at_readers(with_quantizers_at_readers(graph))
         numbers = as_numbers(graph.overlays)
-        self._constants = Constants(graph, fold, needs_showing(numbers))
+        named = {index for index, node in enumerate(graph.nodes) if node.name in shown} if shown else set()
+        self._constants = Constants(graph, fold, needs_showing(numbers) | named)
         chosen = [index for index in range(len(graph.nodes)) if index not in self._constants.hidden]
         self.folded = sum(not is_constant(graph, graph.nodes[index]) for index in self._constants.hidden)
         """How many operators on constants and shapes are left out."""
@@ -247,5 +250,7 @@ class ModelTree(Tree):
 def _row(value: Value, neighbours: list[int]) -> Tensor:
     fields = {"dtype": value.dtype, "shape": wording.shape_of(value), "value": wording.literal_of(value)}
     fields |= {key: formatting.spelled(setting) for key, setting in (value.quantization or {}).items()}
+    fields["missing"] = "nothing in the file makes it" * value.missing
     load = None if fields["value"] else value.load
-    return Tensor(value.name, {k: v for k, v in fields.items() if v}, {}, load, [*dict.fromkeys(neighbours)][:12])
+    shown, count = {name: text for name, text in fields.items() if text}, elements_in(value) * value.constant
+    return Tensor(value.name, shown, {}, load, [*dict.fromkeys(neighbours)][:12], count)

@@ -99,6 +99,8 @@ class StepsDocument(Document):
         if len(sheet.trees) == 1 and not judgement.report.culprits:  # With no golden, only NaN and Inf can be found.
             return
         sheet.about |= report_shown(judgement.report)
+        if judgement.local:
+            sheet.about |= {"overall": sheet.about["report"], "report": judgement.local.to_dict(with_values=True)}
         tree = sheet.trees[0]
         entries = {name: entry for entry, name in enumerate(tree.names)}
         for name, overlay in judgement.overlays.items():

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 import flask
 
 from layerglass.base.errors import LayerglassError
-from layerglass.viewer.graphs.document import Choice, Document
+from layerglass.viewer.graphs.document import Choice, Document, Outdated, Sheet
 from layerglass.viewer.replies import body_of, plain_reply
 
 if TYPE_CHECKING:
+    from layerglass.viewer.graphs.library import Library
     from layerglass.viewer.graphs.vis_document import VisDocument
 
 blueprint = flask.Blueprint("graphs", __name__)
@@ -25,12 +26,25 @@ def _number(name: str) -> int | None:
     return None if text is None else int(text)
 
 
+def _library() -> Library:
+    return flask.current_app.extensions["library"]
+
+
+def _key() -> str:
+    return flask.request.args.get("file", "")
+
+
 @contextlib.contextmanager
 def _asked() -> Iterator[tuple[Document, Choice]]:
     choice = Choice(_number("step"), _number("rank"), bool(_number("constants")))
-    library = flask.current_app.extensions["library"]
-    with library.using(flask.request.args.get("file", "")) as document:
+    with _library().using(_key()) as document:
         yield document, choice
+
+
+def _as_on_screen(sheet: Sheet) -> Sheet:
+    if flask.request.args.get("numbering", sheet.numbering) != sheet.numbering:
+        raise Outdated(f"{_key()}: it has changed since the page read it; load it again")
+    return sheet
 
 
 @contextlib.contextmanager
@@ -46,9 +60,10 @@ def _asked_to_edit() -> Iterator[tuple[VisDocument, Choice]]:
 @blueprint.get("/sheet")
 def sheet() -> flask.Response:
     while True:
+        stamp = _library().stamp(_key())  # Taken first, so that a change during the reading is not missed.
         with _asked() as (document, choice):
             if not _number("patient") or not (work := document.pending_work(choice)):
-                return plain_reply(document.opening(choice).described())
+                return plain_reply({**document.opening(choice).described(), "stamp": stamp})
         work()
 
 
@@ -58,20 +73,22 @@ def scene() -> flask.Response:
 
     opened = [int(entry) for entry in flask.request.args.get("open", "").split(".") if entry.isdecimal()]
     with _asked() as (document, choice):
-        return plain_reply(scene_of(document.sheet(choice).tree(_number("side") or 0), opened, _number("micro")))
+        tree = _as_on_screen(document.sheet(choice)).tree(_number("side") or 0)
+        return plain_reply(scene_of(tree, opened, _number("micro")))
 
 
 @blueprint.get("/details")
 def details() -> flask.Response:
     with _asked() as (document, choice):
-        return plain_reply(document.sheet(choice).details(_number("side") or 0, _number("entry") or 0))
+        return plain_reply(_as_on_screen(document.sheet(choice)).details(_number("side") or 0, _number("entry") or 0))
 
 
 @blueprint.get("/look")
 def preview() -> flask.Response:
     side, entry, position = (_number(name) or 0 for name in ("side", "entry", "position"))
     with _asked() as (document, choice):
-        return plain_reply(document.sheet(choice).preview(side, entry, flask.request.args.get("role", ""), position))
+        sheet = _as_on_screen(document.sheet(choice))
+        return plain_reply(sheet.preview(side, entry, flask.request.args.get("role", ""), position))
 
 
 @blueprint.get("/metric")
@@ -80,6 +97,7 @@ def metric() -> flask.Response:
 
     with _asked_to_edit() as (document, choice):
         document.editable(choice)
+        _as_on_screen(document.sheet(choice))
         return plain_reply(column(document.metric(choice, flask.request.args.get("statistics", "").split(","))))
 
 
@@ -88,6 +106,11 @@ def revision() -> flask.Response:
     with _asked_to_edit() as (document, _):
         document.refresh()
         return plain_reply(document.revision)
+
+
+@blueprint.get("/stamp")
+def stamp() -> flask.Response:
+    return plain_reply(_library().stamp(_key()))
 
 
 @blueprint.post("/match")
@@ -108,6 +131,13 @@ def unmatch() -> flask.Response:
     with _asked_to_edit() as (document, choice):
         place, graph = document.editable(choice)
         return plain_reply(document.edit(place, unmatching(graph, **asked)))
+
+
+@blueprint.post("/undo")
+def undo() -> flask.Response:
+    asked = body_of(everything=bool)
+    with _asked_to_edit() as (document, _):
+        return plain_reply(document.edits.undo(**asked))
 
 
 @blueprint.post("/import")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
@@ -34,6 +36,8 @@ class Tensor(NamedTuple):
     load: Callable[[], Array | None] | None = None
     neighbours: Sequence[int] = ()
     """The entries that make it or read it."""
+    elements: int = 0
+    """For a model's weight, how many it has."""
 
 
 class Tree(ABC):
@@ -52,6 +56,8 @@ class Tree(ABC):
         self.carried: list[Value | None] = []
         """For each edge, its tensor; None where it only says which call came next."""
         self.partners: dict[int, int] = {}
+        self.compared: dict[int, int] = {}
+        """Where the verdict chose another partner than `partners` has: that one, or ROOT for none."""
         self.micro_steps: dict[int, int] = {}
         """For the root's members."""
         self.overlays: dict[str, dict[int, float]] = {}
@@ -135,6 +141,11 @@ class Tree(ABC):
             opened += groups
         return opened
 
+    @functools.cached_property
+    def fingerprint(self) -> int:
+        """Trees that share it number their entries alike."""
+        return zlib.crc32("\n".join([*self.names, *self.ops]).encode(errors="replace"))
+
     def described(self) -> dict[str, Any]:
         """All that the page needs to search, filter, trace and colour without asking again."""
         data = [number for number, carried in enumerate(self.carried) if carried]
@@ -149,6 +160,7 @@ class Tree(ABC):
             "sources": [self.sources[number] for number in data],
             "targets": [self.targets[number] for number in data],
             "partners": _column(self.partners),
+            "compared": _column(self.compared),
             "microSteps": _column(self.micro_steps),
             "overlays": {name: column(overlay) for name, overlay in self.overlays.items()},
             "opened": self.first_opened(),

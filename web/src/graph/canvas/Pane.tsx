@@ -1,8 +1,7 @@
 import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
-import { get, useLoad } from "../../shell/api";
+import { useLoad } from "../../shell/api";
 import { IconButton } from "../../shell/Icon";
 import { Empty, Failure, Loading } from "../../shell/States";
-import { overlayTitle } from "../overlays";
 import { t } from "../strings";
 import type { Box, Scene } from "../types";
 import type { View } from "../view";
@@ -25,9 +24,9 @@ export function Pane({ view, side, stage, onDrawn }: Props) {
   const { data, error, retry } = useLoad(
     async (signal) => ({
       wanted,
-      scene: await get<Scene>("graphs/scene", { ...view.params, side, open, micro }, signal),
+      scene: await view.ask<Scene>("scene", { side, open, micro }, signal),
     }),
-    [wanted, view.sheet.revision],
+    [wanted, view.sheet.revision, view.sheet.stamp],
   );
   const scene = data?.scene;
   const [hovered, setHovered] = useState<Box>();
@@ -161,7 +160,7 @@ function Tip({ view, side, stage, box }: Omit<Props, "onDrawn"> & { box: Box }) 
       style={{ left: `${Math.max(Math.min(x, stage.camera.width - 280), 8)}px`, ...place }}
     >
       <b>{view.trees[side].title(box.entry)}</b>
-      {figure && <span>{`${view.given.value?.title ?? overlayTitle(overlay.key)}: ${figure}`}</span>}
+      {figure && <span>{`${overlay.title}: ${figure}`}</span>}
     </div>
   );
 }

@@ -1,6 +1,8 @@
-import type { Rect, Scene } from "../types";
+import type { Box, Rect, Scene } from "../types";
+import { overlap } from "./shapes";
 
 const MARGIN = 28;
+const [FULL_VIEW, MOST_STARTS] = [8, 60];
 const [SMALLEST, LARGEST] = [0.02, 4];
 const [READABLE, ROOMY] = [0.8, 1.15];
 
@@ -11,6 +13,7 @@ export class Camera {
   scale = 1;
   width = 0;
   height = 0;
+  private whenSized?: () => void;
 
   constructor(private readonly onMove: () => void) {}
 
@@ -31,6 +34,7 @@ export class Camera {
     const grew = this.width ? width - this.width : 0;
     Object.assign(this, { width, height });
     this.move(grew / 2, 0);
+    this.whenSized?.();
   }
 
   move(dx: number, dy: number): void {
@@ -57,16 +61,32 @@ export class Camera {
   }
 
   /** All of the scene if it can then be read. Otherwise the part around `focus`, or where the data comes in. */
-  start(scene: Scene, focus?: Rect, input?: Rect): void {
+  start(scene: Scene, focus?: Box, input?: Box): void {
+    // A page in a hidden tab or frame has no size yet.
+    this.whenSized = this.width && this.height ? undefined : () => this.start(scene, focus, input);
+    if (this.whenSized) return;
     this.fit(scene);
     if (this.scale >= READABLE) return;
     this.scale = Math.min(Math.max((this.width - 2 * MARGIN) / scene.width, READABLE), 1);
-    const top = scene.boxes.reduce((best, box) => (box.y < best.y ? box : best), scene.boxes[0]);
-    this.bring(scene, focus ?? input ?? top);
+    if (focus) this.bring(scene, focus);
+    else this.bringFirstFullView(scene, input);
+  }
+
+  /** An input or a stray node may lie far from all others, and a view of it alone would seem empty. */
+  private bringFirstFullView(scene: Scene, input?: Box): void {
+    const leaves = scene.boxes.filter((box) => box.kind !== "frame").sort((a, b) => a.y - b.y);
+    const starts = [...(input ? [input] : []), ...leaves.slice(0, MOST_STARTS)];
+    const counts = starts.map((box) => {
+      this.bring(scene, box);
+      const { sight } = this;
+      return leaves.filter((other) => overlap(other, sight)).length;
+    });
+    const enough = Math.min(Math.max(...counts) / 2, FULL_VIEW);
+    this.bring(scene, starts[counts.findIndex((count) => count >= enough)]);
   }
 
   /** Does nothing if the box is in sight already. */
-  show(scene: Scene, box: Rect): void {
+  show(scene: Scene, box: Box): void {
     const { x, y, width, height } = this.toScreen(box);
     const inSight =
       x >= 0 && y >= 0 && x + Math.min(width, 200) <= this.width && y + Math.min(height, 60) <= this.height;
@@ -76,13 +96,15 @@ export class Camera {
   }
 
   /** As near to the middle as is possible without showing more emptiness than scene. */
-  private bring(scene: Scene, box: Rect): void {
+  private bring(scene: Scene, box: Box): void {
     const { width, height } = this.sight;
     const within = (wanted: number, extent: number, span: number) => {
       const half = span / 2 - MARGIN / this.scale;
       return extent <= 2 * half ? extent / 2 : Math.min(Math.max(wanted, half), extent - half);
     };
     const y = box.y + Math.min(box.height, 0.6 * height) / 2;
-    this.centre(within(box.x + box.width / 2, scene.width, width), within(y, scene.height, height));
+    // The middle of a wide frame is often empty, and its title stands over its first member.
+    const x = box.width > width && box.titleX !== undefined ? box.titleX : box.x + box.width / 2;
+    this.centre(within(x, scene.width, width), within(y, scene.height, height));
   }
 }

@@ -11,26 +11,63 @@ const [MARGIN, BETWEEN, ROW] = [24, 96, 22];
 // Browsers refuse larger canvases.
 const [LONGEST_SIDE, MOST_PIXELS] = [16_000, 60e6];
 
-/** The whole of each side as it is now opened and coloured, under a legend. */
+const [SENTENCE, SENTENCE_ROW, NARROWEST, MOST_CULPRITS] = [12, 17, 560, 8];
+
+/** The verdict and each culprit with its cause, so that the picture can be sent on alone. */
+function findingsOf({ sheet: { report } }: View): { text: string; bold?: boolean }[] {
+  if (!report) return [];
+  const steps = report.culprits.length
+    ? report.culprits.map((culprit) => ({ ...culprit, why: culprit.explanation }))
+    : report.contributors.flatMap((step) => (step.cause ? [{ ...step, why: step.cause.text }] : []));
+  return [
+    { text: `${t().verdicts[report.verdict]}: ${report.headline}`, bold: true },
+    ...steps.slice(0, MOST_CULPRITS).flatMap(({ node, why, cause }, at) => {
+      const causes = cause && !why.includes(cause.text) ? [cause.text] : [];
+      return [{ text: `${at + 1}. ${node}`, bold: true }, ...[why, ...causes].map((text) => ({ text }))];
+    }),
+    ...(steps.length > MOST_CULPRITS ? [{ text: t().more(`${steps.length - MOST_CULPRITS}`) }] : []),
+  ];
+}
+
+/** Chinese may break after any character. */
+function wrapped(text: string, width: number, bold?: boolean): string[] {
+  const rows = [""];
+  for (const word of text.split(/(?<=[ \u3001-\u9fff])/)) {
+    if (rows.at(-1) && textWidth(rows.at(-1) + word, SENTENCE, bold) > width) rows.push("");
+    rows[rows.length - 1] += word;
+  }
+  return rows;
+}
+
+/** The whole of each side as it is now opened and coloured, under the findings and a legend. */
 export function exportPicture(view: View, stages: Stage[], format: "svg" | "png", name: string): void {
   const shown = stages.flatMap(({ scene, style }) => (scene && style ? [{ scene, style }] : []));
   const { canvas: background } = palette();
-  const bands = view.overlay.value.bands;
+  const bands = view.overlay.value.bands.map((band) => ({ ...band, label: `${band.name ?? ""} ${band.label}`.trim() }));
   const legendWidth = bands.reduce((sum, band) => sum + textWidth(band.label, 11) + 34, 0);
-  const top = MARGIN + ROW * (+(bands.length > 0) + +(shown.length > 1));
   const lefts = shown.map((_, at) =>
     shown.slice(0, at).reduce((sum, { scene }) => sum + scene.width + BETWEEN, MARGIN),
   );
-  const width = Math.max(...shown.map(({ scene }, at) => lefts[at] + scene.width + BETWEEN), legendWidth + 2 * MARGIN);
+  const findings = findingsOf(view);
+  const rights = shown.map(({ scene }, at) => lefts[at] + scene.width + BETWEEN);
+  const width = Math.max(...rights, legendWidth + 2 * MARGIN, findings.length ? NARROWEST : 0);
+  const rows = findings.flatMap(({ text, bold }) =>
+    wrapped(text, Math.min(width, 2 * NARROWEST) - 2 * MARGIN, bold).map((row) => ({ row, bold })),
+  );
+  const legendTop = 12 + (rows.length && SENTENCE_ROW * rows.length + 10);
+  const top = legendTop + 12 + ROW * (+(bands.length > 0) + +(shown.length > 1));
   const height = top + Math.max(...shown.map(({ scene }) => scene.height)) + MARGIN;
 
   const paint = (penAt: (x: number, y: number) => Pen) => {
     const pen = penAt(0, 0);
     const colour = inkOn(background)[0];
     pen.shape(rounded({ x: 0, y: 0, width, height }, 0), { fill: background });
+    rows.forEach(({ row, bold }, at) => {
+      pen.text(row, MARGIN, 20 + SENTENCE_ROW * at, { size: SENTENCE, colour, bold });
+    });
     bands.reduce((x, { label, colour: fill, dashed }) => {
-      pen.shape(rounded({ x, y: 12, width: 12, height: 12 }, 3), { fill, stroke: palette().outline, dashed });
-      pen.text(label, x + 17, 18, { size: 11, colour });
+      pen.shape(rounded({ x, y: legendTop, width: 12, height: 12 }, 3), { fill, stroke: palette().outline, dashed });
+      pen.text(label, x + 17, legendTop + 6, { size: 11, colour });
       return x + textWidth(label, 11) + 34;
     }, MARGIN);
     shown.forEach(({ scene, style }, side) => {

@@ -1,5 +1,6 @@
 import type { ComponentChildren } from "preact";
 import { percent } from "../numbers";
+import { Prose } from "../Prose";
 import { t } from "../strings";
 import type { Culprit } from "../types";
 
@@ -19,23 +20,29 @@ export function CulpritCard({ culprit, children }: { culprit: Culprit; children?
   return (
     <div class="culprit-card">
       {children}
-      {rest && <p>{rest}</p>}
+      {rest && (
+        <p>
+          <Prose text={rest} />
+        </p>
+      )}
       {labelled.map(
         ([label, text]) =>
           text && (
             <p key={label}>
-              <b>{label}</b> {text}
+              <b>{label}</b> <Prose text={text} />
             </p>
           ),
       )}
       <p class="muted">
-        {[
-          t().introduces(percent(culprit.error), percent(culprit.expected)),
-          repeats.length > 0 && t().repeats(repeats.length),
-          region.length > 1 && t().region(region.length),
-        ]
-          .filter(Boolean)
-          .join(" ")}
+        <Prose
+          text={[
+            t().introduces(percent(culprit.error), percent(culprit.expected)),
+            repeats.length > 0 && t().repeats(repeats.length),
+            region.length > 1 && t().region(region.length),
+          ]
+            .filter(Boolean)
+            .join(" ")}
+        />
       </p>
     </div>
   );

@@ -1,4 +1,4 @@
-import { useEffect, useMemo, useState } from "preact/hooks";
+import { useLayoutEffect, useMemo, useState } from "preact/hooks";
 import { apiUrl, post } from "../../shell/api";
 import { download } from "../../shell/download";
 import { chooseFiles } from "../files";
@@ -7,7 +7,7 @@ import { count } from "../numbers";
 import { isUnmatched } from "../overlays";
 import { t } from "../strings";
 import { ROOT } from "../tree";
-import type { View } from "../view";
+import type { Spot, View } from "../view";
 import { EntryList } from "./EntryList";
 import { Facts, Section } from "./parts";
 
@@ -24,18 +24,7 @@ export function Matches({ view, uploaded }: { view: View; uploaded?: boolean }) 
       ),
     [view],
   );
-  const [picks, setPicks] = useState([ROOT, ROOT]);
-  const spot = view.selection.value;
-  // Selecting an unmatched node, in a list or in a graph, makes it its side's half of the next match.
-  useEffect(() => {
-    const kept = picks.map((entry, side) => (isUnmatched(view.trees[side], entry) ? entry : ROOT));
-    if (spot && isUnmatched(view.trees[spot.side], spot.entry)) {
-      kept[spot.side] = spot.entry;
-      kept[1 - spot.side] ||=
-        view.sheet.suggested?.find((pair) => pair[spot.side] === spot.entry)?.[1 - spot.side] ?? ROOT;
-    }
-    setPicks(kept);
-  }, [spot?.side, spot?.entry, view]);
+  const picks = usePicks(view);
   const manual = (view.sheet.manual ?? []).map((entry) => ({ side: 0, entry }));
   return (
     <>
@@ -60,18 +49,46 @@ export function Matches({ view, uploaded }: { view: View; uploaded?: boolean }) 
   );
 }
 
+/**
+ * The two halves of the next match. Selecting an unmatched node, in a list or in a graph, makes it its side's half.
+ * Until the other half is picked too, the verdict's partner is offered.
+ */
+function usePicks(view: View): number[] {
+  const [picked, setPicked] = useState<Spot[]>([]);
+  const spot = view.selection.value;
+  const isFree = ({ side, entry }: Spot) => isUnmatched(view.trees[side], entry);
+  useLayoutEffect(() => setPicked([]), [view.sheet.numbering]);
+  useLayoutEffect(() => {
+    // Another node on the side that was picked first begins another match.
+    if (spot && isFree(spot))
+      setPicked(([first]) => (first && first.side !== spot.side && isFree(first) ? [first, spot] : [spot]));
+  }, [spot?.side, spot?.entry, view]);
+  const [suspect, golden] = [0, 1].map((side) => picked.find((pick) => pick.side === side && isFree(pick))?.entry);
+  const { compared } = view.trees[0];
+  const offered = [golden ? compared.indexOf(golden) : ROOT, suspect ? compared[suspect] : ROOT];
+  return [suspect, golden].map(
+    (entry, side) => entry ?? (isFree({ side, entry: offered[side] }) ? offered[side] : ROOT),
+  );
+}
+
 function Editor({ view, picks, uploaded }: { view: View; picks: number[]; uploaded?: boolean }) {
   const [children, setChildren] = useState(true);
-  const [busy, setBusy] = useState(false);
+  const [sentFrom, setSentFrom] = useState<View>();
+  const [isSending, setIsSending] = useState(false);
   const [existing, setExisting] = useState<string>();
-  const { unsaved = 0, configs = [] } = view.sheet.editing ?? {};
+  const [isDiscarding, setIsDiscarding] = useState(false);
+  const { unsaved = 0, places = [], undoable = false, configs = [] } = view.sheet.editing ?? {};
   const words = t();
+  // Until the sheet that shows an edit has come, the buttons would act on the old one.
+  const busy = isSending || sentFrom === view;
   const send = <T,>(action: string, body: object, onDone: (answer: T) => void) => {
-    setBusy(true);
+    setSentFrom(view);
+    setIsSending(true);
+    setIsDiscarding(false);
     post<T>(`graphs/${action}`, body, view.params)
       .then(onDone, complain)
       .finally(() => {
-        setBusy(false);
+        setIsSending(false);
         view.reload();
       });
   };
@@ -91,17 +108,19 @@ function Editor({ view, picks, uploaded }: { view: View; picks: number[]; upload
       if (written && uploaded) download(name, new Blob([content]));
       if (written) announce(words.wrote(name));
     });
-  const saved = (counts: Counts) => {
+  const saved = (counts: Counts & { copies?: string[] }) => {
     telling(words.saved)(counts);
-    // The file on the server is only a copy.
-    if (uploaded)
-      Object.assign(document.createElement("a"), { href: apiUrl("files/download", view.params), download: "" }).click();
+    for (const file of counts.copies ?? [])
+      Object.assign(document.createElement("a"), { href: apiUrl("files/download", { file }), download: "" }).click();
   };
+  const undo = (everything: boolean) => send("undo", { everything }, telling(words.undone));
   const button = (label: string, onClick: () => void, enabled = true, primary = false) => (
     <button type="button" class={primary ? "button primary" : "button"} disabled={busy || !enabled} onClick={onClick}>
       {label}
     </button>
   );
+  const { place } = view.sheet;
+  const isElsewhere = places.some(({ step, rank }) => step !== place?.step || rank !== place.rank);
   return (
     <>
       <div class="match-card">
@@ -120,17 +139,37 @@ function Editor({ view, picks, uploaded }: { view: View; picks: number[]; upload
           {words.withChildren}
         </label>
         <div class="actions">
-          {isPair
-            ? button(words.unmatch, () => send("unmatch", { suspect, children }, telling(words.unmatchedPairs)))
-            : button(
-                words.match,
-                () => send("match", { suspect, golden, children }, telling(words.matched)),
-                picks.every(Boolean),
-              )}
+          {button(
+            words.match,
+            () => send("match", { suspect, golden, children }, telling(words.matched)),
+            !isPair && picks.every(Boolean),
+          )}
+          {button(words.unmatch, () => send("unmatch", { suspect, children }, telling(words.unmatchedPairs)), isPair)}
           <span class="spacer" />
-          {unsaved > 0 && <span class="muted">{words.unsavedPairs(unsaved)}</span>}
+          {button(words.undo, () => undo(false), undoable)}
+        </div>
+        <div class="actions">
+          <span class="spacer muted">{unsaved > 0 && words.unsavedPairs(unsaved)}</span>
+          {button(words.discard, () => setIsDiscarding(!isDiscarding), unsaved > 0)}
           {button(words.save, () => send("save", {}, saved), unsaved > 0, true)}
         </div>
+        {isDiscarding && (
+          <div class="actions config">
+            <span>{words.discardQuestion(unsaved)}</span>
+            {button(words.discardAll, () => undo(true))}
+          </div>
+        )}
+        {isElsewhere &&
+          places.map((other) => (
+            <button
+              key={`${other.step} ${other.rank}`}
+              type="button"
+              class="link neighbour"
+              onClick={() => view.goTo(other)}
+            >
+              {`${words.place(other.step, other.rank)}: ${words.unsavedPairs(other.count)}`}
+            </button>
+          ))}
         {view.sheet.lacksTensors && <p class="muted">{words.lacksTensors}</p>}
       </div>
       <Section title={words.configs}>

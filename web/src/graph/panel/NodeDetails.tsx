@@ -1,12 +1,12 @@
-import { get, useLoad } from "../../shell/api";
+import { useLoad } from "../../shell/api";
 import { IconButton } from "../../shell/Icon";
-import { Swatch } from "../Legend";
-import { compact, duration, percent, short } from "../numbers";
-import { GIVEN, isUnmatched, overlayTitle } from "../overlays";
+import { Prose } from "../Prose";
 import { t } from "../strings";
 import type { Details } from "../types";
 import type { Spot, View } from "../view";
+import { ContributorCard } from "./Contributors";
 import { CulpritCard } from "./CulpritCard";
+import { NodeFacts } from "./NodeFacts";
 import { Facts, Section, Sentences } from "./parts";
 import { TensorCard } from "./TensorCard";
 import { TensorPreview } from "./TensorPreview";
@@ -16,15 +16,17 @@ const ROLES = ["inputs", "weights", "outputs"] as const;
 export function NodeDetails({ view, spot }: { view: View; spot: Spot }) {
   const { side, entry } = spot;
   const tree = view.trees[side];
-  const key = `${side} ${entry}`;
+  const key = `${view.sheet.numbering} ${view.sheet.stamp} ${side} ${entry}`;
   const { data, error } = useLoad(
-    async (signal) => ({ key, ...(await get<Details>("graphs/details", { ...view.params, side, entry }, signal)) }),
+    async (signal) => ({ key, ...(await view.ask<Details>("details", { side, entry }, signal)) }),
     [key, view],
   );
   const details = data?.key === key ? data : undefined;
-  const partner = view.partnerOf(spot);
   const culprit = view.culpritAt(view.focusOn(0));
-  const sides = partner ? [0, 1] : [side];
+  const { culprits, contributors } = view.sheet.report ?? {};
+  const name = view.trees[0].data.names[view.focusOn(0)];
+  const contributor = !culprits?.length && contributors?.find(({ node }) => node === name);
+  const sides = details?.sides ?? [];
   return (
     <>
       <header class="node-head">
@@ -51,7 +53,8 @@ export function NodeDetails({ view, spot }: { view: View; spot: Spot }) {
         <IconButton icon="target" label={t().showNode} onClick={() => view.reveal(spot)} />
       </header>
       {culprit && <CulpritCard culprit={culprit} />}
-      <Facts rows={factsOf(view, spot)} />
+      {contributor && <ContributorCard step={contributor} />}
+      <NodeFacts view={view} spot={spot} />
       {error && <p class="problem">{error.message}</p>}
       {details && (
         <div key={key}>
@@ -89,7 +92,7 @@ export function NodeDetails({ view, spot }: { view: View; spot: Spot }) {
               frames.length > 0 && (
                 <Section
                   key={sides[at]}
-                  title={partner ? `${t().stack} · ${t().sides[at]}` : t().stack}
+                  title={sides.length > 1 ? `${t().stack} · ${t().sides[at]}` : t().stack}
                   closed={sides[at] !== side}
                 >
                   <pre class="stack">{frames.join("\n")}</pre>
@@ -100,40 +103,6 @@ export function NodeDetails({ view, spot }: { view: View; spot: Spot }) {
       )}
     </>
   );
-}
-
-function factsOf(view: View, spot: Spot) {
-  const { side, entry } = spot;
-  const [tree, overlay, words] = [view.trees[side], view.overlay.value, t()];
-  const partner = view.partnerOf(spot);
-  const figure = overlay.describe(side, entry);
-  const own = (name: string, format: (value: number) => string | undefined, title = overlayTitle(name)) => {
-    const value = name in tree.data.overlays ? tree.column(name)[entry] : view.trees[0].column(name)[partner];
-    return [title, name === overlay.key || Number.isNaN(value) ? undefined : format(value)] as const;
-  };
-  const link = partner > 0 && (
-    <button type="button" class="link" onClick={() => view.reveal({ side: 1 - side, entry: partner })}>
-      {view.trees[1 - side].title(partner)}
-    </button>
-  );
-  const coloured = figure && (
-    <>
-      <Swatch band={overlay.bands[overlay.shown[side][entry]]} /> {figure}
-    </>
-  );
-  const rows = [
-    [words.module, tree.data.modules[entry] !== tree.data.names[entry] && tree.data.modules[entry]] as const,
-    [words.sides[1 - side], link || (view.sheet.matched && isUnmatched(tree, entry) && words.unmatched)] as const,
-    [overlay.key === GIVEN ? (view.given.value?.title ?? "") : overlayTitle(overlay.key), coloured] as const,
-    own("error", percent),
-    own("expected", percent, words.expectedNoise),
-    own("accumulated", percent),
-    own("precision", short),
-    own("overflow", (level) => words.overflows[level - 1]),
-    own("time", duration),
-    own("parameters", compact),
-  ];
-  return rows.filter(([, value]) => value);
 }
 
 function Peers({ view, side, peers }: { view: View; side: number; peers: Details["peers"] }) {
@@ -176,8 +145,12 @@ function Attributes({ sides }: { sides: Details["attributes"] }) {
             {names.map((name) => (
               <tr key={name} class={sides[0][name] === sides[1][name] ? undefined : "apart"}>
                 <th>{name}</th>
-                <td>{sides[0][name] ?? "–"}</td>
-                <td>{sides[1][name] ?? "–"}</td>
+                <td class="setting">
+                  <Prose text={sides[0][name] ?? "–"} />
+                </td>
+                <td class="setting">
+                  <Prose text={sides[1][name] ?? "–"} />
+                </td>
               </tr>
             ))}
           </tbody>

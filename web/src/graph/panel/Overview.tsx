@@ -1,38 +1,37 @@
 import { useMemo } from "preact/hooks";
-import { compact, count, duration } from "../numbers";
+import { count, duration } from "../numbers";
+import { Prose } from "../Prose";
 import { t } from "../strings";
 import type { Report } from "../types";
 import { FORGOTTEN, type View } from "../view";
+import { Contributors } from "./Contributors";
 import { CulpritCard } from "./CulpritCard";
 import { EntryList } from "./EntryList";
+import { Operators } from "./Operators";
+import { Places } from "./Places";
 import { Facts, Section, Sentences } from "./parts";
 
-const MOST_OPERATORS = 24;
 const MOST_SLOW = 8;
 
 export function Overview({ view }: { view: View }) {
-  const { report, facts, operators, ends = [] } = view.sheet;
-  const { kinds, ops, overlays } = view.trees[0].data;
-  const parameters = overlays.parameters?.values.reduce((sum, value) => sum + value, 0);
-  const tally = useMemo(() => {
-    const counts = new Map<string, number>();
-    for (const op of ops.filter((_, entry) => kinds[entry] === "call")) counts.set(op, (counts.get(op) ?? 0) + 1);
-    return [...counts].sort((a, b) => b[1] - a[1]).slice(0, MOST_OPERATORS);
-  }, [ops]);
-  const support = view.trees[0].column("support");
-  const lacking = (overlays.support?.entries ?? [])
+  const { report, facts, operators, parameters, ends = [] } = view.sheet;
+  const { overlays } = view.trees[0].data;
+  const coloured = view.overlay.value;
+  const target = coloured.key.startsWith("support:") ? coloured : undefined;
+  const support = view.trees[0].column(target?.key ?? "support");
+  const lacking = (overlays[target?.key ?? "support"]?.entries ?? [])
     .filter((entry) => support[entry] > 0)
     .sort((a, b) => support[b] - support[a] || a - b)
     .map((entry) => ({ side: 0, entry }));
   const sizes = [
     [t().nodes, count(operators)] as const,
-    ...(parameters ? [[t().overlays.parameters, compact(parameters)] as const] : []),
+    ...(parameters ? [[t().overlays.parameters, count(parameters)] as const] : []),
   ];
   return (
     <>
       {report && <Findings view={view} report={report} />}
       {lacking.length > 0 && (
-        <Section title={`${t().supportProblems} (${count(lacking.length)})`}>
+        <Section title={`${t().supportProblems(target?.key.slice("support:".length))} (${count(lacking.length)})`}>
           <EntryList view={view} spots={lacking} />
         </Section>
       )}
@@ -46,15 +45,7 @@ export function Overview({ view }: { view: View }) {
           <EntryList view={view} spots={ends.map(([entry]) => ({ side: 0, entry }))} notes={new Map(ends)} />
         </Section>
       )}
-      <Section title={t().operators} closed={!!report}>
-        {tally.map(([op, times]) => (
-          <button key={op} type="button" class="tally" onClick={() => view.address.change({ find: op })}>
-            <span>{op}</span>
-            <i style={{ width: `${(100 * times) / tally[0][1]}px` }} />
-            <span class="muted">{count(times)}</span>
-          </button>
-        ))}
-      </Section>
+      <Operators view={view} />
     </>
   );
 }
@@ -82,27 +73,26 @@ function Slowest({ view }: { view: View }) {
 }
 
 function Findings({ view, report }: { view: View; report: Report }) {
-  const contributors = report.contributors.flatMap(({ node }) => view.trees[0].find(node) ?? []);
-  const places = view.sheet.places ?? [];
   const isDegraded = report.verdict === "degraded";
   return (
     <>
-      <p>{report.headline}</p>
+      <p>
+        <Prose text={report.headline} />
+      </p>
       {report.culprits.map((culprit, at) => (
         <CulpritCard key={culprit.node} culprit={culprit}>
           <button type="button" class="link strong" onClick={() => view.showCulprit(at)}>
             {`${at + 1}. ${culprit.node}`}
           </button>
-          {places.length > 1 && <p class="muted">{`${t().step} ${culprit.step} · ${t().rank} ${culprit.rank}`}</p>}
         </CulpritCard>
       ))}
-      {report.proof && <p class={report.proof.complete ? "proof" : "proof partial"}>{report.proof.text}</p>}
-      {!report.culprits.length && contributors.length > 0 && (
-        <Section title={isDegraded ? t().harmful : t().contributors}>
-          <EntryList view={view} spots={contributors.map((entry) => ({ side: 0, entry }))} />
-          {report.contributors.map(({ node, cause }) => cause && <p key={node}>{`${node}: ${cause.text}`}</p>)}
-        </Section>
+      {report.proof && (
+        <p class={report.proof.complete ? "proof" : "proof partial"}>
+          <Prose text={report.proof.text} />
+        </p>
       )}
+      <Contributors view={view} report={report} />
+      <Places view={view} />
       <Sentences title={t().notCompared} lines={report.not_compared} />
       <Sentences title={t().notes} lines={report.notes} />
       {!report.holds_values && <p class="muted">{t().valuesLeftOut}</p>}

@@ -10,13 +10,14 @@ type Tab = "overview" | "node" | "results" | "matches";
 
 export function Panel({ view, uploaded }: { view: View; uploaded?: boolean }) {
   const [spot, results] = [view.selection.value, view.results.value];
-  const [chosen, choose] = useState<Tab>(results ? "results" : spot ? "node" : "overview");
+  const lost = !spot && view.state("node");
+  const [chosen, choose] = useState<Tab>(results ? "results" : spot || lost ? "node" : "overview");
   const asked = `${view.state("find")} ${view.state("only")}`;
   const body = useRef<HTMLDivElement>(null);
   // A list stays up while its rows are picked.
   useLayoutEffect(() => {
     if (chosen === "matches" || (chosen === "results" && results && !document.activeElement?.matches("canvas"))) return;
-    choose(spot ? "node" : "overview");
+    choose(spot || lost ? "node" : "overview");
     body.current?.scrollTo(0, 0);
   }, [spot?.entry, spot?.side]);
   useLayoutEffect(() => {
@@ -37,7 +38,12 @@ export function Panel({ view, uploaded }: { view: View; uploaded?: boolean }) {
       </div>
       <div class="panel-body" role="tabpanel" ref={body}>
         {tab === "overview" && <Overview view={view} />}
-        {tab === "node" && (spot ? <NodeDetails view={view} spot={spot} /> : <p class="muted">{t().selectHint}</p>)}
+        {tab === "node" &&
+          (spot ? (
+            <NodeDetails view={view} spot={spot} />
+          ) : (
+            <p class="muted">{lost ? t().noSuchNode(lost) : t().selectHint}</p>
+          ))}
         {tab === "results" && results && (
           <>
             {results.length ? (

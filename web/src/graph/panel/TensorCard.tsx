@@ -1,6 +1,7 @@
 import { useState } from "preact/hooks";
-import { get, type Params, useLoad } from "../../shell/api";
-import { STATISTICS } from "../numbers";
+import { type Params, useLoad } from "../../shell/api";
+import { percent, STATISTICS, short } from "../numbers";
+import { Prose } from "../Prose";
 import { t } from "../strings";
 import type { Preview, TensorRow } from "../types";
 import type { View } from "../view";
@@ -8,6 +9,7 @@ import { Facts } from "./parts";
 import { TensorPreview } from "./TensorPreview";
 
 const IN_HEAD = ["dtype", "shape"];
+const LONGEST_NUMBER = 9;
 const isBroken = (text = "") => /^-?(nan|inf)/i.test(text);
 
 interface Props {
@@ -26,7 +28,10 @@ export function TensorCard({ view, row, sides, where }: Props) {
       .join(" ")
       .trim(),
   );
-  const differs = head.length > 1 && head[0] !== head[1];
+  const differs = row.names.length > 1 && row.names.every(Boolean) && head[0] !== head[1];
+  // A weight may be on one side only.
+  const shown = row.names[own] ? own : 1 - own in row.names ? 1 - own : own;
+  const { shape, value, dtype } = row.fields[shown];
   const names = [...new Set(row.fields.flatMap(Object.keys))].filter((name) => differs || !IN_HEAD.includes(name));
   // A statistic's relative error goes in its row, unless it is that of the elements.
   const inline =
@@ -36,8 +41,11 @@ export function TensorCard({ view, row, sides, where }: Props) {
   return (
     <div class="tensor">
       <header>
-        <b>{row.names[own] || row.names[1 - own]}</b>
-        <span class="mono">{head[own]}</span>
+        <b>{row.names[shown]}</b>
+        {shown !== own && <span class="muted">{t().onlyIn[sides[shown]]}</span>}
+        <span class="mono">
+          {shape || value || dtype === "control" ? head[shown] : `${head[shown]} ${t().unknownShape}`}
+        </span>
       </header>
       {row.neighbours[own].map((entry) => (
         <button
@@ -70,9 +78,7 @@ export function TensorCard({ view, row, sides, where }: Props) {
               >
                 <th>{name}</th>
                 {sides.map((side, at) => (
-                  <td key={side} class={isBroken(row.fields[at][name]) ? "problem" : undefined}>
-                    {row.fields[at][name] ?? "–"}
-                  </td>
+                  <Cell key={side} text={row.fields[at][name]} isStatistic={STATISTICS.includes(name)} />
                 ))}
                 {inline.length > 0 && sides.length > 1 && (
                   <td title={row.errors[`${name}RelativeErr`]}>{brief(row.errors[`${name}RelativeErr`])}</td>
@@ -89,7 +95,7 @@ export function TensorCard({ view, row, sides, where }: Props) {
             rows={others.map(([name, value]) => [
               name,
               <span key={name} title={view.sheet.tips?.[name]}>
-                {value}
+                <Prose text={value} />
               </span>,
             ])}
           />
@@ -100,18 +106,32 @@ export function TensorCard({ view, row, sides, where }: Props) {
           {t().showValues}
         </button>
       )}
-      {looking && <LoadedLook params={{ ...view.params, ...where }} />}
+      {looking && <LoadedLook view={view} where={where} />}
     </div>
   );
 }
 
 function brief(error = ""): string {
   const share = /^([\d.e+-]+)%/.exec(error);
-  return share ? `${Number(Number(share[1]).toPrecision(3))}%` : error;
+  return share ? percent(Number(share[1]) / 100) : error;
 }
 
-function LoadedLook({ params }: { params: Params }) {
-  const { data, error } = useLoad((signal) => get<Preview>("graphs/look", params, signal), []);
+/** A statistic keeps the file's digits if they fit. */
+function Cell({ text = "–", isStatistic }: { text?: string; isStatistic: boolean }) {
+  if (isBroken(text)) return <td class="problem">{text}</td>;
+  if (!isStatistic || Number.isNaN(Number(text))) {
+    return (
+      <td class="setting">
+        <Prose text={text} />
+      </td>
+    );
+  }
+  const shorter = [7, 6, 5, 4, 3].map((digits) => short(Number(text), digits));
+  return <td title={text}>{[text, ...shorter].find((form) => form.length <= LONGEST_NUMBER) ?? shorter.at(-1)}</td>;
+}
+
+function LoadedLook({ view, where }: { view: View; where: Params }) {
+  const { data, error } = useLoad((signal) => view.ask<Preview>("look", where, signal), []);
   if (error) return <p class="problem">{error.message}</p>;
   return data ? <TensorPreview preview={data} /> : <div class="spinner" />;
 }

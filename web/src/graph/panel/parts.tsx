@@ -1,4 +1,5 @@
 import type { ComponentChildren } from "preact";
+import { Prose } from "../Prose";
 
 const MOST_WORDS = 12;
 
@@ -17,7 +18,7 @@ export function Facts({ rows }: { rows: (readonly [string, ComponentChildren])[]
       {rows.map(([name, value]) => (
         <div key={name} class={typeof value === "string" && value.split(" ").length > MOST_WORDS ? "prose" : undefined}>
           <dt>{name}</dt>
-          <dd>{value}</dd>
+          <dd>{typeof value === "string" ? <Prose text={value} /> : value}</dd>
         </div>
       ))}
     </dl>
@@ -30,7 +31,9 @@ export function Sentences({ title, lines }: { title: string; lines?: string[] })
     <Section title={title}>
       <ul class="sentences">
         {lines.map((line) => (
-          <li key={line}>{line}</li>
+          <li key={line}>
+            <Prose text={line} />
+          </li>
         ))}
       </ul>
     </Section>
