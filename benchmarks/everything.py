@@ -54,6 +54,8 @@ BENCHMARKS = {
         ("polygraphy",),
     ),
     "long-inputs": Benchmark("benchmarks/long_inputs.py"),
+    "compiled": Benchmark("benchmarks/compiled.py"),
+    "memory": Benchmark("benchmarks/memory.py"),
     "recordings": Benchmark(
         "benchmarks/recordings.py --msprobe-python {peers}/msprobe/bin/python "
         "--generator {shared}/generators/big_vis.py",

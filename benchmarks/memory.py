@@ -87,7 +87,8 @@ def diff(*arguments: object) -> tuple[str, float, float]:
                 peak = max(peak, sum(one.memory_info().rss for one in (child, *child.children(recursive=True))))
             time.sleep(0.05)
         output.seek(0)
-        return json.load(output)["verdict"], peak / 1e6, time.perf_counter() - start
+        verdict = json.loads(output.read() or "{}").get("verdict", "failed")
+        return verdict, peak / 1e6, time.perf_counter() - start
 
 
 def against_bfloat16(root: Path) -> Iterator[Row]:

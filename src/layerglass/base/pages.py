@@ -1,12 +1,20 @@
-"""Gives the pages of a mapped file back to the system. They are read again when they are next needed."""
+"""Gives pages of memory back to the system: those of a mapped file, and those of freed arrays."""
 
 from __future__ import annotations
 
+import ctypes
 import mmap
+import sys
 
 import numpy as np
 
 from layerglass.base.arrays import Array
+
+
+def release_freed() -> None:
+    """glibc keeps freed arrays that lie between small objects, which adds up to a whole model over one pass."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def release(array: Array) -> None:

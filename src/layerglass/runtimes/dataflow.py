@@ -19,7 +19,7 @@ from layerglass.graph import ABSENT, Node
 from layerglass.graph.operators import Op
 from layerglass.runtimes.abilities import Quantized, Replacing
 from layerglass.runtimes.model import Model
-from layerglass.runtimes.store import LARGE_MODEL, RecentTensors
+from layerglass.runtimes.store import LARGE_MODEL, RecentTensors, note_passing
 from layerglass.runtimes.trace import Kind, RealForms, StepError, Trace
 
 _PRODUCTS = {Op.MATMUL, Op.LINEAR, Op.ADD_MATMUL, Op.INTEGER_MATMUL, Op.EINSUM, Op.OTHER_PRODUCT}
@@ -311,6 +311,7 @@ class Dataflow:
             return load()
         for earlier in self._mapped:  # A step may read a weight's pages long after it was loaded.
             release(earlier)
+        note_passing(4 * self.sizes[value])
         if is_numeric(tensor := load()) and not tensor.flags.writeable:
             self._mapped.append(tensor)
         return tensor

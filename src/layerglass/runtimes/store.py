@@ -13,12 +13,15 @@ import numpy as np
 
 from layerglass.base.arrays import Array, is_numeric
 from layerglass.base.errors import LayerglassError
+from layerglass.base.pages import release_freed
 
 MEMORY_BUDGET = 256 << 20
 LARGE_MODEL = 200_000_000
 """From this many weights on, memory is spared at some cost in time: no converted weight is kept."""
 _TOO_SMALL_TO_SPILL = 4096
 _weights: ContextVar[int] = ContextVar("weights", default=0)
+_passed: ContextVar[int] = ContextVar("passed", default=0)
+_BUDGETS_PER_TIDYING = 4
 
 
 def plan_for(weights: int) -> None:
@@ -30,6 +33,14 @@ def memory_budget() -> int:
     """In bytes, for each store and each cache. Together they stay a small share of a large model."""
     weights = _weights.get()
     return MEMORY_BUDGET if weights < LARGE_MODEL else min(MEMORY_BUDGET, weights // 16)
+
+
+def note_passing(size: int) -> None:
+    """Counts the bytes of a large model that were read or stored, and tidies the heap now and then."""
+    if _weights.get() >= LARGE_MODEL:
+        _passed.set(passed if (passed := _passed.get() + size) < _BUDGETS_PER_TIDYING * memory_budget() else 0)
+        if not _passed.get():
+            release_freed()
 
 
 def require_room(size: int) -> None:
@@ -98,6 +109,7 @@ class TensorStore:
             raise _no_room(error.strerror) from error
         self._spilled[key] = (self.bytes_on_disk, tensor.dtype, tensor.shape)
         self.bytes_on_disk += tensor.nbytes
+        note_passing(tensor.nbytes)
 
     def get(self, key: int) -> Any:
         if key in self._held:

@@ -30,6 +30,7 @@ from layerglass.runtimes.abilities import RoundsAsDeployed
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.trace import StepError, Trace
 
+_LARGE = 1 << 20
 _SIMULATIONS = 3
 _MARGIN = 4.0
 """Two runs that round independently differ by about 1.4 times what either does. The rest is for small outputs."""
@@ -113,6 +114,9 @@ def shaken(tensor: Any, compute_dtype: str | None, generator: np.random.Generato
         return tensor
     if "int" in (compute_dtype or "") and tensor.dtype.kind != "c":
         return _on_other_levels(tensor, int((compute_dtype or "").rpartition("t")[2]), generator)
+    if tensor.size > _LARGE and np.count_nonzero(used := tensor != 0) < tensor.size / 8:  # As an embedding's gradient.
+        (tensor := tensor.copy())[used] = shaken(tensor[used], compute_dtype, generator)
+        return tensor
     size = max(PLAIN_FLOAT32, 1.5 * roundoff(compute_dtype or dtype_name(tensor.dtype)))
     factors = 1 + size * (2 * generator.random(tensor.shape, np.float32) - 1)
     if tensor.dtype.kind == "c":

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layerglass.base.arrays import FLOAT32_FLOOR, FLOAT32_ROUNDOFF, dtype_name, is_numeric, roundoff, widened
+from layerglass.base.arrays import FLOAT32_FLOOR, FLOAT32_ROUNDOFF, Array, dtype_name, is_numeric, roundoff, widened
 from layerglass.base.distance import relative_error
 from layerglass.graph import ABSENT
 from layerglass.graph.operators import Op
@@ -24,6 +24,7 @@ from layerglass.runtimes.dataflow import Dataflow
 _SIMULATIONS = (1, 3, 8)
 """Few results need more than the first, but one that is to be blamed gets all."""
 _MARGIN = 2.5
+_LARGE = 1 << 20
 
 
 class Miss(NamedTuple):
@@ -70,7 +71,8 @@ def judge(flow: Dataflow, region: Sequence[int], value: int, found: Any, toleran
     wanted = _run(flow, region, given, None)[value]
     if not is_numeric(found) or not found.size:
         return None
-    dtype = dtype_name(found.dtype)
+    dtype, rows = dtype_name(found.dtype), _used_rows(wanted, found)
+    wanted, found = wanted[rows], found[rows]
     if flow.real[value]:
         if dtype == "float16":  # It overflows as the eager operator does.
             wanted = np.where(np.isinf(narrow := wanted.astype(found.dtype)), narrow, wanted)
@@ -87,7 +89,7 @@ def judge(flow: Dataflow, region: Sequence[int], value: int, found: Any, toleran
     unit = max(FLOAT32_FLOOR / 3, *map(roundoff, dtypes))
     generator, simulated, pattern = np.random.default_rng(value), list[Any](), ""
     for count in _SIMULATIONS:
-        simulated += [_run(flow, region, given, generator)[value] for _ in range(count - len(simulated))]
+        simulated += [_run(flow, region, given, generator)[value][rows] for _ in range(count - len(simulated))]
         expected = max(size if math.isfinite(size := measure(wanted, one)) else 0.0 for one in simulated)
         if flow.real[value]:
             is_small = error <= (_MARGIN + threshold(1) / math.sqrt(found.size)) * expected
@@ -131,6 +133,14 @@ def _run(
         for value, tensor in zip(node.outputs, results, strict=False):
             held[value] = rounded(value, tensor, flow.trace.compute_dtypes.get(step)) if rounds else tensor
     return held
+
+
+def _used_rows(wanted: Array, found: Array) -> Any:
+    """An index that leaves out the rows of zeros in a large matrix, which are most of an embedding's gradient."""
+    if found.ndim != 2 or found.size < _LARGE:
+        return ...
+    used = wanted.any(1) | found.view(f"u{min(found.itemsize, 8)}").any(1) if found.flags.c_contiguous else None
+    return ... if used is None or used.all() or not used.any() else used
 
 
 def _is_scratch(flow: Dataflow, value: int) -> bool:

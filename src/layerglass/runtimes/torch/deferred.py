@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,7 +34,6 @@ class Deferred(torch.Tensor):
 
     __torch_function__ = no_function_override  # type: ignore[assignment]
 
-    @staticmethod
     def __new__(cls, source: Array, dtype: torch.dtype) -> Deferred:
         strides = [step // source.itemsize for step in source.strides]
         tensor: Deferred = wrapper_of(cls, source.shape, strides=strides, dtype=dtype, device="cpu")
@@ -142,7 +142,7 @@ def borrowed_weights(module: nn.Module) -> dict[int, Any]:
 
 def needs_memory(error: BaseException | None) -> bool:
     """Whether a run failed because it wrote to a deferred weight, or asked for its address."""
-    return isinstance(error, WeightWrittenError) or any(word in str(error) for word in ("subclass", "data pointer"))
+    return isinstance(error, WeightWrittenError) or bool(re.search("subclass|data pointer|tensor type", str(error)))
 
 
 def hold_weights(module: nn.Module) -> bool:

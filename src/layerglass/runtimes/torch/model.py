@@ -26,7 +26,7 @@ from layerglass.runtimes.inputs.nesting import non_tensors, rebuilt
 from layerglass.runtimes.model import InputSpec, Model
 from layerglass.runtimes.torch.calls import CallRecorder
 from layerglass.runtimes.torch.compiled import is_compiled, uncompiled
-from layerglass.runtimes.torch.deferred import hold_weights, needs_memory
+from layerglass.runtimes.torch.deferred import WeightWrittenError, hold_weights, needs_memory
 from layerglass.runtimes.torch.modules import Tensors, device_of, named_tensors, signature_of, stored_tensors
 from layerglass.runtimes.torch.private import tree_unflatten
 from layerglass.runtimes.torch.real_forms import real_forms
@@ -147,8 +147,8 @@ class TorchModel(Model):
     def trace(self, feeds: Mapping[str, Any], keep_all: bool) -> Trace:
         try:
             return self.trace_with(feeds, keep_all, {})
-        except LayerglassError as error:
-            if needs_memory(error.__cause__) and hold_weights(self.module):
+        except (LayerglassError, WeightWrittenError) as error:
+            if needs_memory(error.__cause__ or error) and hold_weights(self.module):
                 return self.trace_with(feeds, keep_all, {})
             raise
 
