@@ -89,6 +89,18 @@ def test_a_fault_in_a_compiled_graph_does_not_pass(devices, tmp_path, monkeypatc
     assert sum("compiles the graph" in note for note in report.notes) == 1
 
 
+def test_a_provider_without_its_libraries_is_named(devices, tmp_path, monkeypatch):
+    def start(model, options, providers, **settings):
+        if providers[0] == CANN:
+            raise RuntimeError("onnxruntime::python::CreateExecutionProviderFactoryInstance failed")
+        return _Session(model, options, providers, **settings)
+
+    monkeypatch.setattr(ort, "InferenceSession", start)
+    path = network(tmp_path / "m.onnx")
+    with pytest.raises(layerglass.LayerglassError, match=f"^{CANN} did not start; check its drivers"):
+        layerglass.diff(path, path, INPUTS, suspect_provider="cann")
+
+
 def describe_package(folder, name, owns):
     (info := folder / f"{name.replace('-', '_')}-1.23.0.dist-info").mkdir()
     (info / "METADATA").write_text(f"Name: {name}\nVersion: 1.23.0\n")

@@ -45,6 +45,18 @@ class Contagious(torch.Tensor):
         return tuple(map(cls, result)) if isinstance(result, tuple) else cls(result)
 
 
+class Tagged(torch.Tensor):
+    """It has memory of its own, and handles its operators itself."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        with torch._C._DisableTorchDispatch():
+            result = function(*args, **(kwargs or {}))
+        return torch.Tensor._make_subclass(cls, result) if type(result) is torch.Tensor else result
+
+
 def int8(weight):
     scales = weight.abs().amax(1, keepdim=True) / 127
     return Int8((weight / scales).round().to(torch.int8), scales)
@@ -125,6 +137,7 @@ def bitsandbytes_nf4(model):
 SETUPS = {
     "own int8": weights_as(int8),
     "contagious": weights_as(Contagious),
+    "tagged": weights_as(lambda weight: torch.Tensor._make_subclass(Tagged, weight)),
     "nf4": weights_as(nf4),
     "nvfp4": weights_as(nvfp4),
     "packed int4": torchao(packed_int4),
@@ -149,7 +162,7 @@ def pair(setup, wrong=None):
 @pytest.mark.parametrize("name", SETUPS)
 def test_a_healthy_model_is_cleared_and_a_wrong_parameter_is_found(name):
     report = layerglass.diff(*pair(SETUPS[name]))
-    assert report.verdict in (["match"] if name == "contagious" else CLEARED), str(report)
+    assert report.verdict in (["match"] if name in ("contagious", "tagged") else CLEARED), str(report)
     for wrong in ("3.weight", "3.bias"):
         assert zoo.modules(layerglass.diff(*pair(SETUPS[name], wrong))) == ["3"]
 

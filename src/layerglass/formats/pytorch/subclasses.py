@@ -47,8 +47,8 @@ def as_plain(tensor: torch.Tensor) -> torch.Tensor:
     if type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH:
         return tensor
     if not is_wrapper(tensor):
-        with torch._C._DisableTorchDispatch():
-            return torch.Tensor._make_subclass(torch.Tensor, tensor)
+        plain = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return plain.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
     if (found := real_values(tensor)) is None and (found := like_itself(tensor)) is None:
         try:  # Most wrappers can at least be copied into a plain tensor.
             with torch.no_grad():

@@ -20,6 +20,8 @@ def require_runtime() -> None:
         importlib.import_module(_PLAIN).InferenceSession  # noqa: B018
     except (ImportError, AttributeError) as error:
         remedy = clash() or f"run: {_repair(_installed())}"
+        if "import numpy failed" in str(error):  # As with onnxruntime-cann 1.24.
+            remedy = 'it was built for NumPy 1, so run: pip install "numpy<2"'
         raise LayerglassError(f"ONNX Runtime does not load ({one_line(error, 120)}); {remedy}") from error
 
 

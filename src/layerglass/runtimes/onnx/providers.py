@@ -29,7 +29,11 @@ def providers_for(provider: str | None) -> list[str]:
 def check_started(session: ort.InferenceSession, provider: str) -> None:
     """ONNX Runtime goes on with the next provider if one does not start."""
     if provider not in session.get_providers():
-        raise LayerglassError(f"{provider} did not start; {clash() or 'check its drivers and libraries'}")
+        raise not_started(provider)
+
+
+def not_started(provider: str) -> LayerglassError:
+    return LayerglassError(f"{provider} did not start; {clash() or 'check its drivers and libraries'}")
 
 
 def needs_shapes(provider: str) -> bool:

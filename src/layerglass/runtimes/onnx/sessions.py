@@ -13,7 +13,7 @@ from layerglass.base.errors import LayerglassError, one_line
 from layerglass.formats.onnx.file import OnnxFile
 from layerglass.formats.onnx.schema import DTYPES, pb
 from layerglass.runtimes.onnx.containers import TensorList, element_code
-from layerglass.runtimes.onnx.providers import check_started, needs_shapes
+from layerglass.runtimes.onnx.providers import check_started, needs_shapes, not_started
 from layerglass.runtimes.trace import StepError
 
 _FATAL_ONLY = 4  # Every failure also comes as an exception, which is reported in one line.
@@ -24,7 +24,12 @@ def new_session(model: str | bytes, options: ort.SessionOptions, providers: list
     options.log_severity_level = _FATAL_ONLY
     options.enable_cpu_mem_arena = False
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    session = ort.InferenceSession(model, options, providers, enable_fallback=0)
+    try:
+        session = ort.InferenceSession(model, options, providers, enable_fallback=0)
+    except Exception as error:
+        if "ExecutionProviderFactory" in str(error) or "Failed to load library" in str(error):
+            raise not_started(providers[0]) from error
+        raise
     check_started(session, providers[0])
     return session
 

@@ -26,7 +26,8 @@ _ROWS_AT_ONCE = 1024
 
 
 def is_packed_layer(module: Any) -> bool:
-    if not isinstance(module, nn.Linear) or not is_wrapper(weight := own_parameters(module).get("weight")):
+    weight: Any = own_parameters(module).get("weight")
+    if not isinstance(module, nn.Linear) or not is_wrapper(weight):
         return False
     sizes = [inner.numel() for inner in inner_tensors(weight).values()]
     return hasattr(weight, "block_size") and weight.numel() not in sizes and weight.numel() % _block_size(weight) == 0
@@ -52,8 +53,8 @@ class PackedKernel(OpaqueKernel):
     def weight(self) -> QuantizedWeight:
         weight = self._weight
         with torch.no_grad():
-            real = real_values(weight)
-            real = copied_array((_by_product(weight) if real is None else real).float())
+            told = real_values(weight)
+            real = copied_array((_by_product(weight) if told is None else told).float())
         blocks = real.reshape(-1, _block_size(weight))
         if hasattr(weight, "nf4"):
             found = _on_codebook(blocks, copied_array(weight.nf4.float()), [1.0])

@@ -248,7 +248,7 @@ class Recorder(TorchDispatchMode):
 
 def _inner_names(model: torch.nn.Module) -> dict[int, str]:
     """A wrapper's largest tensor takes the parameter's name, and its scales and the like get theirs below that."""
-    names = {}
+    names: dict[int, str] = {}
     for name, weight in model.named_parameters():
         if is_wrapper(weight) and not is_distributed(type(weight)):
             inside = inner_tensors(weight)
