@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, MutableMapping
 from dataclasses import dataclass
@@ -61,6 +62,13 @@ class Replay:
         copy.taken = {anchor.counterpart: value for value, anchor in copy.anchors.items()}
         copy.padding = self.padding
         return copy
+
+    def in_same_call(self, value: int, counterpart: int) -> bool:
+        """Two decoders make the same calls. A token that comes twice gives like values in each, but no counterparts."""
+        own, theirs = self.golden.trace.calls, self.suspect.trace.calls
+        if len(own) != len(theirs) or len(own) < 2 or (step := self.suspect.producer[counterpart]) == ABSENT:
+            return True
+        return bisect.bisect(own, self.golden.producer[value], 1) == bisect.bisect(theirs, step, 1)
 
     def anchor(self, value: int, anchor: Anchor) -> None:
         self.anchors[value] = anchor

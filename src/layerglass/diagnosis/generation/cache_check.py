@@ -11,11 +11,12 @@ import numpy as np
 
 from layerglass.base.errors import LayerglassError, one_line
 from layerglass.base.printing import counted
+from layerglass.base.redaction import redacted_message
 from layerglass.diagnosis.generation.decoders import WholeText, own_decoder
 from layerglass.diagnosis.generation.generate import decode_both, fitness_of
-from layerglass.diagnosis.generation.outputs import Decoded, Tally, decode, fitted, in_one_call
+from layerglass.diagnosis.generation.outputs import Decoded, PromptError, Tally, decode, fitted, in_one_call
 from layerglass.diagnosis.generation.prompts import Prompt, has_filled_cache, prompts_in
-from layerglass.diagnosis.generation.tracing import StepTracer, Traced, is_exact, jump_in, weights_of
+from layerglass.diagnosis.generation.tracing import StepTracer, Traced, crashed, is_exact, jump_in, weights_of
 from layerglass.diagnosis.options import Options
 from layerglass.locating.fitness import Fitness
 from layerglass.locating.limits import Limits
@@ -43,8 +44,9 @@ def with_cache_checked(
     try:
         return _Check(report, models, suspect, options).run(inputs, fills)
     except (UnknownCacheError, LayerglassError) as error:
-        reason = one_line(error).partition("; ")[0]
-        return dataclasses.replace(report, not_compared=[*report.not_compared, f"decoding with the cache ({reason})"])
+        if isinstance(error, PromptError) and error.decoder is suspect:
+            return crashed(report, suspect, error.failure, 0)
+        return _unchecked(report, "decoding with the cache", error)
 
 
 class _Check:
@@ -71,7 +73,14 @@ class _Check:
         traced = None
         if self._decoders[1].has_own_steps or not all(map(is_exact, texts)):
             judged = dataclasses.replace(self._options, judge_outputs=functools.partial(_fitness, texts[0]))
-            traced = StepTracer(self._models, self._decoders, judged).examine(texts[0], texts)
+            try:
+                traced = StepTracer(self._models, self._decoders, judged).examine(texts[0], texts)
+            except LayerglassError as error:
+                report = _unchecked(self._report, "the inside of the decoding steps", error)
+                if not any(one.failure or jump_in(one) for one in texts):
+                    return report
+                headline = "The outputs move apart while decoding, and those steps could not be traced."
+                return dataclasses.replace(report, verdict="inconclusive", headline=headline)
         if traced and is_worse(traced.report.verdict, self._report.verdict):
             report = _failed(traced, self._report)
         else:
@@ -127,6 +136,11 @@ class _Check:
 
     def _noted(self, note: str) -> Report:
         return dataclasses.replace(self._report, notes=[*self._report.notes, note])
+
+
+def _unchecked(report: Report, what: str, error: Exception) -> Report:
+    reason = redacted_message(one_line(error).partition("; ")[0])
+    return dataclasses.replace(report, not_compared=[*report.not_compared, f"{what} ({reason})"])
 
 
 def _fitness(decoded: Decoded, limits: Limits) -> Fitness:

@@ -22,6 +22,12 @@ from layerglass.runtimes.trace import StepError
 _SAMPLE = 2048
 
 
+class PromptError(LayerglassError):
+    def __init__(self, decoder: Decoder, failure: StepError | None) -> None:
+        super().__init__(f"{decoder.label}: it does not run on the prompt ({failure}); check the inputs")
+        self.decoder, self.failure = decoder, failure
+
+
 @dataclass(slots=True)
 class Run:
     """One side's logits. Step 0 reads the prompt, and each later step the token that was chosen before it."""
@@ -67,7 +73,7 @@ def decode(
     except StepError as error:
         run.failure = error
     if not run.tokens:
-        raise LayerglassError(f"{decoder.label}: it does not run on the prompt ({run.failure}); check the inputs")
+        raise PromptError(decoder, run.failure) from run.failure
     return run
 
 

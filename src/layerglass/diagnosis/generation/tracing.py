@@ -79,8 +79,8 @@ class StepTracer:
                     return traced
                 covered = [decoded.errors[at] for at in traced.steps] + decoded.prompt_errors
                 self._explained = max(self._explained, *covered)
-        if crashed := next((decoded for decoded in texts if decoded.failure), None):
-            return self._crash(crashed, done[0].report)
+        if stops := next((decoded for decoded in texts if decoded.failure), None):
+            return Traced(crashed(done[0].report, self._decoders[1], stops.failure, len(stops.steps)), stops, [])
         return min(done, key=lambda one: (WORST_FIRST.index(one.report.verdict), one.decoded is not main))
 
     def _candidates(self, main: Decoded, texts: Sequence[Decoded]) -> Iterator[tuple[Decoded, int]]:
@@ -133,9 +133,10 @@ class StepTracer:
             singles *= 2
         return min(singles, last)
 
-    def _crash(self, decoded: Decoded, working: Report) -> Traced:
-        step = len(decoded.steps)
-        report = crash_report(working, Trial("decoding", "", None, failure=decoded.failure), self._decoders[1], None)
-        culprits = [dataclasses.replace(culprit, decoding_step=step) for culprit in report.culprits]
-        headline = f"1 fault. The suspect does not run at decoding step {step}."
-        return Traced(dataclasses.replace(report, culprits=culprits, headline=headline, proof=None), decoded, [])
+
+def crashed(working: Report, suspect: Decoder, failure: StepError | None, step: int) -> Report:
+    """`working` is a report on what the suspect does run, which supplies the graph."""
+    report = crash_report(working, Trial("decoding", "", None, failure=failure), suspect, None)
+    culprits = [dataclasses.replace(culprit, decoding_step=step) for culprit in report.culprits]
+    headline = f"1 fault. The suspect does not run {f'at decoding step {step}' if step else 'with its cache'}."
+    return dataclasses.replace(report, culprits=culprits, headline=headline, proof=None)

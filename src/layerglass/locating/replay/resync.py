@@ -120,7 +120,8 @@ def ranked_pairs(replay: Replay, unmatched: list[int], window: list[tuple[int, i
             if own.shape != golden.shapes[value]:
                 continue
             own_norm = norm(widened(own))
-            for level, counterpart in by_size.get(own.size, ())[:_MOST_COUNTERPARTS]:
+            alike = [entry for entry in by_size.get(own.size, ()) if replay.in_same_call(value, entry[1])]
+            for level, counterpart in alike[:_MOST_COUNTERPARTS]:
                 strangers = min(len(own_roots[value] ^ their_roots[counterpart]), 2)
                 sizes = own_norm, suspect.sketch(counterpart).norm
                 scale = min(abs(math.log10(sizes[0] / sizes[1])), 3) if 0 < sizes[0] * sizes[1] < math.inf else 0

@@ -140,6 +140,7 @@ class Search:
                 counterpart
                 for _, counterpart in group
                 if level and suspect.sizes[counterpart] == own.size and suspect.real[counterpart]
+                if replay.in_same_call(value, counterpart)
             ]
             candidate = self._closest(own, drawn, counterparts)
             if candidate is None:
@@ -187,6 +188,7 @@ class Search:
             if abs(size - drawn.norm) <= _very_close(suspect, counterpart) * size
             and counterpart not in replay.taken
             and suspect.source[counterpart] not in replay.taken
+            and replay.in_same_call(value, counterpart)
         ]
         candidate = self._closest(own, drawn, sorted(counterparts))
         if candidate is None or candidate.error > _very_close(suspect, candidate.counterpart):

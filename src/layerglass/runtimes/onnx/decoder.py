@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from layerglass.base.arrays import Array, is_float, numpy_dtype
-from layerglass.graph.core import Value, elements
+from layerglass.graph.core import Shape, Value, elements
 from layerglass.graph.operators import Op
 from layerglass.runtimes.decoding import LOGITS, TOKENS, Decoder, Feed, UnknownCacheError, split_feeds
 from layerglass.runtimes.model import InputSpec, Model
-from layerglass.runtimes.onnx.export_settings import ExportSettings, settings_beside
+from layerglass.runtimes.onnx.cache_shapes import with_head_size
+from layerglass.runtimes.onnx.export_settings import settings_beside
 from layerglass.runtimes.onnx.model import OnnxModel
 from layerglass.runtimes.onnx.parts import InParts, Runner, Tensor
 
@@ -61,16 +62,16 @@ class OnnxDecoder(InParts, Decoder):
     def __init__(self, model: Model, parts: dict[str, OnnxModel]) -> None:
         super().__init__(model)
         self.parts, first = parts, parts["decoder"]
-        self.settings = settings_beside(first.path)
+        settings = settings_beside(first.path)
         self._runner = Runner()
         self.weights = sum(elements(x.shape) or 0 for x in first.graph.values if x.constant)
         self.has_own_steps = "decoder with past" in parts or any(node.op == "If" for node in first.graph.nodes)
         inputs = _inputs(first)
         widths = [(inputs[name].shape or (None,))[-1] for name in _MASKS if name in inputs and "encoder" not in parts]
         widths += [inputs[name].shape[-2] for name in _cache_inputs(first) if _is_fixed(first, name)]  # type: ignore[index]
-        self.max_length = next((n for n in (*widths, self.settings.max_length) if isinstance(n, int)), None)
+        self.max_length = next((n for n in (*widths, settings.max_length) if isinstance(n, int)), None)
         if "encoder" in parts or "decoder_input_ids" in inputs:
-            self.first_tokens = (self.settings.first_token,)
+            self.first_tokens = (settings.first_token,)
 
     def input_specs(self) -> list[InputSpec]:
         if "encoder" in self.parts:
@@ -82,7 +83,7 @@ class OnnxDecoder(InParts, Decoder):
 
     @contextlib.contextmanager
     def start(self, context: Mapping[str, Any], length: int) -> Iterator[Feed]:
-        text = Text(self.parts, self.settings, self._runner, {name: Tensor(x) for name, x in context.items()})
+        text = Text(self.parts, self._runner, {name: Tensor(x) for name, x in context.items()})
         yield lambda tokens: text.feed(Tensor(tokens)).array
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
@@ -91,7 +92,7 @@ class OnnxDecoder(InParts, Decoder):
     def outputs(self, runner: Runner, feeds: Mapping[str, Any]) -> dict[str, Tensor]:
         calls, context = split_feeds(feeds)
         given = [runner.input(f"{TOKENS}.{call}", tokens) for call, tokens in enumerate(calls)]
-        text = Text(self.parts, self.settings, runner, {name: runner.input(name, x) for name, x in context.items()})
+        text = Text(self.parts, runner, {name: runner.input(name, x) for name, x in context.items()})
         logits = {}
         for call, tokens in enumerate(given):
             runner.begin_call()
@@ -114,10 +115,8 @@ def _is_fixed(part: OnnxModel, name: str) -> bool:
 class Text:
     """The runs of the files on one cache."""
 
-    def __init__(
-        self, parts: Mapping[str, OnnxModel], settings: ExportSettings, runner: Runner, context: dict[str, Tensor]
-    ) -> None:
-        self._parts, self._settings, self._runner, self._context = parts, settings, runner, context
+    def __init__(self, parts: Mapping[str, OnnxModel], runner: Runner, context: dict[str, Tensor]) -> None:
+        self._parts, self._runner, self._context = parts, runner, context
         self._cache: dict[str, Tensor] = {}
         self._length = 0
         self.encoded: dict[str, Tensor] = {}
@@ -130,7 +129,9 @@ class Text:
             self.encoded = runner.call(encoder, {k: x for k, x in self._context.items() if k in encoder.graph.inputs})
             self._cache = {_slot(name): x for name, x in self.encoded.items()}
         first = self._parts["decoder"]
-        width = (_inputs(first)[token_input(first) or ""].shape or (None,))[-1]
+        rows, width = (None, None, *(_inputs(first)[token_input(first) or ""].shape or ()))[-2:]
+        if isinstance(rows, int) and rows != len(tokens.array):
+            raise UnknownCacheError(f"it takes exactly {rows} texts at a time")
         if count == 1 or not isinstance(width, int) or not _cache_inputs(first):
             return self._step(tokens)
         if width != 1:
@@ -176,7 +177,9 @@ class Text:
         declared, (rows, count) = _inputs(part)[name], tokens.shape
         shape, start = declared.shape or (), self._length
         if is_cache:
-            return self._cache.get(_slot(name)) or Tensor(self._empty(declared, rows))
+            return self._cache.get(_slot(name)) or Tensor(
+                _empty(with_head_size(part.graph, part.graph.inputs[name]) or (), declared.dtype, rows)
+            )
         if name == _BRANCH:
             return Tensor(np.full([1] * len(shape), start > 0))
         has_encoder = "encoder" in self._parts or token_input(part) == "decoder_input_ids"
@@ -197,12 +200,10 @@ class Text:
             return Tensor(np.full([1] * len(shape), start))
         raise UnknownCacheError(f"it is not known what to give {part.path.name} as {name}")
 
-    def _empty(self, declared: Value, rows: int) -> Array:
-        """The first free axis is the batch, and the next the length. GenAI leaves the size of a head free too."""
-        shape = list(declared.shape or ())
-        if not isinstance(shape[-1], int) and not isinstance(shape[-2], int) and self._settings.head_size:
-            shape[-1] = self._settings.head_size
-        free = [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
-        is_length = len(free) > 1 or (free and free[0] > 1)
-        sizes = [n if isinstance(n, int) else 0 if is_length and at == free[-1] else rows for at, n in enumerate(shape)]
-        return np.zeros(sizes, numpy_dtype(declared.dtype or "float32"))
+
+def _empty(shape: Shape, dtype: str | None, rows: int) -> Array:
+    """The last free axis is the length, and one before it the batch."""
+    free = [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
+    length = free[-1] if len(free) > 1 or (free and free[0] > 1) else None
+    sizes = [size if isinstance(size, int) else 0 if axis == length else rows for axis, size in enumerate(shape)]
+    return np.zeros(sizes, numpy_dtype(dtype or "float32"))

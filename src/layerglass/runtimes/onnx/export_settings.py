@@ -18,7 +18,6 @@ class ExportSettings:
     first_token: int = 0
     """What a decoder starts from, if it has an encoder."""
     max_length: int | None = None
-    head_size: int | None = None
 
 
 def settings_beside(path: Path) -> ExportSettings:
@@ -32,11 +31,7 @@ def settings_beside(path: Path) -> ExportSettings:
         values = (section.get(key) for section in sections if isinstance(section, dict))
         return next((value for value in values if isinstance(value, int)), None)
 
-    return ExportSettings(
-        number("decoder_start_token_id", genai, *configs) or 0,
-        number("context_length", genai),
-        number("head_size", genai.get("decoder")),
-    )
+    return ExportSettings(number("decoder_start_token_id", genai, *configs) or 0, number("context_length", genai))
 
 
 def genai_model(folder: Path) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from layerglass.base.printing import first_few
 from layerglass.runtimes.decoding import Decoder, UnknownCacheError
 from layerglass.runtimes.model import InputSpec, Model
 from layerglass.runtimes.onnx.decoder import Text, decoder_of, token_input
-from layerglass.runtimes.onnx.export_settings import GENAI_CONFIG, genai_model, settings_beside
+from layerglass.runtimes.onnx.export_settings import GENAI_CONFIG, genai_model
 from layerglass.runtimes.onnx.model import OnnxModel
 from layerglass.runtimes.onnx.parts import InParts, Runner, Tensor
 from layerglass.runtimes.trace import Trace
@@ -99,7 +99,7 @@ class ExportedParts(InParts):
         super().__init__(label)
         self._all = parts
         self.parts = {role: part for role, part in parts.items() if role != "decoder with past"}
-        self.folder, self._settings = parts["decoder"].folder, settings_beside(parts["decoder"].path)
+        self.folder, self.notes = parts["decoder"].folder, parts["decoder"].notes
 
     def input_specs(self) -> list[InputSpec]:
         decoder = self.parts["decoder"]
@@ -116,7 +116,7 @@ class ExportedParts(InParts):
         if "encoder" not in self.parts:
             return runner.call(self.parts["decoder"], given)
         tokens = given.pop(_DECODER_IDS)
-        text = Text(self.parts, self._settings, runner, given)
+        text = Text(self.parts, runner, given)
         try:
             text.feed(tokens)
         except UnknownCacheError as error:

@@ -21,6 +21,7 @@ from layerglass.formats.onnx.schema import DTYPES, pb
 from layerglass.runtimes.cut import Cut
 from layerglass.runtimes.model import InputSpec, Model
 from layerglass.runtimes.onnx.builds import clash
+from layerglass.runtimes.onnx.cache_shapes import with_head_size
 from layerglass.runtimes.onnx.containers import TensorList, tensors_in
 from layerglass.runtimes.onnx.pieces import PIECE, needs_pieces, run_in_pieces
 from layerglass.runtimes.onnx.providers import CPU, compute_dtypes, providers_for
@@ -81,7 +82,9 @@ class OnnxModel(Model):
             value, required = graph.values[index], not self._declared[name].HasField("optional_type")
             if _held(self._declared[name]).HasField("tensor_type"):
                 dtype = value.dtype if required else DTYPES.get(_held(self._declared[name]).tensor_type.elem_type)
-                specs.append(InputSpec(name, dtype, value.shape, required=required, limit=limits.get(index)))
+                specs.append(
+                    InputSpec(name, dtype, with_head_size(graph, index), required=required, limit=limits.get(index))
+                )
             else:
                 specs.append(InputSpec(name, required=required))
         return specs
