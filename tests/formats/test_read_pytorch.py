@@ -59,7 +59,8 @@ def test_an_exported_program_keeps_scopes_sources_and_tied_weights(program):
     facts, conv = layerglass.summary(program), layerglass.open_graph(program).nodes[0]
     assert (conv.op, conv.domain, conv.scope) == ("conv2d", "aten", ("body", "0"))
     assert conv.source.startswith(__file__)
-    assert (facts.parameters, facts.multiply_adds) == (PARAMETERS, COST)
+    dropped = 0 if "unused.weight" in program.graph_signature.parameters else 2  # As older releases do.
+    assert (facts.parameters, facts.multiply_adds) == (PARAMETERS - dropped, COST)
     assert [output["dtype"] for output in facts.outputs] == ["float32", "int64"]
 
 

@@ -51,8 +51,8 @@ def test_a_wrong_gradient_shows_only_backward(function):
 def test_the_processors_rounding_does_not_choose_between_a_gradient_and_its_view(monkeypatch, rounding):
     exact = repair.likely_layouts
 
-    def rounded(own, theirs):
-        return [(unlike + rounding * theirs.ndim, layout) for unlike, layout in exact(own, theirs)]
+    def rounded(own, theirs, *others):
+        return [(unlike + rounding * theirs.ndim, layout) for unlike, layout in exact(own, theirs, *others)]
 
     monkeypatch.setattr(repair, "likely_layouts", rounded)
     golden, inputs = zoo.build("vit")

@@ -67,6 +67,9 @@ class Spans:
         here = (event for event in changes if (event.args.device_type == 0) == on_host)
         self.memory = sorted(here, key=lambda event: event.ts)
         spans = [event for event in events if event.cat in _ON_HOST]
+        for span in spans:
+            if span.name == "aten::is_same_size":  # Older releases check the seeds with it. It makes no node.
+                span.args.sequence = None
         by_id = {span.args.external: span for span in spans}
         for kernel in self.kernels:
             if kernel.args.external is not None and (launcher := by_id.get(kernel.args.external)):
