@@ -20,8 +20,8 @@ from layerglass import training
 
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.M | re.S)
-# tests/drawing, tests/notebooks and tests/support run these, on what they need.
-ELSEWHERE = re.compile(r"class Mermaid|%layerglass|onnx\.inliner")
+# tests/drawing, tests/notebooks, tests/runtimes and tests/support run these, on what they need.
+ELSEWHERE = re.compile(r"class Mermaid|%layerglass|onnx\.inliner|import jax|import mindspore|get_parameters")
 
 
 def blocks_of(page):

@@ -32,11 +32,18 @@ def load_object(spec: str, is_model: Callable[[Any], bool]) -> tuple[Any, Any]:
         try:
             found = _called_with_seed(found)
         except Exception as error:
+            _name_the_extra(error, spec)
             raise LayerglassError(f"{spec}: calling it failed ({described(error)}); fix it and try again") from error
     model, inputs = found if isinstance(found, tuple) and len(found) == 2 else (found, None)
     if not is_model(model):
         raise LayerglassError(f"{spec}: it gives a {type(model).__name__}; give a model or (model, inputs)")
     return model, inputs
+
+
+def _name_the_extra(error: BaseException, name: str) -> None:
+    """Raises if the user's code lacks a framework that one of our extras installs."""
+    if isinstance(error, ImportError) and error.name in ("torch", "jax", "mindspore"):
+        require(error.name, error.name, name)
 
 
 def _called_with_seed(build: Callable[[], Any]) -> Any:
@@ -66,7 +73,6 @@ def _imported(file: Path) -> ModuleType:
             spec.loader.exec_module(module)
         except (Exception, SystemExit) as error:
             del sys.modules[name]
-            if isinstance(error, ImportError) and error.name == "torch":
-                require("torch", "torch", str(file))
+            _name_the_extra(error, str(file))
             raise LayerglassError(f"{file}: importing it failed ({described(error)}); fix it and try again") from error
     return sys.modules[name]

@@ -19,4 +19,4 @@ def _open(path: Path, placement: Placement) -> Model:
     return first_call(path)
 
 
-RUNTIME = Runtime("a capture", _recognizes, _open)
+RUNTIME = Runtime("a capture", _recognizes, _open, takes="A folder that `capture` wrote with tensors")

@@ -24,4 +24,11 @@ def _open(path: Path, placement: Placement) -> Model:
     return LiteRtModel(path, placement.provider)
 
 
-RUNTIME = Runtime("LiteRT", _recognizes, _open, ("provider",))
+RUNTIME = Runtime(
+    "LiteRT",
+    _recognizes,
+    _open,
+    ("provider",),
+    takes="A `.tflite` file: float, float16, dynamic or static int8",
+    extra="litert",
+)

@@ -8,16 +8,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import mindspore as ms
-from mindspore.common.api import _pynative_executor
+from mindspore.graph import api
 from mindspore.ops.auto_generate import gen_ops_prim, pyboost_inner_prim
-
-from layerglass.base.errors import LayerglassError
 
 _READS = ("asnumpy", "numpy", "tolist", "item", "__bool__", "__int__", "__float__", "__index__")
 
@@ -47,9 +44,6 @@ def watching_cells(
 
 @contextlib.contextmanager
 def watching_operators(observer: Observer) -> Iterator[None]:
-    if not hasattr(ms, "MsDispatchMode"):
-        raise LayerglassError(f"MindSpore {ms.__version__} does not show its operators; upgrade it to 2.10")
-
     class Mode(ms.MsDispatchMode):  # type: ignore[misc]
         def __ms_dispatch__(self, func: Any, args: Any = (), kwargs: Any = None) -> Any:
             function = functools.partial(func, **kwargs) if kwargs else func
@@ -87,7 +81,7 @@ def watching_operators(observer: Observer) -> Iterator[None]:
         (getattr(pyboost_inner_prim, "_PyboostConcatPrim", None), "__call__", joined("Concat")),
         (getattr(pyboost_inner_prim, "_PyboostStackExtPrim", None), "__call__", joined("StackExt")),
         (getattr(gen_ops_prim, "Concat", None), "__call__", joined("Concat")),
-        (getattr(sys.modules.get("mindspore.graph.api"), "_JitExecutor", None), "__call__", compiled),
+        (getattr(api, "_JitExecutor", None), "__call__", compiled),
     ]
     with contextlib.ExitStack() as stack:
         for owner, name, wrapper in wrappers:
@@ -98,7 +92,7 @@ def watching_operators(observer: Observer) -> Iterator[None]:
                 yield
             finally:
                 # An operator that failed in the background would raise while the mode is left, and keep it on.
-                _pynative_executor.sync()
+                api._pynative_executor.sync()
 
 
 @contextlib.contextmanager

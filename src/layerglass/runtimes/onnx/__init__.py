@@ -29,4 +29,6 @@ def _open(path: Path, placement: Placement) -> Model:
     return OnnxModel(path, placement.provider)
 
 
-RUNTIME = Runtime("ONNX Runtime", _recognizes, _open, ("provider",))
+RUNTIME = Runtime(
+    "ONNX Runtime", _recognizes, _open, ("provider",), takes="An ONNX file, or a folder of exported parts"
+)

@@ -28,4 +28,11 @@ def _open(thing: Any, placement: Placement) -> Model:
     return open_model(Path(thing.removeprefix(PREFIX)) if isinstance(thing, str) else thing, placement)
 
 
-RUNTIME = Runtime("OpenVINO", _recognizes, _open, ("device", "dtype"))
+RUNTIME = Runtime(
+    "OpenVINO",
+    _recognizes,
+    _open,
+    ("device", "dtype"),
+    takes="An IR file, also with NNCF's int8 and int4; an ONNX file on request",
+    extra="openvino",
+)

@@ -19,7 +19,7 @@ RUNTIME = Runtime(
     lambda x: is_module(x) or is_hub_name(x) or is_package_name(x),
     open_module,
     ("device", "dtype", "weights", "compile"),
-    takes="An `nn.Module`, compiled or not; `hf:NAME`",
+    takes="An `nn.Module`, compiled or not; `hf:NAME`; `aoti:FILE`",
     extra="torch",
     defaults=DEFAULTS,
 )
