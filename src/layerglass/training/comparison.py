@@ -9,6 +9,7 @@ import numpy as np
 
 from layerglass.base.arrays import Array
 from layerglass.base.files import strict
+from layerglass.training.capture_hint import Launch, capture_commands
 from layerglass.training.listing import differing, flat
 from layerglass.training.log import RunLog
 from layerglass.training.tags import Curve
@@ -22,10 +23,12 @@ class Side(NamedTuple):
 
     facts: dict[str, Any]
     curves: dict[str, Curve]
+    launch: Launch
 
     @classmethod
     def of(cls, run: RunLog) -> Side:
-        return cls(_flat_lineage(run), {tag: run.scalar(tag) for tag in run.tags() if not tag.startswith("time/")})
+        curves = {tag: run.scalar(tag) for tag in run.tags() if not tag.startswith("time/")}
+        return cls(_flat_lineage(run), curves, Launch(run.lineage.get("command"), len(run.ranks)))
 
 
 def differing_facts(sides: Sequence[Side]) -> dict[str, list[Any]]:
@@ -34,6 +37,17 @@ def differing_facts(sides: Sequence[Side]) -> dict[str, list[Any]]:
 
 def compare_curves(first: Side, second: Side) -> dict[str, dict[str, Any]]:
     return {tag: _difference(curve, second.curves[tag]) for tag, curve in first.curves.items() if tag in second.curves}
+
+
+def commands_to_capture(first: Side, second: Side, curves: dict[str, dict[str, Any]]) -> list[str]:
+    """Empty if the curves do not part."""
+    parted = {tag: curve["parts_at"] for tag, curve in curves.items() if curve["parts_at"] is not None}
+    if not parted:
+        return []
+    tag = min(parted, key=parted.__getitem__)
+    shared = np.intersect1d(first.curves[tag][0], second.curves[tag][0])
+    agrees_at = max(shared[shared < parted[tag]].tolist(), default=None)
+    return capture_commands(first.launch, second.launch, agrees_at, parted[tag])
 
 
 def compare_runs(first: RunLog, second: RunLog) -> dict[str, Any]:
@@ -48,6 +62,7 @@ def compare_runs(first: RunLog, second: RunLog) -> dict[str, Any]:
                 (found["parts_at"] for found in curves.values() if found["parts_at"] is not None), default=None
             ),
             "curves": curves,
+            "commands": commands_to_capture(*sides, curves),
             "only": [sorted(set(a.tags()) - set(b.tags())) for a, b in ((first, second), (second, first))],
         }
     )

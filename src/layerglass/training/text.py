@@ -65,6 +65,8 @@ def comparison(found: Mapping[str, Any]) -> str:
     for run, tags in zip(found["runs"], found["only"], strict=True):
         if own := [tag for tag in tags if not is_internal(tag)]:
             parts.append(printable(f"Only in {run}: {', '.join(own)}", 100))
+    if found["commands"]:
+        parts.append("\n    ".join(["To find out why, capture both runs there:", *found["commands"]]))
     return "\n\n".join(parts)
 
 

@@ -15,6 +15,8 @@ def test_the_step_at_which_runs_part(page, serve, tmp_path):
     visit(page, serve(tmp_path), "view=compare&tab=differences")
     splits = page.locator(".run-splits tbody th")
     expect(splits).to_contain_text(["b parts at step 37", "c agrees at every shared step", "d shares no step"])
+    expect(page.locator(".run-capture summary")).to_have_text(["Find out why b parts"])
+    expect(page.locator(".run-capture code")).to_contain_text("layerglass capture -o after --start 34 --steps 4 -- ")
     expect(page.get_by_role("rowheader", name="config.")).to_have_text(["config.clip"])
     page.get_by_role("button", name="Set baseline").first.click()
     expect(splits).to_contain_text(["a parts at step 37", "c parts at step 37", "d shares no step"])

@@ -65,7 +65,7 @@ export function Verdict({ view }: { view: View }) {
               <button type="button" class="link strong" title={t().showCulprit} onClick={() => turn(0)}>
                 {culprit.module || culprit.node}
               </button>
-              <span class="muted">{` ${culprit.operator} · ${report.headline}`}</span>
+              <span class="muted">{` ${culprit.operator === culprit.node ? "" : `${culprit.operator} `}· ${report.headline}`}</span>
             </p>
             <p title={why}>
               <Prose text={why} />

@@ -42,6 +42,7 @@ export interface Step {
 }
 
 export interface Culprit extends Step {
+  stage: string;
   explanation: string;
   golden_node: string | null;
   repeats: string[];
@@ -92,7 +93,7 @@ export interface Report {
   notes: string[];
   golden: string;
   suspect: string;
-  recorded?: { places: PlaceVerdict[] } | null;
+  recorded?: { places: PlaceVerdict[]; stages?: StageRow[]; parts_at?: { step: number; stage: Stage } | null } | null;
   advice?: unknown;
   optimizer?: unknown;
   sweep?: unknown;
@@ -105,6 +106,17 @@ export interface Place {
   /** Where each step and rank has a file of its own. */
   file?: string;
 }
+
+export const STAGES = ["weights", "data", "forward", "loss", "backward", "gradients", "optimizer"] as const;
+export type Stage = (typeof STAGES)[number];
+
+export interface StageCell {
+  status: "agrees" | "fault" | "follows" | "not compared";
+  error: Figure | null;
+}
+
+/** One step of two training runs. */
+export type StageRow = { step: number } & Record<Stage, StageCell>;
 
 export interface PlaceVerdict extends Place {
   verdict: Report["verdict"];

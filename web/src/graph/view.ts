@@ -261,8 +261,9 @@ export class View {
     else this.goToCulprit(culprit);
   }
 
-  goToCulprit({ step, rank, node }: Culprit): void {
-    if (step !== null && rank !== null) this.goTo({ step, rank }, { node });
+  goToCulprit({ step, rank, node, operator, stage }: Culprit): void {
+    // A stage of a training step, such as the update, is no node.
+    if (step !== null && rank !== null) this.goTo({ step, rank }, operator === stage ? {} : { node });
   }
 
   canGoTo({ step, rank }: Place): boolean {

@@ -188,17 +188,21 @@ class _Comparison:
             return "degraded", f"In {unfit.place}: {unfit.reason}"
         if any(FAULT in judged.statuses.values() for judged in steps):
             return "noise", "No fault, apart from what you ignore. What follows from that was not compared."
+        if all(judged.statuses.get("gradients") == NOT_COMPARED for judged in chosen):
+            return "inconclusive", "The loss scalers skip every update that was recorded. Capture more steps."
         errors = [judged.errors.get(stage, 0.0) for judged in chosen for stage in ("weights", "gradients")]
         errors += [result.layers.output_error or 0.0 for result in results]
         error = max(filter(math.isfinite, errors), default=0.0)
-        every = f"every stage of {counted(len(chosen), 'step')}"
+        is_whole = all(judged.statuses.get(stage) == AGREES for judged in chosen for stage in STAGES)
+        every = f"every stage {'of' if is_whole else 'that could be compared in'} {counted(len(chosen), 'step')}"
         precision = max(("float32", *(result.precision for result in results)), key=roundoff)
         if error <= FLOAT32_OUTPUT:
             return "match", f"The runs agree to float32 rounding, in {every}."
-        grows = f"It grows to {percent(error)}, as rounding does in training."
+        drift = chosen[-1].errors.get("weights", 0.0)
+        grows = f"By step {chosen[-1].step} it has moved the weights {percent(drift)} apart." if drift else ""
         return (
             "noise",
-            f"Rounding to {precision} explains {every}. {grows}",
+            f"Rounding to {precision} explains {every}. {grows}".strip(),
         )
 
     def _not_compared(self, steps: Sequence[JudgedStep]) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from layerglass.training.comparison import Side, compare_curves, differing_facts
+from layerglass.training.comparison import Side, commands_to_capture, compare_curves, differing_facts
 from layerglass.training.tags import is_internal
 from layerglass.viewer.dashboard.summaries import exact
 
@@ -22,7 +22,8 @@ def compare(sides: Sequence[Side]) -> dict[str, Any]:
 
 
 def _first_differences(first: Side, second: Side) -> dict[str, Any]:
-    found = [{"tag": tag, **curve} for tag, curve in compare_curves(first, second).items()]
+    curves = compare_curves(first, second)
+    found = [{"tag": tag, **curve} for tag, curve in curves.items()]
     shared = [curve for curve in found if curve["shared_steps"]]
     parted = [curve for curve in shared if curve["parts_at"] is not None]
     parted.sort(key=lambda curve: (curve["parts_at"], is_internal(curve["tag"])))
@@ -30,4 +31,5 @@ def _first_differences(first: Side, second: Side) -> dict[str, Any]:
     # Of the layers' many curves, only a few of those that part first say anything.
     layers = [curve["tag"] for curve in parted if is_internal(curve["tag"]) and curve["parts_at"] == earliest][:3]
     shown = [curve for curve in parted if curve["tag"] in layers or not is_internal(curve["tag"])]
-    return {"shared": len(shared), "step": earliest, "curves": shown[:_MOST_CURVES]}
+    commands = commands_to_capture(first, second, curves)
+    return {"shared": len(shared), "step": earliest, "curves": shown[:_MOST_CURVES], "commands": commands}

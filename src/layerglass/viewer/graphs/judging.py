@@ -106,7 +106,7 @@ def _report_at(report: Report, place: Place, found: StepComparison) -> Report | 
 
     facts = report.recorded or {}
     row = next((row for row in facts.get("places", ()) if (row["step"], row["rank"]) == place), None)
-    if row is None:
+    if row is None or facts.get("stages"):  # The stages of training runs are shown for all steps together.
         return None
     first_here = {culprit.node: culprit for culprit in report.culprits if (culprit.step, culprit.rank) == place}
     if (facts["step"], facts["rank"]) == place:

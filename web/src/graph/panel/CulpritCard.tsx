@@ -36,7 +36,9 @@ export function CulpritCard({ culprit, children }: { culprit: Culprit; children?
       <p class="muted">
         <Prose
           text={[
-            t().introduces(percent(culprit.error), percent(culprit.expected)),
+            culprit.operator === culprit.stage
+              ? typeof culprit.error === "number" && t().stages.offBy(percent(culprit.error))
+              : t().introduces(percent(culprit.error), percent(culprit.expected)),
             repeats.length > 0 && t().repeats(repeats.length),
             region.length > 1 && t().region(region.length),
           ]

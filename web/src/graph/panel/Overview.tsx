@@ -10,6 +10,7 @@ import { EntryList } from "./EntryList";
 import { Operators } from "./Operators";
 import { Places } from "./Places";
 import { Facts, Section, Sentences } from "./parts";
+import { Stages } from "./Stages";
 
 const MOST_SLOW = 8;
 
@@ -91,6 +92,7 @@ function Findings({ view, report }: { view: View; report: Report }) {
           <Prose text={report.proof.text} />
         </p>
       )}
+      <Stages view={view} />
       <Contributors view={view} report={report} />
       <Places view={view} />
       <Sentences title={t().notCompared} lines={report.not_compared} />

@@ -2,7 +2,7 @@ import { linkTo, route } from "../../shell/route";
 import type { Numeric } from "../catalog";
 import { identity } from "../columns";
 import { number, shown } from "../format";
-import { Card, RunName, useParts } from "../parts";
+import { Card, Code, RunName, useParts } from "../parts";
 import { t as common } from "../strings";
 import { t } from "./strings";
 
@@ -10,6 +10,8 @@ interface Split {
   /** How many curves have a step in common with the first run's. */
   shared: number;
   step: number | null;
+  /** The commands that capture both runs there. */
+  commands: string[];
   curves: { tag: string; parts_at: number; apart_at: number | null; values: Numeric[] }[];
 }
 
@@ -28,6 +30,7 @@ interface Props {
 }
 
 const BRIEF_ROWS = 5;
+const MOST_HINTS = 10;
 
 /** Causes come before results. */
 const tier = (key: string) =>
@@ -119,6 +122,16 @@ export function Splits({ compared: { names, splits }, brief }: Props) {
           ))}
         </table>
       </div>
+      {splits.slice(0, brief ? 1 : MOST_HINTS).map(
+        ({ commands }, at) =>
+          commands.length > 0 && (
+            <details key={names[at + 1]} class="run-capture" open={!brief && !at}>
+              <summary>{t().findWhy(names[at + 1])}</summary>
+              <p class="muted">{t().captureHint}</p>
+              <Code text={commands.join("\n")} />
+            </details>
+          ),
+      )}
     </Card>
   );
 }

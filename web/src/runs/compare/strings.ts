@@ -24,6 +24,9 @@ export const t = strings({
     partsAt: (step: string) => `parts at step ${step}`,
     agrees: "agrees at every shared step",
     unshared: "shares no step of any curve, so it is unknown",
+    findWhy: (run: string) => `Find out why ${run} parts`,
+    captureHint:
+      "These commands run both jobs up to that step, record it, and name the reason. The scripts need no edit.",
     mark: "they part",
     curve: "Curve",
     firstDiffers: "Differs from",
@@ -75,6 +78,8 @@ export const t = strings({
     partsAt: (step) => `从第 ${step} 步开始不同`,
     agrees: "在所有共同的步上一致",
     unshared: "没有任何曲线有共同的步，无法判断",
+    findWhy: (run) => `查明 ${run} 为何不同`,
+    captureHint: "以下命令将两个任务运行到该步并加以记录，然后指出原因。无需修改脚本。",
     mark: "开始不同",
     curve: "曲线",
     firstDiffers: "首次不同",
