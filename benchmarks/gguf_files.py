@@ -36,11 +36,12 @@ def builds() -> dict[str, Path]:
 def convert(
     model: Any,
     path: Path,
-    kind: str = "F16",
+    kind: str | Callable[[str], str] = "F16",
     metadata: Mapping[str, Any] | None = None,
     edit: Callable[[str, np.ndarray], np.ndarray] = lambda name, weight: weight,
+    pack: Callable[[np.ndarray, gguf.GGMLQuantizationType], np.ndarray] = gguf.quantize,
 ) -> Path:
-    """`model` is live, or a folder of safetensors. `kind` is a type that the gguf package writes, such as Q4_0.
+    """`model` is live, or a folder of safetensors. `kind` is the type of the matrices, or gives it by name.
 
     `metadata` replaces keys, named without the architecture, and None leaves one out. `edit` changes a weight.
     """
@@ -55,7 +56,10 @@ def convert(
     tensors = {names.get_name(own, try_suffixes=(".weight", ".bias")): entry for own, entry in tensors.items()}
     if (factors := _llama_3_factors(config)) is not None:
         tensors["rope_freqs.weight"] = factors.shape, lambda: factors
-    types = {own: gguf.GGMLQuantizationType[kind if len(shape) > 1 else "F32"] for own, (shape, _) in tensors.items()}
+    kind_of = kind if callable(kind) else lambda _: kind
+    types = {
+        own: gguf.GGMLQuantizationType[kind_of(own) if shape[1:] else "F32"] for own, (shape, _) in tensors.items()
+    }
     for own, (shape, _) in tensors.items():
         packed = gguf.quant_shape_to_byte_shape(shape, types[own])
         writer.add_tensor_info(own, packed, np.dtype(np.uint8), math.prod(packed), types[own])
@@ -64,7 +68,7 @@ def convert(
     writer.write_ti_data_to_file()
     for own, (_, load) in tensors.items():
         weight = edit(own, _as_llama_cpp_takes_it(config, own, load()))
-        writer.write_tensor_data(gguf.quantize(np.ascontiguousarray(weight), types[own]))
+        writer.write_tensor_data(pack(np.ascontiguousarray(weight), types[own]))
     writer.close()
     return path
 

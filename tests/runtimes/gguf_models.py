@@ -9,6 +9,8 @@ import pytest
 import torch
 import transformers
 
+from layerglass.runtimes.llama_cpp.builds import find_library, host_of
+
 _spec = importlib.util.spec_from_file_location("gguf_files", Path(__file__).parents[2] / "benchmarks" / "gguf_files.py")
 files = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(files)
@@ -25,6 +27,7 @@ _SIZES = {
 _FAMILIES = {
     "llama": ("Llama", {}),
     "llama3": ("Llama", {}),
+    "deep": ("Llama", {"num_hidden_layers": 4}),
     "qwen2": ("Qwen2", {}),
     "qwen3": ("Qwen3", {}),
     "gemma": ("Gemma", {}),
@@ -53,3 +56,10 @@ def model(family="llama", **rope):
 
 def tokens(count=20):
     return {"input_ids": np.random.default_rng(0).integers(3, _SIZES["vocab_size"], (1, count))}
+
+
+@functools.cache
+def quantizer():
+    """ggml's own, from the newest build."""
+    library = find_library(Path(), NEWEST)
+    return host_of(library).make("runtimes.ggml_quantizer:Quantizer", str(library))

@@ -18,7 +18,7 @@ from layerglass.locating.noise.weights import Damage, Fit, Restored, Stored
 from layerglass.runtimes.blocks import BlockRounding
 from layerglass.runtimes.trace import UNIFORM_ERROR
 
-# tests/locating/test_blocks.py holds llama.cpp's quantizers to these, with and without an importance matrix.
+# tests/runtimes/test_gguf_types.py holds llama.cpp's quantizers to these, with and without an importance matrix.
 _WHOLE = 1.5
 """In units of the declared error: the most for a whole weight."""
 _OUTLYING = 3.0
@@ -118,7 +118,8 @@ class StoredInBlocks(Stored):
             most_of_row = outlying.sum(1, keepdims=True) > max(outlying.shape[1] // 2, 1)
             damaged = outlying & (most_of_row | ~(sums.errors <= _RUINED**2 * sums.squares))
         kept = sums if not outlying.any() else _Sums(*(np.where(outlying, 0, x) for x in sums))
-        rows = [x.sum(1, np.float64) for x in (kept.errors, kept.along, kept.squares, kept.errors * kept.peaks)]
+        usual = np.minimum(kept.errors, _WHOLE * expected)  # A slope must not excuse itself by its own errors.
+        rows = [x.sum(1, np.float64) for x in (usual, kept.along, kept.squares, usual * kept.peaks)]
         sloped = self._has_slope(*rows, sums.errors.shape[1] * block)
         damaged = damaged | sloped[:, None]
         whole = [x[~sloped].sum(keepdims=True) for x in rows]

@@ -27,7 +27,7 @@ _ERRORS = {
     **{"IQ1_S": 0.25, "IQ1_M": 0.3, "IQ2_XXS": 0.2, "IQ2_XS": 0.17, "IQ2_S": 0.14, "IQ3_XXS": 0.12, "IQ3_S": 0.083},
     **{"MXFP4": 0.076, "NVFP4": 0.062},
 }
-"""Measured on llama.cpp's own quantizers, as tests/locating/test_blocks.py does."""
+"""Measured on llama.cpp's own quantizers, as tests/runtimes/test_gguf_types.py does."""
 _REACH = {"Q8_0": 127, "IQ4_NL": 127, "Q4_K": 945, "Q5_K": 1953, "Q6_K": 4096, "IQ4_XS": 4064, "NVFP4": 2**16}
 """A block's largest value over its scale. The other types stay below 32 with blocks of 32, and else below 512."""
 _NOT_FITTED = ("Q8_0", "TQ1_0", "TQ2_0", "MXFP4", "NVFP4")
