@@ -53,6 +53,7 @@ BENCHMARKS = {
         "--generator {shared}/generators/big_onnx.py",
         ("polygraphy",),
     ),
+    "generation": Benchmark("benchmarks/generation.py"),
     "long-inputs": Benchmark("benchmarks/long_inputs.py"),
     "compiled": Benchmark("benchmarks/compiled.py"),
     "memory": Benchmark("benchmarks/memory.py"),

@@ -41,7 +41,8 @@ def language_model(folder):
     model.save_pretrained(folder / "hub")
     words = Tokenizer(models.WordLevel({"[UNK]": 0, "Hello": 1, "there": 2}, "[UNK]"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[UNK]").save_pretrained(folder / "hub")
+    settings = {"pad_token": "[UNK]", "chat_template": "{{ messages[0].content }} there"}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, **settings).save_pretrained(folder / "hub")
     logits = zoo.Apply(lambda ids: model(ids).logits)
     logits.model = model
     axes = {"input_ids": {1: "length"}}
@@ -53,6 +54,9 @@ def language_model(folder):
         dynamic_shapes=list(axes.values()),
         verbose=False,
     )
+    (folder / "t5-onnx").mkdir()
+    onnx.save(onnx.load(folder / "gpt2.onnx"), folder / "t5-onnx" / "model.onnx")
+    (folder / "prompts.txt").write_text("Hello\nHello there\n")
 
 
 def onnx_files(folder, model, inputs):

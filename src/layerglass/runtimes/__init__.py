@@ -23,7 +23,7 @@ from layerglass.runtimes.abilities import (
     Watchable,
 )
 from layerglass.runtimes.chaining import TraceChain
-from layerglass.runtimes.decoding import Decoder
+from layerglass.runtimes.decoding import Decoder, UnknownCacheError
 from layerglass.runtimes.defaults import Default
 from layerglass.runtimes.model import InputSpec, Model, Placement, Runtime
 from layerglass.runtimes.trace import (
@@ -76,5 +76,6 @@ __all__ = [
     "StepRecorder",
     "Trace",
     "TraceChain",
+    "UnknownCacheError",
     "Watchable",
 ]

@@ -28,8 +28,8 @@ from layerglass.runtimes.trace import RealForms, StepError, Trace
 if TYPE_CHECKING:
     from layerglass.runtimes.cut import Cut
     from layerglass.runtimes.dataflow import Dataflow
+    from layerglass.runtimes.torch.calls import CallRecorder
     from layerglass.runtimes.torch.model import TorchModel
-    from layerglass.runtimes.torch.recorder import Recorder
 
 _CACHES = ("cache", "past_key_values", "cache_params", "kv_cache", "kv_caches", "caches", "past", "past_kv")
 _STARTS = ("start_pos", "input_pos", "cache_position")
@@ -106,7 +106,7 @@ class TorchDecoder(Decoder):
         return self.trace_with(feeds, keep_all, {})
 
     def trace_with(self, feeds: Mapping[str, Any], keep_all: bool, replaced: Mapping[int, Array]) -> Trace:
-        def all_calls(recorder: Recorder, arguments: dict[str, Any]) -> Any:
+        def all_calls(recorder: CallRecorder, arguments: dict[str, Any]) -> Any:
             calls, context = split_feeds(arguments)
             text, logits = _Text(self, context, functools.partial(self.model.recorded_call, recorder)), []
             for tokens in calls:
