@@ -3,8 +3,8 @@
     python benchmarks/zoo.py [WORD]... [--cache FOLDER]
 
 A word picks the pairs whose name holds it. Static quantization is calibrated on other inputs than it is compared on.
-The pictures are scikit-learn's two samples, and the sound is synthetic. It needs the dev extra, downloads 3 GB, and
-keeps some 10 GB of exports in the cache. The exit status is 1 if a pair has a culprit or is inconclusive.
+The pictures are scikit-learn's two samples, and the sound is synthetic. It needs the extras dev and test-runtimes,
+downloads 4 GB, and keeps some 12 GB of exports in the cache. The exit status is 1 if a pair has a culprit or is inconclusive.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import conversions
 import numpy as np
 import precisions
 import torch
@@ -90,6 +91,8 @@ class Entry(NamedTuple):
     inputs: Callable[[str, int], Inputs]
     left_out: tuple[str, ...] = ()
     """Precisions that would change nothing in it, or in which it really overflows."""
+    converted: tuple[str, ...] = ()
+    """Its builds for LiteRT and OpenVINO."""
 
     @property
     def short(self) -> str:
@@ -97,15 +100,17 @@ class Entry(NamedTuple):
 
 
 _NO_MATMUL = ("ONNX 4-bit", "ONNX 4-bit, int8 inputs")
+_OF_TEXT = tuple(name for name in conversions.EVERY if name != "LiteRT int8")  # A mask does not fit in 8 bits.
+_OF_PICTURES = tuple(name for name in conversions.EVERY if "weights" not in name)
 MODELS = [
-    Entry("sentence-transformers/all-MiniLM-L6-v2", hf.AutoModel, text),
+    Entry("sentence-transformers/all-MiniLM-L6-v2", hf.AutoModel, text, converted=_OF_TEXT),
     Entry("intfloat/e5-small-v2", hf.AutoModel, text),
     Entry("cross-encoder/ms-marco-MiniLM-L6-v2", hf.AutoModelForSequenceClassification, text),
     Entry("distilbert/distilbert-base-uncased-finetuned-sst-2-english", hf.AutoModelForSequenceClassification, text),
     Entry("google-t5/t5-small", hf.AutoModelForSeq2SeqLM, translation, ("ONNX float16",)),
     Entry("distilbert/distilgpt2", hf.AutoModelForCausalLM, text, _NO_MATMUL),
     Entry("HuggingFaceTB/SmolLM2-135M-Instruct", hf.AutoModelForCausalLM, text, ("ONNX float16",)),
-    Entry("microsoft/resnet-50", hf.AutoModelForImageClassification, picture, _NO_MATMUL),
+    Entry("microsoft/resnet-50", hf.AutoModelForImageClassification, picture, _NO_MATMUL, _OF_PICTURES),
     Entry("facebook/dinov2-small", hf.AutoModel, picture),
     Entry("google/vit-base-patch16-224", hf.AutoModelForImageClassification, picture),
     Entry("openai/whisper-tiny", hf.AutoModelForSpeechSeq2Seq, transcription),
@@ -128,15 +133,19 @@ def pairs(entry: Entry, model: nn.Module, wanted: list[str], cache: Path) -> Ite
     for precision in wanted:
         if precision in precisions.IN_PYTORCH:
             yield precision, model, *precisions.IN_PYTORCH[precision](model)
+        elif precision in conversions.EVERY:
+            batches = [entry.inputs(entry.name, turn) for turn in (1, 2)]
+            yield precision, model, conversions.converted(precision, model, batches, cache / entry.short), {}
         else:
             exported = precisions.export(model, entry.inputs(entry.name, 0), cache / f"{entry.short}.onnx")
             golden = (exported, model)[(MODELS.index(entry) + list(precisions.IN_ONNX).index(precision)) % 2]
             yield precision, golden, precisions.lowered(precision, exported, calibration), {}
 
 
-def chosen(words: list[str]) -> Iterator[tuple[Entry, list[str]]]:
+def chosen(words: list[str], with_converted: bool = False) -> Iterator[tuple[Entry, list[str]]]:
     for entry in MODELS:
         every = [name for name in precisions.EVERY if name not in entry.left_out]
+        every += entry.converted if with_converted else ()
         if wanted := [name for name in every if not words or any(word in f"{entry.short}/{name}" for word in words)]:
             yield entry, wanted
 
@@ -157,7 +166,7 @@ def main() -> int:
     options = start(__doc__)
     verdicts: Counter[str] = Counter()
     rows, models = [], set()
-    for entry, wanted in chosen(options.words):
+    for entry, wanted in chosen(options.words, with_converted=True):
         short, inputs = entry.short, entry.inputs(entry.name, 0)
         for precision, golden, suspect, keywords in pairs(entry, load(entry), wanted, options.cache):
             before = time.process_time()

@@ -13,9 +13,11 @@ from layerglass.base.distance import relative_error
 from layerglass.causes.scene import Guess, Scene
 from layerglass.causes.segment import Operation
 from layerglass.graph.operators import Op
+from layerglass.runtimes.dataflow import Dataflow
 
 _NARROW = ("float16", "bfloat16")
 _SMALLEST_NORMAL_FLOAT16 = 2.0**-14
+_LARGEST_INT32 = 2**31 - 1
 _HARMFUL_LOSS = 0.01
 _CORNER = np.s_[:16, :256]
 
@@ -106,22 +108,62 @@ def saturating_sums(scene: Scene) -> Iterator[Guess]:
             yield Guess("saturation", text, fixed, {"node": operation.name}, reference=scene.golden.result)
 
 
+def overflowing_bias(scene: Scene) -> Iterator[Guess]:
+    """A quantized bias takes its scale from the weights, so a channel with tiny weights has no room for it."""
+    suspect = scene.suspect
+    stored = getattr(suspect.flow, "rounded", suspect.flow)
+    for operation in (op for op in suspect.operations if suspect.flow.is_layer(op.step)):
+        for place in operation.positions(lambda flow, value: flow.values[value].constant):
+            levels, bias = stored.tensor(operation.node.inputs[place]), operation.inputs[place]
+            if levels.dtype != np.int32 or bias.dtype.kind != "f":
+                continue
+            if (full := np.abs(levels.astype(np.int64)) >= _LARGEST_INT32).any():
+                moved = suspect.result_if({operation: operation.with_inputs({place: bias + 1e3 * full})})
+                text = (
+                    f"The bias of {operation.label} overflows int32 in {int(full.sum()):,} of {full.size:,} channels, "
+                    "whose weights are so small that they leave it no range. Give those weights a larger scale."
+                )
+                if moved is not None and not full.all():
+                    result = np.where(moved != suspect.result, suspect.result, scene.golden.result)
+                    yield Guess("overflow", text, result, {"channels": np.flatnonzero(full)[:16].tolist()})
+
+
 def narrow_grid(scene: Scene) -> Iterator[Guess]:
-    """A quantized input's range cuts off the values that the golden goes on with."""
+    """A quantized tensor's range cuts off the values that the golden goes on with."""
     suspect, golden = scene.suspect, scene.golden
+    last = _range_of(suspect.flow, suspect.target)
     for operation in (op for op in suspect.operations if op.canonical is Op.QUANTIZE and op.signals == [0]):
-        grid = suspect.flow.trace.grids.get(operation.made)
-        if grid is None or operation.result.dtype.kind not in "iu" or grid.scale.size > 1:
+        if (ends := _range_of(suspect.flow, operation.made)) is None:
             continue
-        limits = np.iinfo(operation.result.dtype)
-        low, high = (float(grid.real(np.array(limit))) for limit in (limits.min, limits.max))
-        seen = [float(operation.inputs[0].min()), float(operation.inputs[0].max())]
-        text = (
-            f"{operation.op} saturates: its scale covers {low:.3g} to {high:.3g}, "
-            f"but the values go from {seen[0]:.3g} to {seen[1]:.3g}. Calibrate it again."
-        )
+        text, details = _saturation(operation.op, ends, operation.inputs[0])
         values = {value for op in golden.operations for value in (*op.node.inputs[:2], op.made) if value >= 0}
         for value in sorted(v for v in values if golden.flow.signal[v] and golden.flow.real[v]):
             if golden.flow.sizes[value] == operation.result.size:
-                result = golden.result_if({}, {value: golden.tensor(value).clip(low, high)})
-                yield Guess("saturation", text, result, {"range": [low, high], "seen": seen})
+                result = golden.result_if({}, {value: golden.tensor(value).clip(*ends)})
+                yield Guess("saturation", text, result, details)
+                if last and result is not None and relative_error(golden.result, result) > scene.noise:
+                    yield Guess("saturation", text, result.clip(*last), details)
+        # The golden has no such tensor if a factor was moved into it, as SmoothQuant does.
+        readers = (op for op in suspect.operations if op.canonical is Op.DEQUANTIZE)
+        if uncut := {op.made: operation.inputs[0] for op in readers if op.node.inputs[0] == operation.made}:
+            yield Guess("saturation", text, suspect.result_if({}, uncut), details, reference=golden.result)
+    if last:  # An integer kernel quantizes its own result.
+        text, details = _saturation(f"The result of {scene.operator}", last, golden.result)
+        yield Guess("saturation", text, golden.result.clip(*last), details)
+
+
+def _range_of(flow: Dataflow, value: int) -> tuple[float, float] | None:
+    grid, dtype = flow.trace.grids.get(value), numpy_dtype(flow.values[value].dtype or "float32")
+    if grid is None or dtype.kind not in "iu" or grid.scale.size > 1:
+        return None
+    low, high = (float(grid.real(np.array(limit)).item()) for limit in (np.iinfo(dtype).min, np.iinfo(dtype).max))
+    return low, high
+
+
+def _saturation(subject: str, ends: tuple[float, float], tensor: Array) -> tuple[str, dict[str, Any]]:
+    seen = [float(tensor.min()), float(tensor.max())]
+    text = (
+        f"{subject} saturates: its scale covers {ends[0]:.3g} to {ends[1]:.3g}, "
+        f"but the values go from {seen[0]:.3g} to {seen[1]:.3g}. Calibrate it again."
+    )
+    return text, {"range": list(ends), "seen": seen}

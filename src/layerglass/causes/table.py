@@ -58,6 +58,7 @@ FUNCTIONS: tuple[Hypothesis, ...] = (
 """These concern more than one operator, so they are tried on the wide scenes first."""
 OPERATORS: tuple[Hypothesis, ...] = (
     precision.saturating_sums,
+    precision.overflowing_bias,
     precision.narrow_grid,
     settings.other_statistics,
     settings.training_mode,

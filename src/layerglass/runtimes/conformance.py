@@ -164,8 +164,10 @@ class RuntimeConformance:
 def _first_activation(flow: Dataflow) -> tuple[int, Any]:
     """The first computed activation that reaches an output, and other values for it."""
     made = (flow.outputs_of(step)[0] for step in sorted(flow.used_steps) if flow.works[step])
-    value = next(value for value in made if flow.signal[value] and is_float(flow.values[value].dtype))
+    value = next(value for value in made if flow.signal[value] and flow.real[value])
     tensor = flow.tensor(value)
+    if value in flow.trace.grids:
+        return value, np.full_like(tensor, tensor.max())
     return value, np.random.default_rng(0).standard_normal(tensor.shape).astype(tensor.dtype)
 
 

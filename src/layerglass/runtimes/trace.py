@@ -105,8 +105,8 @@ class RealForms:
     """By step: the step on real numbers, with no rounding and no limits."""
     grids: dict[int, Grid] = field(default_factory=dict)
     """For stored integers, and for the rows that are looked up in them."""
-    corrected: dict[int, Array] = field(default_factory=dict)
-    """For each bias that the quantizer moved to cancel its layer's mean error: that error's standard deviation."""
+    corrected: dict[int, tuple[int, Array]] = field(default_factory=dict)
+    """For each bias that was moved to cancel a layer's mean error: the layer's weight, and that error's usual size."""
 
 
 @dataclass(slots=True)

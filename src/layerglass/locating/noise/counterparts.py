@@ -26,6 +26,7 @@ _ALIKE = 0.65
 _MOST_TRIED = 4
 _MOST_PARTS = 12
 _FEWEST_TO_FIT = 16
+_CHANNELS, _SHORTEST_CHANNEL = 16, 8
 
 
 class Counterpart(NamedTuple):
@@ -102,7 +103,7 @@ class GoldenWeights:
     def counterpart(self, stored: Stored) -> Counterpart | None:
         # Other orders within heads come second, since they read many more pages of a mapped file.
         ranked = self._candidates(stored.numbers, heads=False) or self._candidates(stored.numbers, heads=True)
-        ranked = ranked[:_MOST_TRIED] or self._slices(stored.numbers)
+        ranked = ranked[:_MOST_TRIED] or self._slices(stored.numbers) or self._by_channels(stored.numbers)
         for value, arranged in ranked:
             golden, combined = self._beside(stored, value, arranged)
             if isinstance(combined, StoredInBlocks):
@@ -166,6 +167,26 @@ class GoldenWeights:
                 layout = layouts(real.shape, self._golden.shapes[value], heads).options[best]
                 ranked.append((float(scores[best]), value, functools.partial(layout.arrange, golden_shape=real.shape)))
         return [(value, arranged) for _, value, arranged in sorted(ranked, key=lambda entry: entry[:2])]
+
+    def _by_channels(self, real: Array) -> list[tuple[int, Callable[[Array], Array]]]:
+        """For a convolution with a norm folded in, whose gains have both signs. Then only single channels are alike."""
+        best, found = _ALIKE, []
+        for axis in (0, real.ndim - 1) if real.ndim > 2 else ():
+            order = np.moveaxis(np.arange(real.size, dtype=np.int64).reshape(real.shape), axis, 0)
+            rows = order[:: -(-len(order) // _CHANNELS)]
+            if rows[0].size < _SHORTEST_CHANNEL or len(rows) < _CHANNELS // 2:
+                continue
+            places = rows.reshape(len(rows), -1)[:, :64]
+            own = widened(real.reshape(-1)[places]).astype(np.float64)
+            for value in (value for value in self._by_size.get(real.size, ()) if self._golden.values[value].constant):
+                options, tensor = layouts(real.shape, self._golden.shapes[value]), self._golden.tensor(value)
+                for layout in (options.options[index] for index in options.natural):
+                    view = tensor.reshape(layout.shape).transpose(layout.axes)
+                    other = widened(view[np.unravel_index(places, view.shape)]).astype(np.float64)
+                    sizes = np.linalg.norm(own, axis=1) * np.linalg.norm(other, axis=1) + 1e-300
+                    if (cosine := float(np.median(np.abs((own * other).sum(1)) / sizes))) > best:
+                        best, found = cosine, [(value, functools.partial(layout.arrange, golden_shape=real.shape))]
+        return found  # type: ignore[return-value]
 
     def _slices(self, real: Array) -> list[tuple[int, Callable[[Array], Array]]]:
         """For one part of a matrix that the golden has fused. It is at the start, at the end, or between equals."""

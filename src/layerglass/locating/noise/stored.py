@@ -37,7 +37,7 @@ def stored_weights(flow: Dataflow, forms: RealForms) -> dict[int, Callable[[], S
     found |= {
         value: functools.partial(_by_hand, flow, value, levels) for value, levels in quantized_by_hand(flow).items()
     }
-    found |= {value: functools.partial(_corrected, flow, value, size) for value, size in forms.corrected.items()}
+    found |= {value: functools.partial(_corrected, flow, value, size) for value, (_, size) in forms.corrected.items()}
     return found | {value: functools.partial(_dequantized, weight) for value, weight in forms.weights.items()}
 
 

@@ -196,7 +196,10 @@ class _Builder:
         stored = (read := self._stored[value])()
         if is_plain and (flow.values[value].dtype == "float64" or _is_exact(stored.numbers)):
             return self._describe(constant, exact_kernels.wide(flow.tensor(value)))
-        found = self._golden.restored(stored) if self._golden else Restored(Fit.UNRELATED, stored.real)
+        # With a norm folded into the layer, its bias may lie within a correction of the norm's own, and yet be another.
+        is_folded = value in self._forms.corrected and self._forms.corrected[value][0] in self.uncertain
+        golden = None if is_folded else self._golden
+        found = golden.restored(stored) if golden else Restored(Fit.UNRELATED, stored.real)
         if found.fit is Fit.UNRELATED and found.tensor is stored.real:
             found = dataclasses.replace(found, load=lambda: read().real)
         if not is_plain:

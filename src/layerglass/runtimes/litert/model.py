@@ -40,7 +40,7 @@ class LiteRtModel(Model):
         except ChildError as error:
             raise LayerglassError(f"{path}: LiteRT cannot load it: {_reason(error)}") from error
         self._inputs, self._outputs = _named(inputs, graph.inputs), _named(outputs, graph.outputs)
-        self._plan = Plan(graph, self._engine)
+        self._plan = Plan(graph, self._engine, kernels)
         self.folder = processor_folder(path)
         if len(signatures := graph.metadata.get("signatures", "").split(", ")) > 1:
             self.notes.append(f"{path} has {len(signatures)} signatures, and only its first graph was run.")

@@ -43,7 +43,7 @@ def grid_of(value: Value, values: Sequence[Value]) -> Grid:
     return Grid(*(np.array(steps[part], np.float32).reshape(shape) for part in ("scale", "zero_point")))
 
 
-def declare(trace: Trace, step: int) -> None:
+def declare(trace: Trace, step: int, kernels: str) -> None:
     """Declares the step's rounding. One that only moves levels about has none."""
     node, values = trace.graph.nodes[step], trace.graph.values
     reads, made = ([values[at] for at in ends if at != ABSENT] for ends in (node.inputs, node.outputs))
@@ -66,7 +66,7 @@ def declare(trace: Trace, step: int) -> None:
     if grid := trace.grids.get(node.inputs[0]):
         spacing = float(grid.scale.max())
     elif is_float(reads[0].dtype) and trace.canonical[step] in _PRODUCTS and node.inputs[0] in trace.store:
-        spacing = float(np.abs(trace.store.get(node.inputs[0])).max(initial=0)) / 127  # Dynamic quantization.
+        spacing = _dynamic_spacing(trace.store.get(node.inputs[0]), kernels == "xnnpack")
     result = None
     if grid := trace.grids.get(node.outputs[0]):
         ends = np.iinfo(made[0].dtype or "int8")
@@ -77,6 +77,12 @@ def declare(trace: Trace, step: int) -> None:
         spacing,
         result,
     )
+
+
+def _dynamic_spacing(activations: Array, has_zero_point: bool) -> float:
+    """The largest that any row gets. LiteRT's own kernels may take a range that is symmetric, and so coarser."""
+    low, high = float(activations.min(initial=0)), float(activations.max(initial=0))
+    return (high - low) / 255 if has_zero_point else max(high, -low) / 127
 
 
 def _label(value: Value) -> str:

@@ -19,7 +19,7 @@ from layerglass.runtimes.grids import levels_on
 from layerglass.runtimes.litert.kernels import KINDS, ORDERS, OperatorKernel
 from layerglass.runtimes.litert.operands import Operand
 from layerglass.runtimes.litert.quantization import declare, grid_of, is_quantized
-from layerglass.runtimes.trace import Kind, Trace
+from layerglass.runtimes.trace import Kernel, Kind, Trace
 
 HANDLES = ("resource", "variant")
 _UNPACKED = {"int4": "int8", "int2": "int8", "uint4": "uint8"}
@@ -28,8 +28,8 @@ _UNPACKED = {"int4": "int8", "int2": "int8", "uint4": "uint8"}
 class Plan:
     """What all traces of one file share."""
 
-    def __init__(self, graph: Graph, engine: Hosted) -> None:
-        self.graph, self.engine = graph, engine
+    def __init__(self, graph: Graph, engine: Hosted, kernels: str) -> None:
+        self.graph, self.engine, self.kernels = graph, engine, kernels
         self.places = graph.listed_order or range(len(graph.nodes))
         """Each node's number in the file."""
         self.values = [self._described(value) for value in graph.values]
@@ -128,7 +128,8 @@ class Tracer:
 
     def _convert(self, name: str, op: str, source: int, target: int, function: Callable[[Array], Array]) -> None:
         node = Node(name, op, (source,), (target,))
-        declare(self.trace, self.trace.add_step(node, Kind.MOVE, lambda inputs, exact=False: [function(inputs[0])]))
+        step = self.trace.add_step(node, Kind.MOVE, lambda inputs, exact=False: [function(inputs[0])])
+        declare(self.trace, step, self._plan.kernels)
 
     def _visit(self, place: int, node: Node, name: str) -> None:
         plan, trace = self._plan, self.trace
@@ -143,12 +144,12 @@ class Tracer:
             for index, value in zip(node.inputs, reads, strict=True)
             if value.dtype in HANDLES or (value.constant and not value.load)
         }
-        kernel = OperatorKernel(
+        kernel: Kernel = OperatorKernel(
             plan.engine,
             place,
             node,
             order,
-            [plan.graph.values[i].constant and value.load or None for i, value in zip(node.inputs, reads, strict=True)],
+            [plan.values[i].load if i != ABSENT and plan.graph.values[i].constant else None for i in node.inputs],
             [index in plan.fixed for index in node.inputs],
             [is_quantized(value) or value.dtype == "float16" for value in reads],
         )
@@ -164,7 +165,9 @@ class Tracer:
             trace.skipped.append((f"the inside of {name}, which ran as one step", 0))
         taken = Node(name, node.op, inputs, outputs, node.scope, node.domain, node.attributes)
         kind = KINDS.get(node.op, Kind.ARITHMETIC)
-        declare(trace, trace.add_step(taken, kind, kernel if runs_again else None, canonical))
+        if node.op == "DEQUANTIZE" and reads[0].load and is_quantized(reads[0]):
+            kernel = functools.partial(_dequantized, reads[0], plan.values)  # XNNPACK would not give its result.
+        declare(trace, trace.add_step(taken, kind, kernel if runs_again else None, canonical), plan.kernels)
 
     def _is_about_state(self, node: Node, name: str) -> bool:
         """A variable holds what was assigned to it last. Before that, it is a constant."""
@@ -181,6 +184,10 @@ class Tracer:
             value, array = trace.graph.values[node.outputs[0]], trace.store.get(node.outputs[0])
             value.constant, value.load = True, lambda: array
         return True
+
+
+def _dequantized(weight: Value, values: Sequence[Value], inputs: Sequence[Any], exact: bool = False) -> Sequence[Any]:
+    return [grid_of(weight, values).real(inputs[0])]
 
 
 def _unchanged(inputs: Sequence[Any], exact: bool = False) -> Sequence[Any]:

@@ -55,13 +55,13 @@ class Compiled:
         self._calls = 0
 
     def properties(self) -> dict[str, str]:
-        """The precisions that the device chose, and the release."""
-        compiled, found = self._compiled, {"version": ov.get_version().partition("-")[0]}
+        """The precisions that the device chose."""
+        compiled, found = self._compiled, {}
         known = compiled.get_property("SUPPORTED_PROPERTIES")
         for name in _PROPERTIES:
             try:
                 # A device such as AUTO passes the work on to another one.
-                device = None if name in known else list(compiled.get_property("EXECUTION_DEVICES"))[0].strip("()")
+                device = None if name in known else compiled.get_property("EXECUTION_DEVICES")[0].strip("()")
                 setting = _CORE.get_property(device, name) if device else compiled.get_property(name)
             except RuntimeError:
                 continue
@@ -80,16 +80,18 @@ class Compiled:
 
 def _infer(request: Any, arrays: Sequence[Array]) -> list[Array]:
     for place, array in enumerate(arrays):
-        if array.dtype.name == "bfloat16":
-            tensor = ov.Tensor(ov.Type.bf16, array.shape)
-            tensor.data.view(np.uint16)[...] = array.view(np.uint16)
-        elif array.size and array.ndim and array.dtype.kind != "O":
-            tensor = ov.Tensor(np.require(array, requirements="CWA"), shared_memory=True)
-        else:
-            tensor = ov.Tensor(array.astype(str) if array.dtype.kind == "O" else array)
-        request.set_input_tensor(place, tensor)
+        request.set_input_tensor(place, _tensor(array))
     request.infer()
     return [_array(tensor) for tensor in request.output_tensors]
+
+
+def _tensor(array: Array) -> Any:
+    """A copy, since a request keeps its inputs for longer than Python keeps the arrays."""
+    if array.dtype.name != "bfloat16":
+        return ov.Tensor(array.astype(str) if array.dtype.kind == "O" else np.asarray(array, order="C"))
+    tensor = ov.Tensor(ov.Type.bf16, array.shape)
+    tensor.data.view(np.uint16)[...] = array.view(np.uint16)
+    return tensor
 
 
 def _array(tensor: Any) -> Array:

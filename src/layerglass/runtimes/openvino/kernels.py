@@ -57,10 +57,9 @@ class LayerKernel:
 
     def __call__(self, inputs: Sequence[Any], exact: bool = False) -> Sequence[Any]:
         node = self.node
-        if not node.subgraphs and KINDS.get(node.op) not in (Kind.SHAPE, Kind.MOVE) or node.op not in PLAIN_KERNELS:
-            inputs = [
-                x.astype(np.float32) if dtype_name(x.dtype) in _NARROW and not node.subgraphs else x for x in inputs
-            ]
+        only_moves = node.op in PLAIN_KERNELS and node.op in KINDS
+        if not node.subgraphs and not only_moves:
+            inputs = [x.astype(np.float32) if dtype_name(x.dtype) in _NARROW else x for x in inputs]
         try:
             with np.errstate(all="ignore"):
                 plain = PLAIN_KERNELS.get(node.op)

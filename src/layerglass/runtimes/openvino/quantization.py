@@ -169,7 +169,7 @@ def real_forms(flow: Dataflow) -> RealForms:
     return forms
 
 
-def _corrected_bias(flow: Dataflow, step: int) -> dict[int, Array]:
+def _corrected_bias(flow: Dataflow, step: int) -> dict[int, tuple[int, Array]]:
     """NNCF runs each quantized layer on the mean of each input channel, and takes its error off the bias.
 
     That error has two terms: the mean's own rounding times the weights, and the weights' rounding times the mean.
@@ -198,7 +198,8 @@ def _corrected_bias(flow: Dataflow, step: int) -> dict[int, Array]:
     # In a depthwise layer each output reads one channel, which may be far larger than the others.
     energy = np.square(data).mean((0, *range(2, data.ndim))) if spacing.ndim else np.square(data).mean()
     from_weights = np.square(scales if scales.size == channels else scales.max()) * weight[0].size * energy
-    return {bias: np.asarray(UNIFORM_ERROR * np.sqrt(from_data + from_weights), np.float32).reshape(flow.shapes[bias])}
+    deviation = np.asarray(UNIFORM_ERROR * np.sqrt(from_data + from_weights), np.float32)
+    return {bias: (flow.source[node.inputs[1]], deviation.reshape(flow.shapes[bias]))}
 
 
 def _levels_behind(flow: Dataflow, value: int) -> int:
