@@ -54,6 +54,7 @@ BENCHMARKS = {
         ("polygraphy",),
     ),
     "generation": Benchmark("benchmarks/generation.py"),
+    "runtimes": Benchmark("benchmarks/runtimes.py"),
     "long-inputs": Benchmark("benchmarks/long_inputs.py"),
     "compiled": Benchmark("benchmarks/compiled.py"),
     "memory": Benchmark("benchmarks/memory.py"),

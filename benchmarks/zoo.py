@@ -3,8 +3,9 @@
     python benchmarks/zoo.py [WORD]... [--cache FOLDER]
 
 A word picks the pairs whose name holds it. Static quantization is calibrated on other inputs than it is compared on.
-The pictures are scikit-learn's two samples, and the sound is synthetic. It needs the extras dev and test-runtimes,
-downloads 4 GB, and keeps some 12 GB of exports in the cache. The exit status is 1 if a pair has a culprit or is inconclusive.
+The pictures are scikit-learn's two samples, and the sound is synthetic. It needs nncf and the extras dev, litert and
+openvino, downloads 4 GB, and keeps some 12 GB of exports in the cache. The exit status is 1 if a pair has a culprit or
+is inconclusive.
 """
 
 from __future__ import annotations

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import litert_torch
-from ai_edge_quantizer import quantizer, qtyping, recipe
+from ai_edge_quantizer import qtyping, quantizer, recipe
 
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parents[1]))
