@@ -239,7 +239,7 @@ def test_the_build_is_found_by_a_folder_a_program_its_library_or_the_path(tmp_pa
     monkeypatch.setenv("PATH", str(tmp_path))
     assert {find(str(program)), find(str(program.parent)), find(str(library)), find(None)} == {library}
     (tmp_path / "llama-cli").unlink()
-    with pytest.raises(layerglass.LayerglassError, match="m.gguf: running it needs llama.cpp"):
+    with pytest.raises(layerglass.LayerglassError, match=r"m.gguf: running it needs llama.cpp"):
         find(None)
     shutil.copy(program, tmp_path / "llama-cli")
     with pytest.raises(layerglass.LayerglassError, match="no libllama in or beside it"):
@@ -249,11 +249,11 @@ def test_the_build_is_found_by_a_folder_a_program_its_library_or_the_path(tmp_pa
 def test_a_library_that_is_not_a_known_llama_cpp_is_refused(convert, tmp_path):
     path, fake = convert(model()), tmp_path / "libllama.so"
     fake.write_text("no library")
-    with pytest.raises(layerglass.LayerglassError, match="libllama.so: it does not load"):
+    with pytest.raises(layerglass.LayerglassError, match=r"libllama.so: it does not load"):
         diff(model(), path, str(fake))
     (other := tmp_path / "other").mkdir()
     shutil.copy(np.random.mtrand.__file__, other / "libllama.so")
-    with pytest.raises(layerglass.LayerglassError, match="does not know this build of llama.cpp|does not load"):
+    with pytest.raises(layerglass.LayerglassError, match=r"does not know this build of llama.cpp \(it has no llama_"):
         diff(model(), path, str(other))
 
 

@@ -8,7 +8,7 @@ export const en = {
   noFiles: "No model here yet",
   onlyUnsafe: "These files are left out by the safety check",
   noFilesHint:
-    "Drop an ONNX, TensorFlow, TFLite, Caffe, Relay, safetensors or .vis file on this page, or a saved report or profile. " +
+    "Drop an ONNX, TensorFlow, TFLite, Caffe, Relay, safetensors, GGUF or .vis file on this page, or a saved report or profile. " +
     "The CSV files of analyze hold no graph: run it with --view.",
   dropHere: "Drop to open",
   reading: (name: string) => `Reading ${name}…`,
