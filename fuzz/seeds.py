@@ -181,6 +181,21 @@ def input_files(folder: Path) -> list[bytes]:
     return [bytes([kind]) + file for kind, file in enumerate(files)]
 
 
+def gguf_file(folder: Path) -> list[bytes]:
+    import gguf
+
+    writer, kind = gguf.GGUFWriter(folder / "seed.gguf", "llama"), gguf.GGMLQuantizationType.Q8_0
+    writer.add_rope_freq_base(1e4)
+    writer.add_token_list(["a", "b"])
+    writer.add_tensor("blk.0.ffn_up.weight", gguf.quantize(np.ones((2, 32), np.float32), kind), raw_dtype=kind)
+    writer.add_tensor("output_norm.weight", np.ones(2, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return [(folder / "seed.gguf").read_bytes()]
+
+
 def run_file(folder: Path) -> Path:
     module, inputs = small_module()
     with layerglass.Run(folder / "run", {"lr": 0.1, "seed": 1}) as run:

@@ -306,6 +306,7 @@ TARGETS = {
     "pt": Target(
         seeds.tensor_pickles, raw, _archive("a.pt", lambda data: {"a/data.pkl": data, "a/data/0": bytes(24)}),
         _use_tensor),
+    "gguf": Target(seeds.gguf_file, raw, _file("model.gguf"), _show),
     "onnx": Target(_onnx, message, _file("model.onnx"), _show_onnx),
     "onnx-analysis": Target(_onnx, message, _file("model.onnx"), _analyze_onnx),
     "onnx-text": Target(lambda _: seeds.onnx_texts(), text, _file("model.onnxtxt"), _show_onnx),

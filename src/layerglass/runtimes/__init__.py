@@ -22,7 +22,9 @@ from layerglass.runtimes.abilities import (
     StepRecorder,
     Watchable,
 )
+from layerglass.runtimes.blocks import BlockRounding, BlockWeight
 from layerglass.runtimes.chaining import TraceChain
+from layerglass.runtimes.corrections import Correctable, Correction
 from layerglass.runtimes.decoding import Decoder, UnknownCacheError
 from layerglass.runtimes.defaults import Default
 from layerglass.runtimes.model import InputSpec, Model, Placement, Runtime
@@ -40,8 +42,12 @@ from layerglass.runtimes.trace import (
 
 __all__ = [
     "Adjustable",
+    "BlockRounding",
+    "BlockWeight",
     "Compiled",
     "CompiledBuild",
+    "Correctable",
+    "Correction",
     "Decoder",
     "Decoding",
     "Default",
