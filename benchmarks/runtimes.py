@@ -4,7 +4,7 @@
 
 A word picks the pairs whose name holds it. Each figure is the fastest of several, in one process, after one `diff`
 that is not timed. The runtime's loading and compiling of the suspect is timed apart, and taken off once.
-It needs the runtimes' extras and nncf. The exit status is 1 if a target is missed.
+It needs the runtimes' extras, flax and nncf. The exit status is 1 if a target is missed.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 
 import conversions
 import numpy as np
+import ported
 import torch
 import zoo
 from measuring import print_table
@@ -66,6 +67,13 @@ def converted(entry: zoo.Entry, precision: str, cache: Path) -> Pair:
     return Pair(golden, path, batches[0], lambda: load(path, {name: x.numpy() for name, x in batches[0].items()}))
 
 
+def port(build: Callable[..., ported.Port], cache: Path) -> Pair:
+    """A live model is compiled once, before the timing, so nothing is taken off for that."""
+    golden, inputs = ported.encoder()
+    suspect, run = build(golden, inputs["input"].numpy())
+    return Pair(golden, suspect, inputs, lambda: run)
+
+
 PAIRS: dict[str, Callable[[Path], Pair]] = {
     f"{name}, {precision}": functools.partial(converted, entry, precision)
     for name, entry, precisions in (
@@ -75,6 +83,8 @@ PAIRS: dict[str, Callable[[Path], Pair]] = {
     for precision in precisions
 }
 """Each function gets the cache's folder."""
+PAIRS["An encoder of MiniLM's size, JAX"] = functools.partial(port, ported.in_jax)
+PAIRS["An encoder of MiniLM's size, MindSpore"] = functools.partial(port, ported.in_mindspore)
 
 
 def seconds(function: Callable[[], object], repeats: int) -> float:

@@ -70,6 +70,11 @@ def other_activation(scene: Scene) -> Iterator[Guess]:
     for own in applied(scene.golden):
         held = [one.name for one in applied(scene.suspect)]
         sample = _sample(own.argument)
+        text = f"The suspect has no activation where the golden applies {own.name}."
+        missing = Guess("activation", text, _with(scene, own, lambda x: x), {"golden": own.name, "suspect": None})
+        # After a logarithm, say, several functions give the same broken values. The suspect shows which it applies.
+        if not held and scene.judgement.error == math.inf:
+            yield missing
         for name in _likeliest_first(scene):
             # A function that leaves all these values as they are is named only if the suspect is seen to apply it.
             is_idle = name not in held and relative_error(sample, ACTIVATIONS[name](sample)) <= scene.noise
@@ -78,8 +83,7 @@ def other_activation(scene: Scene) -> Iterator[Guess]:
                 text = f"The activation is {shown} where the golden uses {own.name}."
                 result = _with(scene, own, ACTIVATIONS[name])
                 yield Guess("activation", text, result, {"golden": own.name, "suspect": shown.rstrip(",")})
-        text = f"The suspect has no activation where the golden applies {own.name}."
-        yield Guess("activation", text, _with(scene, own, lambda x: x), {"golden": own.name, "suspect": None})
+        yield missing
 
 
 def sigmoid_for_softmax(scene: Scene) -> Iterator[Guess]:

@@ -24,6 +24,7 @@ _ROLES = {Op.MUL: "scale", Op.DIV: "divisor", Op.POW: "exponent", Op.ADD: "offse
 _ROOTS = {Op.SQRT, Op.RSQRT, Op.POW}
 _EXPONENTS = (2.0, 3.0, 4.0, 1.0)  # No fit finds these, since a negative number has no powers in between.
 _MOST_SCALARS = 10
+_STEPS_TO_EPSILON = 3
 _STEPS_TO_SOFTMAX = 12
 
 
@@ -40,7 +41,7 @@ class Scalar:
 
 def other_number(scene: Scene) -> Iterator[Guess]:
     """The numbers that the suspect holds come first, since those need no fitting."""
-    own, theirs = scalars(scene.golden), scalars(scene.suspect)
+    own, theirs = scalars(scene.golden), scalars(scene.suspect) + _epsilons_after(scene.suspect)
     close = 1e-3 if scene.rounds else 1e-6
 
     def count(among: list[Scalar], value: float) -> int:
@@ -76,9 +77,19 @@ def extra_factor(scene: Scene) -> Iterator[Guess]:
                 yield Guess("scale", text, widened(scene.golden.result) * held, {"golden": 1.0, "suspect": held})
 
 
-def scalars(segment: Segment) -> list[Scalar]:
+def _epsilons_after(segment: Segment) -> list[Scalar]:
+    """A tiny epsilon changes the variance by less than rounding, so a scene may end just before it is added."""
+    flow, value, operations = segment.flow, segment.target, []
+    while len(operations) < _STEPS_TO_EPSILON and len(flow.consumers[value]) == 1:
+        operations.append(Operation(segment, flow.consumers[value][0]))
+        value = operations[-1].made
+    sums = [operation for operation in operations if operation.canonical is Op.ADD]
+    return [scalar for scalar in scalars(segment, sums) if scalar.role == "epsilon"]
+
+
+def scalars(segment: Segment, operations: list[Operation] | None = None) -> list[Scalar]:
     found = []
-    for operation in segment.operations:
+    for operation in segment.operations if operations is None else operations:
         places: dict[str | int, float] = {}
         for name, setting in (operation.defaults | operation.settings).items():
             meaning = operation.table.setting(name)

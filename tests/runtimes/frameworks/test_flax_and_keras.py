@@ -214,3 +214,43 @@ def test_a_capture_records_the_users_own_call(kind, tmp_path):
     (culprit,) = layerglass.diff(GOLDEN, tmp_path).culprits
     expected = ("bn", "epsilon=1e-5") if kind == "keras" else ("stem", "padding=1")
     assert (culprit.module, culprit.cause.details["argument"]) == expected
+
+
+class Layer(nnx.Module):
+    def __init__(self, rngs, epsilon, slope):
+        self.norm, self.mix = nnx.LayerNorm(8, epsilon=epsilon, rngs=rngs), nnx.Linear(8, 8, rngs=rngs)
+        self.slope = slope
+
+    def __call__(self, x):
+        return nnx.leaky_relu(self.mix(self.norm(x)), self.slope)
+
+
+class Layers(nnx.Module):
+    def __init__(self, epsilon=1e-6, slope=0.01, stacks=False):
+        rngs = nnx.Rngs(0)
+        self.blocks, self.stacks = nnx.List([Layer(rngs, epsilon, slope) for _ in range(2)]), stacks
+
+    def __call__(self, x):
+        if self.stacks:
+            stacked = jax.tree.map(lambda *same: jax.numpy.stack(same), *self.blocks)
+            return jax.lax.scan(lambda x, block: (block(x), None), x, stacked)[0]
+        for block in self.blocks:
+            x = nnx.jit(lambda block, x: block(x))(block, x)
+        return x
+
+
+ROWS = {"x": jax.numpy.asarray(np.random.default_rng(0).standard_normal((6, 8), np.float32))}
+
+
+def test_modules_keep_their_paths_inside_nnx_transforms():
+    report = layerglass.diff(Layers(slope=0.2), Layers(), ROWS)
+    assert_blames(report, ["blocks.0", "blocks.1"], "activation", argument="negative_slope=0.2")
+
+
+def test_an_epsilon_below_rounding_is_read_from_the_suspect():
+    culprit = layerglass.diff(Layers(epsilon=1e-2), Layers(), ROWS).culprits[0]
+    assert (culprit.cause.details["suspect"], culprit.cause.details["argument"]) == (1e-6, "epsilon=0.01")
+
+
+def test_a_model_may_stack_its_own_modules():
+    assert layerglass.diff(Layers(), Layers(stacks=True), ROWS).verdict == "match"

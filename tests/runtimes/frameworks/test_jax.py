@@ -241,3 +241,16 @@ def test_an_endless_loop_is_stopped(monkeypatch):
     monkeypatch.setattr("layerglass.runtimes.jax.interpreter.MOST_TURNS", 20)
     with pytest.raises(layerglass.LayerglassError, match="still running after 20 turns"):
         layerglass.diff(endless := lambda x: lax.while_loop(lambda y: True, jnp.sin, x), endless, X)
+
+
+def test_a_missing_step_before_a_logarithm_is_not_taken_for_another_activation():
+    report = layerglass.diff(lambda x: jnp.log(jnp.abs(x @ W)), lambda x: jnp.log(x @ W), X)
+    assert [culprit.cause.details["suspect"] for culprit in report.culprits] == [None]
+
+
+def test_a_weight_that_numpy_has_sliced_gets_its_whole_gradient():
+    def sliced(x):
+        return jnp.concatenate([x @ W[:, :3], x @ W.T[3:].T], -1)
+
+    report = layerglass.diff(lambda x: x @ W, sliced, X, backward=True)
+    assert (report.verdict, "gradient of W" in str(report.to_dict()["outputs"])) == ("match", True), str(report)

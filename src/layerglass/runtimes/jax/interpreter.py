@@ -94,6 +94,8 @@ class Interpreter:
                 return self._apply(function, inputs, place)
             if op not in WHOLE_FUNCTIONS:
                 return self._walk(*body, inputs, place)
+            if not place.called and hasattr(jax.nn, op):  # A jitted function is not among its own equation's frames.
+                place = place._replace(called=f"jax.nn.{op}")
         if not all(
             hasattr(atom.aval, "dtype") and type(atom.aval).__name__ != "AbstractRef" for atom in equation.outvars
         ):

@@ -18,6 +18,7 @@ from layerglass.runtimes.jax.places import PATH_MARK
 from layerglass.runtimes.jax.weights import Held
 from layerglass.runtimes.model import InputSpec
 
+_MARK = "_layerglass_path"
 _ONE_INPUT = inspect.Parameter("inputs", inspect.Parameter.POSITIONAL_ONLY)
 
 
@@ -28,7 +29,8 @@ class Program:
 
     def __init__(self, thing: Any) -> None:
         self.thing = thing
-        inner = thing.func if isinstance(thing, functools.partial) else thing
+        self._plain = getattr(thing, "__wrapped__", thing) if isinstance(thing, jax.stages.Wrapped) else thing
+        inner = self._plain.func if isinstance(self._plain, functools.partial) else self._plain
         inner = getattr(inner, "__self__", inner)
         name = getattr(inner, "__name__", type(inner).__name__)
         self.label = "function" if name == "<lambda>" else name
@@ -36,7 +38,7 @@ class Program:
         self.takes_others = any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in self.parameters)
 
     def _parameters(self) -> list[inspect.Parameter]:
-        thing = self.thing
+        thing = self._plain
         if isinstance(thing, functools.partial) and thing.args and "method" not in thing.keywords:
             module = getattr(thing.func, "__self__", None)
             if is_instance(module, "flax.linen", "Module") and thing.func.__name__ == "apply":
@@ -98,12 +100,22 @@ class NnxProgram(Program):
     is_jitted = True
 
     def call(self, arguments: Mapping[str, Any]) -> Any:
+        try:
+            return self._call_copy(arguments, marked=True)
+        except ValueError:  # Modules with different marks cannot be stacked.
+            return self._call_copy(arguments, marked=False)
+
+    def _call_copy(self, arguments: Mapping[str, Any], marked: bool) -> Any:
+        """`nnx.jit` and `nnx.scan` copy the modules again, and only a mark tells those copies their paths."""
         from flax import nnx
 
         model = getattr(self.thing, "__self__", self.thing)
         copy = nnx.merge(*nnx.split(model), copy=True)
         args, kwargs = self._arranged(arguments)
         modules = [Held(".".join(map(str, keys)), x) for keys, x in nnx.iter_graph(copy) if isinstance(x, nnx.Module)]
+        for path, module, _ in modules if marked else ():
+            if callable(module):
+                setattr(module, _MARK, path)
         with named_scopes(modules):
             return (copy if model is self.thing else getattr(copy, self.thing.__name__))(*args, **kwargs)
 
@@ -179,7 +191,7 @@ def named_scopes(modules: Sequence[Held]) -> Iterator[None]:
     def scoped(call: Any) -> Any:
         @functools.wraps(call)
         def in_scope(module: Any, *args: Any, **kwargs: Any) -> Any:
-            path = paths.get(id(module))
+            path = paths.get(id(module), vars(module).get(_MARK))
             with contextlib.nullcontext() if path is None else jax.named_scope(PATH_MARK + path):
                 return call.__get__(module, type(module))(*args, **kwargs)
 
