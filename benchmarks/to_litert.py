@@ -18,7 +18,7 @@ from ai_edge_quantizer import quantizer, recipe
 
 
 def overflowing(content: bytes) -> Iterator[str]:
-    """The results of the layers whose bias the quantizer cuts off. It does so in ResNet-50, and that is a real fault."""
+    """The results of the layers whose bias the quantizer cuts off. That is a real fault, in ResNet-50."""
     model = Interpreter(model_content=bytes(content))
     tensors = model.get_tensor_details()
     for layer in (layer for layer in model._get_ops_details() if layer["op_name"] == "CONV_2D"):

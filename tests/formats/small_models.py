@@ -41,6 +41,30 @@ node {
 node { name: "dense/Relu" op: "Relu" input: "dense/MatMul:0" device: "/cpu:0" }
 """
 
+OPENVINO = """<?xml version="1.0"?>
+<net name="tiny" version="11">
+<layers>
+  <layer id="0" name="données" type="Parameter" version="opset1"><data shape="?,3" element_type="f32"/>
+    <output><port id="0" precision="FP32" names="17,données"><dim>-1</dim><dim>3</dim></port></output></layer>
+  <layer id="1" name="self.head.weight" type="Const" version="opset1">
+    <data element_type="i4" shape="2, 3" offset="0" size="3"/>
+    <output><port id="0" precision="I4"><dim>2</dim><dim>3</dim></port></output></layer>
+  <layer id="2" name="Convert_2" type="Convert" version="opset1"><data destination_type="f32"/>
+    <input><port id="0"/></input><output><port id="1" precision="FP32"><dim>2</dim><dim>3</dim></port></output></layer>
+  <layer id="3" name="__module.net.head/aten::linear/MatMul" type="MatMul" version="opset1">
+    <data transpose_a="false" transpose_b="true"/><input><port id="0"/><port id="1"/></input>
+    <output><port id="2" precision="FP32" names="Result_4"><dim>-1</dim><dim>2</dim></port></output></layer>
+  <layer id="4" name="Result_4" type="Result" version="opset1"><input><port id="0"/></input></layer>
+</layers>
+<edges>
+  <edge from-layer="0" from-port="0" to-layer="3" to-port="0"/>
+  <edge from-layer="1" from-port="0" to-layer="2" to-port="0"/>
+  <edge from-layer="2" from-port="1" to-layer="3" to-port="1"/>
+  <edge from-layer="3" from-port="2" to-layer="4" to-port="0"/>
+</edges>
+</net>
+"""
+
 RELAY = """#[version = "0.0.5"]
 type Option[A] { Some(A), None, }
 def @twice(%v: Tensor[(1, 2), float32]) { add(%v, %v) }

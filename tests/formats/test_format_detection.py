@@ -5,7 +5,7 @@ import sys
 
 import onnx
 import pytest
-from small_models import CAFFE, GRAPH_DEF, ONNX_TEXT, RELAY, binary_graph_def, caffemodel, tflite_model
+from small_models import CAFFE, GRAPH_DEF, ONNX_TEXT, OPENVINO, RELAY, binary_graph_def, caffemodel, tflite_model
 
 import layerglass
 from layerglass import LayerglassError
@@ -19,6 +19,7 @@ MODELS = [
     ("tensorflow", GRAPH_DEF),
     ("tensorflow", binary_graph_def()),
     ("tflite", tflite_model()),
+    ("openvino", OPENVINO),
     ("relay", RELAY),
 ]
 

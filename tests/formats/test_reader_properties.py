@@ -15,6 +15,7 @@ from small_models import (
     GRAPH_DEF,
     RELAY,
     assert_well_formed,
+    OPENVINO,
     binary_graph_def,
     caffemodel,
     onnx_model,
@@ -147,6 +148,7 @@ FILES = {
     "m.caffemodel": caffemodel(),
     "m.pb": binary_graph_def(),
     "m.tflite": tflite_model(),
+    "m.xml": OPENVINO.encode(),
 }
 
 

@@ -22,7 +22,8 @@ PAGES = sorted([*ROOT.glob("README*.md"), *(ROOT / "docs").glob("*.md")])
 NAMES = "|".join(main.list_commands(None))
 COMMAND = re.compile(rf"^ *(?:\$ )?((?:layerglass (?:{NAMES})|python (?:examples|bug)/)\b.*)$", re.M)
 PLACEHOLDER = re.compile(r"\[|(?<= )(GOLDEN|MODEL|REPORT|FOLDER|PATH)\b")
-ELSEWHERE = re.compile(r"s3://|obs://|examples/digits_sweep.py")  # tests/buckets and tests/dashboard run these.
+# tests/buckets, tests/dashboard and tests/runtimes run these.
+ELSEWHERE = re.compile(r"s3://|obs://|examples/digits_sweep.py|\.tflite|\.xml|openvino:")
 WITH_REAL_MODELS = "guide.md"
 
 

@@ -1,5 +1,7 @@
 """LiteRT as golden and as suspect. litert_files/make.py wrote the files."""
 
+import re
+import shutil
 import signal
 import sys
 import threading
@@ -10,9 +12,11 @@ import numpy as np
 import pytest
 import torch
 import zoo
+from click.testing import CliRunner
 from torch import nn
 
 import layerglass
+from layerglass.cli import main
 from layerglass.runtimes import Placement, litert
 from layerglass.runtimes.conformance import RuntimeConformance
 from layerglass.runtimes.inputs.fitting import fit_inputs
@@ -139,6 +143,13 @@ def test_a_wrong_scale_is_found_with_no_pytorch_on_either_side(tmp_path):
     for golden in (file, zoo.export(model, inputs, tmp_path / "m.onnx")):
         assert layerglass.diff(golden, FILES / "cnn-static.tflite", arrays).verdict == "noise"
         assert zoo.modules(layerglass.diff(golden, suspect, arrays)) == ["2.0"]
+
+
+def test_as_a_golden_it_explains_another_padding():
+    model, file, inputs = pair("cnn")
+    model[2][0].padding_mode = "reflect"
+    report = layerglass.diff(file, model, inputs)
+    assert "pads with a reflection where the golden pads with zeros" in report.culprits[0].cause.text
 
 
 def test_an_option_that_two_files_differ_in_is_named(tmp_path):
@@ -309,3 +320,16 @@ def test_without_litert_one_line_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "ai_edge_litert", None)
     with pytest.raises(layerglass.LayerglassError, match=r"cnn.tflite: running it needs .* 'layerglass\[litert\]'$"):
         layerglass.diff(*pair("cnn"))
+
+
+def test_the_commands_of_the_manual(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(FILES / "cnn.tflite", "model.tflite")
+    shutil.copy(FILES / "cnn-static.tflite", "model-int8.tflite")
+    np.savez("batch.npz", **zoo.build("cnn")[1])
+    Path("model.py").write_text("import zoo\n\ndef build():\n    return zoo.build('cnn')")
+    page = (Path(__file__).parents[2] / "docs" / "frameworks.md").read_text(encoding="utf-8")
+    commands = re.findall(r"^layerglass (.*(?:\.tflite).*)$", page, re.M)
+    assert len(commands) == 2
+    for command in (*commands, "summary model.tflite", "render model.tflite"):
+        assert (done := CliRunner().invoke(main, command.split())).exit_code == 0, done.output

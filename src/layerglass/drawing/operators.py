@@ -24,16 +24,16 @@ class Family(Enum):
 
 # The first that matches counts. Names are in lower case, with no underscores and no namespace.
 _PATTERNS = {
-    Family.WEIGHTED: r".*conv(olution|transpose|integer|\dd.*)?|convolution.*|.*matmul.*|.*gemm|(b?add)?b?mm|linear"
+    Family.WEIGHTED: r".*conv(olution|transpose|integer|\dd.*)?|(group)?convolution.*|.*matmul.*|.*gemm|(b?add)?b?mm|linear"
     r"|dotgeneral|convgeneraldilated|dense|innerproduct|fullyconnected|einsum|.*attention.*|.*lstm.*|gru|rnn",
     Family.LOOKUP: r"(resource)?gather.*|embed(ding)?(lookup|bag)?|take|indexselect",
     Family.POOLING: r".*pool.*|reduce.*|mean|sum|arg(max|min)|topk.*|resize.*|upsampl.*|interp.*",
-    Family.NORMALIZATION: r".*norm.*|lrn|scale|bn",
+    Family.NORMALIZATION: r".*norm.*|lrn|scale|bn|mvn",
     Family.ACTIVATION: r".*(relu|elu|silu|swish|mish|sigmoid|softmax|softplus|tanh)\d?|logistic|clip|clamp|erf|glu",
     Family.ARITHMETIC: r"(bias)?add(v2|n)?|sub(tract)?|mul(tiply)?|(real|true)?div(ide)?|pow(er)?|r?sqrt|square|exp"
     r"|log|neg(ative)?|abs|sin|cos|reciprocal|(max|min)(imum)?|eltwise|where|select(v2)?",
     Family.MOVEMENT: r".*(reshape|transpose|squeeze|flatten|slice|split|concat|quantize|dropout|tuple|cast|copy).*"
-    r"|broadcastindim|convertelementtype|(unsafe)?view|permute|t|cat|stack|(un)?pack|expand.*|tile|pad(v2)?|identityn?|contiguous|clone|to|getitem",
+    r"|broadcastindim|convert(elementtype)?|(unsafe)?view|permute|t|cat|stack|(un)?pack|expand.*|tile|pad(v2)?|identityn?|contiguous|clone|to|getitem",
 }
 _SIGNS = {"add": "+", "sub": "−", "mul": "*", "div": "/", "realdiv": "/", "truediv": "/", "pow": "^"}
 _SIZE_QUERIES = re.compile(r"shape(of|n)?|(ndarray|sym)?size|rank|symnumel")

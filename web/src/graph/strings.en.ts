@@ -217,6 +217,7 @@ export const en = {
   comparedWith: "Compared with",
   otherPartner:
     "The verdict pairs this node differently than the file. The tensors below are beside the file's partner.",
+  inferringShape: "inferring its shape…",
   unknownShape: "shape unknown",
   onlyIn: ["only in the suspect", "only in the golden"],
   group: "Group",

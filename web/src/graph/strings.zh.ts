@@ -8,7 +8,7 @@ export const zh: typeof en = {
   noFiles: "这里还没有模型",
   onlyUnsafe: "这些文件未通过安全校验",
   noFilesHint:
-    "把 ONNX、TensorFlow、TFLite、Caffe、Relay、safetensors、GGUF、.vis 文件或保存的报告、性能剖析文件拖到本页面。analyze 的 CSV 文件不含计算图，请加 --view 运行该命令。",
+    "把 ONNX、TensorFlow、TFLite、OpenVINO、Caffe、Relay、safetensors、GGUF、.vis 文件或保存的报告、性能剖析文件拖到本页面。analyze 的 CSV 文件不含计算图，请加 --view 运行该命令。",
   dropHere: "松开即可打开",
   reading: (name) => `正在读取 ${name}…`,
   uploading: (name) => `正在复制 ${name}…`,
@@ -213,6 +213,7 @@ export const zh: typeof en = {
   noSuchNode: (name) => `这里没有名为 ${name} 的节点。`,
   comparedWith: "实际比对节点",
   otherPartner: "得出结论时，此节点的配对与文件中的不同。下方张量对照的是文件中的匹配节点。",
+  inferringShape: "正在推导形状…",
   unknownShape: "形状未知",
   onlyIn: ["仅调试侧有", "仅标杆侧有"],
   group: "分组",

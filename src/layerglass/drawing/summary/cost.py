@@ -183,6 +183,9 @@ def _not_worked_out(call: _Call) -> int:
 _FAMILIES: Mapping[str, _Rule] = {
     "Conv ConvInteger FusedConv NhwcConv Convolution ConvolutionDepthwise DepthwiseConvolution": _convolution(0),
     "CONV_2D conv1d conv2d conv3d": _convolution(0),
+    "GroupConvolution": _convolution(0, 1),
+    "ConvolutionBackpropData": _transposed(0),
+    "GroupConvolutionBackpropData": lambda call: math.prod((*call.input(0), *call.input(1)[2:])),
     "QLinearConv": _convolution(0, weight=3),
     "Conv2D Conv3D": _conv2d,
     "Conv1DExt Conv2DExt Conv3DExt Conv2DPadding": _convolution(0),
@@ -204,11 +207,12 @@ _FAMILIES: Mapping[str, _Rule] = {
     "addmm baddbmm addmv": _product(1),
     "Einsum einsum": _einsum,
     "Attention scaled_dot_product_attention _scaled_dot_product_flash_attention_for_cpu": _attention,
-    "_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention": _attention,
+    "_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention ScaledDotProductAttention": _attention,
     "LSTM GRU RNN": _recurrent,
     "lstm gru rnn_tanh rnn_relu mkldnn_rnn_layer _cudnn_rnn bilinear tensordot": _not_worked_out,
     "_native_multi_head_attention _transformer_encoder_layer_fwd": _not_worked_out,
     "MultiHeadAttention GroupQueryAttention QAttention DynamicQuantizeLSTM": _not_worked_out,
+    "LSTMSequence GRUSequence RNNSequence LSTMCell GRUCell RNNCell": _not_worked_out,
     "UNIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_LSTM BlockLSTM BlockLSTMV2 CudnnRNN SVDF": _not_worked_out,
 }
 _RULES = {op: rule for ops, rule in _FAMILIES.items() for op in ops.split()}

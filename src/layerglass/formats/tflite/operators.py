@@ -34,8 +34,8 @@ LITERT_OPERATORS = OperatorTable(
         Op.RANDOM: "random.*|multinomial",
         Op.OTHER: "where",  # It lists the positions that are true.
     },
-    # Causes take a window's size and padding to mean that the channels come first, so those settings have no entry.
     settings={
+        Setting.PADDING: "pads",
         Setting.PADDING_MODE: "padding",
         Setting.RESULT_FORM: "keep(num)?dims|potscaleint16|asymmetricquantizeinputs",
     },

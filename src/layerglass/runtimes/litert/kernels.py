@@ -30,6 +30,22 @@ ORDERS = {"EMBEDDING_LOOKUP": (1, 0), "SPLIT": (1, 0), "TRANSPOSE_CONV": (2, 1, 
 _RANGES = {"NONE": None, "RELU": (0, None), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1)}
 
 
+def window_of(node: Node, shapes: Sequence[Any]) -> dict[str, Any]:
+    """For a convolution or a pooling on inputs of these shapes. SAME padding puts an odd row after, not before."""
+    given = node.attributes
+    if node.op not in ("CONV_2D", "DEPTHWISE_CONV_2D", "MAX_POOL_2D", "AVERAGE_POOL_2D") or "padding" not in given:
+        return {}
+    kernel = (given["filter_height"], given["filter_width"]) if "POOL" in node.op else tuple(shapes[1][1:3])
+    strides = given["stride_h"], given["stride_w"]
+    totals = [
+        max((size - 1) // stride * stride + (width - 1) * given.get(f"dilation_{axis}_factor", 1) + 1 - size, 0)
+        for size, width, stride, axis in zip(shapes[0][1:3], kernel, strides, "hw", strict=True)
+        if given["padding"] == "SAME"
+    ]
+    pads = (*(total // 2 for total in totals), *(total - total // 2 for total in totals)) or (0, 0, 0, 0)
+    return {"channels_last": True, "kernel_size": kernel, "stride": strides, "pads": pads}
+
+
 @dataclass(frozen=True, slots=True)
 class OperatorKernel:
     engine: Hosted
@@ -42,14 +58,20 @@ class OperatorKernel:
     constant: Sequence[bool]
     narrow: Sequence[bool]
     """Which inputs are quantized or have 16 bits."""
+    window: Mapping[str, Any]
+    """Settings in the form that causes take, which the file has in another."""
     changes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     is_real: bool = False
 
     def settings(self) -> dict[str, Any]:
-        return {} if self.node.domain or self.node.subgraphs else {**self.node.attributes, **self.changes}
+        return (
+            {} if self.node.domain or self.node.subgraphs else {**self.node.attributes, **self.window, **self.changes}
+        )
 
     def changed(self, settings: Mapping[str, Any]) -> OperatorKernel:
-        known = {name: x for name, x in settings.items() if x is not None and name in self.settings()}
+        known = {name: x for name, x in settings.items() if x is not None and name in self.node.attributes}
+        if not any(settings.get("pads") or [1]):
+            known["padding"] = "VALID"
         return dataclasses.replace(self, changes={**self.changes, **known})
 
     def on_real_numbers(self) -> OperatorKernel:

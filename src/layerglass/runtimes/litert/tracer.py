@@ -16,7 +16,7 @@ from layerglass.formats.tflite.operators import LITERT_OPERATORS
 from layerglass.graph import ABSENT, Graph, Node, Value
 from layerglass.graph.operators import Op
 from layerglass.runtimes.grids import levels_on
-from layerglass.runtimes.litert.kernels import KINDS, ORDERS, OperatorKernel
+from layerglass.runtimes.litert.kernels import KINDS, ORDERS, OperatorKernel, window_of
 from layerglass.runtimes.litert.operands import Operand
 from layerglass.runtimes.litert.quantization import declare, grid_of, is_quantized
 from layerglass.runtimes.trace import Kernel, Kind, Trace
@@ -152,6 +152,7 @@ class Tracer:
             [plan.values[i].load if i != ABSENT and plan.graph.values[i].constant else None for i in node.inputs],
             [index in plan.fixed for index in node.inputs],
             [is_quantized(value) or value.dtype == "float16" for value in reads],
+            window_of(node, [trace.graph.values[index].shape for index in node.inputs]),
         )
         runs_again = all(plan.values[index].dtype not in HANDLES for index in (*hidden, *node.outputs))
         outputs = tuple(index if plan.values[index].dtype not in HANDLES else ABSENT for index in node.outputs)
