@@ -1,7 +1,7 @@
 """Fuzzes the parsers with atheris: python fuzz/run.py [TARGET ...] [--seconds 40]
 
 A finding is an exception other than LayerglassError, 5 s of CPU time, or 400 MB more memory than before. The smallest
-input for each is kept in build/fuzz/TARGET/findings/, and --replay runs those again. docs/limits.md has the rest.
+input for each is kept in build/fuzz/TARGET/findings/, and --replay runs those again. docs/reference/limits.md has the rest.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Writes docs/reference.md from the real commands, functions and routes. Run it after changing any of them."""
+"""Writes docs/reference/commands.md from the real commands, functions and routes. Run it after changing any of them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import click
 
 from layerglass.cli import main
 
-PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/commands.md"
 PUBLIC_MODULES = (
     "layerglass",
     "layerglass.causes",
@@ -40,7 +40,7 @@ For completion in bash, add `eval "$(_LAYERGLASS_COMPLETE=bash_source layerglass
 | `LAYERGLASS_DATA` | Environment variable | [dashboard](dashboard.md#tags-and-notes) |
 | `LAYERGLASS_TOKEN` | Environment variable | [security](security.md) |
 | `layerglass.readers` | Entry point group | [formats](formats.md#adding-a-format) |
-| `layerglass.runtimes` | Entry point group | [runtimes](runtimes.md) |
+| `layerglass.runtimes` | Entry point group | [runtimes](adding-a-runtime.md) |
 | `layerglass.causes` | Entry point group | [causes](causes.md#adding-a-hypothesis) |
 """
 

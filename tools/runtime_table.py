@@ -1,4 +1,4 @@
-"""Writes the table in docs/frameworks.md from the installed plug-ins. Run it after a runtime gains an ability."""
+"""Writes the table in docs/reference/runtimes.md from the installed plug-ins. Run it after a runtime gains an ability."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from layerglass.runtimes import Model, Runtime, abilities
 
-PAGE = Path(__file__).parents[1] / "docs" / "frameworks.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/runtimes.md"
 TABLE = re.compile(r"^\| Runtime \|.*\n(\|.*\n)*", re.MULTILINE)
 COLUMNS = {
     "`--backward`": [abilities.Differentiable],

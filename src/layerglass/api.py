@@ -99,12 +99,12 @@ def diff(
 
     A model is an `nn.Module`, the path of an ONNX file, "file.py:name" or "hf:NAME". `inputs` maps names to
     tensors or arrays; a tuple is taken by position, a path is read, and None makes seeded inputs. The keywords are
-    the command's options, which docs/diff.md describes. Bad input raises `LayerglassError`.
+    the command's options, which docs/reference/diff.md describes. Bad input raises `LayerglassError`.
     A list of mappings is several sets of inputs, of which the smallest that fails is diagnosed.
     `generate` decodes that many tokens. `texts` and the file `prompts` take the place of `inputs` for a model with
     a tokenizer.
 
-    The suspect, or both, may be a capture or an msprobe dump; a `.vis` file is given alone. See docs/recordings.md.
+    The suspect, or both, may be a capture or an msprobe dump; a `.vis` file is given alone. See docs/reference/recordings.md.
     """
     suspect = golden if suspect is None and suspect_compile else suspect
     if suspect is None and not is_recording(golden):

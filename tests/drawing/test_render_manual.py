@@ -1,4 +1,4 @@
-"""docs/render.md is run, so that it stays true."""
+"""docs/reference/render.md is run, so that it stays true."""
 
 import dataclasses
 import re
@@ -11,7 +11,7 @@ from sketches import diagram_of, lenet5, parts, svg_texts, transformer
 from layerglass import LayerglassError, drawing, render
 from layerglass.cli.render import command
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[2] / "docs/reference"
 MANUAL = (DOCS / "render.md").read_text(encoding="utf-8")
 
 

@@ -18,13 +18,13 @@ from layerglass.cli import main
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
-PAGES = sorted([*ROOT.glob("README*.md"), *(ROOT / "docs").glob("*.md")])
+PAGES = sorted([*ROOT.glob("README*.md"), *(ROOT / "docs").rglob("*.md")])
 NAMES = "|".join(main.list_commands(None))
 COMMAND = re.compile(rf"^ *(?:\$ )?((?:layerglass (?:{NAMES})|python (?:examples|bug)/)\b.*)$", re.M)
 PLACEHOLDER = re.compile(r"\[|(?<= )(GOLDEN|MODEL|REPORT|FOLDER|PATH)\b")
 # tests/buckets, tests/dashboard and tests/runtimes run these.
 ELSEWHERE = re.compile(r"s3://|obs://|examples/digits_sweep.py|\.tflite|\.xml|openvino:")
-WITH_REAL_MODELS = "guide.md"
+WITH_REAL_MODELS = "export.md"
 
 
 def commands_of(page):

@@ -88,7 +88,7 @@ EDITS = {
     "viewer.wait()": "viewer.stop()",
     "range(3990, 4010)": "range(1, 3)",
 }
-PAGES = [page for page in sorted([ROOT / "README.md", *(ROOT / "docs").glob("*.md")]) if blocks_of(page)]
+PAGES = [page for page in sorted([ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]) if blocks_of(page)]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -149,7 +149,7 @@ def test_a_picture_does_not_fold_a_problem_away(tmp_path):
 
 
 def test_the_manual_names_every_option():
-    manual = (Path(__file__).parents[2] / "docs" / "analyze.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs/reference/analyze.md").read_text(encoding="utf-8")
     flags = [flag for option in command.params for flag in option.secondary_opts or option.opts]
     assert [flag for flag in flags if not re.search(rf"`{flag}\b", manual)] == []
 

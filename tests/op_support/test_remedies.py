@@ -48,7 +48,7 @@ def test_a_decomposition_is_advised_only_if_its_parts_are_supported(run, tmp_pat
 def test_the_manuals_recipe_decomposes_an_operator_with_weights(run):
     text = "(float[2,2] x) => (float[2,2] y) <float[2] gain = {1, 1}> { y = RMSNormalization(x, gain) }"
     assert only_remedy(run(model(text, opset=23), "--json"))["cures"] == {"RMSNormalization": 1}
-    manual = (Path(__file__).parents[2] / "docs" / "analyze.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs/reference/analyze.md").read_text(encoding="utf-8")
     exec(re.search(r"```python\n(import onnx.*?)```", manual, re.DOTALL)[1], {})
     assert set(run(onnx.version_converter.convert_version(onnx.load("converted.onnx"), 18)).verdicts) == {"True"}
 

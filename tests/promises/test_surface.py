@@ -31,7 +31,7 @@ def own_members(kind):
 
 
 def surface():
-    pages = (page for page in (ROOT / "docs").glob("*.md") if page.name != "reference.md")
+    pages = (page for page in (ROOT / "docs").rglob("*.md") if page.name != "commands.md")
     manual = "".join(page.read_text(encoding="utf-8") for page in pages)
     code = set(re.findall(r"\w+", " ".join(re.findall(r"```python.*?```|`[^`\n]+`", manual, re.DOTALL))))
     for name, command in reference["commands"]().items():

@@ -328,7 +328,7 @@ def test_the_commands_of_the_manual(tmp_path, monkeypatch):
     shutil.copy(FILES / "cnn-static.tflite", "model-int8.tflite")
     np.savez("batch.npz", **zoo.build("cnn")[1])
     Path("model.py").write_text("import zoo\n\ndef build():\n    return zoo.build('cnn')")
-    page = (Path(__file__).parents[2] / "docs" / "frameworks.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/reference/runtimes.md").read_text(encoding="utf-8")
     commands = re.findall(r"^layerglass (.*(?:\.tflite).*)$", page, re.M)
     assert len(commands) == 2
     for command in (*commands, "summary model.tflite", "render model.tflite"):

@@ -1,4 +1,4 @@
-"""How large an input may be, and how to tell that memory has run out. docs/limits.md explains each limit."""
+"""How large an input may be, and how to tell that memory has run out. docs/reference/limits.md explains each limit."""
 
 from __future__ import annotations
 

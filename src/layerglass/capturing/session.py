@@ -46,7 +46,7 @@ def capture(
     `model` is a live model, or None to add arrays by hand. `tensors=False` keeps statistics only. `steps`, `ranks`
     and `modules` (paths or patterns) limit what is recorded; `first_overflow` keeps only the first step with a NaN
     or Inf. Steps are numbered from `first_step`, and `Capture.step` ends one. An optimizer's update is recorded too.
-    Compiled code stays compiled, unless `eager` is set. See docs/capture.md.
+    Compiled code stays compiled, unless `eager` is set. See docs/reference/capture.md.
     """
     if level not in ("module", "op"):
         raise LayerglassError(f"the level is {level!r}; choose 'module' or 'op'")
@@ -128,7 +128,7 @@ class Capture:
 
         `precision` is the type that it was computed in, such as "float16" or "int8"; integers have a `scale` and a
         `zero_point`. `accumulator` is the type that its products add up in. `inputs` names the earlier arrays and
-        weights that it was made from. See docs/capture.md.
+        weights that it was made from. See docs/reference/capture.md.
         """
         self._check_open()
         if not isinstance(self._recorder, ArrayRecorder):

@@ -1,6 +1,6 @@
 """Canonical operators and settings: one name for what each framework spells in its own way.
 
-docs/runtimes.md says what each stands for.
+docs/reference/adding-a-runtime.md says what each stands for.
 """
 
 from __future__ import annotations

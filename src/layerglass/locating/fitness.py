@@ -29,7 +29,7 @@ from layerglass.report.figures import figure_text
 from layerglass.report.result import Output
 from layerglass.runtimes.trace import GRADIENT
 
-# benchmarks/fitness.py measures sound and broken builds against these, and docs/diff.md gives the figures.
+# benchmarks/fitness.py measures sound and broken builds against these, and docs/reference/diff.md gives the figures.
 MAX_KL = 0.1
 MIN_TOP1 = 0.9
 MIN_COSINE = 0.98

@@ -50,7 +50,7 @@ class Step:
 
 @dataclass(frozen=True, kw_only=True)
 class Cause:
-    """A hypothesis that reproduces the suspect's result. docs/causes.md lists the kinds."""
+    """A hypothesis that reproduces the suspect's result. docs/reference/causes.md lists the kinds."""
 
     kind: str
     text: str
@@ -136,13 +136,13 @@ class Report(DisplayedWithGraph):
     recorded: dict[str, Any] | None = None
     """For a recording: its steps and ranks, and what was renamed or unmatched."""
     optimizer: dict[str, Any] | None = None
-    """What to switch off, if ONNX Runtime's optimizer is at fault. See docs/optimizer.md."""
+    """What to switch off, if ONNX Runtime's optimizer is at fault. See docs/reference/optimizer.md."""
     sweep: dict[str, Any] | None = None
-    """The inputs that were tried, if there were several. See docs/sweep.md."""
+    """The inputs that were tried, if there were several. See docs/reference/sweep.md."""
     advice: dict[str, Any] | None = None
-    """The layers to keep in higher precision, if that was asked for. See docs/precision.md."""
+    """The layers to keep in higher precision, if that was asked for. See docs/guides/quantized.md."""
     generation: Generation | None = None
-    """With `--generate`. See docs/language-models.md."""
+    """With `--generate`. See docs/guides/language-model.md."""
     holds_values: bool = field(default=True, compare=False)
     """False once values of the inputs, weights and activations have been left out."""
     tasks: Sequence[Any] = field(default=(), repr=False, compare=False)

@@ -1,4 +1,4 @@
-"""Stage 1 of `diff`: runs models. Each runtime has a folder here, and docs/runtimes.md shows how to add one."""
+"""Stage 1 of `diff`: runs models. Each runtime has a folder here, and docs/reference/adding-a-runtime.md shows how to add one."""
 
 from layerglass.graph.operators import Op, OperatorTable, Setting
 from layerglass.runtimes.abilities import (

@@ -24,7 +24,7 @@ class Default:
     called: str
     """A regular expression for the step's attribute "called". Without that attribute, for "DOMAIN.OP"."""
     cause: str
-    """The kind of cause, as docs/causes.md lists them."""
+    """The kind of cause, as docs/reference/causes.md lists them."""
     when: Mapping[str, Any]
     """Values among the cause's details or the step's attributes."""
     default: str

@@ -1,4 +1,4 @@
-"""Groups launches into attempts. An attempt is one training from the start, with its resumes. See docs/runs.md."""
+"""Groups launches into attempts. An attempt is one training from the start, with its resumes. See docs/reference/runs.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""docs/frameworks.md: its table is current, and its examples say what it says they do."""
+"""docs/reference/runtimes.md: its table is current, and its examples say what it says they do."""
 
 import os
 import re
@@ -35,6 +35,6 @@ def test_the_example_prints_its_cause(section, library, tmp_path, monkeypatch, c
     text = re.search(rf"^## {section}\b.*?(?=^## |\Z)", PAGE, re.M | re.S)[0]
     names = {}
     for block in re.findall(r"^```python\n(.*?)^```", text, re.M | re.S):
-        exec(compile(block, "frameworks.md", "exec"), names)
+        exec(compile(block, "runtimes.md", "exec"), names)
     shown = re.search(r"^```text\n(.*?)^```", text, re.M | re.S)[1]
     assert capsys.readouterr().out.split() == shown.split()

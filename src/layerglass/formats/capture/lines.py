@@ -1,4 +1,4 @@
-"""The lines of a capture's step, which docs/capture.md describes. Later versions may add fields."""
+"""The lines of a capture's step, which docs/reference/capture.md describes. Later versions may add fields."""
 
 from __future__ import annotations
 

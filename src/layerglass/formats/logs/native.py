@@ -1,4 +1,4 @@
-"""Our own log: an Arrow IPC stream whose batches each carry a checksum. docs/run-format.md defines it."""
+"""Our own log: an Arrow IPC stream whose batches each carry a checksum. docs/reference/run-format.md defines it."""
 
 from __future__ import annotations
 

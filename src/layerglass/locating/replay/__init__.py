@@ -1,1 +1,1 @@
-"""Finds the steps at which a suspect model departs from a golden one. docs/architecture.md has the method."""
+"""Finds the steps at which a suspect model departs from a golden one. docs/how-it-works.md has the method."""
