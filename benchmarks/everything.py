@@ -1,9 +1,9 @@
 """Runs the benchmarks, and writes their figures into docs/benchmarks.md.
 
-    python benchmarks/everything.py [NAME]... [--shared FOLDER] [--peers FOLDER]
+    python benchmarks/everything.py [NAME]... [--peers FOLDER]
 
 Sections that are not named keep their figures. Peers are installed under build/peers, each in its own environment.
-Those that need faultbench or the generators are skipped without them. The exit status is 1 if a target is missed.
+The exit status is 1 if a target is missed.
 """
 
 from __future__ import annotations
@@ -38,31 +38,26 @@ class Benchmark(NamedTuple):
 
 
 BENCHMARKS = {
-    "locating": Benchmark("{shared}/faultbench/run.py --need 0.97", last_lines=12),
-    "causes": Benchmark("benchmarks/causes.py {shared}/faultbench --quick", last_lines=2),
-    "causes-low": Benchmark("benchmarks/causes.py {shared}/faultbench --quick --low", last_lines=2),
-    "subtle": Benchmark("{shared}/faultbench/run.py --cases {shared}/faultbench/subtle.py", last_lines=1),
-    "reported": Benchmark("{shared}/reportbench/run.py", last_lines=1),
-    "later-faults": Benchmark("benchmarks/later_faults.py", last_lines=1),
+    "faults": Benchmark("benchmarks/score.py"),
     "sensitivity": Benchmark("benchmarks/sensitivity.py"),
     "zoo": Benchmark("benchmarks/zoo.py"),
     "margins": Benchmark("benchmarks/margins.py"),
     "advice": Benchmark("benchmarks/advice.py"),
     "diffing": Benchmark(
-        "benchmarks/diffing.py --polygraphy {peers}/polygraphy/bin/polygraphy "
-        "--generator {shared}/generators/big_onnx.py",
+        "benchmarks/diffing.py --polygraphy {peers}/polygraphy/bin/polygraphy",
         ("polygraphy",),
     ),
     "generation": Benchmark("benchmarks/generation.py"),
+    "gguf": Benchmark("benchmarks/gguf_smollm2.py"),
     "runtimes": Benchmark("benchmarks/runtimes.py"),
     "long-inputs": Benchmark("benchmarks/long_inputs.py"),
     "compiled": Benchmark("benchmarks/compiled.py"),
     "memory": Benchmark("benchmarks/memory.py"),
     "recordings": Benchmark(
-        "benchmarks/recordings.py --msprobe-python {peers}/msprobe/bin/python "
-        "--generator {shared}/generators/big_vis.py",
+        "benchmarks/recordings.py --msprobe-python {peers}/msprobe/bin/python",
         ("msprobe",),
     ),
+    "drift": Benchmark("benchmarks/drift.py --msprobe-python {peers}/msprobe/bin/python", ("msprobe",)),
     "starting": Benchmark("benchmarks/starting.py"),
     "reading": Benchmark("benchmarks/reading.py"),
     "drawing": Benchmark("benchmarks/drawing.py"),
@@ -97,7 +92,6 @@ def publish(name: str, lines: list[str], failed: bool) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; all by default")
-    parser.add_argument("--shared", type=Path, default=ROOT.parent / "shared", help="holds faultbench/ and generators/")
     parser.add_argument("--peers", type=Path, default=ROOT / "build" / "peers")
     options = parser.parse_args()
     if unknown := set(options.names) - BENCHMARKS.keys():
@@ -105,12 +99,9 @@ def main() -> int:
     missed = []
     for name in options.names or BENCHMARKS:
         benchmark = BENCHMARKS[name]
-        if ("{shared}" in benchmark.command or name == "viewing") and not options.shared.is_dir():
-            print(f"{name}: skipped, since {options.shared} is not there")
-            continue
         for peer in benchmark.peers:
             install(peer, options.peers)
-        arguments = [word.format(shared=options.shared, peers=options.peers) for word in benchmark.command.split()]
+        arguments = [word.format(peers=options.peers) for word in benchmark.command.split()]
         start = time.monotonic()
         run = subprocess.run([sys.executable, "-B", *arguments], cwd=ROOT, stdout=subprocess.PIPE, text=True)
         print(f"== {name}, in {time.monotonic() - start:.0f} s\n{run.stdout}", flush=True)

@@ -54,20 +54,29 @@ class Request:
 
 
 def compare_recordings(
-    golden: Recording | None, suspect: Recording, request: Request, forward_only: bool = False
+    golden: Recording | None,
+    suspect: Recording,
+    request: Request,
+    forward_only: bool = False,
+    in_full: Callable[[Task], StepResult] = compare_step,
 ) -> Report:
+    """`in_full` compares the one step and rank that the report shows, for a caller who wants to keep more of it."""
     overrides = read_overrides(request.maps)
     golden_places = _golden_places(golden, suspect, request)
 
-    def task_at(place: Place, in_full: bool = False) -> Task:
+    def task_at(place: Place, is_shown: bool = False) -> Task:
         own = golden.parts[golden_places[place]] if golden else None
-        asked = request.ignore, request.tolerance, in_full, forward_only, request.limits
+        asked = request.ignore, request.tolerance, is_shown, forward_only, request.limits
         return Task(place, suspect.parts[place], own, overrides, *asked)
 
     def compared(places: Sequence[Place]) -> list[StepResult]:
         tasks = [task_at(place, len(chosen) == 1 and place in chosen) for place in places]
         return compare_steps(
-            compare_step, tasks, request.scheduler, request.jobs, lambda *at: request.progress("Comparing", *at)
+            in_full if tasks[0].in_full else compare_step,
+            tasks,
+            request.scheduler,
+            request.jobs,
+            lambda *at: request.progress("Comparing", *at),
         )
 
     chosen = [place for place in request.chosen(suspect) if place in golden_places]
@@ -84,7 +93,7 @@ def compare_recordings(
     routes = [route for route in overflow_routes(results) if Place(route["step"], route["rank"]) in wanted]
     shown = first_worst(verdicts).result
     if shown.graph is None:
-        shown = compare_step(task_at(shown.place, in_full=True))
+        shown = in_full(task_at(shown.place, is_shown=True))
     labels = golden.label if golden else "" if shown.one_sided else suspect.label, suspect.label
     unpaired = _unpaired("suspect", suspect, golden_places, request)
     unpaired += _unpaired("golden", golden, golden_places.values(), request)

@@ -1,4 +1,4 @@
-"""What a step does to the parameters: `step<N>.training.msgpack`, which docs/capture.md describes.
+"""What a step does to the parameters: `step<N>.training.msgpack`, which docs/reference/capture.md describes.
 
 Summing, clipping and most optimizers treat each element alike, so a sample of the elements shows what they do. It is
 taken at the same positions of the whole parameter in every run, however that is sharded.
@@ -47,15 +47,13 @@ class Parameter(Struct, omit_defaults=True):
     """Its gradient before the step's first backward pass."""
     passes: dict[int, Sample] = {}
     """This rank's own gradient in each backward pass."""
-    accumulated: Sample | None = None
-    """Its gradient after the last backward pass."""
     clip_factor: float = 1.0
     clipped: Sample | None = None
     """Its gradient after it was last clipped."""
     gradient: Sample | None = None
     """As the optimizer gets it."""
     gradient_norm: float | None = None
-    """Of all of this rank's part."""
+    """Of all of this rank's part, unless clipping has measured the norm."""
     group: int | None = None
     """None if no optimizer that took a step holds it."""
     state: dict[str, Sample] = {}
@@ -65,7 +63,7 @@ class Parameter(Struct, omit_defaults=True):
     after: Sample | None = None
 
     def samples(self) -> list[Sample]:
-        single = self.start, self.leftover, self.accumulated, self.clipped, self.gradient, self.before, self.after
+        single = self.start, self.leftover, self.clipped, self.gradient, self.before, self.after
         return [sample for sample in (*single, *self.passes.values(), *self.state.values()) if sample]
 
 

@@ -15,7 +15,7 @@ from layerglass.formats.call_graph import graph_of
 from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Call, Collective, source_of
 from layerglass.formats.precisions import infer_precisions, integer_bits, note_of
 from layerglass.formats.registry import no_garbage_collection
-from layerglass.graph import Node
+from layerglass.graph import Graph, Node
 from layerglass.locating.fitness import Fitness
 from layerglass.locating.overrides import Ignored
 from layerglass.locating.recorded.alignment import Alignment
@@ -250,7 +250,7 @@ class StepComparison:
             else:
                 result.origin = ErrorJump(made[0], JumpKind.OVERFLOW, math.inf, 0.0, of_overflow(*made)).culprit(None)
 
-    def _fill_in(self, result: StepResult) -> None:
+    def _graph(self) -> Graph:
         walk, status = self.walk, self.status
         graph, calls = graph_of(self.suspect, {found.call for found in self.walk.findings})
         errors = {**walk.errors, **{found.call: found.error for found in walk.findings}} if self.golden else {}
@@ -260,7 +260,11 @@ class StepComparison:
             "error": {index: errors[call] for index, call in enumerate(calls) if call in errors},
             "expected": {index: expected[call] for index, call in enumerate(calls) if call in expected},
         }
-        result.graph = graph
+        return graph
+
+    def _fill_in(self, result: StepResult) -> None:
+        walk = self.walk
+        result.graph = self._graph() if self._task.with_graph else Graph()
         overflows = {}
         if walk.overflows or not self.golden:
             overflows = {call.name: level for call in self.calls if (level := overflow_level(call))}

@@ -32,6 +32,8 @@ class Task:
     limits: Limits = field(default_factory=Limits)
     drifts: bool = False
     """Earlier updates were judged by themselves, so weights that differ are no finding."""
+    with_graph: bool = True
+    """False for the viewer, which draws the calls themselves."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -39,7 +39,8 @@ class _Side:
         parts = (
             {p.gradient.part: p.gradient_norm or 0.0 for p in unit.ranks.values() if p.gradient} for unit in self.units
         )
-        self.norm = math.hypot(*(size for part in parts for size in part.values()))
+        clipped = (min(clip.norm, clip.limit) * self.after_clip for clip in run.first.clips if clip.norm is not None)
+        self.norm = math.hypot(*(size for part in parts for size in part.values()), *clipped)
 
     def _factor_after_clip(self) -> float:
         pairs = [(unit.whole(attrgetter("clipped")), unit.whole(GRADIENT)) for unit in self.units]

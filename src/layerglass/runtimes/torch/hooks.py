@@ -20,8 +20,11 @@ class Hook:
 
     def __call__(self, *arguments: Any) -> None:
         if self._action is not None and not is_compiling():
-            with self._warner.shielding(self._task):
+            try:
                 self._action(*arguments)
+            except Exception:  # Entering a context at every call would cost more than many hooks do.
+                with self._warner.shielding(self._task):
+                    raise
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Hook, ()

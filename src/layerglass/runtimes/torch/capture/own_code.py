@@ -10,7 +10,9 @@ from types import FrameType
 
 from layerglass.runtimes.torch.scopes import PACKAGE
 
-_OBSERVERS = tuple(f"{PACKAGE / name}{os.sep}" for name in ("training", "integrations", "profiling"))
+_PACKAGES = ("training", "integrations", "profiling")
+_OBSERVERS = tuple(f"{PACKAGE / name}{os.sep}" for name in _PACKAGES)
+_OBSERVER_MODULES = tuple(f"layerglass.{name}" for name in _PACKAGES)
 _PASS_THROUGH = {
     (str(PACKAGE / "training" / file), function)
     for file, function in (
@@ -29,7 +31,8 @@ class OwnCode:
         self._around = list(_observer_frames())  # A listener may open a capture of its own.
 
     def is_running(self) -> bool:
-        return any(frame not in self._around for frame in _observer_frames())
+        is_loaded = not sys.modules.keys().isdisjoint(_OBSERVER_MODULES)
+        return is_loaded and any(frame not in self._around for frame in _observer_frames())
 
 
 def _observer_frames() -> Iterator[FrameType]:

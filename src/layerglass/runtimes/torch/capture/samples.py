@@ -32,28 +32,28 @@ class Taken(NamedTuple):
             values, own = np.zeros(len(self.held)), values
             values[self.held] = own
         wide = summed or dtype == "float64"
-        with np.errstate(all="ignore"):
-            numbers = (signed_sums(values) if summed else values).astype("<f8" if wide else "<f4")
+        numbers = (signed_sums(values) if summed else values).astype("<f8" if wide else "<f4", copy=False)
         return Sample(numbers.tobytes(), dtype, wide, self.part)
 
 
 def take(tensor: torch.Tensor | None) -> Taken | None:
     """None if it has no real numbers to read."""
-    local = None if tensor is None else plain_tensor(tensor)
-    if tensor is None or local is None or not local.is_floating_point() or local.itemsize < 2:
+    if tensor is None:
         return None
-    shape, own = tuple(tensor.shape), tuple(local.shape)
+    local = plain_tensor(tensor)
+    if local is None or not local.is_floating_point() or local.itemsize < 2:
+        return None
+    shape, own = tensor.shape, local.shape
     offset, part = (0,) * len(shape), ""
     if shape != own:
         offset = offset_of_shard(tensor)
         part = f"{list(own)} at {list(offset)}"
-    placements = getattr(tensor, "placements", ())
-    if axes := [axis for axis, placement in enumerate(placements) if placement.is_partial()]:
+    placements = getattr(tensor, "placements", None)
+    if placements and (axes := [axis for axis, placement in enumerate(placements) if placement.is_partial()]):
         coordinate = tensor.device_mesh.get_coordinate()  # type: ignore[attr-defined]
         part += f" term {[coordinate[axis] for axis in axes]}"
     positions, held = _positions(shape, own, offset, local.device)
-    elements = local.view(-1).index_select(0, positions) if local.is_contiguous() else local.take(positions)
-    return Taken(elements, held, part)
+    return Taken(local.take(positions), held, part)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -141,6 +141,7 @@ class ScriptRecorder(Listener):
         if self._writer and not self._writer.failed:
             self._training = self._training or TrainingRecorder(self._models.parameters, self._writer.tensors)
             self._calls.training = self._training
+            self._training.may_lack_optimizer = not self._has_optimizer
             self._training.begin()
 
     def _advance(self) -> None:

@@ -84,6 +84,9 @@ class ModuleRecorder(Listener):
         self._calls = CallStack(_ModuleCall(None, False))
         self._is_open = False
         self._warner = Warner()
+        self._on_enter, self._on_leave = (Hook(self._for_users_calls(hook)) for hook in (self._enter, self._leave))
+        self._on_gradient = self._for_users_calls(self._gradient)
+        self._for_backward = self._hook(lambda x: self._values.of(x), -1), self._hook(lambda x: self._writer.add(x))
 
     @property
     def is_in_model(self) -> bool:
@@ -98,7 +101,6 @@ class ModuleRecorder(Listener):
         self._values = (
             ValuesByMemory(writer, self._names, self._where) if self._operators else Values(writer, self._names)
         )
-        self._for_backward = self._hook(lambda tensor: self._values.of(tensor), -1), self._hook(writer.add)
         self._calls = CallStack(_ModuleCall(None, not self._models.patterns))
         self._stacks: dict[int, int] = {}
         self._first_calls: dict[str, int] = {}
@@ -130,7 +132,7 @@ class ModuleRecorder(Listener):
     def enter_late(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         """For a call that has begun. It still runs the hooks that come after it, but not those before."""
         for path in (path for path, visible in self._models.visible() if visible is module and path in self._hooked):
-            self._for_users_calls(self._enter)(path, module, args, kwargs)
+            self._on_enter(path, module, args, kwargs)
 
     def stop(self) -> bool:
         """False if the model did not run."""
@@ -153,14 +155,14 @@ class ModuleRecorder(Listener):
         models = self._models
         self._module_hooks.close()
         self._chosen = models.chosen()
-        self._hooked = {above for path in self._chosen for above in enclosing_paths(path)}
+        self._hooked = self._chosen.union(*map(enclosing_paths, self._chosen if models.patterns else ()))
         for path, module in models.modules:
             for key, buffer in own_buffers(module).items():
                 self._names.setdefault(id(buffer), (f"{path}.{key}".lstrip("."), BUFFER))
         self._parameter_names = models.parameter_names()
         for path, module in models.modules:
             self._hook_parameters(path, module)
-        enter, leave = Hook(self._for_users_calls(self._enter)), Hook(self._for_users_calls(self._leave))
+        enter, leave = self._on_enter, self._on_leave
         modules = [(path, module) for path, module in models.visible() if path in self._hooked]
         plain = [entry for entry in modules if not hook_compiled_call(*entry, enter, leave, self._module_hooks)]
         self._module_hooks.enter_context(hook_modules(plain, enter, leave, with_kwargs=True))
@@ -174,8 +176,7 @@ class ModuleRecorder(Listener):
                 self._names[id(parameter)] = name, WEIGHT
                 if parameter.requires_grad and not nn.parameter.is_lazy(parameter):
                     self._learning[id(parameter)] = parameter
-                    hook = self._for_users_calls(functools.partial(self._gradient, name))
-                    self._handles.append(parameter.register_hook(hook))
+                    self._handles.append(parameter.register_hook(functools.partial(self._on_gradient, name)))
 
     def _notice_compiled(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         """The user may give us a model, and call `torch.compile` of it. Our hooks must go before that is traced."""
@@ -238,7 +239,8 @@ class ModuleRecorder(Listener):
         writer, values, place = self._writer, self._values, self._place()
         call = _ModuleCall(None, path in self._chosen, next_node_number())
         fields: dict[str, Any] = {"parent": place["parent"], "in_backward": place.get("in_backward", False)}
-        self._hook_parameters(path, module)
+        if own_parameters(module):
+            self._hook_parameters(path, module)
         if path in self._models.compiled:
             fields["compiled"] = True
             self._warner.warn("compiled", _STAYS_COMPILED)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 
 from layerglass.formats.capture.training import BY_NORM, Clip, Group, Parameter, TrainingStep
@@ -53,6 +54,8 @@ class TrainingRecorder(Listener):
         self._groups: list[Group] = []
         self._updating: list[tuple[_Entry, torch.Tensor]] = []
         self._skipped = self._repeats = False
+        self.may_lack_optimizer = False
+        """The script may update its weights by its own code, and clear the gradients before that is noticed."""
 
     @property
     def is_one_step(self) -> bool:
@@ -84,7 +87,8 @@ class TrainingRecorder(Listener):
     def after_backward(self, loss: Any) -> None:
         if not self._groups:
             self._losses.append(_number(loss[0] if isinstance(loss, list | tuple) and len(loss) == 1 else loss))
-            self._take_gradients("accumulated")
+            if self.may_lack_optimizer:
+                self._take_gradients("accumulated")
 
     @_unobserved
     def after_clip(self, parameters: list[torch.Tensor], by: str, limit: float, norm: Any) -> None:
@@ -110,7 +114,8 @@ class TrainingRecorder(Listener):
                 entry.samples["before"] = take(parameter)
                 if gradient := take(parameter.grad):
                     entry.samples["gradient"] = gradient._replace(scale=scale)
-                    entry.norm = _norm(plain_tensor(parameter.grad)) * scale
+                    if not any(self._clips[index][0] == BY_NORM for index in entry.clips):  # Else it is known.
+                        entry.norm = _norm(plain_tensor(parameter.grad)) * scale
                 self._take_state(entry, optimizer.state.get(parameter, {}))
                 self._updating.append((entry, parameter))
             settings = {key: _setting(value) for key, value in group.items() if key != "params"}
@@ -141,12 +146,15 @@ class TrainingRecorder(Listener):
         return True
 
     @_unobserved
+    @np.errstate(all="ignore")
     def recorded(self) -> TrainingStep:
         summed = not self._tensors
         clips = [Clip(by, limit, passes, _read(norm)) for by, limit, passes, norm in self._clips]
         parameters = {}
         for name, entry in self._entries.items():
-            samples: dict[str, Any] = {key: taken.written(summed) for key, taken in entry.samples.items() if taken}
+            samples: dict[str, Any] = {
+                key: taken.written(summed) for key, taken in entry.samples.items() if taken and key != "accumulated"
+            }
             parameter = parameters[name] = Parameter(entry.shape, entry.learns, group=entry.group, **samples)
             parameter.passes = {number: _sum(terms).written(summed) for number, terms in entry.passes.items()}
             parameter.state = {key: taken.written(summed) for key, taken in entry.state.items() if taken}
