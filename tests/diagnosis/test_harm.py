@@ -76,7 +76,7 @@ def test_a_large_healthy_model_is_not_run_again(monkeypatch):
     model, inputs = zoo.build("mlp")
     report = layerglass.diff(model, model, inputs, suspect_dtype="bfloat16")
     assert {step.harm for step in report.contributors} == {None}
-    assert "Steps that add most" in str(report)
+    assert "Steps with the largest rounding errors" in str(report)
 
 
 def test_the_worst_of_a_thousand_places_are_found_in_few_runs():

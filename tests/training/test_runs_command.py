@@ -61,7 +61,7 @@ def test_exports(sweep):
 def test_two_runs_are_compared(sweep):
     found = json.loads(runs(sweep / "a", sweep / "b", "--json").stdout)
     assert (found["parts_at"], found["lineage"]) == (2, {"config.lr": [0.1, 0.01], "metrics.loss": [1, 1.5]})
-    assert "part at step 2" in runs(sweep / "a", sweep / "b").stdout
+    assert "split at step 2" in runs(sweep / "a", sweep / "b").stdout
     assert "agree at every shared step" in runs(sweep / "deep/c", sweep / "deep/c").stdout
 
 
@@ -96,7 +96,7 @@ def test_the_table_folds_earlier_attempts_and_says_so(sweep):
     assert ("2 of 2, from deep/c@1 at step 2" in whole, "deep/c@1: NaN or Inf" in whole) == (True, True)
     assert "deep/c@1" in runs(sweep, "--where", "findings=nonfinite").stdout
     assert [entry["name"] for entry in json.loads(runs(sweep, "--json").stdout)] == ["a", "b", "deep/c", "deep/c@1"]
-    assert "part at step 2" in runs(sweep / "deep/c@1", sweep / "deep/c").stdout
+    assert "split at step 2" in runs(sweep / "deep/c@1", sweep / "deep/c").stdout
     runs(sweep, "--points", sweep / "points.csv")
     assert len(pandas.read_csv(sweep / "points.csv").query("run == 'deep/c@1'")) == 3
 

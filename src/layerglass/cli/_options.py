@@ -38,7 +38,7 @@ input_options = _together(
     click.option("--processor", metavar="NAME", help="Hub name or folder of the tokenizer or processor."),
 )
 placement_options = _together(
-    click.option("--device", metavar="DEVICE", help="Run a PyTorch model there, on cuda say."),
+    click.option("--device", metavar="DEVICE", help="Run a PyTorch model on this device, such as cuda."),
     click.option("--dtype", metavar="DTYPE", help="Cast a PyTorch model first."),
     click.option("--provider", metavar="NAME", help="ONNX Runtime provider, such as cuda."),
 )

@@ -37,14 +37,16 @@ _EXAMPLES = examples(
 @click.option("--generate", type=int, metavar="N", help="Decode N tokens after each prompt, each side with its cache.")
 @click.option("--prompts", type=PATH, help="Decode each prompt in this .txt, .json or .jsonl file.")
 @click.option("--chat", is_flag=True, help="Put each text into the tokenizer's chat template.")
-@click.option("--backward", is_flag=True, help="Compare gradients too (two PyTorch models).")
-@click.option("--suspect-dtype", metavar="DTYPE", help="Precision of a PyTorch or OpenVINO suspect: float16, say.")
+@click.option("--backward", is_flag=True, help="Compare gradients too (PyTorch, JAX or MindSpore).")
+@click.option("--suspect-dtype", metavar="DTYPE", help="Precision of a PyTorch or OpenVINO suspect, such as float16.")
 @click.option("--suspect-compile", is_flag=True, help="Compile a PyTorch suspect. With no SUSPECT, compile the golden.")
 @click.option("--weights", type=PATH, help="Load this state dict into a PyTorch suspect.")
 @click.option("--golden-device", metavar="DEVICE", help="Device of the golden.")
 @click.option("--suspect-device", metavar="DEVICE", help="Device of the suspect: cuda, or GPU in OpenVINO.")
 @click.option("--golden-provider", metavar="NAME", help="Provider of the golden.")
-@click.option("--suspect-provider", metavar="NAME", help="Provider of the suspect: cuda, or builtin in LiteRT.")
+@click.option(
+    "--suspect-provider", metavar="NAME", help="Provider of the suspect: cuda, builtin in LiteRT, or a llama.cpp build."
+)
 @click.option("--map", "maps", multiple=True, metavar="GOLDEN=SUSPECT", help="Pair two names; or a file of pairs.")
 @click.option("--ignore", multiple=True, metavar="PATTERN", help="Never blame this node, module, operator or output.")
 @click.option("--tolerance", type=float, help="The relative error allowed per step, in place of the expected noise.")
@@ -87,9 +89,9 @@ def command(
     view: bool,
     **settings: Any,
 ) -> None:
-    """Name the layer at which SUSPECT departs from GOLDEN.
+    """Find the layer at which SUSPECT differs from GOLDEN, the model that you trust.
 
-    A model is an ONNX file, file.py:name or hf:NAME. With one argument, show a saved report again.
+    A model is a file, file.py:name or hf:NAME. With one argument, show a saved report again.
     The suspect, or both, may be a capture or an msprobe dump. A .vis or .vis.db file is given alone.
     Exit status: 0 for match and noise, 1 for degraded and diverged, 2 for inconclusive and errors.
     """

@@ -22,7 +22,7 @@ def contributor_lines(steps: Sequence[Step], width: int) -> Iterator[Line]:
         yield from wrapped(f"Steps that do most harm, by the outputs' {name} if only that step rounds:", width, "bold")
         yield [(f"  {'harm':>8} {'own error':>9}", "dim")]
     else:
-        yield [("Steps that add most, each as a share of its own result:", "bold")]
+        yield [("Steps with the largest rounding errors:", "bold")]
     told: set[str] = set()
     for step in steps:
         harm = f"  {'' if step.harm is None else harm_text(step.harm, measure):>8}" if measure else ""

@@ -13,10 +13,10 @@ _PROMPT_SHOWN = 160
 _TOKENS_BEFORE, _TOKENS_AFTER = 48, 32
 _WORST_PROMPTS = 3
 _REASONS = {
-    "fault": "The fault below is in play there.",
-    "near_tie": "That is a near tie, which rounding can tip.",
-    "rounding": "That is no near tie: lower precision changes a clear choice.",
-    "unknown": "That is no near tie.",
+    "fault": "The fault below affects that token.",
+    "near_tie": "That is nearly a tie, so rounding can change the choice.",
+    "rounding": "That is not a tie: lower precision changes a clear choice.",
+    "unknown": "That is not a tie.",
 }
 
 
@@ -43,8 +43,8 @@ def generation_lines(generation: Generation, width: int) -> Iterator[Line]:
         )
         reason = _REASONS.get(parting.reason, "")
         if parting.reason == "fault" and parting.near_tie:
-            reason = "That is a near tie, but the fault below is in play there too."
-        yield from wrapped(f"{which} texts part after {counted(step, 'token')}. {chances} {reason}", width)
+            reason = "That is nearly a tie, but the fault below also affects that token."
+        yield from wrapped(f"{which} texts differ after {counted(step, 'token')}. {chances} {reason}", width)
     over = f"all {len(generation.prompts):,} prompts" if generation.prompts[1:] else counted(count, "token")
     yield from wrapped(f"Over {over}, fed the golden's text: {_figures(generation)}.", width)
     if generation.prompts[1:]:
@@ -68,4 +68,4 @@ def _prompts(prompts: list[PromptFigures]) -> str:
     differ = sum(one.first_different_token is not None for one in prompts)
     worst = sorted(enumerate(prompts, 1), key=lambda entry: -entry[1].kl)[:_WORST_PROMPTS]
     listed = ", ".join(f"prompt {number} ({figure_text('kl', one.kl)})" for number, one in worst)
-    return f"The texts part on {differ:,} of them." + f" The largest divergence is on {listed}." * bool(differ)
+    return f"The texts differ on {differ:,} of them." + f" The largest divergence is on {listed}." * bool(differ)

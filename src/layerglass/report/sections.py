@@ -24,8 +24,8 @@ _OUTCOMES = {
     "differs": ("differs", "red"),
     "degraded": ("degraded", "red"),
     "fails": ("suspect fails", "red"),
-    "declined": ("suspect declines", "dim"),
-    "refused": ("golden refuses", "dim"),
+    "declined": ("suspect rejects", "dim"),
+    "refused": ("golden rejects", "dim"),
 }
 _MOST_NAMED = 6
 _MOST_LAYERS = 8

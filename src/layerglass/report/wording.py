@@ -129,7 +129,7 @@ def _again(alike: list[Culprit]) -> str:
         return f"the same cause in {places}"
     errors = sorted(other.error for other in alike if not math.isnan(other.error))
     sizes = " to ".join(dict.fromkeys(map(percent, errors[:1] + errors[-1:])))
-    return f"a like difference{f' of {sizes}' if sizes else ''} in {places}"
+    return f"a similar difference{f' of {sizes}' if sizes else ''} in {places}"
 
 
 def place_of(step: Step) -> str:

@@ -51,12 +51,14 @@ def comparison(found: Mapping[str, Any]) -> str:
     parts = [table([["Differs", *found["runs"]], *rows]) if rows else "Nothing that is known of their lineage differs."]
     shared = {tag: curve for tag, curve in found["curves"].items() if curve["shared_steps"]}
     if not shared:
-        return "\n\n".join([*parts, "They share no curve with a step in common, so it is unknown where they part."])
+        return "\n\n".join([*parts, "They share no curve with a step in common, so it is unknown where they split."])
     first = found["parts_at"]
-    parts.append("Their curves agree at every shared step." if first is None else f"Their curves part at step {first}.")
+    parts.append(
+        "Their curves agree at every shared step." if first is None else f"Their curves split at step {first}."
+    )
     shown = [tag for tag in shared if not is_internal(tag)]
     shown += [tag for tag in shared if is_internal(tag) and first is not None and shared[tag]["parts_at"] == first][:3]
-    lines = [["Curve", "Parts at", "Values there", "5% apart at"]]
+    lines = [["Curve", "Splits at", "Values there", "5% apart at"]]
     for tag in shown:
         curve = shared[tag]
         values = " and ".join(f"{float(value):.7g}" for value in curve["values"] or ())
