@@ -1,6 +1,6 @@
 """Times `layerglass diff` beside plain ONNX Runtime and Polygraphy, and as models grow.
 
-    python benchmarks/diffing.py [minilm] [layers] [gpt2] --polygraphy PATH --generator PATH [--repeats N]
+    python benchmarks/diffing.py [minilm] [layers] [gpt2] --polygraphy PATH [--repeats N]
 
 Each figure is the median of several whole commands, run in turns. It downloads MiniLM and GPT-2.
 It needs Linux or macOS. The exit status is 1 if a target is missed.
@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import runpy
 import statistics
 import sys
 import tempfile
@@ -48,11 +47,12 @@ def write_minilm(folder: Path) -> None:
     np.savez(folder / "inputs.npz", input_ids=ids, attention_mask=np.ones_like(ids), token_type_ids=np.zeros_like(ids))
 
 
-def write_stacks(folder: Path, generator: Path, nodes: int) -> None:
+def write_stacks(folder: Path, nodes: int) -> None:
     """A narrow transformer, so that the time is spent per node, and a copy with one matrix transposed halfway."""
+    import big_onnx
     import onnx
 
-    model = runpy.run_path(str(generator))["make_model"](nodes)
+    model = big_onnx.make_model(nodes)
     onnx.save(model, folder / f"{nodes}-False.onnx")
     squares = [tensor for tensor in model.graph.initializer if tensor.name.endswith("o_proj.weight")]
     weight = squares[len(squares) // 2]
@@ -122,7 +122,7 @@ def minilm(folder: Path, options: argparse.Namespace) -> Iterator[Case]:
 def layers(folder: Path, options: argparse.Namespace) -> Iterator[Case]:
     sizes = 2000, 20_000
     for nodes in sizes:
-        in_another_process(write_stacks, folder, options.generator, nodes)
+        in_another_process(write_stacks, folder, nodes)
     for faulty in (False, True):
         commands = [[*DIFF, folder / f"{n}-False.onnx", folder / f"{n}-{faulty}.onnx"] for n in sizes]
         small, large = in_turns(options.repeats, *(lambda c=c, s=int(faulty): run_once(c, s) for c in commands))
@@ -146,7 +146,6 @@ def main() -> int:
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}; all by default")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--polygraphy", type=Path, required=True, help="its command, in an environment of its own")
-    parser.add_argument("--generator", type=Path, required=True, help="the path of big_onnx.py")
     options = parser.parse_args()
     if unknown := set(options.parts) - parts.keys():
         parser.error(f"no part is called {unknown.pop()}")

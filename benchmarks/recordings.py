@@ -1,10 +1,9 @@
 """Times capturing beside msprobe, a large .vis beside json.load, and 8 ranks beside 80.
 
-    python benchmarks/recordings.py --msprobe-python PYTHON --generator big_vis.py [--turns N] [--repeats N]
+    python benchmarks/recordings.py --msprobe-python PYTHON [--turns N] [--repeats N]
 
-PYTHON is the interpreter of an environment with mindstudio-probe, transformers and the same torch. The generator
-writes the large graph. A part whose argument is left out is skipped. It needs Linux, and the exit status is 1 if a
-target is missed.
+PYTHON is the interpreter of an environment with mindstudio-probe, transformers and the same torch. Without it,
+that part is skipped. It needs Linux, and the exit status is 1 if a target is missed.
 """
 
 from __future__ import annotations
@@ -125,7 +124,9 @@ def cost(words: list[Any], options: argparse.Namespace) -> tuple[float, float]:
 
 def large_graph(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
     path = folder / "large.vis"
-    subprocess.run([sys.executable, "-B", options.generator, path], check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(
+        [sys.executable, Path(__file__).with_name("big_vis.py"), path], check=True, stdout=subprocess.DEVNULL
+    )
     theirs, _ = cost(["-c", "import json, sys; json.load(open(sys.argv[1]))", path], options)
     ours, _ = cost(["-m", "layerglass", "diff", path], options)
     yield "diff, .vis of 100,000 nodes", f"{ours:.2f} s; json.load {theirs:.2f} s", ours / theirs, 2.0
@@ -151,7 +152,6 @@ def many_ranks(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--msprobe-python")
-    parser.add_argument("--generator", type=Path)
     parser.add_argument("--turns", type=int, default=11, help="training steps timed for each tool and level")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each other command")
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine")
@@ -164,7 +164,7 @@ def main() -> int:
         return 0
     missed = False
     with tempfile.TemporaryDirectory() as folder:
-        for part, possible in ((capturing, options.msprobe_python), (large_graph, options.generator), (many_ranks, 1)):
+        for part, possible in ((capturing, options.msprobe_python), (large_graph, 1), (many_ranks, 1)):
             if not possible:
                 print(f"{part.__name__}: skipped; see --help")
             for name, figures, ratio, target in part(Path(folder), options) if possible else ():

@@ -1,7 +1,5 @@
 """Twenty faults in low precision that were written after the judge, in architectures that it was not built on.
 
-    python benchmarks/later_faults.py [WORD]... [-v]
-
 A fault is located if there is a culprit, and every culprit lies in the faulty module. Each case also runs without its
 fault, and must then have no culprit. The models are small, with random weights.
 """
@@ -9,11 +7,8 @@ fault, and must then have no culprit. The models are small, with random weights.
 from __future__ import annotations
 
 import copy
-import logging
-import sys
-import tempfile
-import warnings
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +19,7 @@ from torch import nn
 from zoo import First, Inputs
 
 import layerglass
+from faults.trial import Outcome, Trial, false_alarm, states_cause
 
 Plant = Callable[[Any], Any]
 TEXT = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 3, "num_attention_heads": 4}
@@ -211,7 +207,7 @@ def compare(case: Case, faulty: bool, folder: Path) -> layerglass.Report:
     if faulty and not case.after:
         case.plant(suspect.model.get_submodule(case.module))
     if case.precision in precisions.IN_ONNX:
-        path = precisions.export(suspect, inputs, folder / f"{CASES.index(case) if faulty else case.model}.onnx")
+        path = precisions.export(suspect, inputs, folder / f"{'suspect' if faulty else 'control'}.onnx")
         batches = [{name: x.numpy() for name, x in CONFIGS[case.model][1]().items()} for _ in range(4)]
         return layerglass.diff(golden, precisions.lowered(case.precision, path, batches), inputs)
     suspect, options = precisions.IN_PYTORCH[case.precision](suspect)
@@ -220,27 +216,13 @@ def compare(case: Case, faulty: bool, folder: Path) -> layerglass.Report:
     return layerglass.diff(golden, suspect, inputs, **options)
 
 
-def main() -> int:
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    words = [word for word in sys.argv[1:] if word != "-v"]
-    cases = [case for case in CASES if not words or any(word in case.name for word in words)]
-    located = quiet = 0
-    with tempfile.TemporaryDirectory() as folder:
-        for case in cases:
-            report, control = (compare(case, faulty, Path(folder)) for faulty in (True, False))
-            is_located = bool(report.culprits) and all(
-                case.module in (culprit.module or culprit.golden_module or "") for culprit in report.culprits
-            )
-            is_quiet = control.verdict not in ("diverged", "inconclusive")
-            located, quiet = located + is_located, quiet + is_quiet
-            outcome = f"{'located' if is_located else 'MISSED'}, control {control.verdict}"
-            print(f"{case.name} ({case.model}, {case.precision}): {outcome}", flush=True)
-            if "-v" in sys.argv:
-                print(report, *([] if is_quiet else [control]), sep="\n", flush=True)
-    print(f"located {located} of {len(cases)} faults, quiet on {quiet} of {len(cases)} controls")
-    return int(located + quiet < 2 * len(cases))
+def run(case: Case, folder: Path) -> Outcome:
+    report, control = (compare(case, faulty, folder) for faulty in (True, False))
+    blamed = [culprit.module or culprit.golden_module or "" for culprit in report.culprits]
+    is_located = blamed and all(case.module in module for module in blamed)
+    wrong = "" if is_located else f"{report.verdict}: blamed {blamed[:4]}, planted in {case.module}"
+    return Outcome(wrong, false_alarm(control.to_dict()), [report, control], case.name, states_cause(report))
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+def trials() -> Iterator[Trial]:
+    return (Trial(f"{case.model}: {case.name}", functools.partial(run, case)) for case in CASES)
