@@ -3,7 +3,7 @@
     python benchmarks/viewing.py --peers FOLDER [--only CASE]... [--scale FRACTION] [--screenshots FOLDER]
 
 FOLDER holds one virtual environment for each peer, named netron, model-explorer (with model-explorer-onnx) and
-tb-graph-ascend. The large files come from the generators in ../shared. The browser is running already, with an
+tb-graph-ascend. The browser is running already, with an
 empty profile for each launch, and can reach only this machine. A peer is stopped once it has taken --patience times
 as long as layerglass. The exit status is 1 if a target is missed.
 """
@@ -29,7 +29,6 @@ from typing import NamedTuple
 from measuring import print_table
 from playwright.sync_api import Browser, Page, TimeoutError, sync_playwright
 
-GENERATORS = Path(__file__).parents[2] / "shared" / "generators"
 TOKEN = "benchmark"
 BROWSER = [
     "--disable-gpu",
@@ -42,11 +41,12 @@ EXPLORER = (
     "import model_explorer.server as s, model_explorer.cmdline as c; s._check_new_version = lambda *_: {}; c.main()"
 )
 
-SELECT = """(entry) => {
+SELECT = """(link) => {
     const view = new URLSearchParams(location.hash.slice(1));
-    view.set("select", entry);
+    for (const [key, value] of Object.entries(link)) value == null ? view.delete(key) : view.set(key, value);
     location.hash = view;
 }"""
+LINK = """(entry) => document.querySelector("canvas.scene").linkTo(entry)"""
 TIME_TO_SETTLE = """async (act) => {
     const frame = () => new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
     const start = performance.now();
@@ -67,6 +67,10 @@ FRAME_RATE = """async () => {
     }
     return (1000 * frames) / (performance.now() - start);
 }"""
+
+
+Times = tuple[float, dict[str, float | None]]
+"""Seconds to a drawn graph: ours, and each peer's."""
 
 
 class Tool(NamedTuple):
@@ -180,7 +184,7 @@ def interactions(page: Page) -> tuple[list[float], list[float], float]:
     for _ in range(10):
         boxes = page.evaluate("document.querySelector('canvas.scene').boxes()")
         closed = [box for box in boxes if box["kind"] == "group"]
-        page.evaluate(SELECT, max(closed, key=lambda box: box["size"])["entry"])
+        page.evaluate(SELECT, page.evaluate(LINK, max(closed, key=lambda box: box["size"])["entry"]))
         page.wait_for_timeout(200)
         openings.append(page.evaluate(TIME_TO_SETTLE, {}))
     page.keyboard.press("f")
@@ -200,7 +204,9 @@ def generated(script: str, name: str, nodes: int, *flags: str) -> Callable[[Path
     def write(folder: Path, scale: float) -> Path:
         count, path = str(int(nodes * scale)), folder / name
         words = [path, "--nodes", count] if name.endswith(".vis") else [count, path, *flags]
-        subprocess.run([sys.executable, GENERATORS / script, *words], check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(
+            [sys.executable, Path(__file__).with_name(script), *words], check=True, stdout=subprocess.DEVNULL
+        )
         path.chmod(0o640)
         return path
 
@@ -211,13 +217,14 @@ CASES = {
     "minilm": ("MiniLM", minilm, model_peers, 3),
     "scoped": ("50,000 nodes in scopes", generated("big_onnx.py", "scoped.onnx", 50_000, "--mask"), model_peers, 10),
     "flat": ("50,000 nodes, flat", generated("big_onnx.py", "flat.onnx", 50_000, "--flat"), model_peers, 10),
-    "vis": ("100,000-node .vis", generated("big_vis.py", "compare.vis", 100_000), vis_peers, 3),
+    "vis": ("100,000-node .vis", generated("big_vis.py", "compare.vis", 100_000), vis_peers, 5),
 }
 
 
 def rows(
-    browser: Browser, case: str, folder: Path, options: argparse.Namespace
+    browser: Browser, case: str, folder: Path, options: argparse.Namespace, drawn: dict[str, Times]
 ) -> Iterator[tuple[str, str, str, bool]]:
+    """`drawn` collects each case's times."""
     title, write, peers, target = CASES[case]
     file = write(folder, options.scale)
 
@@ -249,6 +256,9 @@ def rows(
     verdict = f" ({judged:.1f} s to the verdict)" * (case == "vis")
     result = f"{ours:.2f} s{verdict}; {told}: {'' if any(theirs.values()) else 'over '}{ratio:.1f} times faster"
     yield f"{title}: launch to a drawn graph", result, f"{target} times", ratio >= target
+    drawn[case] = ours, theirs
+    if case in ("scoped", "flat") and (netron := drawn.get("minilm", (0, {}))[1].get("Netron")):
+        yield f"{title}: beside Netron on MiniLM", f"{ours:.2f} s; Netron {netron:.1f} s", "sooner", ours < netron
     for name, times in (("open a group", openings), ("search", searches)) if openings else ():
         result = f"median {statistics.median(times):.0f} ms, worst {max(times):.0f} ms"
         yield f"{title}: {name}", result, "200 ms", max(times) <= 200
@@ -269,9 +279,10 @@ def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that no server is left behind.
 
     def all_rows(browser: Browser) -> Iterator[tuple[str, str, str, bool]]:
+        drawn: dict[str, Times] = {}
         for case in options.only or CASES:
             with tempfile.TemporaryDirectory() as folder:
-                yield from rows(browser, case, Path(folder), options)
+                yield from rows(browser, case, Path(folder), options, drawn)
 
     with sync_playwright() as playwright:
         path = os.environ.get("CHROMIUM") or shutil.which("chromium")

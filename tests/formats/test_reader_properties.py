@@ -13,9 +13,9 @@ from onnx.helper import make_node
 from small_models import (
     CAFFE,
     GRAPH_DEF,
+    OPENVINO,
     RELAY,
     assert_well_formed,
-    OPENVINO,
     binary_graph_def,
     caffemodel,
     onnx_model,

@@ -92,9 +92,10 @@ def without_group_edges(tree: Graph) -> Graph:
 
 def is_constant(graph: Graph, node: Node) -> bool:
     """Whether the node only holds a constant, in a format that lists those as nodes."""
-    return any(value != ABSENT and graph.values[value].constant for value in node.outputs) and all(
-        graph.values[value].dtype == CONTROL for value in graph.reads(node)
-    )
+    for made in node.outputs:
+        if made != ABSENT and graph.values[made].constant:
+            return all(graph.values[value].dtype == CONTROL for value in graph.reads(node))
+    return False
 
 
 def elements_in(value: Value) -> int:

@@ -24,8 +24,8 @@ class Family(Enum):
 
 # The first that matches counts. Names are in lower case, with no underscores and no namespace.
 _PATTERNS = {
-    Family.WEIGHTED: r".*conv(olution|transpose|integer|\dd.*)?|(group)?convolution.*|.*matmul.*|.*gemm|(b?add)?b?mm|linear"
-    r"|dotgeneral|convgeneraldilated|dense|innerproduct|fullyconnected|einsum|.*attention.*|.*lstm.*|gru|rnn",
+    Family.WEIGHTED: r".*conv(olution|transpose|integer|\dd.*)?|(group)?convolution.*|.*matmul.*|.*gemm|(b?add)?b?mm"
+    r"|linear|dotgeneral|convgeneraldilated|dense|innerproduct|fullyconnected|einsum|.*attention.*|.*lstm.*|gru|rnn",
     Family.LOOKUP: r"(resource)?gather.*|embed(ding)?(lookup|bag)?|take|indexselect",
     Family.POOLING: r".*pool.*|reduce.*|mean|sum|arg(max|min)|topk.*|resize.*|upsampl.*|interp.*",
     Family.NORMALIZATION: r".*norm.*|lrn|scale|bn|mvn",

@@ -17,9 +17,9 @@ DEEPEST = 64
 def sort_nodes(graph: Graph, path: Path) -> None:
     """Converters leave nodes out of order, and runtimes accept that. Keep the file's order where it is valid."""
     producers = graph.producers()
-    needs = [{producers[value] for value in graph.reads(node)} - {ABSENT} for node in graph.nodes]
-    if all(not before or max(before) < index for index, before in enumerate(needs)):
+    if all(producers[value] < index for index, node in enumerate(graph.nodes) for value in graph.reads(node)):
         return
+    needs = [{producers[value] for value in graph.reads(node)} - {ABSENT} for node in graph.nodes]
     needed_by: list[list[int]] = [[] for _ in needs]
     for index, before in enumerate(needs):
         for earlier in before:

@@ -97,9 +97,9 @@ def is_profile(model: Any) -> bool:
     return bool(re.search(rb'"format"\s*:\s*"layerglass-profile"', head(model)))
 
 
-def read_with(module: str, **options: Any) -> Callable[[Any], Graph]:
+def read_with(module: str, function: str = "read", **options: Any) -> Callable[[Any], Graph]:
     """Only the reader in play is imported."""
-    return lambda model: importlib.import_module(f"layerglass.{module}").read(model, **options)
+    return lambda model: getattr(importlib.import_module(f"layerglass.{module}"), function)(model, **options)
 
 
 CAFFE = Reader(
@@ -115,7 +115,7 @@ ONNX = Reader(
     _is_onnx,
     read_with("formats.onnx.model"),
     (".onnx", ".onnxtxt", ".onnxtext", ".onnxjson"),
-    read_with("formats.onnx.model", tolerant=True),
+    read_with("formats.onnx.model", "read_incomplete"),
 )
 OPENVINO = Reader("openvino", _is_openvino, read_with("formats.openvino.reader"), (".xml",))
 RECORDING = Reader("recording", is_recording, read_with("formats.recording_reader"), (".vis", ".db"))

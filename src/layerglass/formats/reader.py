@@ -24,4 +24,4 @@ class Reader:
     suffixes: tuple[str, ...] = ()
     """In lower case. The reader is asked first about such files, and explains those that no reader recognizes."""
     read_incomplete: Callable[[Any], Graph] | None = None
-    """As `read`, but a value that nothing in the file makes is marked as missing, not refused. The viewer uses it."""
+    """For the viewer. A value that nothing in the file makes is marked as missing, not refused."""

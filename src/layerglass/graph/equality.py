@@ -35,17 +35,19 @@ class Equality:
 
     def kind(self, index: int) -> int:
         """A number for the node's operator, its settings, and the shapes and dtypes of its constants."""
-        if index not in self._kinds:
-            node = self._graph.nodes[index]
-            constants = tuple(map(self._constant_type, (*node.inputs, *node.outputs)))
+        found = self._kinds.get(index)
+        if found is None:
+            node, fixed = self._graph.nodes[index], self._fixed
+            constants = tuple([self._constant_type(v) if v in fixed else None for v in (*node.inputs, *node.outputs)])
+            settings = _plain_settings(node.attributes) if node.attributes else ()
             bodies = (
                 tuple(tuple(inner.op for inner in body.nodes) for body in node.subgraphs.values())
                 if node.subgraphs
                 else ()
             )
-            key = (node.op, node.domain, _plain(node.attributes), constants, bodies, self._traits.get(index))
-            self._kinds[index] = self._number(key)
-        return self._kinds[index]
+            key = (node.op, node.domain, settings, constants, bodies, self._traits.get(index))
+            found = self._kinds[index] = self._numbers.setdefault(key, len(self._numbers))
+        return found
 
     def form(self, nodes: Sequence[int]) -> Form:
         made: dict[int, int] = {}
@@ -83,19 +85,20 @@ class Equality:
 
     def _constant_type(self, value: int) -> Hashable:
         """That of the stored constant and, since a weight may be made from a mere list of sizes, its own shape."""
-        stored = self._fixed.get(value, ABSENT)
+        stored = self._fixed[value]
         if stored == ABSENT:
             return None
-        shape = self._graph.values[value].shape
-        return _plain(self._graph.values[stored]), shape if all(isinstance(size, int) for size in shape or ()) else None
+        constant, shape = self._graph.values[stored], self._graph.values[value].shape
+        is_known = stored == value or all(isinstance(size, int) for size in shape or ())
+        return constant.dtype, constant.shape, shape if is_known else None
 
     def _wiring(self, nodes: Sequence[int], made: dict[int, int], inputs: dict[int, int]) -> list[tuple[int, ...]]:
-        wiring = []
+        wiring, graph, fixed = [], self._graph, self._fixed
         for index in nodes:
-            node = self._graph.nodes[index]
+            node = graph.nodes[index]
             wires = [self.kind(index)]
-            for value in self._graph.reads(node):
-                if value not in self._fixed:
+            for value in graph.reads(node) if node.subgraphs else node.inputs:
+                if value not in fixed and value != ABSENT:
                     wires.append(made[value] if value in made else ~inputs.setdefault(value, len(inputs)))
             wiring.append(tuple(wires))
             for value in node.outputs:
@@ -114,15 +117,19 @@ class Equality:
         return self._literals[stored]
 
 
+def _plain_settings(settings: Mapping[Any, Any]) -> Hashable:
+    named = ((str(key), setting) for key, setting in settings.items())
+    return frozenset([(k, _plain(setting)) for k, setting in named if k[:1] != "_" and not k.endswith("name")]) or ()
+
+
 def _plain(setting: Any) -> Hashable:
     """An attribute in a form that can be compared, without the parts that only name things."""
     if isinstance(setting, (int, str, bytes)):
         return setting
     if isinstance(setting, Value):
         return setting.dtype, setting.shape
-    if isinstance(setting, Mapping):
-        keys = [key for key in setting if not str(key).startswith("_") and not str(key).endswith("name")]
-        return tuple([(key, _plain(setting[key])) for key in sorted(keys)]) if keys else ()
     if isinstance(setting, list | tuple):
         return tuple(map(_plain, setting))
+    if isinstance(setting, Mapping):
+        return _plain_settings(setting)
     return repr(setting)

@@ -144,8 +144,10 @@ export interface Sheet {
   overall?: Report;
   /** The report as the terminal shows it. */
   text?: string;
-  /** The verdict, or the shapes that are slow to infer, are still to be asked for. */
+  /** The verdict is still to be asked for. */
   pending?: boolean;
+  /** So are the shapes that are slow to infer. */
+  shapesPending?: boolean;
   trouble?: string;
   place?: Place;
   places?: Place[];

@@ -11,7 +11,7 @@ interface Loaded {
 const CHECK_EVERY = 3000;
 const FIRST_PICTURE = 400;
 
-/** Loads the sheet that the address names. What is slow to work out, a verdict or shapes, comes in a second one. */
+/** Loads the sheet that the address names. A large comparison comes twice: at once, and again with its verdict. */
 export function useView(file: string, address: Address): Loaded & { retry(): void } {
   const [loaded, setLoaded] = useState<Loaded>({});
   const [attempt, setAttempt] = useState(0);
@@ -30,22 +30,26 @@ export function useView(file: string, address: Address): Loaded & { retry(): voi
     const stop = new AbortController();
     if (loaded.error) setLoaded({});
     const params = view && !isCurrent ? view.params : { file, step, rank, constants };
-    const load = () =>
-      get<Sheet>("graphs/sheet", { ...params, patient: +isCurrent }, stop.signal).then(
-        (sheet) => {
-          if (stop.signal.aborted) return;
-          answered.current = attempt;
-          setLoaded({ view: new View(sheet, file, address, retry) });
-        },
-        (error) => stop.signal.aborted || setLoaded({ error }),
-      );
-    // Inferring shapes would take a core from the first picture.
-    const timer = isCurrent && !view.sheet.place ? setTimeout(load, FIRST_PICTURE) : void load();
-    return () => {
-      clearTimeout(timer);
-      stop.abort();
-    };
+    get<Sheet>("graphs/sheet", { ...params, patient: +isCurrent }, stop.signal).then(
+      (sheet) => {
+        if (stop.signal.aborted) return;
+        answered.current = attempt;
+        setLoaded({ view: new View(sheet, file, address, retry) });
+      },
+      (error) => stop.signal.aborted || setLoaded({ error }),
+    );
+    return () => stop.abort();
   }, [file, step, rank, constants, attempt, view]);
+
+  // Inferring shapes at once would take a core from the first picture. Without them the graph is still right.
+  useEffect(() => {
+    if (!view?.sheet.shapesPending) return;
+    const take = (ends: Sheet["ends"]) => {
+      view.inferredEnds.value = ends;
+    };
+    const timer = setTimeout(() => view.ask<Sheet["ends"]>("shapes", {}).then(take, () => {}), FIRST_PICTURE);
+    return () => clearTimeout(timer);
+  }, [view]);
 
   // Another window, or another program, may change the file. Matches are taken in at once.
   useEffect(() => {

@@ -52,6 +52,8 @@ export class View {
   readonly metric = signal<Metric | undefined>(undefined);
   /** Rises whenever the selection should be brought into sight. */
   readonly reveals = signal(0);
+  /** The inputs and outputs again, once the shapes that are slow to infer are known. */
+  readonly inferredEnds = signal<Sheet["ends"]>(undefined);
   /** The file is no longer the one that is shown. */
   readonly outdated = signal(false);
   private readonly pieces = new Map<string, ReadonlySignal<string | undefined>>();

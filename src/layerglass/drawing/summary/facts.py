@@ -7,7 +7,7 @@ from typing import Any
 
 from layerglass.base.errors import LayerglassError
 from layerglass.base.files import strict
-from layerglass.drawing.summary import counts
+from layerglass.drawing import counts
 from layerglass.drawing.summary.tally import Tally, tally_scopes
 from layerglass.drawing.summary.text import as_text, lines_by_depth
 from layerglass.formats.name_tree import is_name_tree

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from layerglass.drawing.counts import is_weight
 from layerglass.drawing.summary.cost import multiply_adds
-from layerglass.drawing.summary.counts import is_weight
 from layerglass.graph import Graph
 from layerglass.graph.core import elements
 from layerglass.graph.scopes import Scope

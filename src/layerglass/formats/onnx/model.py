@@ -19,10 +19,19 @@ from layerglass.graph import ABSENT, Graph, Node, Value
 from layerglass.graph.scopes import find_scopes
 
 _INVENTED_AXIS = "unk__"
+_QUICKLY_INFERRED = 10_000
 
 
-def read(model: Any, *, tolerant: bool = False) -> Graph:
-    return describe(open_file(model), tolerant=tolerant)
+def read(model: Any) -> Graph:
+    return describe(open_file(model))
+
+
+def read_incomplete(model: Any) -> Graph:
+    """The types in a large file are left to `symbolic.inferred_types`, so that its picture comes sooner."""
+    file = open_file(model)
+    if isinstance(model, Path) and len(file.proto.graph.node) > _QUICKLY_INFERRED:
+        return _finished(_with_functions(file, tolerant=True), _metadata(file.proto))
+    return describe(file, tolerant=True)
 
 
 def describe(file: OnnxFile, worker: Worker | None = None, tolerant: bool = False) -> Graph:
@@ -50,6 +59,10 @@ def describe(file: OnnxFile, worker: Worker | None = None, tolerant: bool = Fals
         add_types(graph := untyped[0], file.proto.graph)
     else:
         graph = _with_functions(file, tolerant)
+    return _finished(graph, metadata)
+
+
+def _finished(graph: Graph, metadata: dict[str, str]) -> Graph:
     for part in all_graphs(graph):
         _mark_constants(part)
         _forget_invented_axes(part)

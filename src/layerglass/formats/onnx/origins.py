@@ -23,7 +23,8 @@ def origin_of(node: pb.NodeProto) -> tuple[tuple[str, ...], str | None]:
             return scope, innermost_frame(metadata.get("pkg.torch.onnx.stack_trace", ""))
     trace = node.doc_string  # It comes as bytes if it is not UTF-8.
     source = innermost_frame(trace) if trace and isinstance(trace, str) else None
-    return _scope_in_name(_FUSION.sub("", node.name).rpartition("/")[0]), source
+    name = node.name
+    return _scope_in_name((_FUSION.sub("", name) if "Fusion" in name else name).rpartition("/")[0]), source
 
 
 @functools.lru_cache(maxsize=4096)

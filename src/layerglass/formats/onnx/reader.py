@@ -29,10 +29,11 @@ _FIELDS = {
 class Attributes(Mapping[str, Any]):
     """A node's numbers, strings and tensors, decoded when asked for. A tensor comes as a constant Value."""
 
-    __slots__ = ("_file", "proto")
+    __slots__ = ("_file", "_is_empty", "proto")
 
-    def __init__(self, proto: pb.NodeProto, file: OnnxFile) -> None:
-        self.proto = proto
+    def __init__(self, proto: pb.NodeProto, file: OnnxFile, is_empty: bool = False) -> None:
+        """Most nodes have none, and asking the message costs more than all else that is done with such a node."""
+        self.proto, self._is_empty = proto, is_empty
         self._file = file
 
     def __getitem__(self, name: str) -> Any:
@@ -43,22 +44,21 @@ class Attributes(Mapping[str, Any]):
 
     def items(self) -> ItemsView[str, Any]:
         """In one pass, where looking up each name would take one each."""
-        known = (attribute for attribute in self.proto.attribute if attribute.type in _FIELDS)
+        known = (attribute for attribute in self.proto.attribute[:] if attribute.type in _FIELDS)
         return {each.name: self._decoded(getattr(each, _FIELDS[each.type])) for each in known}.items()
 
     def __iter__(self) -> Iterator[str]:
-        listed = self.proto.attribute
-        return iter([attribute.name for attribute in listed if attribute.type in _FIELDS] if listed else ())
+        return iter(() if self._is_empty else [each.name for each in self.proto.attribute[:] if each.type in _FIELDS])
 
     def __len__(self) -> int:
-        return sum(1 for _ in self)
+        return 0 if self._is_empty else sum(1 for _ in self)
 
     def _decoded(self, stored: Any) -> Any:
         if isinstance(stored, bytes):
             return stored.decode(errors="replace")
         if isinstance(stored, pb.TensorProto):
             return _constant(stored, self._file)
-        return stored if isinstance(stored, int | float) else tuple(map(self._decoded, stored))
+        return stored if isinstance(stored, int | float) else tuple(map(self._decoded, stored[:]))
 
 
 def read_graph(file: OnnxFile, proto: pb.GraphProto | None = None, *, tolerant: bool = False) -> Graph:
@@ -88,7 +88,7 @@ class _GraphReader:
     def read(self, proto: pb.GraphProto) -> Graph:
         graph, by_name = self._graph, self._by_name
         graph.name = proto.name
-        for tensor in proto.initializer:
+        for tensor in proto.initializer[:]:
             by_name[tensor.name] = graph.add_value(_constant(tensor, self._file))
         for sparse in proto.sparse_initializer:
             name, dtype = sparse.values.name, DTYPES.get(sparse.values.data_type)
@@ -96,8 +96,8 @@ class _GraphReader:
         for info in proto.input:
             if info.name not in by_name:  # Old files list their weights as inputs too.
                 graph.inputs[info.name] = by_name[info.name] = graph.add_value(Value(info.name))
-        protos = list(proto.node)
-        outputs = [tuple(self._define(name) for name in node.output) for node in protos]
+        protos = proto.node[:]  # A slice of a repeated field is several times quicker than a loop over it.
+        outputs = [tuple(map(self._define, node.output[:])) for node in protos]
         graph.nodes = [self._node(node, made) for node, made in zip(protos, outputs, strict=True)]
         graph.outputs = {info.name: self._find(info.name) for info in proto.output}
         add_types(graph, proto)
@@ -105,9 +105,11 @@ class _GraphReader:
         return graph
 
     def _define(self, name: str) -> int:
-        if name:
-            self._by_name[name] = self._graph.add_value(Value(name))
-        return self._by_name[name]
+        if not name:
+            return ABSENT
+        index = self._by_name[name] = len(self._graph.values)
+        self._graph.values.append(Value(name))
+        return index
 
     def _find(self, name: str) -> int:
         if name not in self._by_name:
@@ -122,10 +124,10 @@ class _GraphReader:
 
     def _node(self, proto: pb.NodeProto, outputs: tuple[int, ...]) -> Node:
         scope, source = origin_of(proto)
-        inputs = tuple(map(self._find, proto.input))
-        listed = proto.attribute
+        inputs = tuple(map(self._find, proto.input[:]))
+        listed = proto.attribute[:]
         subgraphs = {a.name: self._subgraph(a.g) for a in listed if a.type == _Type.GRAPH} if listed else {}
-        attributes = Attributes(proto, self._file)
+        attributes = Attributes(proto, self._file, not listed)
         return Node(proto.name, proto.op_type, inputs, outputs, scope, proto.domain, attributes, subgraphs, source)
 
     def _subgraph(self, proto: pb.GraphProto) -> Graph:
@@ -134,7 +136,7 @@ class _GraphReader:
 
 def _constant(tensor: pb.TensorProto, file: OnnxFile) -> Value:
     load = StoredTensor(file, tensor)
-    return Value(tensor.name, DTYPES.get(tensor.data_type), tuple(tensor.dims), constant=True, load=load)
+    return Value(tensor.name, DTYPES.get(tensor.data_type), tuple(tensor.dims[:]), constant=True, load=load)
 
 
 def _describe(value: Value, kind: pb.TypeProto) -> None:

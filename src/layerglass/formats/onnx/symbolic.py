@@ -1,4 +1,4 @@
-"""The shapes that ONNX's own inference leaves open, as after a Reshape to computed sizes. They take seconds."""
+"""The types that a first reading leaves open: after a Reshape to computed sizes, or anywhere in a large model."""
 
 from __future__ import annotations
 
@@ -6,14 +6,18 @@ from pathlib import Path
 
 from layerglass.base.errors import LayerglassError
 from layerglass.base.processes import ChildError, call_once
-from layerglass.formats.onnx import symbolic_worker
+from layerglass.formats.onnx import propagation, symbolic_worker
 from layerglass.formats.onnx.model import open_file
-from layerglass.graph import Shape
+from layerglass.formats.onnx.schema import DTYPES
+from layerglass.graph import Value
 
 
-def symbolic_shapes(path: Path) -> dict[str, Shape]:
+def inferred_types(path: Path) -> dict[str, Value]:
     """By the names of the values. Empty if the inference fails."""
     try:
-        return call_once(symbolic_worker.infer, open_file(path).proto.SerializeToString())
+        model = open_file(path).proto
+        serialized = model.SerializeToString()
+        found = call_once(symbolic_worker.infer, serialized, propagation.is_affordable(model, serialized))
     except (ChildError, LayerglassError):
         return {}
+    return {name: Value(name, DTYPES.get(code), shape) for name, (code, shape) in found.items()}

@@ -6,10 +6,11 @@ This file is also the script of the process that judges a large recording, so th
 from __future__ import annotations
 
 import dataclasses
-import functools
+import gc
+import os
 import pickle
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -51,27 +52,27 @@ class JudgingJob:
     """All that is needed to reach a verdict. It can be pickled, so that a child process can do the work."""
 
     label: str
-    tasks: Sequence[Task]
+    tasks: Callable[[], Sequence[Task]]
+    """Made when they are needed, since that imports NumPy."""
     choice: Choice
     report: Report | None = None
     """If there is one already."""
     others: dict[Place, Part] = field(default_factory=dict)
     """Steps and ranks in other files, which an error may have come from."""
+    compared: dict[Place, StepComparison] = field(default_factory=dict, init=False)
+    """The verdict and the colours both need the comparison of the place on screen."""
 
     def judge(self) -> Judgement | LayerglassError:
         import numpy as np
 
         from layerglass.formats.registry import no_garbage_collection
-        from layerglass.locating.recorded.comparison import StepComparison
 
-        tasks = {task.place: task for task in self.tasks}
-        if len(tasks) == 1:  # The verdict and the colours both need the calls, which are read once for the two.
-            tasks = {at: dataclasses.replace(task, suspect=functools.cache(task.suspect)) for at, task in tasks.items()}
+        tasks = {task.place: task for task in self.tasks()}
         try:
             with no_garbage_collection(), np.errstate(all="ignore"):
                 report = self.report or self._report(tasks)
                 place = chosen_place(list(tasks), self.choice, report)
-                found = StepComparison(dataclasses.replace(tasks[place], in_full=True))
+                found = self.compared.get(place) or self._compare(dataclasses.replace(tasks[place], in_full=True))
                 light = dataclasses.replace(report, graph=Graph(), tasks=(), side_by_side=None)
                 local = _report_at(light, place, found) if len(tasks) > 1 else None
         except LayerglassError as error:
@@ -86,17 +87,40 @@ class JudgingJob:
             return LayerglassError(f"the comparison stopped ({last or 'perhaps for lack of memory'})")
         return pickle.loads(child.stdout)
 
+    def _compare(self, task: Task) -> StepComparison:
+        from layerglass.locating.recorded.comparison import StepComparison
+
+        found = StepComparison(dataclasses.replace(task, with_graph=False))
+        if task.in_full:
+            self.compared[task.place] = found
+        return found
+
     def _report(self, tasks: dict[Place, Task]) -> Report:
         from layerglass.diagnosis.recordings.compare import Request, compare_recordings
 
-        first = self.tasks[0]
+        first = next(iter(tasks))
         parts = {**self.others, **{place: task.suspect for place, task in tasks.items()}}
-        request = Request(first.place.step, first.place.rank, jobs=1) if self.others else Request()
-        return compare_recordings(None, Recording(self.label, dict(sorted(parts.items()))), request)
+        request = Request(first.step, first.rank, jobs=1) if self.others else Request()
+        recording = Recording(self.label, dict(sorted(parts.items())))
+        return compare_recordings(None, recording, request, in_full=lambda task: self._compare(task).result())
+
+
+def tasks_of(parts: Mapping[Place, Part]) -> list[Task]:
+    """For a recording that holds its own golden, or has none."""
+    from layerglass.locating.recorded.mapping import Overrides
+    from layerglass.locating.recorded.step_result import Task
+
+    return [Task(place, part, None, Overrides()) for place, part in parts.items()]
 
 
 def _serve() -> None:
-    sys.stdout.buffer.write(pickle.dumps(pickle.load(sys.stdin.buffer).judge()))
+    gc.disable()
+    if hasattr(os, "nice"):  # The first picture is being made meanwhile.
+        os.nice(5)
+    job = pickle.load(sys.stdin.buffer)
+    sys.stdout.buffer.write(pickle.dumps(job.judge()))
+    sys.stdout.flush()
+    os._exit(0)  # Freeing millions of objects would only keep the page waiting.
 
 
 def _report_at(report: Report, place: Place, found: StepComparison) -> Report | None:

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from layerglass.base.errors import LayerglassError
 from layerglass.base.printing import first_few
-from layerglass.drawing.summary import counts
-from layerglass.formats.shape_rules import refined
-from layerglass.graph import Graph, Shape
+from layerglass.drawing import counts
+from layerglass.graph import Graph
 from layerglass.graph.core import elements
 from layerglass.graph.scopes import find_scopes
 from layerglass.viewer.graphs.document import Choice, Document, Sheet, report_shown
+from layerglass.viewer.graphs.later_shapes import LaterShapes
 from layerglass.viewer.graphs.models import ModelTree
 from layerglass.viewer.graphs.tree import ROOT, Tree
 
@@ -29,7 +28,7 @@ class ModelDocument(Document):
     def __init__(self, graph: Graph, report: Report | None = None, path: Path | None = None) -> None:
         self._graph, self._report = graph, report
         self._sheets: dict[bool, Sheet] = {}
-        self._shapes = _LaterShapes(path) if path and graph.format == "onnx" and _lacks_shapes(graph) else None
+        self._shapes = LaterShapes.of(graph, path)
 
     def sheet(self, choice: Choice) -> Sheet:
         if choice.constants not in self._sheets:
@@ -40,20 +39,19 @@ class ModelDocument(Document):
         sheet = self.sheet(choice)
         [tree, *_] = sheet.trees
         assert isinstance(tree, ModelTree)
-        if self._shapes and sheet.about["pending"] and self._shapes.found is not None:
-            for value in tree.graph.values:  # The tree stays, so that its entries keep their numbers.
-                value.shape = refined(value.shape, self._shapes.found.get(value.name))
-            sheet.about |= {"pending": False, "revision": 1, "ends": tree.ends_described()}
+        # The tree stays, so that its entries keep their numbers.
+        if self._shapes and sheet.about["shapesPending"] and self._shapes.fill_in(tree.graph):
+            sheet.about |= {"shapesPending": False, "ends": tree.ends_described()}
         return sheet
 
     def pending_work(self, choice: Choice) -> Callable[[], None] | None:
-        return self._shapes.infer if self._shapes and self.opening(choice).about["pending"] else None
+        return self._shapes.infer if self._shapes and self.opening(choice).about["shapesPending"] else None
 
     def _made(self, fold: bool) -> Sheet:
         graph, report = self._graph, self._report
         harmful = {step.node for step in report.contributors} if report and not report.culprits else ()
         tree = ModelTree(graph, report.suspect if report else graph.name, fold, harmful)
-        about: dict[str, Any] = {"folded": tree.folded, "pending": self._shapes is not None, **_counts(graph)}
+        about: dict[str, Any] = {"folded": tree.folded, "shapesPending": self._shapes is not None, **_counts(graph)}
         if not report:
             facts = {"format": graph.format, **_missing(graph), **graph.metadata}
             return Sheet([tree], {**about, "facts": list(facts.items()), "ends": tree.ends_described()})
@@ -73,24 +71,6 @@ class ModelDocument(Document):
             previews = side_by_side.previews.items()
             sheet.previews = {tree.entries[node]: preview for node, preview in previews if node in tree.entries}
         return sheet
-
-
-class _LaterShapes:
-    """Those that take seconds to infer, and so come after the first picture."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._lock = path, threading.Lock()
-        self.found: dict[str, Shape] | None = None
-
-    def infer(self) -> None:
-        from layerglass.formats.onnx.symbolic import symbolic_shapes
-
-        with self._lock:  # Another window may be waiting for the same.
-            self.found = symbolic_shapes(self._path) if self.found is None else self.found
-
-
-def _lacks_shapes(graph: Graph) -> bool:
-    return any(value.shape is None or None in value.shape for value in graph.values)
 
 
 def _counts(graph: Graph) -> dict[str, Any]:

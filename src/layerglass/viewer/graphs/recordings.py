@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +14,7 @@ from layerglass.formats.calls import Place, Recording
 from layerglass.graph import Graph
 from layerglass.viewer.graphs.calls import RecordedTree, SequenceTree
 from layerglass.viewer.graphs.document import Choice, Document, Sheet, report_shown
-from layerglass.viewer.graphs.judging import Judgement, JudgingJob, chosen_place
+from layerglass.viewer.graphs.judging import Judgement, JudgingJob, chosen_place, tasks_of
 
 if TYPE_CHECKING:
     from layerglass.locating.recorded.step_result import Task
@@ -30,6 +31,7 @@ class Verdicts:
 
     report: Report | None = None
     found: dict[Place, Judgement | LayerglassError] = dataclasses.field(default_factory=dict)
+    lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
     def note(self, asked: Place, answer: Judgement | LayerglassError) -> None:
         if isinstance(answer, Judgement):
@@ -45,7 +47,6 @@ class StepsDocument(Document):
         self.places = list(places)
         self.verdicts = Verdicts()
         self.sheets: dict[Place, Sheet] = {}
-        self._judging = threading.Lock()
 
     @abstractmethod
     def read(self, place: Place) -> Sheet: ...
@@ -80,13 +81,14 @@ class StepsDocument(Document):
         return sheet
 
     def pending_work(self, choice: Choice) -> Callable[[], None] | None:
-        if not self.opening(choice).about["pending"]:
-            return None
-        job, verdicts, place = self.job(choice), self.verdicts, self.place_of(choice)
+        return self.work_on(self.job(choice)) if self.opening(choice).about["pending"] else None
+
+    def work_on(self, job: JudgingJob) -> Callable[[], None]:
+        verdicts, place = self.verdicts, self.place_of(job.choice)
 
         def work() -> None:
-            with self._judging:  # Another window may be waiting for the same.
-                if chosen_place(self.places, choice, verdicts.report) not in verdicts.found:
+            with verdicts.lock:  # Another window may be waiting for the same.
+                if chosen_place(self.places, job.choice, verdicts.report) not in verdicts.found:
                     verdicts.note(place, job.judge_in_child())
 
         return work
@@ -129,14 +131,12 @@ class RecordingDocument(StepsDocument):
 
     @classmethod
     def of_recording(cls, recording: Recording) -> RecordingDocument:
-        from layerglass.locating.recorded.mapping import Overrides
-        from layerglass.locating.recorded.step_result import Task
-
-        tasks = [Task(place, part, None, Overrides()) for place, part in recording.parts.items()]
-        return cls(tasks, (recording.label, ""))
+        return cls(tasks_of(recording.parts), (recording.label, ""))
 
     def job(self, choice: Choice) -> JudgingJob:
-        return JudgingJob(self._labels[0], list(self._tasks.values()), choice, self.verdicts.report)
+        return JudgingJob(
+            self._labels[0], functools.partial(list, [*self._tasks.values()]), choice, self.verdicts.report
+        )
 
     def read(self, place: Place) -> Sheet:
         from layerglass.locating.recorded.comparison import StepComparison

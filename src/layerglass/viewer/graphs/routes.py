@@ -67,6 +67,17 @@ def sheet() -> flask.Response:
         work()
 
 
+@blueprint.get("/shapes")
+def shapes() -> flask.Response:
+    """Waits for those that are slow to infer. Scenes and details have them from then on."""
+    with _asked() as (document, choice):
+        work = document.pending_work(choice)
+    if work:
+        work()
+    with _asked() as (document, choice):
+        return plain_reply(_as_on_screen(document.opening(choice)).about.get("ends", []))
+
+
 @blueprint.get("/scene")
 def scene() -> flask.Response:
     from layerglass.viewer.graphs.scene import scene_of

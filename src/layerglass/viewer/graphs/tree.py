@@ -144,7 +144,9 @@ class Tree(ABC):
     @functools.cached_property
     def fingerprint(self) -> int:
         """Trees that share it number their entries alike."""
-        return zlib.crc32("\n".join([*self.names, *self.ops]).encode(errors="replace"))
+        return zlib.crc32(
+            "\n".join(self.names if all(self.names[1:]) else self.names + self.ops).encode(errors="replace")
+        )
 
     def described(self) -> dict[str, Any]:
         """All that the page needs to search, filter, trace and colour without asking again."""

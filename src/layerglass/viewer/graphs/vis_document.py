@@ -5,25 +5,28 @@ from __future__ import annotations
 import functools
 import json
 import os
+import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from layerglass.base.errors import LayerglassError
 from layerglass.base.files import locked, write_atomically
-from layerglass.formats.calls import Part, Place
+from layerglass.formats.calls import Call, Part, Place
 from layerglass.formats.msprobe import matching, scoring
 from layerglass.formats.msprobe.matching import CONFIG_SUFFIX, Edit
 from layerglass.formats.msprobe.stored import StoredGraph, is_database
 from layerglass.formats.msprobe.vis import graph_parts, place_named, series_of, with_links
 from layerglass.viewer.graphs.document import Choice, Sheet
-from layerglass.viewer.graphs.judging import JudgingJob
+from layerglass.viewer.graphs.judging import JudgingJob, tasks_of
 from layerglass.viewer.graphs.recordings import StepsDocument, Verdicts, pair_runs
 from layerglass.viewer.graphs.tensor_folders import find_tensors
 from layerglass.viewer.graphs.tree import ROOT
 from layerglass.viewer.graphs.vis_edits import UNSAVED, Edits, stamp_in
 from layerglass.viewer.graphs.vis_tree import VisTree
 from layerglass.viewer.workspace import Workspace
+
+_SLOWLY_JUDGED = 50 * 2**20
 
 
 class VisDocument(StepsDocument):
@@ -40,6 +43,14 @@ class VisDocument(StepsDocument):
         self._offered: dict[Path, tuple[int, ...]] = {}
         """The configs that the user was asked whether to replace, as they were then."""
         self.revision = edits.revision
+        self._without_tensors: Verdicts | None = None
+        if (
+            path.stat().st_size > _SLOWLY_JUDGED
+        ):  # It starts before the graph is read, which says where its tensors are.
+            self._without_tensors = self.verdicts
+            threading.Thread(
+                target=self.work_on(self._job(Choice(), ())), name="layerglass verdict", daemon=True
+            ).start()
 
     def refresh(self) -> None:
         self.edits.refresh(self._file)
@@ -60,9 +71,10 @@ class VisDocument(StepsDocument):
     def read(self, place: Place) -> Sheet:
         graph = self._graph(place)
         folders: list[Path | None] = [*self._tensors(graph)[1], None, None]
-        trees = [VisTree(side, "", folder) for side, folder in zip(graph.sides, folders, strict=False)]
-        for tree, other in zip(trees, [*trees[1:], None] if len(trees) == 1 else trees[::-1], strict=True):
-            tree.read_marks(other)
+        if folders[0] and self.verdicts is self._without_tensors:
+            self.verdicts = Verdicts()
+        named: dict[str, Call] = {}
+        trees = [VisTree(side, folder, named) for side, folder in zip(graph.sides, folders, strict=False)]
         about: dict[str, Any] = {
             "facts": [("format", "msprobe graph"), *[("task", graph.task)] * (len(trees) == 2)],
             "operators": len(trees[0].entries),
@@ -75,8 +87,10 @@ class VisDocument(StepsDocument):
             others = [{**at._asdict(), "file": self._keys[file]} for at, file in self._series.items() if at != place]
             about["places"] = sorted([place._asdict(), *others], key=lambda row: (row["step"], row["rank"]))
         if len(trees) == 2:
+            for tree, other in (trees, trees[::-1]):
+                tree.pair_with(other)
             pair_runs(trees)
-            manual = [trees[0].entries[name] for name in matching.corrections(graph) if name in trees[0].entries]
+            manual = trees[0].changed_by_hand
             about |= {"matched": True, "manual": manual, "lacksTensors": graph.task == "all" and not folders[0]}
         return Sheet(list(trees), about)
 
@@ -88,17 +102,16 @@ class VisDocument(StepsDocument):
         return sheet
 
     def job(self, choice: Choice) -> JudgingJob:
-        from layerglass.locating.recorded.mapping import Overrides
-        from layerglass.locating.recorded.step_result import Task
+        return self._job(choice, self._tensors(self._graph(self.place_of(choice)))[0])
 
+    def _job(self, choice: Choice, roots: Sequence[Path]) -> JudgingJob:
         unsaved = {(file.path, place): pairs for (file, place), pairs in self.edits.unsaved().items()}
 
         def parts_of(path: Path, roots: Sequence[Path] = ()) -> dict[Place, Part]:
             parts = sorted(graph_parts(path, roots).items())
             return {at: functools.partial(with_links, part, unsaved.get((path, at), {})) for at, part in parts}
 
-        roots = self._tensors(self._graph(self.place_of(choice)))[0]
-        tasks = [Task(place, part, None, Overrides()) for place, part in parts_of(self.path, roots[::-1]).items()]
+        tasks = functools.partial(tasks_of, parts_of(self.path, roots[::-1]))
         others = {place: parts_of(file)[place] for place, file in self._series.items() if file.exists()}
         return JudgingJob(self.path.name, tasks, choice, self.verdicts.report, others)
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import operator
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -10,70 +12,75 @@ from layerglass.base.errors import LayerglassError
 from layerglass.formats.calls import DEEPEST, Call
 from layerglass.formats.msprobe.names import call_named, dtype_named, number, tensor_in
 from layerglass.formats.msprobe.scoring import ERROR_FIELDS
-from layerglass.formats.msprobe.stored import StoredNode, StoredSide, decoded, slots_of
+from layerglass.formats.msprobe.stored import BY_HAND, StoredNode, StoredSide, decoded, slots_of
 from layerglass.viewer.graphs.calls import SequenceTree
 from layerglass.viewer.graphs.overlays import OVERFLOWS
 from layerglass.viewer.graphs.tree import ROOT, Tensor
 
-_OWN_FIGURES = ("precision_index", "overflow_level")
+_OWN_FIGURES = {"precision_index": "precision", "overflow_level": "overflow"}
 _UNSHOWN = ("data_name", "type")
+
+_Member = tuple[Call, StoredNode]
+_call_of = operator.itemgetter(0)
 
 
 class VisTree(SequenceTree):
-    def __init__(self, side: StoredSide, label: str, tensors: Path | None) -> None:
-        super().__init__(label)
-        self._side, self._tensors = side, tensors
+    def __init__(self, side: StoredSide, tensors: Path | None, named: dict[str, Call]) -> None:
+        """`named` has what each name says. The two sides share it, since most of their names are the same."""
+        super().__init__("")
+        self._side, self._tensors, self._named = side, tensors, named
         self.entries: dict[str, int] = {side.root: ROOT}
+        self.changed_by_hand: list[int] = []
+        self._partner_names: dict[int, str | None] = {}
+        self._figures: defaultdict[str, dict[int, float]] = defaultdict(dict)
         self._depth = 0
         top = self._members(side.node[side.root])
-        for micro_step, calls in itertools.groupby(top, lambda call: number(side.node[call.name].micro_step_id)):
+        for micro_step, members in itertools.groupby(top, lambda member: number(member[1].micro_step_id)):
             start = len(self.names)
-            self.add_in_runs(ROOT, list(calls), lambda call: call, self._add_node)
+            self.add_in_runs(ROOT, list(members), _call_of, self._add_node)
             if micro_step is not None and micro_step.is_integer():
                 added = range(start, len(self.names))
                 self.micro_steps |= {entry: int(micro_step) for entry in added if self.parents[entry] == ROOT}
         del self.entries[side.root]
         self.close()
         self.connect_in_order(set())
+        self.overlays = {_OWN_FIGURES.get(key) or f"figure:{key}": found for key, found in self._figures.items()}
 
-    def _members(self, node: StoredNode) -> list[Call]:
+    def _members(self, parent: StoredNode) -> list[_Member]:
         """Each node counts once, even in a file that lists it twice."""
-        nodes, entries = self._side.node, self.entries
-        calls = []
-        for name in node.subnodes or ():
-            if name in nodes and name not in entries:
+        nodes, entries, named = self._side.node, self.entries, self._named
+        members = []
+        for name in parent.subnodes or ():
+            if (node := nodes.get(name)) and name not in entries:
                 entries[name] = ROOT
-                calls.append(call_named(name, nodes[name].is_operator))
-        return calls
+                members.append((named.get(name) or named.setdefault(name, call_named(name, node.is_operator)), node))
+        return members
 
-    def _add_node(self, parent: int, call: Call) -> None:
-        node = self._side.node[call.name]
+    def _add_node(self, parent: int, member: _Member) -> None:
+        """All is taken from a node in one visit, since a large file's nodes lie far apart in memory."""
+        call, node = member
         members = self._members(node) if node.subnodes else None
         module = self.modules[parent] if call.module is None else call.module
-        entry = self.add(parent, "group" if members else "call", call.name, call.op, module, call)
-        self.entries[call.name] = entry
+        entry = self.entries[call.name] = self.add(
+            parent, "group" if members else "call", call.name, call.op, module, call
+        )
+        if link := node.matched_node_link:
+            self._partner_names[entry] = node.partner
+        if link[0] == BY_HAND if link else node.unmatched_by_hand:
+            self.changed_by_hand.append(entry)
+        for key, figure in node.data.items() if node.data else ():
+            if figure is not None and (value := _number_of(key, figure)) is not None:
+                self._figures[key][entry] = value
         if members:
             self._depth += 1
             if self._depth > DEEPEST // 2:
                 raise LayerglassError(f"its nodes are nested more than {DEEPEST // 2} deep")
-            self.add_in_runs(entry, members, lambda inner: inner, self._add_node)
+            self.add_in_runs(entry, members, _call_of, self._add_node)
             self._depth -= 1
 
-    def read_marks(self, other: VisTree | None) -> None:
-        """Take in the links and the figures, which matching by hand changes."""
-        nodes, theirs = self._side.node, other.entries if other else {}
-        self.partners = {}
-        found: dict[str, dict[int, float]] = {}
-        for name, entry in self.entries.items():
-            node = nodes[name]
-            if node.matched_node_link and (partner := node.partner) in theirs:
-                self.partners[entry] = theirs[partner or ""]
-            for key, figure in node.data.items() if node.data else ():
-                value = OVERFLOWS.get(str(figure)) if key == "overflow_level" else number(figure)
-                if value is not None:
-                    found.setdefault(key, {})[entry] = value
-        names = {"precision_index": "precision", "overflow_level": "overflow"}
-        self.overlays = {names.get(key) or f"figure:{key}": overlay for key, overlay in found.items()}
+    def pair_with(self, other: VisTree) -> None:
+        find = other.entries.get
+        self.partners = {entry: found for entry, name in self._partner_names.items() if (found := find(name or ""))}
 
     def node_of(self, entry: int) -> StoredNode | None:
         return None if self.kinds[entry] in ("run", "part") else self._side.node[self.names[entry]]
@@ -106,6 +113,10 @@ class VisTree(SequenceTree):
             "notes": notes + [str(line) for line in _listed(decoded(node.parallel_merge_info))],
             "peers": [peer for group in _listed(decoded(node.matched_distributed)) for peer in _peers(group)],
         }
+
+
+def _number_of(key: str, figure: Any) -> float | None:
+    return OVERFLOWS.get(str(figure)) if key == "overflow_level" else number(figure)
 
 
 def _listed(stored: Any) -> list[Any]:

@@ -26,7 +26,7 @@ export function Pane({ view, side, stage, onDrawn }: Props) {
       wanted,
       scene: await view.ask<Scene>("scene", { side, open, micro }, signal),
     }),
-    [wanted, view.sheet.revision, view.sheet.stamp],
+    [wanted, view.sheet.revision, view.sheet.stamp, view.inferredEnds.value],
   );
   const scene = data?.scene;
   const [hovered, setHovered] = useState<Box>();
@@ -67,7 +67,10 @@ export function Pane({ view, side, stage, onDrawn }: Props) {
       lit: stage.style?.isLit(box.entry),
       border: stage.style?.focus?.box === box ? stage.style.focus.colour : null,
     });
-    Object.assign(stage.canvas ?? {}, { boxes: () => stage.scene?.boxes.map(describe) ?? [] });
+    Object.assign(stage.canvas ?? {}, {
+      boxes: () => stage.scene?.boxes.map(describe) ?? [],
+      linkTo: (entry: number) => view.linkTo({ side, entry }),
+    });
   });
 
   const steer = (event: PointerEvent) => {

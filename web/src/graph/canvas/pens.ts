@@ -42,6 +42,11 @@ export function textWidth(text: string, size: number, bold?: boolean): number {
   return widths.get(key) ?? 0;
 }
 
+/** Finding and loading the fonts takes tens of milliseconds, which pass best while the server reads the model. */
+export function loadFonts(): void {
+  for (const bold of [false, true]) textWidth("layerglass ×–…", 12, bold);
+}
+
 export function canvasPen(context: CanvasRenderingContext2D): Pen {
   let font = "";
   context.lineJoin = "round";

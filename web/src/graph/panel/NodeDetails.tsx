@@ -19,7 +19,7 @@ export function NodeDetails({ view, spot }: { view: View; spot: Spot }) {
   const key = `${view.sheet.numbering} ${view.sheet.stamp} ${side} ${entry}`;
   const { data, error } = useLoad(
     async (signal) => ({ key, ...(await view.ask<Details>("details", { side, entry }, signal)) }),
-    [key, view],
+    [key, view, view.inferredEnds.value],
   );
   const details = data?.key === key ? data : undefined;
   const culprit = view.culpritAt(view.focusOn(0));

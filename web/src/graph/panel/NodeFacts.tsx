@@ -22,7 +22,10 @@ export function NodeFacts({ view, spot: { side, entry } }: { view: View; spot: S
     return new Map(keys.map((key) => [key, bothSides(view.trees, view.trees[0].column(key), key)]));
   }, [view]);
   const formats: Record<string, (value: number) => string | undefined> = {
-    precision: short,
+    precision: (index) => {
+      const name = view.sheet.bands?.findLast(({ from }, at) => at === 0 || index >= from)?.name;
+      return name ? `${short(index, 3)}, ${name}` : short(index, 3);
+    },
     overflow: (level) => words.overflows[level - 1],
     time: duration,
     parameters: compact,

@@ -31,6 +31,7 @@ export function TensorCard({ view, row, sides, where }: Props) {
   const differs = row.names.length > 1 && row.names.every(Boolean) && head[0] !== head[1];
   // A weight may be on one side only.
   const shown = row.names[own] ? own : 1 - own in row.names ? 1 - own : own;
+  const isInferring = view.sheet.shapesPending && !view.inferredEnds.value;
   const { shape, value, dtype } = row.fields[shown];
   const names = [...new Set(row.fields.flatMap(Object.keys))].filter((name) => differs || !IN_HEAD.includes(name));
   // A statistic's relative error goes in its row, unless it is that of the elements.
@@ -44,7 +45,9 @@ export function TensorCard({ view, row, sides, where }: Props) {
         <b>{row.names[shown]}</b>
         {shown !== own && <span class="muted">{t().onlyIn[sides[shown]]}</span>}
         <span class="mono">
-          {shape || value || dtype === "control" ? head[shown] : `${head[shown]} ${t().unknownShape}`}
+          {shape || value || dtype === "control"
+            ? head[shown]
+            : `${head[shown]} ${isInferring ? t().inferringShape : t().unknownShape}`}
         </span>
       </header>
       {row.neighbours[own].map((entry) => (
