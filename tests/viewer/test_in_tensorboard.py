@@ -16,6 +16,7 @@ from viewing import BLUE, SAMPLES, Screen, needs_samples
 
 pytestmark = pytest.mark.slow
 
+HEAD = "Module.head.Linear.forward.0"
 PEER = os.environ.get("TB_GRAPH_ASCEND")
 
 
@@ -58,6 +59,9 @@ def test_tensorboard_shows_the_page_as_a_tab_in_which_matches_are_saved(page, vi
             page.goto(f"{url}#layerglass")
         screen = Screen(page, frame=inner.value)
         assert screen.bordered() == {FAULTY: BLUE}
+        width = screen.boxes()[FAULTY]["width"]
+        page.keyboard.press("w")  # The focus is still in TensorBoard's own page.
+        screen.wait_until(lambda: screen.boxes()[FAULTY]["width"] > width)
         screen.double_click(NORM)
         assert "Functional.layer_norm.0.forward" in screen.boxes()
         screen.tab("Matches")
@@ -77,6 +81,7 @@ def test_tb_graph_ascend_shows_the_matches_that_were_saved_here(page, serve, tmp
     (path := shutil.copyfile(source, tmp_path / source.name)).chmod(0o640)
     client = Client(serve(path))
     client.post("graphs/match", {"suspect": FFN, "golden": MLP, "children": True}, file=path.name)
+    client.post("graphs/unmatch", {"suspect": HEAD, "children": False}, file=path.name)
     client.post("graphs/save", {}, file=path.name)
     page.expected_errors.append("")  # Its console is its own affair.
     page.route(lambda url: not url.startswith("http://127.0.0.1"), lambda route: route.abort())
@@ -92,6 +97,7 @@ def test_tb_graph_ascend_shows_the_matches_that_were_saved_here(page, serve, tmp
         expect(frame.locator('rect[name="N___Module.final_norm.LayerNorm.forward.0"]').first).to_have_attribute(
             "fill", "#C7C7C7"
         )
+        expect(frame.locator(f'rect[name="N___{HEAD}"]').first).to_have_attribute("fill", "#C7C7C7")
         page.wait_for_timeout(1500)
         frame.locator(f'text[name="N___{FFN}"]').first.click(force=True)
         expect(frame.get_by_text(f"标杆节点：{MLP}")).to_be_attached()

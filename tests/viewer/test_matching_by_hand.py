@@ -97,7 +97,7 @@ def test_matching_in_tensor_mode_compares_the_tensors(show, serve, tmp_path):
     screen.tab("Node")
     expect(screen.panel.locator(".tensor", has_text="input.0")).to_contain_text("One Thousandth Err Ratio1F")
     expect(screen.panel.locator(".tensor", has_text="output.0")).to_contain_text("One Thousandth Err Ratio0F")
-    expect(screen.panel).to_contain_text("Precision index1")
+    expect(screen.panel).to_contain_text("Precision index1, wrong")
 
 
 def test_matches_are_exported_listed_applied_and_imported(show, graph, page, tmp_path):

@@ -6,7 +6,7 @@ from requests_to import Client
 from viewed_files import EXCHANGE, FAULTY, FFN, MLP, NORM, comparison, write_database, write_vis
 from viewing import BLUE, CULPRIT, GREY, LIGHT_BLUE, SAMPLES, Screen, needs_samples
 
-from layerglass.viewer.graphs import recordings
+from layerglass.viewer.graphs import recordings, vis_document
 
 BLOCK = "Module.blocks.0.Block.forward.0"
 
@@ -31,6 +31,18 @@ def test_a_large_comparison_is_drawn_first_and_then_goes_to_its_fault(show, vis,
     assert first.value.json()["pending"]
     expect(screen.selected()).to_have_text(FAULTY)
     assert screen.is_in_sight(FAULTY)
+
+
+@pytest.mark.parametrize("with_tensors", [False, True])
+def test_a_verdict_that_starts_before_a_large_file_is_read_still_uses_its_tensors(
+    serve, tmp_path, monkeypatch, with_tensors
+):
+    monkeypatch.setattr(recordings, "_QUICKLY_JUDGED", 0)
+    monkeypatch.setattr(vis_document, "_SLOWLY_JUDGED", 0)
+    path = write_vis(tmp_path / "graphs" / "compare.vis", comparison(tensors=tmp_path / "dumps"))
+    client = Client(serve(path, *[tmp_path / "dumps"] * with_tensors))
+    [culprit] = client.get("graphs/sheet", file=path.name, patient=1)["report"]["culprits"]
+    assert (culprit["node"], "statistics" not in culprit["explanation"]) == (FAULTY, with_tensors)
 
 
 def test_a_right_click_opens_the_other_side_at_the_partner_and_selects_it(show, vis, page):
@@ -66,7 +78,7 @@ def test_precision_bands_and_overflow_levels_filter_with_next_and_previous(show,
     screen = show(write_vis(tmp_path / "graphs" / "compare.vis", document))
     screen.colour_by("Precision index")
     assert screen.boxes()[FAULTY]["fill"] == "#FF704D"
-    screen.band("≥ 0.8").click()
+    screen.band("wrong ≥ 0.8").click()
     expect(screen.panel.locator(".entry-list b")).to_have_text([FAULTY])
     screen.colour_by("Overflow level")
     assert screen.boxes()["Module.blocks.1.mlp.MLP.forward.0"]["fill"] == "#4668b8"  # That of its worst member.

@@ -96,9 +96,9 @@ class Screen:
 
 
 @contextlib.contextmanager
-def command(*words, **options):
+def command(*words, prefix=(), **options):
     """Yields the process, with the first link that it prints as `url`."""
-    words = [sys.executable, "-m", "layerglass", *map(str, words)]
+    words = [*prefix, sys.executable, "-m", "layerglass", *map(str, words)]
     quiet = {name: value for name, value in os.environ.items() if name not in ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")}
     with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, env=quiet, **options) as process:
         try:
