@@ -165,6 +165,25 @@ def test_a_graph_opens_on_its_nodes_even_if_its_first_input_lies_apart_or_its_ta
     screen.wait_until(lambda: sum(map(screen.is_in_sight, screen.boxes())) >= 8)
 
 
+def test_a_graph_with_no_inputs_opens_at_its_start(show, tmp_path):
+    ops = ["Relu", "Tanh", "Exp", "Neg", "Abs", "Sin", "Cos", "Floor", "Ceil", "Sqrt", "Log", "Erf", "Sign"]
+    nodes = [node("RandomNormal", name="n0", shape=[4])]
+    for at, op in enumerate(ops):
+        nodes += [node(op, f"n{at}", name=f"side{at}"), node("Add", f"n{at}", f"side{at}", name=f"n{at + 1}")]
+    assert show(save(tmp_path / "noise.onnx", nodes, {})).is_in_sight("side0")
+
+
+def test_safetensors_show_their_values(show, tmp_path):
+    from safetensors.numpy import save_file
+
+    save_file({"fc.weight": np.arange(1200, dtype="f").reshape(40, 30)}, path := tmp_path / "model.safetensors")
+    screen = show(path)
+    screen.go_to("fc")
+    screen.tab("Node")
+    screen.button("Show values").click()
+    expect(screen.panel).to_contain_text("Elements1,200Min0Max1199")
+
+
 def test_shortcuts_work_while_a_picker_has_the_focus(show, vis, page):
     screen = show(vis)
     (picker := page.get_by_role("combobox", name="Colour by")).focus()

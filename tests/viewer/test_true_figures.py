@@ -8,10 +8,11 @@ import onnx
 import pytest
 from playwright.sync_api import expect
 from viewed_files import FAULTY, comparison, stack, write_vis
-from viewing import Screen, command
+from viewing import LIGHT_BLUE, Screen, command
 
 import layerglass
 from layerglass.base.printing import percent
+from layerglass.drawing.wording import amount
 from layerglass.report.contributors import harm_text
 
 CULPRIT = "/layers.5/mlp/LeakyRelu"
@@ -60,6 +61,7 @@ def test_no_number_breaks_across_lines_in_a_narrow_panel(show, page, tmp_path):
             slot |= {"Mean": mean, "requires_grad": "True"}
     page.set_viewport_size({"width": 1280, "height": 800})
     screen = show(write_vis(tmp_path / "graphs" / "compare.vis", document))
+    expect(screen.panel.locator(".tensor .mono").first).to_have_text("float32 4×6")
     expect(screen.panel.get_by_title("-9.934108e-09")).to_have_text("-9.934e-9")
     assert page.evaluate(BROKEN_LINES) == page.evaluate(CUT_OFF.replace(".verdict p, ", "")) == []
 
@@ -88,6 +90,52 @@ def test_the_harmful_steps_keep_the_reports_figures_and_the_chart_tells_bars_apa
     assert tall[-1]["height"] > 15 and len({bar["fill"] for bar in tall}) > 2
     page.mouse.click(tall[0]["x"] - 4, tall[0]["y"] + 5)
     expect(screen.selected()).to_contain_text("MatMul_quant")
+
+
+def test_a_harmful_step_that_only_reads_weights_is_drawn_with_the_terminals_figure(show, page, tmp_path):
+    from onnxruntime.quantization import quantize_dynamic
+
+    model = onnx.load(stack(golden := tmp_path / "golden.onnx", layers=2))
+    table = np.random.default_rng(0).normal(0, 1, (8, 32)).astype("f")
+    table[7, 0] = 150  # It sets the scale of the whole table.
+    model.graph.initializer.extend(map(onnx.numpy_helper.from_array, (table, np.arange(4)), ("table", "positions")))
+    for node in model.graph.node:
+        node.input[:] = ["placed" if name == "x" else name for name in node.input]
+    model.graph.node.insert(0, onnx.helper.make_node("Add", ["x", "rows"], ["placed"], "/embed/Add"))
+    model.graph.node.insert(0, onnx.helper.make_node("Gather", ["table", "positions"], ["rows"], "/embed/Gather"))
+    onnx.save(model, golden)
+    quantize_dynamic(golden, suspect := tmp_path / "int8.onnx")
+    report = layerglass.diff(golden, suspect, max_error=1e-3)
+    worst = report.contributors[0]
+    assert (report.verdict, worst.node) == ("degraded", "/embed/Gather")
+    screen = show(report)
+    expect(screen.panel.locator(".contributors b")).to_have_text([step.node for step in report.contributors])
+    screen.panel.locator(".contributors button").first.click()
+    expect(screen.panel.locator(".contributor")).to_contain_text(f"Own error {percent(worst.error)}")
+    expect(screen.panel.locator(".facts div", has_text="Error introduced")).to_contain_text(percent(worst.error))
+    assert screen.bordered(1) == {worst.node: LIGHT_BLUE}
+
+
+def test_a_steps_own_error_is_told_apart_from_what_it_introduces(show, int8, tmp_path):
+    stored = json.loads(int8.to_stored())
+    stored["contributors"][0]["error"] = 0.14
+    (path := tmp_path / "report.json").write_text(json.dumps(stored))
+    screen = show(path, at=f"#node={int8.contributors[0].node}")
+    introduced = screen.panel.locator(".facts div", has_text="Error introduced").locator("dd").inner_text().strip()
+    expect(screen.panel.locator(".contributor")).to_contain_text(f"of 14% changes the step's result by {introduced},")
+
+
+def test_a_count_and_a_shape_read_alike_in_the_graph_and_in_the_panel(show, tmp_path):
+    weight = onnx.numpy_helper.from_array(np.zeros((384, 1540), "f"), "w")
+    x, y = (onnx.helper.make_tensor_value_info(name, 1, [2, size]) for name, size in (("x", 384), ("y", 1540)))
+    graph = onnx.helper.make_graph([onnx.helper.make_node("MatMul", "xw", "y", "product")], "g", [x], [y], [weight])
+    onnx.save(onnx.helper.make_model(graph), path := tmp_path / "wide.onnx")
+    screen = show(path)
+    expect(screen.panel.locator(".entry-list small").first).to_have_text("input · float32 2×384")
+    screen.click("product")
+    expect(screen.panel.locator(".facts").first).to_have_text(
+        f"Parameters{amount(384 * 1540, 'x').removesuffix(' xs')}"
+    )
 
 
 def test_nan_has_a_row_of_its_own_in_the_chart(show, page, tmp_path):

@@ -139,7 +139,8 @@ export function DepthChart({ view }: { view: View }) {
         {known(errors).map(({ entry, x }) => {
           const y = Math.min(yOf(errors[entry]), FLOOR - 1);
           const place = { x: x - barWidth / 2, y, width: barWidth, height: FLOOR - y };
-          return <rect key={entry} class="bar" {...place} fill={bands[own[0][entry]]?.colour} stroke={cool[3]} />;
+          const stroke = status[entry] === CULPRIT ? culprit : cool[3];
+          return <rect key={entry} class="bar" {...place} fill={bands[own[0][entry]]?.colour} stroke={stroke} />;
         })}
         <polyline points={line(totals)} fill="none" stroke={warm[3]} stroke-width="1.6" />
         {focus > 0 && width > 0 && points.length > 0 && (

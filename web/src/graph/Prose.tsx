@@ -16,3 +16,8 @@ export function Prose({ text = "" }: { text?: string }) {
     </>
   );
 }
+
+/** A name or a shape. It breaks between its parts, and not inside a word or a size. */
+export function Name({ text }: { text: string }) {
+  return <>{text.split(/(?<=[^/._][/._×])(?=\D)|(?<=×)/).map((part, at) => (at ? [<wbr key={at} />, part] : part))}</>;
+}

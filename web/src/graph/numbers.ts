@@ -50,8 +50,11 @@ export function count(value: number): string {
   return value.toLocaleString("en-US");
 }
 
+/** A count, as the boxes in the graph write it. */
 export function compact(value: number): string {
-  return new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 3 }).format(value);
+  if (value < 10_000) return count(value);
+  const [unit, suffix] = value >= 1e9 ? [1e9, "B"] : value >= 1e6 ? [1e6, "M"] : [1e3, "k"];
+  return `${rounded(value / unit, { minimumFractionDigits: 1, maximumFractionDigits: 1 })}\u00a0${suffix}`;
 }
 
 export function duration(seconds: number): string {

@@ -97,6 +97,8 @@ export const en = {
   measures: { kl: "KL divergence", cosine: "cosine distance", error: "error" },
   harmMeaning: (measure: string) =>
     `Harm is the outputs' ${measure} if only that step rounds. Own error is the largest rounding in the step, its quantizers included.`,
+  reachesResult: (own: string, introduced: string) =>
+    `That rounding of ${own} changes the step's result by ${introduced}, which is the error introduced.`,
   notCompared: "Not compared",
   notes: "Notes",
   asText: "The report as text",

@@ -49,7 +49,8 @@ class ModelDocument(Document):
 
     def _made(self, fold: bool) -> Sheet:
         graph, report = self._graph, self._report
-        harmful = {step.node for step in report.contributors} if report and not report.culprits else ()
+        steps = report.contributors if report and not report.culprits else []
+        harmful = {step.node: step.error for step in steps if step.node}
         tree = ModelTree(graph, report.suspect if report else graph.name, fold, harmful)
         about: dict[str, Any] = {"folded": tree.folded, "shapesPending": self._shapes is not None, **_counts(graph)}
         if not report:
@@ -58,15 +59,21 @@ class ModelDocument(Document):
         sheet = Sheet([tree], {**about, "facts": [], **report_shown(report)})
         if "accumulated" not in tree.overlays and "error" in tree.overlays:
             tree.overlays["estimated"] = _estimated(tree)
+        # A step that only reads weights, such as a lookup of positions, is measured by the search for harm alone.
+        for entry in tree.entries.values():
+            if tree.names[entry] in harmful:
+                tree.overlays.setdefault("error", {}).setdefault(entry, harmful[tree.names[entry]])
         if side_by_side := report.side_by_side:
             golden = _for_viewing(side_by_side.golden, side_by_side.weights[1])
             statuses = graph.overlays.get("status", {})
             # Equal blocks fold where the suspect's do, and the partners of culprits stay in sight.
             lent = {own: statuses.get(theirs) for own, theirs in side_by_side.suspect_of.items()}
             golden.overlays = {**golden.overlays, "status": lent}
-            other = ModelTree(golden, report.golden, fold)
-            _pair(tree, other, side_by_side.golden_of)
-            _pair(other, tree, side_by_side.suspect_of)
+            other = ModelTree(golden, report.golden, fold, harmful)
+            own = {node.name: index for index, node in enumerate(graph.nodes) if node.name in harmful}
+            namesakes = {own[node.name]: index for index, node in enumerate(golden.nodes) if node.name in own}
+            _pair(tree, other, namesakes | side_by_side.golden_of)
+            _pair(other, tree, {theirs: index for index, theirs in namesakes.items()} | side_by_side.suspect_of)
             sheet.trees.append(other)
             previews = side_by_side.previews.items()
             sheet.previews = {tree.entries[node]: preview for node, preview in previews if node in tree.entries}

@@ -135,7 +135,8 @@ class ModelTree(Tree):
         """The model's inputs and outputs, each as its entry and its type."""
         made = [(self._made_by.get(value), value) for value in self.graph.inputs.values()]
         given = [(entry, self.subjects[entry]) for entry, kind in enumerate(self.kinds) if kind == "output"]
-        return [(entry, formatting.type_of(self.graph.values[value])) for entry, value in made + given if entry]
+        ends = [(entry, self.graph.values[value]) for entry, value in made + given if entry]
+        return [(entry, f"{value.dtype or ''} {wording.shape_of(value)}".strip()) for entry, value in ends]
 
     def first_opened(self) -> list[int]:
         if self._has_culprit:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from layerglass.viewer.graphs.tree import ROOT, Tensor
 
 _OWN_FIGURES = {"precision_index": "precision", "overflow_level": "overflow"}
 _UNSHOWN = ("data_name", "type")
+_SIZES = re.compile(r"[\[(][\d, ]*[\])]")
 
 _Member = tuple[Call, StoredNode]
 _call_of = operator.itemgetter(0)
@@ -98,6 +100,8 @@ class VisTree(SequenceTree):
                     fields, errors = {"value": fields["value"]}, {}
                 if fields.get("dtype", "").startswith("torch."):
                     fields["dtype"] = dtype_named(fields["dtype"])
+                if _SIZES.fullmatch(shape := fields.get("shape", "")):
+                    fields["shape"] = "×".join(re.findall(r"\d+", shape)) or "scalar"
                 row = Tensor(short, fields, errors, tensor_in(self._tensors, slot.get("data_name")))
                 roles["weights" if short.startswith("parameters.") else role].append(row)
         return roles

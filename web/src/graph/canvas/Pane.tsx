@@ -139,7 +139,8 @@ function useFollowing(view: View, side: number, stage: Stage, scene: Scene | und
     const isAskedFor = last.current.reveals !== reveals;
     const isClickedHere = stage.pointer && view.selection.value?.side === side;
     if (!before || last.current.micro !== micro || (isOtherSize && !was)) {
-      camera.start(scene, box, boxFor(view, side, scene, view.sheet.ends?.[0]?.[0] ?? 0));
+      const input = view.sheet.ends?.find(([entry]) => view.trees[0].data.kinds[entry] !== "output");
+      camera.start(scene, box, boxFor(view, side, scene, input?.[0] ?? 0));
     } else if (box && was) {
       camera.move((was.x + was.width / 2 - box.x - box.width / 2) * camera.scale, (was.y - box.y) * camera.scale);
     }

@@ -1,5 +1,5 @@
 import { distance, percent } from "../numbers";
-import { Prose } from "../Prose";
+import { Name, Prose } from "../Prose";
 import { t } from "../strings";
 import type { Report, Step } from "../types";
 import type { View } from "../view";
@@ -27,7 +27,9 @@ export function Contributors({ view, report }: { view: View; report: Report }) {
             <li key={step.node}>
               <button type="button" disabled={!entry} onClick={() => entry && view.reveal({ side: 0, entry })}>
                 <span>
-                  <b>{step.node}</b>
+                  <b>
+                    <Name text={step.node} />
+                  </b>
                   <small>
                     <Prose text={`${figuresOf(step)} · ${step.operator}`} />
                   </small>
@@ -47,7 +49,9 @@ export function Contributors({ view, report }: { view: View; report: Report }) {
   );
 }
 
-export function ContributorCard({ step }: { step: Step }) {
+/** `introduced` is the figure by which the node is coloured. */
+export function ContributorCard({ step, introduced }: { step: Step; introduced: number }) {
+  const isOther = introduced >= 0 && percent(introduced) !== percent(step.error);
   return (
     <div class="culprit-card contributor">
       <p>
@@ -61,6 +65,11 @@ export function ContributorCard({ step }: { step: Step }) {
         </p>
       )}
       <Meaning step={step} />
+      {isOther && (
+        <p class="muted">
+          <Prose text={t().reachesResult(percent(step.error), percent(introduced))} />
+        </p>
+      )}
     </div>
   );
 }

@@ -1,6 +1,7 @@
 import { useState } from "preact/hooks";
 import { Swatch } from "../Legend";
 import { count } from "../numbers";
+import { Name } from "../Prose";
 import { t } from "../strings";
 import type { Spot, View } from "../view";
 
@@ -36,7 +37,9 @@ export function EntryList({ view, spots, notes, marked = view.selection.value }:
             >
               {band && <Swatch band={band} />}
               <span>
-                <b>{tree.title(entry)}</b>
+                <b>
+                  <Name text={tree.title(entry)} />
+                </b>
                 <small>{about.filter(Boolean).join(" · ")}</small>
               </span>
             </button>

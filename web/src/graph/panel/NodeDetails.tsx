@@ -1,6 +1,6 @@
 import { useLoad } from "../../shell/api";
 import { IconButton } from "../../shell/Icon";
-import { Prose } from "../Prose";
+import { Name, Prose } from "../Prose";
 import { t } from "../strings";
 import type { Details } from "../types";
 import type { Spot, View } from "../view";
@@ -32,7 +32,9 @@ export function NodeDetails({ view, spot }: { view: View; spot: Spot }) {
       <header class="node-head">
         <div>
           <h2>{tree.data.ops[entry] || t().group}</h2>
-          <p class="node-name">{tree.data.names[entry]}</p>
+          <p class="node-name">
+            <Name text={tree.data.names[entry]} />
+          </p>
         </div>
         {tree.data.sources.length > 0 && (
           <>
@@ -53,7 +55,9 @@ export function NodeDetails({ view, spot }: { view: View; spot: Spot }) {
         <IconButton icon="target" label={t().showNode} onClick={() => view.reveal(spot)} />
       </header>
       {culprit && <CulpritCard culprit={culprit} />}
-      {contributor && <ContributorCard step={contributor} />}
+      {contributor && (
+        <ContributorCard step={contributor} introduced={view.trees[0].column("error")[view.focusOn(0)]} />
+      )}
       <NodeFacts view={view} spot={spot} />
       {error && <p class="problem">{error.message}</p>}
       {details && (

@@ -3,7 +3,7 @@ import { useMemo } from "preact/hooks";
 import { Swatch } from "../Legend";
 import { compact, duration, percent, short } from "../numbers";
 import { bothSides, isUnmatched, overlayTitle } from "../overlays";
-import { Prose } from "../Prose";
+import { Name, Prose } from "../Prose";
 import { t } from "../strings";
 import { ROOT } from "../tree";
 import type { Spot, View } from "../view";
@@ -48,7 +48,7 @@ export function NodeFacts({ view, spot: { side, entry } }: { view: View; spot: S
   const linkTo = (other: number) =>
     other > ROOT && (
       <button type="button" class="link" onClick={() => view.reveal({ side: 1 - side, entry: other })}>
-        {view.trees[1 - side].title(other)}
+        <Name text={view.trees[1 - side].title(other)} />
       </button>
     );
   const partner = tree.partners[entry];

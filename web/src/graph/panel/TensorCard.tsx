@@ -1,7 +1,7 @@
 import { useState } from "preact/hooks";
 import { type Params, useLoad } from "../../shell/api";
 import { percent, STATISTICS, short } from "../numbers";
-import { Prose } from "../Prose";
+import { Name, Prose } from "../Prose";
 import { t } from "../strings";
 import type { Preview, TensorRow } from "../types";
 import type { View } from "../view";
@@ -42,12 +42,13 @@ export function TensorCard({ view, row, sides, where }: Props) {
   return (
     <div class="tensor">
       <header>
-        <b>{row.names[shown]}</b>
+        <b>
+          <Name text={row.names[shown]} />
+        </b>
         {shown !== own && <span class="muted">{t().onlyIn[sides[shown]]}</span>}
         <span class="mono">
-          {shape || value || dtype === "control"
-            ? head[shown]
-            : `${head[shown]} ${isInferring ? t().inferringShape : t().unknownShape}`}
+          <Name text={head[shown]} />
+          {!shape && !value && dtype !== "control" && ` ${isInferring ? t().inferringShape : t().unknownShape}`}
         </span>
       </header>
       {row.neighbours[own].map((entry) => (
@@ -57,7 +58,7 @@ export function TensorCard({ view, row, sides, where }: Props) {
           class="link neighbour"
           onClick={() => view.reveal({ side: where.side, entry })}
         >
-          {`${where.role === "outputs" ? "↓" : "↑"} ${tree.title(entry)}`}
+          <Name text={`${where.role === "outputs" ? "↓" : "↑"} ${tree.title(entry)}`} />
         </button>
       ))}
       {names.length > 0 && (

@@ -1,5 +1,5 @@
 import type { ComponentChildren } from "preact";
-import { Prose } from "../Prose";
+import { Name, Prose } from "../Prose";
 
 const MOST_WORDS = 12;
 
@@ -12,13 +12,17 @@ export function Section({ title, children, closed }: { title: string; children: 
   );
 }
 
+function Words({ text }: { text: string }) {
+  return /^[^\s\d-]\S*$/.test(text) ? <Name text={text} /> : <Prose text={text} />;
+}
+
 export function Facts({ rows }: { rows: (readonly [string, ComponentChildren])[] }) {
   return (
     <dl class="facts">
       {rows.map(([name, value]) => (
         <div key={name} class={typeof value === "string" && value.split(" ").length > MOST_WORDS ? "prose" : undefined}>
           <dt>{name}</dt>
-          <dd>{typeof value === "string" ? <Prose text={value} /> : value}</dd>
+          <dd>{typeof value === "string" ? <Words text={value} /> : value}</dd>
         </div>
       ))}
     </dl>
