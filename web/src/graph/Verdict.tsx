@@ -1,4 +1,5 @@
 import { Icon, IconButton } from "../shell/Icon";
+import { translated } from "../shell/messages";
 import { distance, percent, toNumber } from "./numbers";
 import { Prose } from "./Prose";
 import { t } from "./strings";
@@ -31,7 +32,7 @@ function figuresOf(outputs: Output[]): [string, string][] {
 export function Verdict({ view }: { view: View }) {
   const { report, pending, trouble } = view.sheet;
   if (!report) {
-    const text = trouble ? `${t().noVerdict} ${trouble}` : pending && view.trees.length > 1 && t().judging;
+    const text = trouble ? `${t().noVerdict} ${translated(trouble)}` : pending && view.trees.length > 1 && t().judging;
     return text ? (
       <div class="verdict" role="status">
         {pending && <div class="spinner" />}
@@ -39,6 +40,7 @@ export function Verdict({ view }: { view: View }) {
       </div>
     ) : null;
   }
+  const headline = translated(report.headline);
   const culprits = view.culprits.value;
   const selected = view.culpritAt(view.focusOn(0));
   const at = Math.max(
@@ -65,7 +67,7 @@ export function Verdict({ view }: { view: View }) {
               <button type="button" class="link strong" title={t().showCulprit} onClick={() => turn(0)}>
                 {culprit.module || culprit.node}
               </button>
-              <span class="muted">{` ${culprit.operator === culprit.node ? "" : `${culprit.operator} `}· ${report.headline}`}</span>
+              <span class="muted">{` ${culprit.operator === culprit.node ? "" : `${culprit.operator} `}· ${headline}`}</span>
             </p>
             <p title={why}>
               <Prose text={why} />
@@ -73,8 +75,8 @@ export function Verdict({ view }: { view: View }) {
           </>
         ) : harmful ? (
           <>
-            <p title={report.headline}>
-              <Prose text={report.headline} />
+            <p title={headline}>
+              <Prose text={headline} />
             </p>
             <p title={harmful.cause?.text}>
               <span class="muted">{t().mostHarm}</span>{" "}
@@ -89,8 +91,8 @@ export function Verdict({ view }: { view: View }) {
             </p>
           </>
         ) : (
-          <p title={report.headline}>
-            <Prose text={report.headline} />
+          <p title={headline}>
+            <Prose text={headline} />
           </p>
         )}
       </div>
@@ -134,7 +136,7 @@ function Overall({ view }: { view: View }) {
   const worst = overall.recorded?.places.find(({ verdict }) => verdict === overall.verdict);
   const go = () => (culprit ? view.goToCulprit(culprit) : worst && view.goTo(worst));
   return (
-    <button type="button" class={`overall ${TONES[overall.verdict]}`} title={overall.headline} onClick={go}>
+    <button type="button" class={`overall ${TONES[overall.verdict]}`} title={translated(overall.headline)} onClick={go}>
       <small>{t().allPlaces}</small>
       {culprit ? t().faultsElsewhere(view.culpritsElsewhere.value.length) : t().verdicts[overall.verdict]}
     </button>

@@ -6,6 +6,7 @@ import "./compare/compare.css";
 import "./lineage/lineage.css";
 import "./profile/profile.css";
 import { useEffect, useErrorBoundary, useLayoutEffect } from "preact/hooks";
+import { translated } from "../shell/messages";
 import { markReady } from "../shell/ready";
 import { route } from "../shell/route";
 import { Empty, Failure, Loading } from "../shell/States";
@@ -45,7 +46,7 @@ export function Runs() {
     <div class="runs">
       {outage.value && <Notice tone="danger">{outage.value.message}</Notice>}
       {problems.value.map((problem) => (
-        <Notice key={problem}>{problem}</Notice>
+        <Notice key={problem}>{translated(problem)}</Notice>
       ))}
       {run !== undefined ? (
         <RunPage key={idOf(run)} name={run} />

@@ -1,6 +1,7 @@
 import type { ComponentChildren } from "preact";
 import { useEffect, useRef, useState } from "preact/hooks";
 import { Icon, type IconName } from "../shell/Icon";
+import { translated } from "../shell/messages";
 import type { Row, Status } from "./catalog";
 import { runColor } from "./colors";
 import { number } from "./format";
@@ -152,7 +153,7 @@ export function StatusMark({ status }: { status: Status }) {
 const GRAVE = ["nonfinite", "divergence", "exploding_gradients"];
 
 export const toneOf = (kind: string) => (GRAVE.includes(kind) ? "danger" : "warning");
-export const titleOf = (finding: Row["findings"][number]) => t().findings[finding.kind]?.[0] ?? finding.title;
+export const titleOf = (finding: Row["findings"][number]) => translated(finding.title);
 
 export function Notice({ tone = "warning", children }: { tone?: "warning" | "danger"; children: ComponentChildren }) {
   return (

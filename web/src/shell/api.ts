@@ -1,4 +1,5 @@
 import { useLayoutEffect, useState } from "preact/hooks";
+import { translated } from "./messages";
 import { embeddedAnswer, isStandalone } from "./standalone";
 import { t } from "./strings";
 import { apiUrl, type Params } from "./url";
@@ -7,31 +8,39 @@ export { apiUrl, type Params };
 
 export class ApiError extends Error {
   constructor(
-    message: string,
+    private readonly sent: string,
     readonly status: number,
   ) {
-    super(message);
+    super();
+  }
+
+  /** A component that shows it is drawn again when the language changes. */
+  get message(): string {
+    return translated(this.sent);
   }
 }
 
-async function request<T>(url: string, options: RequestInit): Promise<T> {
+/** Fails with the server's refusal, if there is one. */
+export async function respond(url: string, options: RequestInit): Promise<Response> {
   const response = await fetch(url, options).catch((error: Error) => {
     throw error.name === "AbortError" ? error : new ApiError(t().unreachable, 0);
   });
-  if (response.ok) return response.json();
+  if (response.ok) return response;
   const body = await response.json().catch(() => ({}));
   throw new ApiError(body.error ?? `${response.status} ${response.statusText}`, response.status);
 }
+
+const request = async <T>(url: string, options: RequestInit): Promise<T> => (await respond(url, options)).json();
 
 export function get<T>(path: string, params?: Params, signal?: AbortSignal): Promise<T> {
   if (!isStandalone) return request(apiUrl(path, params), { signal });
   return embeddedAnswer<T>(path, params).then((answer) => answer ?? Promise.reject(new ApiError(t().notInFile, 404)));
 }
 
-export function post<T>(path: string, body: unknown, params?: Params): Promise<T> {
+export function post<T>(path: string, body: unknown, params?: Params, options?: RequestInit): Promise<T> {
   const content =
     body instanceof Blob ? { body } : { body: JSON.stringify(body), headers: { "Content-Type": "application/json" } };
-  return request(apiUrl(path, params), { method: "POST", ...content });
+  return request(apiUrl(path, params), { method: "POST", ...content, ...options });
 }
 
 export interface Loaded<T> {

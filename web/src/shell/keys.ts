@@ -6,7 +6,8 @@ const host = parent !== window && location.pathname.includes("/data/plugin/") &&
 /** A picker needs the arrows, Enter and Space, and has little use for letters. */
 function isTaken({ target, key }: KeyboardEvent): boolean {
   const within = (selector: string) => !!(target as Element).closest?.(selector);
-  return within("input:not([type=checkbox]), textarea, dialog") || (within("select") && !/^(\S|Escape)$/.test(key));
+  const isForPicker = within("select, input[type=range]") && !/^(\S|Escape)$/.test(key);
+  return isForPicker || within("input:not([type=checkbox], [type=range]), textarea, dialog");
 }
 
 /** Hears the keys that are not meant for a field, a dialog or the browser. Return true from `handle` to claim one. */

@@ -1,4 +1,5 @@
 import { download } from "../../shell/download";
+import { translated } from "../../shell/messages";
 import { inkOn, palette } from "../palette";
 import { t } from "../strings";
 import type { View } from "../view";
@@ -20,7 +21,7 @@ function findingsOf({ sheet: { report } }: View): { text: string; bold?: boolean
     ? report.culprits.map((culprit) => ({ ...culprit, why: culprit.explanation }))
     : report.contributors.flatMap((step) => (step.cause ? [{ ...step, why: step.cause.text }] : []));
   return [
-    { text: `${t().verdicts[report.verdict]}: ${report.headline}`, bold: true },
+    { text: `${t().verdicts[report.verdict]}: ${translated(report.headline)}`, bold: true },
     ...steps.slice(0, MOST_CULPRITS).flatMap(({ node, why, cause }, at) => {
       const causes = cause && !why.includes(cause.text) ? [cause.text] : [];
       return [{ text: `${at + 1}. ${node}`, bold: true }, ...[why, ...causes].map((text) => ({ text }))];

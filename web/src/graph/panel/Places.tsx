@@ -1,3 +1,4 @@
+import { translated } from "../../shell/messages";
 import { t } from "../strings";
 import type { View } from "../view";
 import { CulpritCard } from "./CulpritCard";
@@ -12,7 +13,7 @@ export function Places({ view }: { view: View }) {
   const rows = overall.recorded?.places ?? [];
   return (
     <Section title={t().allPlaces}>
-      <p>{overall.headline}</p>
+      <p>{translated(overall.headline)}</p>
       {view.culpritsElsewhere.value.map((culprit) => (
         <CulpritCard key={culprit.node} culprit={culprit}>
           <button type="button" class="link strong" onClick={() => view.goToCulprit(culprit)}>

@@ -1,4 +1,4 @@
-import { apiUrl } from "../../shell/api";
+import { apiUrl, respond } from "../../shell/api";
 import { download } from "../../shell/download";
 import { idOf } from "../catalog";
 import { palette } from "../colors";
@@ -11,8 +11,7 @@ const fileName = (title: string) => title.replace(/[^\p{L}\p{N}.-]+/gu, "_");
 /** Every point, whatever the chart shows. */
 export async function saveCsv(title: string, sources: LineSource[]): Promise<void> {
   const lines = sources.map(({ run, tag, rank }) => ({ run: idOf(run), tag, rank }));
-  const response = await fetch(apiUrl("runs/points"), { method: "POST", body: JSON.stringify({ lines }) });
-  if (!response.ok) throw new Error((await response.json()).error);
+  const response = await respond(apiUrl("runs/points"), { method: "POST", body: JSON.stringify({ lines }) });
   download(`${fileName(title)}.csv`, await response.blob());
 }
 

@@ -1,4 +1,5 @@
 import { Icon, IconButton } from "../../shell/Icon";
+import { translated } from "../../shell/messages";
 import { attemptsOf, isEarlier, toggleFold, unfolded } from "../attempts";
 import { now, type Row } from "../catalog";
 import { emphasis } from "../charts/settings";
@@ -172,7 +173,7 @@ export function FindingChips({ row }: { row: Row }) {
         </a>
       )}
       {row.problems.length > 0 && (
-        <a class="chip" href={runLink(row.name)} title={row.problems.join("\n")}>
+        <a class="chip" href={runLink(row.name)} title={row.problems.map(translated).join("\n")}>
           {t().unreadable}
         </a>
       )}

@@ -2,6 +2,7 @@ import { useState } from "preact/hooks";
 import { GraphView } from "../../graph/GraphView";
 import { apiUrl, get, useLoad } from "../../shell/api";
 import { Icon } from "../../shell/Icon";
+import { translated } from "../../shell/messages";
 import { Failure, Loading } from "../../shell/States";
 import { idOf } from "../catalog";
 import { seriesColor } from "../colors";
@@ -48,11 +49,11 @@ export function Profile({ name, details: { profiles } }: RunProps) {
         <Card title={t().advice}>
           <ul class="run-advice">
             {data.advice.map(({ message }) => (
-              <li key={message}>{message}</li>
+              <li key={message}>{translated(message)}</li>
             ))}
             {[...(data.advice.length ? [] : [t().noAdvice]), ...data.notes].map((note) => (
               <li key={note} class="muted">
-                {note}
+                {translated(note)}
               </li>
             ))}
           </ul>

@@ -1,5 +1,6 @@
 import { useState } from "preact/hooks";
 import { get, useLoad } from "../../shell/api";
+import { translated } from "../../shell/messages";
 import { Empty, Failure, Loading } from "../../shell/States";
 import { idOf, versionOf } from "../catalog";
 import { RunSelect } from "../compare/CheckpointPair";
@@ -45,7 +46,7 @@ export function ProfilePair({ names }: { names: string[] }) {
       )}
       {data && (
         <>
-          <Card title={data.headline} hint={data.notes.join(" ")}>
+          <Card title={translated(data.headline)} hint={data.notes.map(translated).join(" ")}>
             <Times
               title={t().phase}
               rows={Object.entries(data.phases).map(([phase, both]) => [t().phases[phase] ?? phase, both])}

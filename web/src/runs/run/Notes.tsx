@@ -1,6 +1,7 @@
 import { useState } from "preact/hooks";
 import { ApiError, post } from "../../shell/api";
 import { Icon } from "../../shell/Icon";
+import { translated } from "../../shell/messages";
 import { remembered } from "../../shell/remembered";
 import { attemptsOf } from "../attempts";
 import { catchUp, type Row } from "../catalog";
@@ -42,7 +43,7 @@ export function Notes({ row }: { row: Row }) {
       field.value = field.value.slice(sent.length); // Typing may have gone on meanwhile.
     }
   };
-  const problem = error?.message ?? notes.problem;
+  const problem = error?.message ?? (notes.problem && translated(notes.problem));
   return (
     <div class="run-notes">
       <form class="run-chips" onSubmit={addTag}>

@@ -1,12 +1,12 @@
 import { useMemo } from "preact/hooks";
 import { Icon } from "../../shell/Icon";
+import { translated } from "../../shell/messages";
 import { byName, type Row, rows } from "../catalog";
 import { palette } from "../colors";
 import { label } from "../columns";
 import { flatten, number, shown } from "../format";
 import { compareLink, runLink } from "../links";
 import { Card, Code, Notice, titleOf, toneOf, useParts } from "../parts";
-import { t as common } from "../strings";
 import { type Details, type Finding, type RunProps, showsTag } from "./details";
 import { HistogramCard } from "./Histograms";
 import { Questions } from "./Missing";
@@ -24,7 +24,7 @@ export function Overview({ name, details }: RunProps) {
       <div class="run-stack">
         {error !== undefined && <Notice tone="danger">{t().endedWith(String(error))}</Notice>}
         {details.problems.map((problem) => (
-          <Notice key={problem}>{problem}</Notice>
+          <Notice key={problem}>{translated(problem)}</Notice>
         ))}
         {details.findings.map((finding) => (
           <FindingCard key={finding.kind} name={name} details={details} finding={finding} peer={apart?.peer} />
@@ -72,9 +72,9 @@ function FindingCard({ name, details, finding, peer }: RunProps & { finding: Fin
           {layer && <span class="chip mono">{layer}</span>}
           {operator && <span class="chip mono">{operator}</span>}
         </p>
-        <p>{finding.evidence}</p>
+        <p>{translated(finding.evidence)}</p>
         <h4>{t().tryNext}</h4>
-        <p>{common().findings[finding.kind]?.[1] ?? finding.advice}</p>
+        <p>{translated(finding.advice)}</p>
         {resumes && <p class="run-hint">{t().goBack(number(before.step))}</p>}
         {resumes && <Code text={`layerglass.watch(…, resume=${JSON.stringify(before.path)})`} />}
         {batch && <p class="run-hint">{t().batchKept}</p>}
