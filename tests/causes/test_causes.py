@@ -159,6 +159,16 @@ def test_a_hypothesis_of_the_users_counts_only_if_it_reproduces():
     assert dataclasses.asdict(cause) == {"kind": "power", "text": "Tanh is raised to 3.", "details": {"power": 3}}
 
 
+def test_a_hypothesis_that_breaks_does_not_cost_the_culprit(monkeypatch):
+    def broken(scene):
+        yield np.zeros(0).min()
+
+    monkeypatch.setattr("layerglass.causes.table.installed", lambda: (broken,))
+    models = plain(None, "", torch.tanh, opaque("cube", lambda y: y**3)).models()
+    with pytest.warns(RuntimeWarning, match="could not be tested"):
+        assert len(layerglass.diff(*models).culprits) == 1
+
+
 def test_another_package_can_add_a_hypothesis(tmp_path, monkeypatch):
     from layerglass.causes import table
 

@@ -86,7 +86,7 @@ def _find_table(segment: Segment) -> _Table | None:
     flow = segment.flow
     reads = {read for step in segment.steps for read in flow.reads[step]}
     values = [v for v in reads if flow.real[v] and not flow.signal[v] and sum(n > 1 for n in flow.shapes[v]) > 1]
-    values = sorted(values, reverse=True)[:_MOST_VALUES]
+    values = sorted((v for v in values if flow.sizes[v]), reverse=True)[:_MOST_VALUES]
     groups: list[tuple[int, ...]] = [(value,) for value in values if flow.is_complex(value)]
     real = [value for value in values if not flow.is_complex(value)]
     groups += [pair for pair in itertools.permutations(real, 2) if flow.shapes[pair[0]] == flow.shapes[pair[1]]]

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from layerglass.base.errors import described
 from layerglass.base.files import strict
 from layerglass.causes import table
 from layerglass.causes.patterns import describe
@@ -69,7 +71,15 @@ def _is_same(first: _Diagnosed, second: _Diagnosed) -> bool:
 def _explain(entry: _Diagnosed, builder: SceneBuilder, own: Sequence[Hypothesis], replay: Replay) -> None:
     with contextlib.suppress(OutOfWorkError):
         for hypothesis, scene in _trials(builder, own):
-            if guess := _best(hypothesis, scene):
+            try:
+                guess = _best(hypothesis, scene)
+            except (ArithmeticError, LookupError, ValueError) as error:
+                if hypothesis in own:
+                    raise
+                # Hypotheses meet tensors of every shape. One that breaks must not cost the culprit.
+                warnings.warn(f"a possible cause could not be tested: {described(error)}", RuntimeWarning, stacklevel=1)
+                continue
+            if guess:
                 cause = Cause(kind=guess.kind, text=guess.text, details=strict(dict(guess.details)))
                 entry.culprit = dataclasses.replace(entry.culprit, cause=cause, explanation=guess.text)
                 entry.faults[0].explained = scene.extent

@@ -100,7 +100,7 @@ def _lines(report: Report, width: int, command: str | None) -> Iterator[Line]:
     if report.verdict in ("noise", "degraded"):
         yield from output_lines(report, width)
         yield from contributor_lines(steps, width) if steps else ()
-    if report.verdict == "degraded" and not report.advice:
+    if report.verdict == "degraded" and not (report.advice or report.optimizer):
         yield from next_step_lines(report, width, command)
     if report.optimizer or report.sweep or report.advice:
         from layerglass.report.sections import section_lines

@@ -116,11 +116,10 @@ def _explain_optimizer(model: Optimizing, runs: Runs, located: Located, options:
     elif drift(flow.trace, deployed.outputs) > FLOAT32_FLOOR and (
         flow.is_float32 or not error <= _OTHER_ROUNDING * traced_error
     ):
-        if isinstance(model, RoundsAsDeployed) and not deviation(
-            flow, deployed.outputs, runs.padding, options.tolerance
-        ):
-            is_to_blame = located.fitness.shortfall and error > _OTHER_ROUNDING * traced_error
-            found.cure = cure() if is_to_blame and not found.culprits else None
+        rounds = isinstance(model, RoundsAsDeployed)
+        does_harm = rounds and located.fitness.shortfall and error > _OTHER_ROUNDING * traced_error
+        if rounds and not deviation(flow, deployed.outputs, runs.padding, options.tolerance):
+            found.cure = cure() if does_harm and not found.culprits else None
             return
         culprits = optimizer_culprits(model, flow, deployed.outputs, located.setup, options)
         if culprits is None and (moved := deviation(flow, deployed.outputs, runs.padding, options.tolerance)):
@@ -129,4 +128,4 @@ def _explain_optimizer(model: Optimizing, runs: Runs, located: Located, options:
                 "and no trace of the optimized graph shows where."
             )
         found.culprits += culprits or []
-        found.cure = cure() if culprits or found.doubts else None
+        found.cure = cure() if culprits or found.doubts or (does_harm and not found.culprits) else None

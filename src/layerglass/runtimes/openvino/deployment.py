@@ -17,6 +17,8 @@ from layerglass.runtimes.trace import StepError
 
 _HINT, _GROUP, _CACHE = "INFERENCE_PRECISION_HINT", "DYNAMIC_QUANTIZATION_GROUP_SIZE", "KV_CACHE_PRECISION"
 _EXACT = {_HINT: "f32", _GROUP: "0", _CACHE: "f32"}
+_NO_INTEGER_KERNELS = {"LP_TRANSFORMS_MODE": "NO"}
+"""The CPU then computes FakeQuantize as it is written. Other devices do not know this setting."""
 
 
 class Deployment:
@@ -64,28 +66,31 @@ class Deployment:
         )
 
     def fix(self, error_with: Callable[[Deployment], float]) -> dict[str, Any] | None:
-        """The fewest precisions to raise, for a model that is wrong as deployed."""
+        """The fewest settings to change, for a model that is wrong as deployed."""
+        settings = _EXACT | (_NO_INTEGER_KERNELS if self.device == "CPU" else {})
+
+        def config_with(changed: Sequence[str]) -> dict[str, str]:
+            return {**self.config, **{name: settings[name] for name in changed}}
 
         @functools.cache
-        def error(*raised: str) -> float:
-            config = {**self.config, **{name: _EXACT[name] for name in raised}}
+        def error(*changed: str) -> float:
             try:
-                return error_with(Deployment(self.path, self.device, config) if raised else self)
+                return error_with(Deployment(self.path, self.device, config_with(changed)) if changed else self)
             except StepError:
                 return math.inf
 
-        before, best = error(), error(*_EXACT)
+        before, best = error(), min(error(*_EXACT), error(*settings))
         if not best < before / 2:
             return None
         allowed = max(FLOAT32_OUTPUT, 1.5 * best, min(before, 1.0) / 10)
-        raised = next((one for one in ((name,) for name in _EXACT) if error(*one) <= allowed), tuple(_EXACT))
-        config = {**self.config, **{name: _EXACT[name] for name in raised}}
+        choices = [*((name,) for name in settings), tuple(_EXACT), tuple(settings)]
+        changed = next(choice for choice in choices if error(*choice) <= allowed)
         return {
-            "remedy": f"Set {' and '.join(raised)} in OpenVINO",
+            "remedy": f"Set {' and '.join(changed)} in OpenVINO",
             "passes": [],
             "error_before": before,
-            "error_after": error(*raised),
-            "code": f"compiled = core.compile_model(model, {self.device!r}, {config})",
+            "error_after": error(*changed),
+            "code": f"compiled = core.compile_model(model, {self.device!r}, {config_with(changed)})",
         }
 
 

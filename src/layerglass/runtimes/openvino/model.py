@@ -132,7 +132,7 @@ class _Exposed(Model):
     def trace(self, feeds: Mapping[str, Any], keep_all: bool) -> Trace:
         model, own = self._model, self._model.deployment
         ports = model.traced(feeds, False, {}).ports
-        exposed = Deployment(str(model.plan.path), own.device, own.config, list(ports.values()))
+        exposed = Deployment(str(model.plan.path.absolute()), own.device, own.config, list(ports.values()))
         arrays = exposed.run(model._arrays(feeds))[len(model.plan.graph.outputs) :]
         trace = model.trace_with(feeds, True, dict(zip(ports, arrays, strict=True)))
         for step, dtype in model.deployed_rounding(Dataflow(self, feeds, True, trace)).items():

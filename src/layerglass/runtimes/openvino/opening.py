@@ -28,8 +28,8 @@ def open_model(thing: Any, placement: Placement) -> OpenVinoModel:
     label, dtype = str(thing) if is_file else "the OpenVINO model", (placement.dtype or "").removeprefix("torch.")
     if dtype and dtype not in _HINTS:
         raise LayerglassError(f"{label}: OpenVINO cannot compute in {dtype}; choose one of {', '.join(_HINTS)}")
-    if is_file:
-        thing.stat()
+    if is_file and not thing.exists():
+        raise LayerglassError(f"{thing}: No such file or directory; check the path")
     is_ir = is_file and (thing.suffix.lower() in OPENVINO.suffixes or OPENVINO.recognizes(thing))
     written = openvino_file(thing) if is_ir else Path(tempfile.mkdtemp(prefix="layerglass-"), "model.xml")
     try:

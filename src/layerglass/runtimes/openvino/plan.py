@@ -26,6 +26,7 @@ _FOUR_BIT_CODES = ("nf4", "float4_e2m1fn")
 
 class Plan:
     def __init__(self, path: Path) -> None:
+        self.path = path
         self.graph = graph = read(path)
         self.weights = weights_of(path)
         self._layers = {node.outputs[0]: node for node in graph.nodes if node.op == "Const"}
