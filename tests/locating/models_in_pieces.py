@@ -76,7 +76,7 @@ class Core(nn.Module):
         visible = (back >= 0) & (back < self.window) & (held >= 0)
         if self.fused:
             return F.scaled_dot_product_attention(q, k, v, visible, scale=self.scale)
-        return (q @ k.mT * self.scale).masked_fill(~visible, -torch.inf).softmax(-1) @ v
+        return (q @ k.transpose(-1, -2) * self.scale).masked_fill(~visible, -torch.inf).softmax(-1) @ v
 
 
 class Attention(nn.Module):

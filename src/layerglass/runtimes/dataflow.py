@@ -146,6 +146,10 @@ class Dataflow:
         counts = stored.dtype in ("int64", "bool") or (stored.dtype == "int32" and not self.real[value])
         return stored.constant and not counts and self.sizes[self.source[value]] > 1
 
+    def is_loaded_late(self, value: int) -> bool:
+        """A large model's weight is loaded for each step that reads it, and never kept in between."""
+        return self.is_large and self.producer[value] == ABSENT and self.values[value].load is not None
+
     def is_complex(self, value: int) -> bool:
         return "complex" in (self.values[value].dtype or "")
 
@@ -247,7 +251,7 @@ class Dataflow:
         while stack:
             value = stack.pop()
             is_new, waiting[value] = value not in waiting, waiting.get(value, 0) + 1
-            if is_new and value != ABSENT:
+            if is_new and value != ABSENT and not self.is_loaded_late(value):
                 if (tensor := known(value)) is not None:
                     found[value] = tensor
                 elif self.producer[value] not in steps:
@@ -255,7 +259,7 @@ class Dataflow:
                     stack.extend(self.steps[self.producer[value]].inputs)
         for step in sorted(steps):
             node = self.steps[step]
-            results = self.take(step, [found[value] for value in node.inputs], exact)
+            results = self.take(step, [found[x] if x in found else known(x) for x in node.inputs], exact)
             if len(results) != len(node.outputs):
                 raise StepError(f"{node.name} gives another number of results")
             for value, tensor in zip(node.outputs, results, strict=True):
@@ -266,7 +270,7 @@ class Dataflow:
             for value in node.inputs:
                 waiting[value] -= 1
                 if not waiting[value] and value != ABSENT:
-                    del found[value]
+                    found.pop(value, None)
 
     def value_if(self, target: int, replaced: Mapping[int, Any], boundary: Container[int]) -> Any:
         """What a value would be with some of its ancestors replaced. Those in `boundary` stay. Raises StepError."""

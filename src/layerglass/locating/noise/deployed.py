@@ -26,6 +26,7 @@ from layerglass.base.distance import MASKED_BELOW
 from layerglass.base.layouts import SAME_ORDER
 from layerglass.graph import ABSENT
 from layerglass.locating.outputs import OutputPair, Outputs, output_errors
+from layerglass.locating.pieces.joining import Joined
 from layerglass.runtimes.abilities import RoundsAsDeployed
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.trace import StepError, Trace
@@ -69,6 +70,8 @@ def deviation(
 
 def hidden_rounding(flow: Dataflow) -> Mapping[int, str]:
     """The steps that round more as deployed than they do in the trace, each with its precision."""
+    if isinstance(flow, Joined):
+        return flow.by_step(hidden_rounding(flow.original))
     return flow.model.deployed_rounding(flow) if isinstance(flow.model, RoundsAsDeployed) else {}
 
 

@@ -105,6 +105,7 @@ class _Builder:
         self._live: dict[int, Any] = {ABSENT: None}
         self._as_stored: dict[int, Array] = {}
         self._undecided: dict[int, tuple[int, Stored, Restored]] = {}
+        self._dropped: set[int] = set()
         self._choices = _choices(flow)
         self._changed, self._keys = TensorStore(), itertools.count()
         source = flow.trace
@@ -136,6 +137,10 @@ class _Builder:
                 if readers[value] <= 0:
                     self._live.pop(value, None)
                     self._as_stored.pop(value, None)
+                elif value != ABSENT and flow.is_loaded_late(value) and value not in self._undecided:
+                    self._live.pop(value, None)
+                    self._as_stored.pop(value, None)
+                    self._dropped.add(value)
         for value in ends:
             # The golden's guards say what its steps were traced with.
             is_traced = self._golden is None and value in trace.guards
@@ -144,7 +149,9 @@ class _Builder:
 
     def _tensor(self, value: int) -> Any:
         if value not in self._live:
-            if value in self._stored:
+            if value in self._dropped:
+                self._live[value] = self.trace.graph.values[value].load()  # type: ignore[misc]
+            elif value in self._stored:
                 self._live[value] = self._weight(value, value)
             else:
                 self._live[value] = self._describe(value, exact_kernels.wide(self._flow.tensor(value)))
@@ -302,6 +309,8 @@ class _Builder:
     def _recorded(self, value: int) -> Any:
         if value in self._as_stored and (value in self._forms.weights):
             return self._as_stored[value]
+        if value in self._dropped and value in self._forms.weights:
+            return self._stored[value]().real
         tensor = None if value == ABSENT else self._flow.tensor(value)
         return self.grids[value].real(tensor) if value in self.grids else tensor  # type: ignore[arg-type]
 

@@ -10,6 +10,8 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from layerglass.base.arrays import Array
 from layerglass.graph import ABSENT, Node, Value
 from layerglass.graph.operators import Op
@@ -20,7 +22,7 @@ from layerglass.locating.pieces.stores import only_stores
 from layerglass.locating.pieces.trace import JoinedKernel, JoinedStore, JoinedTrace, Operand
 from layerglass.runtimes.cutting import Cutting
 from layerglass.runtimes.dataflow import Dataflow
-from layerglass.runtimes.trace import Kind, RealForms
+from layerglass.runtimes.trace import Grid, Kind, RealForms
 
 
 def made_whole(golden: Dataflow, suspect: Dataflow, notes: list[str]) -> tuple[Dataflow, Dataflow]:
@@ -31,9 +33,8 @@ def made_whole(golden: Dataflow, suspect: Dataflow, notes: list[str]) -> tuple[D
         golden = _joined(golden, suspect)
     for role, flow in (("golden", golden), ("suspect", suspect)):
         if isinstance(trace := flow.trace, JoinedTrace):
-            pieces = f"in pieces; those of its {trace.most_pieces} {trace.unit}s"
-            pieces = f"some layers in up to {trace.most_pieces} parts, which" if trace.unit == "shard" else pieces
-            notes.append(f"The {role} computes {pieces} were joined.")
+            pieces = f"{trace.most_pieces} {'part' if trace.unit == 'shard' else trace.unit}s"
+            notes.append(f"The {role} computes some layers in up to {pieces}. Their results were compared as a whole.")
     return golden, suspect
 
 
@@ -59,12 +60,17 @@ class Joined(Dataflow):
     def retraced(self, replaced: Mapping[int, Array]) -> Dataflow | None:
         return None
 
+    def by_step(self, noted: Mapping[int, str]) -> dict[int, str]:
+        """What a runtime says of the original's steps, for the steps of this trace."""
+        return {step: noted[one] for step, group in self._built.groups.items() for one in group if one in noted}
+
     def real_forms(self) -> RealForms:
         forms, built = self.original.real_forms(), self._built
         found = RealForms()
         for name in (field.name for field in dataclasses.fields(forms) if field.name != "kernels"):  # All by value.
             kept = {built.moved[value]: x for value, x in getattr(forms, name).items() if value in built.moved}
             setattr(found, name, kept)
+        found.grids = built.grids(forms.grids)
         for step, group in built.groups.items():
             if all(member in forms.kernels for member in group):
                 kernels = [forms.kernels[member] for member in group]
@@ -101,8 +107,15 @@ class _Builder:
                 self._add_step(group[0])
         trace.graph.outputs = {name: self._value(value) for name, value in source.graph.outputs.items()}
         trace.guards = {self._value(value) for value in sorted(source.guards)}
-        trace.grids = {self.moved[value]: grid for value, grid in source.grids.items() if value in self.moved}
+        trace.grids = self.grids(source.grids)
         self._note_steps()
+
+    def grids(self, grids: Mapping[int, Grid]) -> dict[int, Grid]:
+        found = {self.moved[value]: grid for value, grid in grids.items() if value in self.moved}
+        for pieces, whole in self._wholes.items():
+            if all(piece in grids for piece in pieces):
+                found[whole] = _joined_grid([grids[piece] for piece in pieces], self.trace.cuttings[whole])
+        return found
 
     def _needed(self) -> list[Family]:
         """Without the static steps whose results the pieces now share, or that a joined weight stands for."""
@@ -236,9 +249,20 @@ def _joined_weight(flow: Dataflow, pieces: Pieces, cutting: Cutting) -> Array:
     return cutting.join([flow.tensor(piece) for piece in pieces])
 
 
+def _joined_grid(grids: Sequence[Grid], cutting: Cutting) -> Grid:
+    """Dynamic quantization gives each piece a scale of its own."""
+
+    def joined(parts: Sequence[Array]) -> Array:
+        if all(np.size(part) == 1 and np.array_equal(part, parts[0]) for part in parts):
+            return parts[0]
+        return cutting.join([np.broadcast_to(*both) for both in zip(parts, cutting.shapes, strict=True)])
+
+    return Grid(joined([grid.scale for grid in grids]), joined([grid.zero_point for grid in grids]))
+
+
 def _common_name(names: Sequence[str]) -> str:
     """With a star where they differ, as in "shards.*.weight"."""
     parts = [name.split(".") for name in names]
-    if len({len(one) for one in parts}) > 1:
-        return names[0]
+    if len({len(one) for one in parts}) > 1 or len({one[-1] for one in parts}) > 1:
+        return " + ".join(names)
     return ".".join(same[0] if len(set(same)) == 1 else "*" for same in zip(*parts, strict=True))

@@ -29,7 +29,7 @@ def results(flow: Dataflow, family: Family) -> list[Pieces]:
 
 def cutting_of(flow: Dataflow, pieces: Pieces) -> Cutting | None:
     """None if these values cannot be one tensor."""
-    if ABSENT in pieces or len(set(pieces)) < len(pieces) or any(piece in flow.trace.grids for piece in pieces):
+    if ABSENT in pieces or len(set(pieces)) < len(pieces) or len({piece in flow.trace.grids for piece in pieces}) > 1:
         return None
     dtypes = {flow.values[piece].dtype for piece in pieces}
     return Cutting.of([flow.shapes[piece] for piece in pieces]) if len(dtypes) == 1 and None not in dtypes else None
@@ -81,8 +81,7 @@ class Schedule:
         if len(set(family)) < len(family) or any(self._group_of[step][1:] for step in family):
             return False
         made = [pieces for pieces in results(flow, family) if set(pieces) != {ABSENT}]
-        reads_grid = any(read in flow.trace.grids and flow.signal[read] for node in nodes for read in node.inputs)
-        if not made or reads_grid or not all(cutting_of(flow, pieces) for pieces in made):
+        if not made or not all(cutting_of(flow, pieces) for pieces in made):
             return False
         if not flow.signal[made[0][0]] and (self.are_equal(made[0]) or self.are_shards(made[0])):
             return False

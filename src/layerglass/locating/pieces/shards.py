@@ -40,15 +40,18 @@ def shard_families(flow: Dataflow, other: Dataflow) -> list[tuple[int, ...]]:
     own, theirs = _layers(flow), _layers(other)
     if len(own) <= len(theirs):
         return []
-    spare = Counter(flow.sizes[weight] for _, weight in own) - Counter(other.sizes[weight] for _, weight in theirs)
+    sizes = Counter(flow.sizes[weight] for _, weight in own), Counter(other.sizes[weight] for _, weight in theirs)
+    spare, lacking = sizes[0] - sizes[1], sizes[1] - sizes[0]
+    # The parts of a fused layer are matched one by one, where its model splits the result.
+    theirs = [(step, whole) for step, whole in theirs if not _is_fused(other, step)]
+    if not any(other.sizes[whole] in lacking for _, whole in theirs):
+        return []
     free = {step: weight for step, weight in own if flow.sizes[weight] in spare}
     found: list[tuple[list[int], int]] = []
     position = misses = 0
-    for step, whole in theirs:
+    for _, whole in theirs:
         if misses >= _MISSES_TO_GIVE_UP and not found:
             break
-        if _is_fused(other, step):  # Its parts are matched one by one, where that model splits the result.
-            continue
         steps, left = [], other.sizes[whole]
         for shard in sorted(sorted(free, key=lambda shard: abs(shard - position))[:_NEAREST_LAYERS]):
             if flow.sizes[free[shard]] <= left and _is_slice(flow, free[shard], other, whole):
