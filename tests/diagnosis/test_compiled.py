@@ -139,6 +139,12 @@ def test_a_model_agrees_with_its_compiled_self(dtype):
     assert not any("Only the outputs" in note for note in report.notes)
 
 
+def test_the_backward_code_gets_the_memory_layouts_that_it_was_made_for():
+    model = nn.Sequential(nn.Conv2d(16, 128, 3), nn.ReLU(), nn.Conv2d(128, 128, 3), nn.Tanh()).bfloat16()
+    report = layerglass.diff(model, inputs=torch.randn(2, 16, 8, 8), backward=True, suspect_compile=True)
+    assert report.verdict in ("match", "noise") and not any("Only the outputs" in note for note in report.notes)
+
+
 def test_the_command_compiles_the_golden(tmp_path):
     source = "import torch\ndef build():\n    return torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU())\n"
     (tmp_path / "net.py").write_text(source)

@@ -126,7 +126,7 @@ class Compiler:
         code = GeneratedCode(generated.file, (buffer.name for buffer in generated.buffers))
         self.stages |= {form.time: form.stage for form in self._history.forms(generated.module)}
 
-        def real_results(form: fx.Graph, args: Sequence[Any]) -> Real:
+        def real_results(form: fx.Graph, args: Sequence[Any]) -> tuple[Real, Sequence[Any]]:
             with no_dispatch_modes(), code.reading() as stored:
                 results = call([_spare(x, index in generated.written) for index, x in enumerate(args)])
             real = _outputs(form, results, Generator("Inductor", None, code.file))
@@ -135,17 +135,17 @@ class Compiler:
                     tensor = stored.pop(name)
                     generator = Generator("Inductor", code.kernels[name], code.file)
                     real[node] = (real[node][0] if node in real else tensor), generator
-            return real
+            return real, results
 
         def run_graph(args: list[Any]) -> Any:
             if (run := self._run) is None:
                 return call(args)
             form, known = self._history.at(generated.module, run.time), run.recorder.unexplained
             with torch.no_grad():
-                real = real_results(form, args) if run.is_real else {}
+                real, laid_out = real_results(form, args) if run.is_real else ({}, None)
                 results = run.recorder.run_graph(generated.module, form, args, real)
             run.recorder.unexplained = known  # All of this graph was seen.
-            return list(results)
+            return list(map(run.recorder.as_generated, results, laid_out or results))
 
         return run_graph
 

@@ -67,9 +67,9 @@ class GraphRecorder(Recorder):
             self._keep(value, computed)
         return computed
 
-    def as_generated(self, computed: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
+    def as_generated(self, computed: Any, real: Any) -> Any:
         """The code of the backward pass insists on the strides that the forward code gave."""
-        if computed.requires_grad or computed.stride() == real.stride():
+        if not isinstance(computed, torch.Tensor) or computed.stride() == real.stride():
             return computed
         self._memory(real, foreign=False).put(window_of(real), self.value_of(computed), changes_data=False)
         return real
@@ -92,12 +92,9 @@ class _Runner(fx.Interpreter):
         self._recorder, self._real = recorder, real
         self._given = [storage_key(tensor) for tensor in tensors_in(args) if tensor.layout == torch.strided]
         self._given_ids = set(map(id, self._given))
-        self._replaced: set[fx.Node] = set()
 
     def run_node(self, n: fx.Node) -> Any:
         self._recorder.places.node = n
-        if n.op == "output":
-            return fx.map_arg(n.args[0], self._result)
         args, kwargs = self.fetch_args_kwargs_from_env(n)
         result = getattr(self, n.op)(_AS_EAGER.get(n.target, n.target), args, kwargs)
         if n.name not in self._real or not isinstance(result, torch.Tensor):
@@ -106,12 +103,7 @@ class _Runner(fx.Interpreter):
         fits = (real.shape, real.dtype, real.layout) == (result.shape, result.dtype, torch.strided)
         if not fits or id(storage_key(result)) in self._given_ids:
             return result
-        self._replaced.add(n)
         return self._recorder.replace(result, real, generator)
-
-    def _result(self, node: fx.Node) -> Any:
-        result: Any = self.env[node]
-        return self._recorder.as_generated(result, self._real[node.name][0]) if node in self._replaced else result
 
 
 def _unchanged(inputs: Sequence[Any], exact: bool = False) -> Sequence[Any]:
