@@ -3,21 +3,28 @@ BIN := .venv/bin
 NPM := cd web && PATH="$(CURDIR)/$(BIN):$$PATH" npm
 # JAX and MindSpore start threads that slow other tests and make a fork unsafe, so theirs run apart.
 APART := tests/runtimes/frameworks
+SLOWER := $(addprefix tests/runtimes/test_,openvino.py litert.py llama_cpp.py exports_in_parts.py)
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile -rfEs
 
-.PHONY: demo test quick bench lint page
+.PHONY: demo test runtimes quick bench lint page
 
-demo: .venv/installed
+demo: .venv/demo
 	@$(BIN)/python examples/demo.py build/demo
 
+# With only skipped files, pytest exits with 5.
 test: page
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile --durations 15 -rfEs tests/$(AREA) --ignore $(APART)
-	$(if $(filter-out runtimes,$(AREA)),,OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile -rfEs $(APART))
+	$(PYTEST) --durations 15 tests/$(AREA) --ignore $(APART)
+	$(if $(filter-out runtimes,$(AREA)),,$(PYTEST) $(APART) || [ $$? = 5 ])
+
+runtimes: page .venv/runtimes
+	$(PYTEST) $(SLOWER)
+	$(PYTEST) $(APART)
 
 quick: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 -m "not slow" tests/$(AREA) --ignore $(APART)
 
-bench: page
-	$(BIN)/python benchmarks/everything.py $(ONLY)
+bench: page .venv/runtimes
+	PATH="$$PATH:$(CURDIR)/build/llama-9222/bin" $(BIN)/python benchmarks/everything.py $(ONLY)
 
 lint: web/node_modules/.package-lock.json
 	$(BIN)/ruff check .
@@ -35,4 +42,13 @@ web/node_modules/.package-lock.json: web/package-lock.json | .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	@touch $@ .venv/demo
+
+.venv/runtimes: .venv/installed tools/install_runtimes.sh
+	tools/install_runtimes.sh
+	@touch $@
+
+.venv/demo: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable . torch==2.13.0 onnxscript
 	@touch $@
