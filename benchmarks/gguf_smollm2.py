@@ -1,4 +1,4 @@
-"""SmolLM2-135M against its GGUF files, each sound and with no rotary base: the case of docs/reference/gguf.md.
+"""SmolLM2-135M against its GGUF files, each sound and with no rotary base: the case of docs/guides/language-model.md.
 
     python benchmarks/gguf_smollm2.py [F16] [Q8_0] [Q4_K_M] [--build FOLDER] [--keep FOLDER]
 

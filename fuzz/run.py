@@ -1,7 +1,11 @@
 """Fuzzes the parsers with atheris: python fuzz/run.py [TARGET ...] [--seconds 40]
 
 A finding is an exception other than LayerglassError, 5 s of CPU time, or 400 MB more memory than before. The smallest
-input for each is kept in build/fuzz/TARGET/findings/, and --replay runs those again. docs/reference/limits.md has the rest.
+input for each is kept in build/fuzz/TARGET/findings/, and --replay runs those again.
+
+It needs Linux and the `fuzz` extra. Mutations keep JSON and protobuf well formed, with right checksums, so inputs get
+as far as the summary, the picture or the diagnosis. The targets that post to the viewer's app count a status of 500 as
+a finding. ONNX's C++ library and ONNX Runtime are not fuzzed.
 """
 
 from __future__ import annotations

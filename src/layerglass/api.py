@@ -104,7 +104,8 @@ def diff(
     `generate` decodes that many tokens. `texts` and the file `prompts` take the place of `inputs` for a model with
     a tokenizer.
 
-    The suspect, or both, may be a capture or an msprobe dump; a `.vis` file is given alone. See docs/reference/recordings.md.
+    The suspect, or both, may be a capture or an msprobe dump; a `.vis` file is given alone.
+    See docs/reference/recordings.md.
     """
     suspect = golden if suspect is None and suspect_compile else suspect
     if suspect is None and not is_recording(golden):

@@ -49,7 +49,8 @@ def test_a_fault_with_no_cause_in_every_block(exported, tmp_path):
     assert [culprit["cause"] for culprit in report.to_dict()["culprits"]] == [None] * 12
     assert entries(report) == ["1. 0.step"], str(report)
     low, high = (f"{pick(culprit.error for culprit in report.culprits[1:]):.0%}" for pick in (min, max))
-    assert f"again a similar difference of {low} to {high} in 1.step, 2.step, 3.step, 4.step and 7 more" in words(report)
+    places = "1.step, 2.step, 3.step, 4.step and 7 more"
+    assert f"again a similar difference of {low} to {high} in {places}" in words(report)
 
 
 def test_a_cause_that_names_each_blocks_own_node():

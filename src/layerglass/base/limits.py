@@ -1,4 +1,18 @@
-"""How large an input may be, and how to tell that memory has run out. docs/reference/limits.md explains each limit."""
+"""How large an input may be, and how to tell that memory has run out.
+
+Other limits stand beside the code that needs them:
+- Nesting that is refused: 64 levels of functions, 100 of protobuf messages (each ONNX subgraph takes three), 100 of
+  Relay expressions, 32 of Caffe's text, 200 of recorded calls, and Python's recursion limit for JSON and YAML.
+- Nesting that is flattened: scopes found from names past 32 levels, and groups in a picture past 64.
+- A safetensors header has at most 100 MB, and a TensorFlow node 100,000 outputs.
+- The viewer takes 64 MiB in a request that is no upload, 64 KiB without the token, 256 KiB of headers and 100 kB of
+  preferences. It shows 200,000 characters of a logged text.
+- ONNX's shape inference gets 20 s plus 1 s for each MB of graph. Outside `analyze`, Linux also holds it to 2 GiB plus
+  200 times the graph. If it fails, the shapes in the file are shown, with a note.
+
+`ulimit -v` counts address space. With one thread, `summary` starts in 200 MB, `runs` in 600 MB, and a `diff` of PyTorch
+models in 1 GB.
+"""
 
 from __future__ import annotations
 

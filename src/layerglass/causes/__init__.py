@@ -1,4 +1,7 @@
-"""Says why a culprit differs, by testing hypotheses on its recorded tensors. docs/reference/causes.md shows how to add one."""
+"""Says why a culprit differs, by testing hypotheses on its recorded tensors.
+
+docs/reference/extending.md shows how to add one.
+"""
 
 from layerglass.causes.scene import Guess, Hypothesis, Scene
 from layerglass.causes.segment import Operation, Segment

@@ -1,6 +1,28 @@
 """Canonical operators and settings: one name for what each framework spells in its own way.
 
-docs/reference/adding-a-runtime.md says what each stands for.
+Most names speak for themselves. Where the order of a step's inputs matters, it is:
+- linear: a product with a matrix of weights, with a bias as the first or the third input.
+- add_matmul: the first input plus the batched product of the other two.
+- integer_matmul: two matrices, then their zero points.
+- conv, conv_transpose: data with channels first, weight, bias.
+- attention: queries, keys, values, mask.
+- the norms: data, gain, bias. batch_norm has the running mean and variance last.
+- clip: data, lower bound, upper bound.
+- gather: table, indices.
+
+other_product is any quantized, fused or backward product. softmax includes its logarithm and its gradient. complex
+makes complex numbers from two tensors, and as_complex from pairs of channels. empty allocates without writing. A step
+that is `other` is still compared, but fewer causes can be tried on it.
+
+Of the settings:
+- kernel_size, stride, padding: one number for each spatial axis, or one for all. No stride means 1, and an empty one
+  means the kernel's size. A padding may also list the widths before each axis, and then those after.
+- interleaved: rotary pairs are neighbours. diagonal: the offset of a triangle. correction: what a variance subtracts
+  from n.
+- fft_norm: 0 for no scaling, 1 to divide by the root of n, 2 to divide by n.
+- operand: a scalar in the place of an input.
+- momentum, probability and result_form are not varied in the search for a cause. result_form changes only a result's
+  shape or dtype. Floats and switches that are `other` are still varied.
 """
 
 from __future__ import annotations

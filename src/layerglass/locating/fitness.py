@@ -1,4 +1,18 @@
-"""Decides whether the suspect's outputs are still fit for use."""
+"""Decides whether the suspect's outputs are still fit for use.
+
+One relative error cannot say. An int8 head changes two thirds of DistilGPT-2's tokens at an error of 2.5%, while a
+sound int8 SmolLM2 is 3.7% off.
+
+The default limits lie between the builds that benchmarks/fitness.py measures on seven pretrained models. The sound ones
+are in 16 bits or have per-channel int8 weights. The broken ones have 3-bit weights, or are language models in dynamic
+int8. The worst sound build and the best broken one give:
+- KL divergence: 0.051 (ResNet-50) and 1.2 (SmolLM2).
+- Same first choice, with near ties as changes: 85% (DistilGPT-2) and 47% (SmolLM2).
+- Cosine: 0.996 (MiniLM) and 0.82 (e5-small-v2).
+- Error of another output: 3.9% and 118% (DINOv2's feature map). Of its worst slice: 5.7% and 229%.
+
+Builds with 4-bit weights fall on both sides: SmolLM2 has a KL divergence of 0.3, and e5-small-v2 a cosine of 0.981.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +43,6 @@ from layerglass.report.figures import figure_text
 from layerglass.report.result import Output
 from layerglass.runtimes.trace import GRADIENT
 
-# benchmarks/fitness.py measures sound and broken builds against these, and docs/reference/diff.md gives the figures.
 MAX_KL = 0.1
 MIN_TOP1 = 0.9
 MIN_COSINE = 0.98
@@ -113,7 +126,7 @@ def assess_tensors(golden: Mapping[str, Any], suspect: Mapping[str, Any], limits
 
 
 def _subject(name: str) -> str:
-    return f"The {name}" if name.startswith(GRADIENT) else f"The output {name}"
+    return f"The {name}" if name.startswith(GRADIENT) or name == "output" else f"The output {name}"
 
 
 def _meaning(pair: OutputPair, golden: Outputs, origin: Callable[[str], Origin]) -> Meaning:

@@ -136,7 +136,7 @@ class Report(DisplayedWithGraph):
     recorded: dict[str, Any] | None = None
     """For a recording: its steps and ranks, and what was renamed or unmatched."""
     optimizer: dict[str, Any] | None = None
-    """What to switch off, if ONNX Runtime's optimizer is at fault. See docs/reference/optimizer.md."""
+    """What to switch off, if ONNX Runtime's optimizer is at fault. See docs/guides/export.md."""
     sweep: dict[str, Any] | None = None
     """The inputs that were tried, if there were several. See docs/reference/sweep.md."""
     advice: dict[str, Any] | None = None

@@ -1,4 +1,10 @@
-"""Stage 1 of `diff`: runs models. Each runtime has a folder here, and docs/reference/adding-a-runtime.md shows how to add one."""
+"""Stage 1 of `diff`: runs models. Each runtime has a folder here. docs/reference/extending.md adds one.
+
+PyTorch is traced by ATen operator, and a tensor is known by its storage, offset and strides, so views and writes in
+place become plain data flow. ONNX and OpenVINO run one node at a time. LiteRT keeps every tensor of one run, and writes
+a file of one operator to run it again. JAX is staged to a jaxpr, which an interpreter runs. MindSpore wraps each tensor
+anew, so there a tensor is known by its contents.
+"""
 
 from layerglass.graph.operators import Op, OperatorTable, Setting
 from layerglass.runtimes.abilities import (

@@ -1,4 +1,9 @@
-"""Groups launches into attempts. An attempt is one training from the start, with its resumes. See docs/reference/runs.md."""
+"""Groups launches into attempts. An attempt is one training from the start, with its resumes.
+
+Attempts are not stored: they are worked out from the logs. `watch`, `Run.restart` and TensorBoard's `purge_step` say
+where a writer starts. Otherwise its first step under the most often logged tag tells, so a setting that is logged once
+at step 0 does not make a resume look like a rerun. A checkpoint belongs to the attempt that was writing at its time.
+"""
 
 from __future__ import annotations
 

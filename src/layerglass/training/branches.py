@@ -2,6 +2,10 @@
 
 Checkpoints are numbered in the order of saving, and each follows the one before it. Wherever training went on from
 anywhere else, `branches.json` records a fork. So the branch is known before it has saved a checkpoint of its own.
+
+That file has `format`, `version` and `forks`. The first checkpoint numbered above a fork's `after` follows its
+`parent`, or nothing if that is null. A fork also has its `time`, and a `source` if it resumed from another run's file.
+For checkpoints without checksums in a folder without this file, the forks are read from the run's log.
 """
 
 from __future__ import annotations

@@ -1,4 +1,17 @@
-"""Checkpoint files: one safetensors file each, whose header says all that a listing needs."""
+"""Checkpoint files: one safetensors file each, whose header says all that a listing needs.
+
+The metadata of `checkpoint-<number>.safetensors` has `format`, `version`, `facts` and `state`.
+- `facts` is JSON: `number`, `step`, `epoch`, `time`, `metrics`, `run` and `ranks`. The files with the other ranks'
+  random state start with `ranks`, or else with "checkpoint-step-<step>", and end in ".rank<N>.safetensors".
+- `state` is a JSON tree of scalars, and of lists that start with a kind: dict, counter, list, tuple, set, float, bytes,
+  or torch, numpy and number with a tensor's name, dtype and shape. At its top are `model`, `optimizer`, `random`,
+  `data` (the place in the epoch) and the other names that `watch` was given.
+- `checksums` maps each tensor's name to the CRC-32 of its bytes. `checksum` covers `facts`, `state` and `checksums`. A
+  file without them is read unchecked, so a cut is noticed but a changed weight is not.
+
+The model's tensors are named "model." and then as in its state dict. Tied ones are stored once. A process holds
+`.saving.lock` while it trains, and branches.py describes `branches.json`.
+"""
 
 from __future__ import annotations
 

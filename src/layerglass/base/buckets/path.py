@@ -3,6 +3,10 @@
 universal_pathlib would use s3fs's own listing. That fails on the second page of an OBS bucket, which has no
 continuation token, and `iterdir` costs a request for each folder. Its errors also pass on the server's words, which
 may quote an access key.
+
+A look for news costs one listing for every 1,000 objects. A log that has grown costs its new bytes, and 4 kB to check
+that it is the same log. An image or a tensor is fetched when it is shown, and a checkpoint's weights only to compare or
+to resume. The server's own words are never shown, since they may quote a key.
 """
 
 from __future__ import annotations

@@ -1,4 +1,14 @@
-"""`--advise`: rank the layers, choose what to keep in float, and try that out."""
+"""`--advise`: rank the layers, choose what to keep in float, and try that out.
+
+Layers are taken by their share of the error for each weight, until the error is a margin below the target. The margin
+grows if the error varies much between the rows of the batch. Where activations are stored in low precision, a layer
+brings the nodes that read its result with it.
+
+Each build corrects the next choice, and the cheapest one that is good enough wins. One more build, with nothing kept,
+checks that the settings are the suspect's. Static quantization is built with the suspect's own ranges. A float16 model
+runs both as the provider runs it and with every node rounded, and the larger error counts. Under other settings the
+shares give only an order, so the size of the choice is found by bisection.
+"""
 
 from __future__ import annotations
 

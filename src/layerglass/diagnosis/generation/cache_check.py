@@ -1,4 +1,9 @@
-"""One pass never reads a cache back, so a plain `diff` also decodes a few steps. A sweep goes on to fill the cache."""
+"""One pass never reads a cache back, so a plain `diff` also decodes a few steps. A sweep goes on to fill the cache.
+
+A plain `diff` decodes 8 steps, unless the inputs hold a filled cache. A suspect with over a billion weights decodes 2,
+which are compared with its own single pass. Only if those differ by more than the two models do does the golden decode
+too.
+"""
 
 from __future__ import annotations
 

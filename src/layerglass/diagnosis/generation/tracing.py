@@ -1,4 +1,10 @@
-"""Chooses the decoding steps that need a trace, and diagnoses those."""
+"""Chooses the decoding steps that need a trace, and diagnoses those.
+
+Both models first decode with nothing watching. If their logits agree to float32 rounding, the prompt and step 1 are
+traced. If they move apart at some step, everything up to it is. If they differ all along, as in low precision, the last
+step is, since it has the fullest cache; a small model gets up to 16 steps. Earlier tokens are read with the prompt in
+one call, as long as the error still shows then.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Measures how much of the output error the culprits account for."""
+"""Measures how much of the output error the culprits account for.
+
+In float32, an error of up to 1e-4 is left by rounding. In low precision the fixed suspect also runs with its rounding
+taken out, and what is left counts as noise only if that run agrees with the golden. Where that cannot be done, as when
+rounding changes a router's choice, the bound is twice the root of the summed squares of the steps' own errors. A model
+that amplifies rounding can exceed it.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,13 @@
-"""Finds the fault in a compiled model whose own steps are right: in a graph that a pass rewrote, or in a kernel."""
+"""Finds the fault in a compiled model whose own steps are right: in a graph that a pass rewrote, or in a kernel.
+
+In float32 this runs only if the outputs differ, and in 16 bits always. The suspect is compiled a second time with the
+same settings, but without CUDA graphs, and must agree with the user's own build.
+
+The last graph is compared with the uncompiled model, and then run as it was after each pass. The passes on the joint
+forward and backward graph are one stage. Each buffer that the generated code stores is compared with what the graph
+gives from the buffers before it. Then each operator in that part of the kernel is compiled alone. The whole graph of a
+back end that does not run PyTorch's operators counts as one kernel.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Inputs of the given size with other contents: padded, scaled, or with other tokens."""
+"""Inputs of the given size with other contents: padded, scaled, or with other tokens.
+
+New values are drawn from the input's own, with a fixed seed. Masks, positions and lengths follow a new size. Once a
+size fails, halving finds where the failures start. Sizes stop growing before a run would compute 2**31 elements, or
+2**27 in one tensor.
+"""
 
 from __future__ import annotations
 

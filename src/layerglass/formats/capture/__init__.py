@@ -1,1 +1,1 @@
-"""Our own format for recorded runs, which docs/reference/capture.md describes."""
+"""Our own format for recorded runs, whose files docs/reference/run-format.md lists."""

@@ -1,4 +1,26 @@
-"""Our own log: an Arrow IPC stream whose batches each carry a checksum. docs/reference/run-format.md defines it."""
+"""Our own log: an Arrow IPC stream whose batches each carry a checksum.
+
+Each process appends to `layerglass.<nanoseconds>.rank<N>.<random>.arrows`, compressed with zstd. A rank's files are
+read in the order of their names. `pyarrow.ipc.open_stream` reads one, but raises on a torn tail.
+
+The columns are `kind`, `tag`, `step`, `time` (seconds since 1970), `value` and `data`. Readers pass over kinds that
+they do not know. In JSON, non-finite numbers are "nan", "inf" and "-inf". The kinds are:
+- scalar: `value`.
+- histogram: JSON with `edges`, `counts`, `min`, `max`, `sum`, and the counts `nan`, `pos_inf` and `neg_inf`.
+- image, text, tensor: a PNG file; UTF-8; an .npy file, with bfloat16 widened to float32.
+- graph: JSON, as in a saved report.
+- lineage: JSON. A later key replaces an earlier one, but `config`, `metrics`, `packages` and `seeds` are merged.
+- process: JSON with `machine`, `pid`, `born`, `folder`, `status`, `error` and `checkpoint_step`. `helper` marks a
+  forked worker, which has no status.
+- finding: JSON with `evidence`, `layer`, `operator` and `batch`. The tag is its kind.
+- profile: the tag is the name of a saved profile, without ".profile.json".
+- restart: training goes on from `step`, so earlier rows from that step on belong to an earlier attempt. It is the first
+  row of its batch.
+- heartbeat: nothing. It is written after 30 idle seconds.
+
+Each batch's message has the metadata `checksum`: "crc32:" and eight hexadecimal digits, the CRC-32 of the whole message
+with those digits as zeros. Batches are written four times a second, and synced every 30 seconds.
+"""
 
 from __future__ import annotations
 

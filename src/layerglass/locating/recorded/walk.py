@@ -2,6 +2,11 @@
 
 A call is blamed if its outputs differ much more than what it reads. Statistics can agree again after a fault, as
 they do behind a norm layer, so each tensor also carries the error of those that it was made from.
+
+A weight or a numeric argument that differs is blamed directly. An error that appears between two recorded calls is
+blamed on the unmatched call that made it, else on the nearest operator or the module around it. An operator is cleared
+if its module's result agrees all the same. Once a gradient cancels out, the rest of the backward pass is only rounding
+and is not compared; a real gradient that differs after that point is inconclusive.
 """
 
 from __future__ import annotations

@@ -21,4 +21,4 @@ def _open(path: Path, placement: Placement) -> Model:
     return open_gguf(path, placement)
 
 
-RUNTIME = Runtime("llama.cpp", _recognizes, _open, ("provider", "device"), takes="A [GGUF file](gguf.md)")
+RUNTIME = Runtime("llama.cpp", _recognizes, _open, ("provider", "device"), takes="A GGUF file")

@@ -1,4 +1,9 @@
-"""Declares the rounding that ggml's tensors do not show."""
+"""Declares the rounding that ggml's tensors do not show.
+
+A product with a quantized weight rounds its activations to 8 bits, with a scale for each block of 32 or 256, unless
+BLAS computes it. A product with a 16-bit weight rounds them to that type. The cache, flash attention and GELU use
+float16. On a GPU, products may round to float16 too.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Finds the fewest of ONNX Runtime's optimizer passes to switch off, for a model that they make wrong."""
+"""Finds the fewest of ONNX Runtime's optimizer passes to switch off, for a model that they make wrong.
+
+The passes' names come from the log of the installed runtime. Sets of them are switched off, by halving, until none can
+be spared. A set fixes the model if a real session then gives the outputs of the graph as written. Smaller sets are
+tried next, and a rule-based transformer is narrowed to its rules. The search also runs if the nodes work one by one,
+but an optimized session does not start. Each trial makes a session; a healthy model pays nothing.
+"""
 
 from __future__ import annotations
 
