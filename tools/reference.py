@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import inspect
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -25,23 +26,17 @@ PUBLIC_MODULES = (
     "layerglass.runtimes.conformance",
     "layerglass.training",
 )
-_INTRODUCTION = """# Reference
+_INTRODUCTION = """# Commands, functions and routes
 
-This page is the public surface: a program written against it keeps working in every later release. Of a class, the
-members that the manual names are public. Every other module and name is private. `tools/reference.py` writes this page.
+A program that uses what this page lists keeps working in later releases. Of a class, the members that the manual names
+are public. Everything else is private. `tools/reference.py` writes this page.
 
-For completion in bash, add `eval "$(_LAYERGLASS_COMPLETE=bash_source layerglass)"` to `.bashrc`. `zsh_source` and
-`fish_source` do the same for those shells.
+For completion in bash, add `eval "$(_LAYERGLASS_COMPLETE=bash_source layerglass)"` to `.bashrc`. For other shells, use
+`zsh_source` or `fish_source`.
 
-| Name | Kind | Page |
-|---|---|---|
-| `LAYERGLASS_BEHIND_PROXY` | Environment variable | [security](security.md) |
-| `LAYERGLASS_CACHE` | Environment variable | [runs](runs.md#other-tools-logs) |
-| `LAYERGLASS_DATA` | Environment variable | [dashboard](dashboard.md#tags-and-notes) |
-| `LAYERGLASS_TOKEN` | Environment variable | [security](security.md) |
-| `layerglass.readers` | Entry point group | [formats](formats.md#adding-a-format) |
-| `layerglass.runtimes` | Entry point group | [runtimes](adding-a-runtime.md) |
-| `layerglass.causes` | Entry point group | [causes](causes.md#adding-a-hypothesis) |
+The environment variables are [`LAYERGLASS_TOKEN`, `LAYERGLASS_BEHIND_PROXY`](security.md),
+[`LAYERGLASS_CACHE`](runs.md#other-tools-logs) and [`LAYERGLASS_DATA`](dashboard.md#tags-and-notes). The
+[entry point groups](extending.md) are `layerglass.readers`, `layerglass.runtimes` and `layerglass.causes`.
 """
 
 
@@ -81,20 +76,30 @@ def routes() -> list[str]:
 
 
 def _signature(name: str, thing: Any) -> str:
-    if not inspect.isfunction(thing):
-        return f"class {name}" if inspect.isclass(thing) and thing.__module__.startswith("layerglass") else name
     plain = [parameter.replace(annotation=inspect.Parameter.empty) for parameter in parameters(thing)]
     return f"{name}{inspect.Signature(plain)}"
 
 
+def _python() -> str:
+    """Each function with its signature, and then the other names by module."""
+    functions, others = [], defaultdict(list)
+    for name, thing in public_names():
+        if inspect.isfunction(thing):
+            functions.append(f"- `{_signature(name, thing)}`")
+        else:
+            module, _, short = name.rpartition(".")
+            others[module].append(f"`{short}`")
+    rows = (f"| `{module}` | {', '.join(names)} |" for module, names in others.items())
+    return "\n".join([*functions, "", "| Module | Classes and constants |", "|---|---|", *rows])
+
+
 def page() -> str:
     parts = [_INTRODUCTION]
-    settings = {"terminal_width": 110, "max_content_width": 110, **main.context_settings}
+    settings = {"terminal_width": 110, "max_content_width": 110, **main.context_settings, "help_option_names": []}
     root = click.Context(main, info_name="layerglass", **settings)
     for name, command in commands().items():
         parts.append(f"## {name}\n\n```text\n{command.get_help(click.Context(command, root, name))}\n```\n")
-    listed = "\n".join(f"- `{_signature(name, thing)}`" for name, thing in public_names())
-    parts.append(f"## Python\n\n{listed}\n")
+    parts.append(f"## Python\n\n{_python()}\n")
     table = "\n".join(routes())
     parts.append(f"## Routes\n\nOf [the viewer](view.md). Each needs the token.\n\n```text\n{table}\n```\n")
     return "\n".join(parts)

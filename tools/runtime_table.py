@@ -1,4 +1,4 @@
-"""Writes the table in docs/reference/runtimes.md from the installed plug-ins. Run it after a runtime gains an ability."""
+"""Writes the tables of runtimes in the manual and the README. Run it after a runtime gains an ability."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from pathlib import Path
 from layerglass.runtimes import Model, Runtime, abilities
 
 PAGE = Path(__file__).parents[1] / "docs/reference/runtimes.md"
+README = Path(__file__).parents[1] / "README.md"
 TABLE = re.compile(r"^\| Runtime \|.*\n(\|.*\n)*", re.MULTILINE)
 COLUMNS = {
     "`--backward`": [abilities.Differentiable],
@@ -53,5 +54,11 @@ def table() -> str:
     return "\n".join([f"| {' | '.join(headings)} |", "|---" * len(headings) + "|", *rows, ""])
 
 
+def in_brief(whole: str) -> str:
+    """The first three columns, for the README."""
+    return "".join("|".join(line.split("|")[:4]) + "|\n" for line in whole.splitlines())
+
+
 if __name__ == "__main__":
-    PAGE.write_text(TABLE.sub(lambda _: table(), PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+    for page, rows in ((PAGE, whole := table()), (README, in_brief(whole))):
+        page.write_text(TABLE.sub(rows, page.read_text(encoding="utf-8")), encoding="utf-8")

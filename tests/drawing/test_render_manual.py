@@ -1,4 +1,4 @@
-"""docs/reference/render.md is run, so that it stays true."""
+"""What the manual says of text trees, parsers and plotters."""
 
 import dataclasses
 import re
@@ -8,24 +8,37 @@ import onnx
 import pytest
 from sketches import diagram_of, lenet5, parts, svg_texts, transformer
 
+import layerglass
 from layerglass import LayerglassError, drawing, render
-from layerglass.cli.render import command
 
 DOCS = Path(__file__).parents[2] / "docs/reference"
 MANUAL = (DOCS / "render.md").read_text(encoding="utf-8")
+EXTENDING = (DOCS / "extending.md").read_text(encoding="utf-8")
 
 
 def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", MANUAL, re.DOTALL)
 
 
-def test_the_custom_parser_and_plotter_print_what_the_manual_says(tmp_path, monkeypatch, capsys):
+class LayersOnly:
+    """Leaves out activations, and writes shapes on the edges."""
+
+    def parse(self, part):
+        edges = [edge._replace(label="x".join(map(str, edge.value.shape))) for edge in part.edges]
+        if part.kind != "call":
+            return drawing.TextParser().parse(part)[0], edges
+        is_shown = part.nodes[0].op not in ("Relu", "Flatten")
+        return drawing.Box(part, title=part.nodes[0].op, color="#d8ecff") if is_shown else None, edges
+
+
+def test_a_custom_parser_works_with_the_manuals_plotter_and_with_ours(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    onnx.save(lenet5(), "lenet5.onnx")
-    [example] = blocks("python")
-    exec(example, {})
-    assert capsys.readouterr().out == blocks("text")[-1]
-    texts = svg_texts(Path("layers.svg").read_bytes())
+    onnx.save(lenet5(), "model.onnx")
+    exec(re.search(r"```python\n(class Mermaid.*?)```", EXTENDING, re.DOTALL)[1], names := {"layerglass": layerglass})
+    chart = render("model.onnx", parser=LayersOnly(), plotter=names["Mermaid"](), fold_constants=True).splitlines()
+    assert chart[:4] == ["flowchart TD", "  n0[input]", "  n1[Conv]", "  n3[MaxPool]"]
+    assert "  n1 --> n3" in chart
+    texts = svg_texts(render("model.onnx", format="svg", parser=LayersOnly()).encode())
     assert (texts.count("Conv"), texts.count("Relu"), texts.count("1x400")) == (2, 0, 1)
 
 
@@ -41,15 +54,10 @@ def test_the_text_tree_is_as_in_the_manual(tmp_path):
     assert render(tmp_path / "block.onnx") == blocks("text")[0]
 
 
-def test_every_option_public_name_and_field_is_described():
-    words = [flag for option in command.params[1:] for flag in (*option.opts, *option.secondary_opts)]
-    words += [*drawing.__all__, *drawing.Edge._fields, *drawing.Finding._fields]
+def test_every_public_name_and_field_is_described():
+    words = [*drawing.__all__, *drawing.Edge._fields, *drawing.Finding._fields]
     words += [field.name for kind in (drawing.Part, drawing.Box, drawing.Diagram) for field in dataclasses.fields(kind)]
-    assert [word for word in words if not re.search(rf"`(layerglass\.)?{word}\b", MANUAL)] == []
-
-
-def test_every_link_leads_to_a_file():
-    assert [link for link in re.findall(r"\]\(([^)]+)\)", MANUAL) if not (DOCS / link).is_file()] == []
+    assert [word for word in words if not re.search(rf"`(layerglass\.)?{word}\b", MANUAL + EXTENDING)] == []
 
 
 def test_the_members_of_a_frame_with_no_box_move_to_the_frame_around_it():

@@ -63,7 +63,8 @@ def test_a_pickle_is_never_loaded(opened, tmp_path):
 
 
 def test_the_documented_reader_plugs_in_and_a_broken_one_costs_only_a_warning(saved, pytestconfig):
-    page = (pytestconfig.rootpath / "docs/reference/formats.md").read_text(encoding="utf-8").partition("## Adding a format")[2]
+    manual = (pytestconfig.rootpath / "docs/reference/extending.md").read_text(encoding="utf-8")
+    page = manual.partition("## A format")[2]
     folder = saved("chain_format.py", page.partition("```python")[2].partition("```")[0]).parent
     saved("chain-1.dist-info/METADATA", "Name: chain\nVersion: 1\n")
     saved("chain-1.dist-info/entry_points.txt", "[layerglass.readers]\nchain = chain_format:READER\nbad = absent:X\n")

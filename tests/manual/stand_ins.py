@@ -30,9 +30,6 @@ def float32():
 def float16():
     return build()[0].half()
 """
-LENET = """input: "data" input_shape { dim: 1 dim: 1 dim: 28 dim: 28 }
-layer { name: "conv" type: "Convolution" bottom: "data" top: "conv" convolution_param { num_output: 4 kernel_size: 5 } }
-"""
 
 
 def language_model(folder):
@@ -57,6 +54,21 @@ def language_model(folder):
     (folder / "t5-onnx").mkdir()
     onnx.save(onnx.load(folder / "gpt2.onnx"), folder / "t5-onnx" / "model.onnx")
     (folder / "prompts.txt").write_text("Hello\nHello there\n")
+
+
+def gguf_file(folder, name):
+    """With no rotary base. Without a name, a tiny Llama becomes hf:hub. Gives the folder of llama.cpp's programs."""
+    from runtimes.gguf_models import BUILDS, NEWEST, files, model
+
+    if not BUILDS:
+        pytest.skip("llama.cpp is not installed")
+    if name:
+        golden = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    else:
+        (golden := model()).save_pretrained(folder / "hub")
+    whole = files.convert(golden, folder / "model-F16.gguf", metadata={"rope.freq_base": None})
+    files.quantize(whole, folder / "model-Q4_K_M.gguf", "Q4_K_M")
+    return Path(NEWEST, "bin") if Path(NEWEST, "bin").is_dir() else Path(NEWEST)
 
 
 def onnx_files(folder, model, inputs):
@@ -98,7 +110,6 @@ def recordings_and_runs(folder, model, inputs):
 def stand_ins(tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
     (folder / "model.py").write_text(MODEL)
-    (folder / "lenet.prototxt").write_text(LENET)
     shutil.copytree(Path(__file__).parents[2] / "examples", folder / "examples")
     torch.manual_seed(0)
     model, inputs = runpy.run_path(str(folder / "model.py"))["build"]()

@@ -1,4 +1,7 @@
-"""Runs the commands that the manual and `--help` show, page by page, on stand-ins for the files that they name."""
+"""Runs the commands that the manual and `--help` show, page by page.
+
+The tutorial and the guides run as they are written, and must print what they show. Other pages run on small stand-ins.
+"""
 
 import os
 import re
@@ -7,34 +10,33 @@ import shutil
 import subprocess
 import sys
 import urllib.request
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from manual.stand_ins import stand_ins  # noqa: F401
+from manual.pages import DOCS, ENGLISH, blocks_of, name_of, text_of
+from manual.stand_ins import gguf_file, stand_ins  # noqa: F401
 
 from layerglass.cli import main
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parents[2]
-PAGES = sorted([*ROOT.glob("README*.md"), *(ROOT / "docs").rglob("*.md")])
 NAMES = "|".join(main.list_commands(None))
-COMMAND = re.compile(rf"^ *(?:\$ )?((?:layerglass (?:{NAMES})|python (?:examples|bug)/)\b.*)$", re.M)
+COMMAND = re.compile(rf"^ *(?:\$ )?((?:layerglass (?:{NAMES})|python (?:examples/|bug/|model))\b.*)$", re.M)
 PLACEHOLDER = re.compile(r"\[|(?<= )(GOLDEN|MODEL|REPORT|FOLDER|PATH)\b")
-# tests/buckets, tests/dashboard and tests/runtimes run these.
-ELSEWHERE = re.compile(r"s3://|obs://|examples/digits_sweep.py|\.tflite|\.xml|openvino:")
-WITH_REAL_MODELS = "export.md"
+# tests/training, tests/viewer, tests/runtimes and tests/drift run such commands.
+ELSEWHERE = re.compile(r"s3://|digits_sweep|\.tflite|\.xml|openvino:|old/build| train\.py")
+DOWNLOADING = ("export.md", "quantized.md")
+MEASURED = re.compile(r"(?<![\w./])(\d[\d.]*(%|e-\d+)|\d+\.\d+|\d+(,\d{3})+|\d+(?= nodes))")
 
 
 def commands_of(page):
-    lines = COMMAND.findall(page.read_text(encoding="utf-8"))
+    lines = COMMAND.findall(text_of(page)) if page.is_relative_to(DOCS) else []
     return [line for line in lines if not PLACEHOLDER.search(line) and not ELSEWHERE.search(line)]
 
 
-def on_this_machine(line, page):
-    line = re.sub(r"\bcuda\b", "cpu", line)
-    if page.name != WITH_REAL_MODELS:
+def words_of(line, has_real_models):
+    line = re.sub(r"\bcuda\b", "cpu", line).replace("-- python", f"-- {shlex.quote(sys.executable)}")
+    if not has_real_models:
         line = re.sub(r"(hf:\S+) model.onnx", r"\1 gpt2.onnx", line)
         line = re.sub(r"hf:\S+", "hf:hub", line)
     return shlex.split(line, comments=True)
@@ -61,16 +63,10 @@ def hub_answers():
         return False
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands_of(page)], ids=lambda page: page.name)
-def test_the_commands_on(page, stand_ins, tmp_path, monkeypatch):  # noqa: F811
-    if page.name == WITH_REAL_MODELS and not hub_answers():
-        pytest.skip("the models of the guide cannot be downloaded")
-    monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "work"))
+def printed_by(page, has_real_models):
     printed = ""
     for line in commands_of(page):
-        program, *arguments = on_this_machine(line, page)
-        if "build/demo" in line:
-            subprocess.run([sys.executable, "examples/demo.py", "build/demo"], capture_output=True, check=True)
+        program, *arguments = words_of(line, has_real_models)
         if arguments[0] == "capture":
             shutil.rmtree("run", ignore_errors=True)
         if program == "python":
@@ -80,27 +76,60 @@ def test_the_commands_on(page, stand_ins, tmp_path, monkeypatch):  # noqa: F811
             assert serves_a_page(arguments), line
         else:
             result = CliRunner().invoke(main, arguments)
-            assert result.exit_code == 0 or (result.exit_code == 1 and re.search("DIVERGED|DEGRADED", result.output)), (
-                f"{line}\n{result.output}"
-            )
+            is_a_verdict = result.exit_code == 1 and re.search("DIVERGED|DEGRADED", result.output)
+            assert result.exit_code == 0 or is_a_verdict, f"{line}\n{result.output}"
             printed += result.output
-    if page.name in (WITH_REAL_MODELS, "README.md"):
-        for cause in re.findall(r"^   cause   (.*)$", page.read_text(encoding="utf-8"), re.M):
-            assert cause in " ".join(printed.split())
+    return printed
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for path, _, heading in (
-        link.partition("#") for link in re.findall(r"\]\(([^):]+)\)", page.read_text(encoding="utf-8"))
-    ):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        if heading:
-            titles = re.findall(r"^#+ (.*)$", target.read_text(encoding="utf-8"), re.M)
-            assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], (
-                f"{path}#{heading}"
-            )
+def assert_shown(shown, printed):
+    """Measured figures vary with the processor, and "..." stands for any text."""
+    rest = " ".join(MEASURED.sub("#", printed).split())
+    for passage in MEASURED.sub("#", shown).split("..."):
+        passage = " ".join(passage.split())
+        assert passage in rest, printed
+        rest = rest[rest.index(passage) + len(passage) :]
+
+
+@pytest.fixture
+def folder(stand_ins, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.chdir(work := shutil.copytree(stand_ins, tmp_path / "work"))
+    return work
+
+
+TUTORIAL, ON_GGUF = DOCS / "tutorial.md", DOCS / "guides/language-model.md"
+GUIDES = [page for page in sorted(DOCS.glob("guides/*.md")) if page != ON_GGUF]
+OTHERS = [page for page in ENGLISH if commands_of(page) and page not in (TUTORIAL, ON_GGUF, *GUIDES)]
+
+
+@pytest.mark.parametrize("page", OTHERS, ids=name_of)
+def test_the_commands_on(page, folder):
+    printed_by(page, has_real_models=False)
+
+
+def test_the_tutorial(folder):
+    (folder / "model.py").write_text(blocks_of(TUTORIAL, "python")[0])
+    (folder / "model.onnx").unlink()
+    assert_shown("...".join([*blocks_of(TUTORIAL, "text"), "MATCH"]), printed_by(TUTORIAL, has_real_models=True))
+
+
+@pytest.mark.parametrize("page", GUIDES, ids=name_of)
+def test_a_guide_prints_what_it_shows(page, folder):
+    if page.name in DOWNLOADING and not hub_answers():
+        pytest.skip("the models of the guide cannot be downloaded")
+    shown = blocks_of(page, "text")
+    assert shown
+    assert_shown("...".join(shown), printed_by(page, has_real_models=True))
+
+
+def test_the_guide_on_gguf(folder, monkeypatch):
+    """The real model takes a minute, so by default a tiny one with the same fault must give the same culprit."""
+    is_real = bool(os.environ.get("TEST_REAL_GGUF"))
+    programs = gguf_file(folder, "HuggingFaceTB/SmolLM2-135M-Instruct" if is_real else None)
+    monkeypatch.setenv("PATH", str(programs), prepend=os.pathsep)
+    [shown] = blocks_of(ON_GGUF, "text")
+    culprit = shown[shown.index("1. blk.0") : shown.index("again")]
+    assert_shown(shown if is_real else culprit, printed_by(ON_GGUF, is_real))
 
 
 @pytest.mark.parametrize("name", ["", *main.list_commands(None)])

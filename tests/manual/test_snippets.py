@@ -5,27 +5,24 @@ import re
 import runpy
 import shutil
 import types
-from pathlib import Path
 
 import duckdb
 import numpy as np
-import pyarrow
 import pytest
 import torch
 import transformers
+from manual.pages import ENGLISH, blocks_of, name_of
 from manual.stand_ins import stand_ins  # noqa: F401
 
 import layerglass
 from layerglass import training
 
-ROOT = Path(__file__).parents[2]
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.M | re.S)
-# tests/drawing, tests/notebooks, tests/runtimes and tests/support run these, on what they need.
-ELSEWHERE = re.compile(r"class Mermaid|%layerglass|onnx\.inliner|import jax|import mindspore|get_parameters")
+# tests/viewer, tests/runtimes and tests/op_support run these, and test_commands.py runs the tutorial's file.
+ELSEWHERE = re.compile(r"%layerglass|onnx\.inliner|import jax|import mindspore|get_parameters|parallelize_|__main__")
 
 
-def blocks_of(page):
-    return [block for block in BLOCK.findall(page.read_text(encoding="utf-8")) if not ELSEWHERE.search(block)]
+def python_of(page):
+    return [block for block in blocks_of(page, "python") if not ELSEWHERE.search(block)]
 
 
 def anywhere():
@@ -41,19 +38,11 @@ def for_capture():
         np.save(name, np.ones((1, 3)))
     model = transformers.GPT2LMHeadModel.from_pretrained("hub")
     batches = [{"input_ids": torch.ones(1, 3).long(), "labels": torch.ones(1, 3).long()}] * 4
-    arrays = {"x": np.ones((1, 3)), "integers": np.ones((3, 3), np.int8), "scales": np.ones((3, 1), np.float32)}
-    arrays |= {"levels": np.ones((1, 3), np.uint8), "logits": np.ones((1, 3), np.float16)}
-    return arrays | {"model": model, "batches": batches, "optimizer": torch.optim.SGD(model.parameters(), 0.1)}
-
-
-def for_readme():
-    shutil.copy("gpt2.onnx", "model.onnx")
-    return {"model": transformers.GPT2LMHeadModel.from_pretrained("hub"), "ids": torch.ones(1, 3).long()}
+    return {"model": model, "batches": batches, "optimizer": torch.optim.SGD(model.parameters(), 0.1)}
 
 
 def for_run_format():
-    folder = Path("runs/before")
-    return {"pyarrow": pyarrow, "duckdb": duckdb, "folder": folder, "path": next(folder.glob("*.arrows"))}
+    return {"duckdb": duckdb, "folder": "runs/before"}
 
 
 def for_runs():
@@ -67,14 +56,12 @@ def for_training():
         "loss_function": torch.nn.MSELoss(),
         "evaluate": lambda model: 1.0,
         "Trainer": lambda *_, callbacks: callbacks,  # tests/training runs the real one.
-        **{name: {"w": np.ones(3)} for name in ("weights", "new_weights", "moments", "gradients")},
         "args": argparse.Namespace(lr=0.1),
         "array": np.arange(9.0),
     }
 
 
 GIVEN = {
-    "README.md": for_readme,
     "capture.md": for_capture,
     "run-format.md": for_run_format,
     "runs.md": for_runs,
@@ -88,19 +75,19 @@ EDITS = {
     "viewer.wait()": "viewer.stop()",
     "range(3990, 4010)": "range(1, 3)",
 }
-PAGES = [page for page in sorted([ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]) if blocks_of(page)]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in ENGLISH if python_of(page)], ids=name_of)
 def test_the_python_on(page, stand_ins, tmp_path, monkeypatch):  # noqa: F811
     monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "work"))
     monkeypatch.setenv("BROWSER", "true")
+    monkeypatch.syspath_prepend(tmp_path / "work")
     names = anywhere() | GIVEN.get(page.name, dict)()
-    for block in blocks_of(page):
+    for block in python_of(page):
         for old, new in EDITS.items():
             block = block.replace(old, new)
         exec(compile(block, page.name, "exec"), names)
         for name, test in list(names.items()):
             if name.startswith("test_") and isinstance(test, types.FunctionType):
-                test()
+                test(tmp_path)
         shutil.rmtree("run", ignore_errors=True)

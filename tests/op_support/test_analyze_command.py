@@ -1,6 +1,5 @@
 import csv
 import json
-import re
 import sys
 import types
 from pathlib import Path
@@ -146,12 +145,6 @@ def test_a_picture_is_coloured_by_support(tmp_path):
 def test_a_picture_does_not_fold_a_problem_away(tmp_path):
     folded = model("(float[1] x) => (float[1] y) <float[1] w = {1}> { a = Abs<odd = 1>(w) y = Add(x, a) }")
     assert picture_of(folded, tmp_path).count('fill="#f6a89e"') == 2
-
-
-def test_the_manual_names_every_option():
-    manual = (Path(__file__).parents[2] / "docs/reference/analyze.md").read_text(encoding="utf-8")
-    flags = [flag for option in command.params for flag in option.secondary_opts or option.opts]
-    assert [flag for flag in flags if not re.search(rf"`{flag}\b", manual)] == []
 
 
 @needs_samples

@@ -17,6 +17,10 @@ def test_the_table_has_one_row_for_each_runtime():
     assert len(ROWS) == len(TOOL["plugins"]()), "run tools/runtime_table.py"
 
 
+def test_the_readme_has_the_same_runtimes():
+    assert TOOL["in_brief"](TOOL["TABLE"].search(PAGE)[0]) in TOOL["README"].read_text(encoding="utf-8")
+
+
 @pytest.mark.parametrize("package", TOOL["plugins"]())
 def test_the_row_is_current(package):
     runtime = TOOL["plugins"]()[package]
