@@ -30,6 +30,8 @@ from measuring import print_table
 from playwright.sync_api import Browser, Page, TimeoutError, sync_playwright
 
 TOKEN = "benchmark"
+VERDICT = 2.25
+"""How many times sooner a large graph has its verdict than tb-graph-ascend, which gives none, has drawn it."""
 BROWSER = [
     "--disable-gpu",
     "--enable-unsafe-swiftshader",  # Model Explorer draws with WebGL.
@@ -237,7 +239,8 @@ def rows(
         if ours is None:
             sys.exit(f"layerglass did not draw {file.name}")
         start = time.perf_counter()
-        page.locator(".verdict .spinner").wait_for(state="detached", timeout=120_000)
+        if case == "vis":
+            until(".verdict-word")(page, 120_000)
         judged = ours + time.perf_counter() - start
         photograph(page, LAYERGLASS)
         openings, searches, rate = interactions(page) if case != "minilm" else ([], [], 0)
@@ -253,9 +256,11 @@ def rows(
         theirs = dict(zip(theirs, medians, strict=True))
     told = ", ".join(f"{name} {f'{s:.1f}' if s else f'over {limit:.0f}'} s" for name, s in theirs.items())
     ratio = min(seconds or limit for seconds in theirs.values()) / ours
-    verdict = f" ({judged:.1f} s to the verdict)" * (case == "vis")
-    result = f"{ours:.2f} s{verdict}; {told}: {'' if any(theirs.values()) else 'over '}{ratio:.1f} times faster"
+    result = f"{ours:.2f} s; {told}: {'' if any(theirs.values()) else 'over '}{ratio:.1f} times faster"
     yield f"{title}: launch to a drawn graph", result, f"{target} times", ratio >= target
+    if case == "vis":
+        result = f"{judged:.2f} s: {ratio * ours / judged:.1f} times sooner than tb-graph-ascend draws"
+        yield f"{title}: launch to the verdict", result, f"{VERDICT} times", ratio * ours / judged >= VERDICT
     drawn[case] = ours, theirs
     if case in ("scoped", "flat") and (netron := drawn.get("minilm", (0, {}))[1].get("Netron")):
         yield f"{title}: beside Netron on MiniLM", f"{ours:.2f} s; Netron {netron:.1f} s", "sooner", ours < netron

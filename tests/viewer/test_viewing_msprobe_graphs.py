@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from playwright.sync_api import expect
@@ -26,9 +27,12 @@ def test_a_comparison_opens_at_the_fault_with_both_sides_figures(show, tmp_path)
 
 def test_a_large_comparison_is_drawn_first_and_then_goes_to_its_fault(show, vis, page, monkeypatch):
     monkeypatch.setattr(recordings, "_QUICKLY_JUDGED", 0)
-    with page.expect_response(lambda response: "patient=0" in response.url) as first:
+    with (
+        page.expect_response(re.compile("patient=0")) as first,
+        page.expect_response(re.compile("patient=1")) as second,
+    ):
         screen = show(vis)
-    assert first.value.json()["pending"]
+    assert first.value.json()["pending"] and "names" not in second.value.json()["trees"][0]
     expect(screen.selected()).to_have_text(FAULTY)
     assert screen.is_in_sight(FAULTY)
 

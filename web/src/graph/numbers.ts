@@ -46,8 +46,9 @@ export function distance(figure: Figure): string {
   return Math.abs(value) < INFINITE ? twoDigits(value) : percent(value);
 }
 
+/** Not by `toLocaleString`, whose first call loads the locale and would hold up the first picture. */
 export function count(value: number): string {
-  return value.toLocaleString("en-US");
+  return `${value}`.replace(/^-?\d+/, (whole) => whole.replace(/\B(?=(\d{3})+$)/g, ","));
 }
 
 /** A count, as the boxes in the graph write it. */

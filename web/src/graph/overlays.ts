@@ -157,7 +157,8 @@ function byRange(key: string, sheet: Sheet, trees: Tree[], standIn?: StandIn, gi
   const bandOf = (value: number) => {
     if (Number.isNaN(value)) return -1;
     if (broken && value >= INFINITE) return ranges.length;
-    const at = ranges.findLastIndex((range, index) => index === 0 || value >= range.from);
+    let at = ranges.length - 1;
+    while (at > 0 && value < ranges[at].from) at--;
     return reversed ? ranges.length - 1 - at : at;
   };
   if (reversed) bands.reverse();

@@ -1,11 +1,14 @@
-import type { Column, TreeData } from "./types";
+import type { Column, SentTree, TreeData, Words } from "./types";
 
 export const ROOT = 0;
 export const CULPRIT = 3;
 /** Before a word of a search, it asks for exactly that operator. */
 export const OPERATOR = "op:";
 
+const unpacked = ({ words, places }: Words) => places.map((place) => words[place]);
+
 export class Tree {
+  readonly data: TreeData;
   readonly size: number;
   /** ROOT where there is none. */
   readonly partners: Int32Array;
@@ -16,7 +19,15 @@ export class Tree {
   private lowered?: string[];
   private loweredOps?: Set<string>;
 
-  constructor(readonly data: TreeData) {
+  /** `before` has the structure, if only marks were sent. */
+  constructor(sent: SentTree, before?: Tree) {
+    if ("names" in sent) {
+      this.data = { ...sent, ops: unpacked(sent.ops), modules: unpacked(sent.modules), kinds: unpacked(sent.kinds) };
+    } else {
+      this.data = { ...(before as Tree).data, ...sent };
+      this.lowered = before?.lowered;
+    }
+    const { data } = this;
     this.size = data.names.length;
     this.partners = new Int32Array(this.spread(data.partners));
     this.compared = this.partners.slice();
@@ -137,7 +148,8 @@ export class Tree {
     const values = own.slice() as T;
     const { parents } = this.data;
     for (let entry = this.size - 1; entry > ROOT; entry--) {
-      const [mine, above] = [values[entry], values[parents[entry]]];
+      const mine = values[entry];
+      const above = values[parents[entry]];
       if (!Number.isNaN(mine)) values[parents[entry]] = Number.isNaN(above) ? mine : join(above, mine);
     }
     return values;

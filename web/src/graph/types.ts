@@ -27,6 +27,18 @@ export interface TreeData {
   opened: number[];
 }
 
+/** A list of texts, as its distinct words and the place of each text among them. */
+export interface Words {
+  words: string[];
+  places: number[];
+}
+
+type Packed = "ops" | "modules" | "kinds";
+type Marks = Pick<TreeData, "partners" | "compared" | "overlays">;
+
+/** Only the marks come if the page has the rest. */
+export type SentTree = Marks | (Omit<TreeData, Packed> & Record<Packed, Words>);
+
 export interface Step {
   node: string;
   module: string | null;
@@ -124,7 +136,9 @@ export interface PlaceVerdict extends Place {
 }
 
 export interface Sheet {
-  trees: TreeData[];
+  trees: SentTree[];
+  /** Sheets that share it differ only in their marks. */
+  structure: string;
   /** Sheets that share it number their entries alike. */
   numbering: string;
   /** Changes with the file on the disk. */

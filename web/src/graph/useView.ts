@@ -30,11 +30,12 @@ export function useView(file: string, address: Address): Loaded & { retry(): voi
     const stop = new AbortController();
     if (loaded.error) setLoaded({});
     const params = view && !isCurrent ? view.params : { file, step, rank, constants };
-    get<Sheet>("graphs/sheet", { ...params, patient: +isCurrent }, stop.signal).then(
+    const before = loaded.view?.file === file ? loaded.view : undefined;
+    get<Sheet>("graphs/sheet", { ...params, patient: +isCurrent, known: before?.sheet.structure }, stop.signal).then(
       (sheet) => {
         if (stop.signal.aborted) return;
         answered.current = attempt;
-        setLoaded({ view: new View(sheet, file, address, retry) });
+        setLoaded({ view: new View(sheet, file, address, retry, before) });
       },
       (error) => stop.signal.aborted || setLoaded({ error }),
     );

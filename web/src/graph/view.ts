@@ -63,8 +63,9 @@ export class View {
     readonly file: string,
     readonly address: Address,
     readonly reload: () => void,
+    before?: View,
   ) {
-    this.trees = sheet.trees.map((data) => new Tree(data));
+    this.trees = sheet.trees.map((sent, side) => new Tree(sent, before?.trees[side]));
     const { place, numbering } = sheet;
     this.params = { file, step: place?.step, rank: place?.rank, constants: address.state.peek().constants, numbering };
   }

@@ -41,8 +41,11 @@ class Sheet:
     def numbering(self) -> str:
         return "".join(f"{tree.fingerprint:08x}" for tree in self.trees)
 
-    def described(self) -> dict[str, Any]:
-        return {**self.about, "numbering": self.numbering, "trees": [tree.described() for tree in self.trees]}
+    def described(self, stamp: int | None = None, known: str | None = None) -> dict[str, Any]:
+        """The trees' structure is left out if the page has it: then `known` is the `structure` that it got before."""
+        structure = f"{self.numbering} {stamp} {self.about.get('place')}"
+        trees = [{**({} if known == structure else tree.structure()), **tree.marks()} for tree in self.trees]
+        return {**self.about, "numbering": self.numbering, "stamp": stamp, "structure": structure, "trees": trees}
 
     def tree(self, side: int, *entries: int) -> Tree:
         if not 0 <= side < len(self.trees) or not all(0 < entry < len(self.trees[side].names) for entry in entries):

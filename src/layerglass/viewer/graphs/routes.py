@@ -63,7 +63,7 @@ def sheet() -> flask.Response:
         stamp = _library().stamp(_key())  # Taken first, so that a change during the reading is not missed.
         with _asked() as (document, choice):
             if not _number("patient") or not (work := document.pending_work(choice)):
-                return plain_reply({**document.opening(choice).described(), "stamp": stamp})
+                return plain_reply(document.opening(choice).described(stamp, flask.request.args.get("known")))
         work()
 
 

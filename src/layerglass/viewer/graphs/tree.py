@@ -148,25 +148,36 @@ class Tree(ABC):
             "\n".join(self.names if all(self.names[1:]) else self.names + self.ops).encode(errors="replace")
         )
 
-    def described(self) -> dict[str, Any]:
-        """All that the page needs to search, filter, trace and colour without asking again."""
+    def structure(self) -> dict[str, Any]:
+        """All that the page needs to search and trace without asking again."""
         data = [number for number, carried in enumerate(self.carried) if carried]
         return {
             "label": self.label,
             "names": self.names,
-            "ops": self.ops,
-            "modules": self.modules,
-            "kinds": self.kinds,
+            "ops": _words(self.ops),
+            "modules": _words(self.modules),
+            "kinds": _words(self.kinds),
             "parents": self.parents,
             "ends": self.ends,
             "sources": [self.sources[number] for number in data],
             "targets": [self.targets[number] for number in data],
-            "partners": _column(self.partners),
-            "compared": _column(self.compared),
             "microSteps": _column(self.micro_steps),
-            "overlays": {name: column(overlay) for name, overlay in self.overlays.items()},
             "opened": self.first_opened(),
         }
+
+    def marks(self) -> dict[str, Any]:
+        """What a verdict or a match changes."""
+        return {
+            "partners": _column(self.partners),
+            "compared": _column(self.compared),
+            "overlays": {name: column(overlay) for name, overlay in self.overlays.items()},
+        }
+
+
+def _words(texts: Sequence[str]) -> dict[str, list[Any]]:
+    """Each text once, since a large graph has few that differ."""
+    places = {word: place for place, word in enumerate(dict.fromkeys(texts))}
+    return {"words": list(places), "places": list(map(places.__getitem__, texts))}
 
 
 def column(overlay: Mapping[int, float]) -> dict[str, list[Any]]:
