@@ -9,6 +9,7 @@ from viewed_files import stack
 from viewing import BLUE, SAMPLES, Screen, needs_samples
 
 import layerglass
+from layerglass.formats.onnx.symbolic import inferred_types
 
 
 def save(path, nodes, inputs, weights=(), opset=11):
@@ -57,6 +58,14 @@ def test_a_large_model_is_drawn_before_its_types_are_inferred(serve, model, monk
     assert result() == [{}]
     client.get("graphs/shapes", file=model.name)
     assert result() == [{"dtype": "float32", "shape": "4×32"}]
+
+
+def test_plain_types_are_kept_if_symbolic_inference_fails(tmp_path, monkeypatch):
+    (package := tmp_path / "site" / "onnxruntime").mkdir(parents=True)
+    (package / "__init__.py").touch()  # One without its tools.
+    monkeypatch.syspath_prepend(package.parent)
+    path = save(tmp_path / "odd.onnx", [node("Relu", "x"), node("Mystery", "relu", domain="vendor")], {"x": [4]})
+    assert inferred_types(path)["relu"].shape == (4,)
 
 
 def test_a_link_names_its_node_and_a_changed_file_is_offered_again(show, model, page):

@@ -122,7 +122,8 @@ def test_a_steps_own_error_is_told_apart_from_what_it_introduces(show, int8, tmp
     (path := tmp_path / "report.json").write_text(json.dumps(stored))
     screen = show(path, at=f"#node={int8.contributors[0].node}")
     introduced = screen.panel.locator(".facts div", has_text="Error introduced").locator("dd").inner_text().strip()
-    expect(screen.panel.locator(".contributor")).to_contain_text(f"of 14% changes the step's result by {introduced},")
+    for text in ("Own error 14%", f"The error introduced, {introduced}, is"):
+        expect(screen.panel.locator(".contributor")).to_contain_text(text)
 
 
 def test_a_count_and_a_shape_read_alike_in_the_graph_and_in_the_panel(show, tmp_path):
@@ -168,6 +169,22 @@ def test_a_number_that_was_computed_from_the_data_is_not_saved_as_a_setting(tmp_
     settings = [found for _, found in json.loads(path.read_text())["graph"]["overlays"]["attributes"]]
     assert any(found.get("dim") == "1" for found in settings)
     assert "734375" not in path.read_text()
+
+
+def test_a_reshape_before_a_culprit_goes_with_its_like_and_does_not_share_the_blame(tmp_path):
+    import torch
+
+    model = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Flatten(), torch.nn.Linear(36, 40, bias=False))
+    weight = onnx.numpy_helper.from_array(-model[2].weight.detach().numpy().T, "w")
+    chain = [("Tanh", "x", "t"), ("Flatten", "t", "f"), ("MatMul", "fw", "y")]
+    x, y = (onnx.helper.make_tensor_value_info(name, 1, shape) for name, shape in (("x", [2, 6, 6]), ("y", [2, 40])))
+    graph = onnx.helper.make_graph([onnx.helper.make_node(*each, each[0]) for each in chain], "g", [x], [y], [weight])
+    opsets = [onnx.helper.make_opsetid("", 17)]
+    onnx.save(onnx.helper.make_model(graph, opset_imports=opsets, ir_version=9), path := tmp_path / "port.onnx")
+    report = layerglass.diff(model, path, (torch.randn(2, 6, 6),))
+    pairs = report.side_by_side
+    partners = {pairs.golden.nodes[own].scope: report.graph.nodes[to].op for own, to in pairs.suspect_of.items()}
+    assert partners == {("0",): "Tanh", ("1",): "Flatten", ("2",): "MatMul"}
 
 
 def test_diff_view_shows_both_sides_of_a_wrong_weight(page, pair, tmp_path):

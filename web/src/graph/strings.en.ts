@@ -60,7 +60,7 @@ export const en = {
   place: (step: number, rank: number) => `Step ${step}, rank ${rank}`,
   stages: {
     title: "Stages of each step",
-    partsAt: (step: number, stage: string) => `The runs first part in step ${step}, at the stage “${stage}”.`,
+    partsAt: (step: number, stage: string) => `The runs first differ in step ${step}, at the stage “${stage}”.`,
     offBy: (error: string) => `It is off by ${error}.`,
     names: {
       weights: "Weights",
@@ -97,8 +97,8 @@ export const en = {
   measures: { kl: "KL divergence", cosine: "cosine distance", error: "error" },
   harmMeaning: (measure: string) =>
     `Harm is the outputs' ${measure} if only that step rounds. Own error is the largest rounding in the step, its quantizers included.`,
-  reachesResult: (own: string, introduced: string) =>
-    `That rounding of ${own} changes the step's result by ${introduced}, which is the error introduced.`,
+  reachesResult: (introduced: string) =>
+    `The error introduced, ${introduced}, is what all its roundings together do to its result.`,
   notCompared: "Not compared",
   notes: "Notes",
   asText: "The report as text",

@@ -95,7 +95,7 @@ export const zh: typeof en = {
   measures: { kl: "KL 散度", cosine: "余弦距离", error: "误差" },
   harmMeaning: (measure) =>
     `“影响”是仅该算子舍入时输出的${measure}。“自身误差”是该算子（含其量化算子）内最大的舍入误差。`,
-  reachesResult: (own, introduced) => `这 ${own} 的舍入使该算子的结果改变 ${introduced}，即引入误差。`,
+  reachesResult: (introduced) => `“引入误差”（${introduced}）是该算子的全部舍入对其结果的共同影响。`,
   notCompared: "未比对",
   notes: "说明",
   asText: "文本报告",

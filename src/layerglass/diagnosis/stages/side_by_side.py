@@ -11,6 +11,7 @@ from layerglass.base.distance import relative_error
 from layerglass.base.errors import LayerglassError
 from layerglass.graph import ABSENT
 from layerglass.graph.formatting import settings_of
+from layerglass.graph.operators import Op
 from layerglass.graph.stored import bare
 from layerglass.locating.replay.log import ReplayLog
 from layerglass.locating.replay.step_results import StepResults
@@ -84,10 +85,12 @@ def _unpaired(flow: Dataflow, value: int, paired: Container[int]) -> list[int]:
 
 
 def _paired(flow: Dataflow, steps: list[int], other: Dataflow, candidates: list[int], last: int) -> dict[int, int]:
-    """Like operators pair up in order, and so do products. The rest go with the main step of the other side."""
+    """Like operators pair up in order, and so do products and reshapes. The rest go with the other's main step."""
 
     def kind(side: Dataflow, step: int) -> str:
-        return "a product" if side.is_product(step) else side.steps[step].op.lower()
+        if side.canonical[step] is Op.OTHER:
+            return side.steps[step].op.lower() if side.works[step] else "a reshape"
+        return "a product" if side.is_product(step) else side.canonical[step]
 
     alike: dict[str, list[int]] = {}
     for step in reversed(candidates):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from pathlib import Path
 
 from layerglass.base.errors import LayerglassError
@@ -17,7 +18,13 @@ def inferred_types(path: Path) -> dict[str, Value]:
     try:
         model = open_file(path).proto
         serialized = model.SerializeToString()
-        found = call_once(symbolic_worker.infer, serialized, propagation.is_affordable(model, serialized))
+        infer = functools.partial(
+            call_once, symbolic_worker.infer, serialized, propagation.is_affordable(model, serialized)
+        )
+        try:
+            found = infer(True)
+        except ChildError:  # Symbolic inference can crash, or take too long. ONNX's own is still worth having.
+            found = infer(False)
     except (ChildError, LayerglassError):
         return {}
     return {name: Value(name, DTYPES.get(code), shape) for name, (code, shape) in found.items()}

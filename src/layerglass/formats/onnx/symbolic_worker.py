@@ -16,7 +16,7 @@ _MOST_NODES = 20_000
 _Types = dict[str, tuple[int, tuple[int | str | None, ...] | None]]
 
 
-def infer(serialized: bytes, propagate_data: bool) -> _Types:
+def infer(serialized: bytes, propagate_data: bool, symbolic: bool) -> _Types:
     """The element type and the shape of each value. A size is a number, an expression in the inputs' sizes, or None."""
     import onnx
 
@@ -31,7 +31,7 @@ def infer(serialized: bytes, propagate_data: bool) -> _Types:
     lacking = {
         name for node in model.graph.node for name in node.output if None in (types.get(name, (0, None))[1] or [None])
     }
-    if lacking and len(model.graph.node) <= _MOST_NODES:
+    if symbolic and lacking and len(model.graph.node) <= _MOST_NODES:
         types |= {name: found for name, found in _types_in(_symbolic(model), named).items() if found[1] is not None}
     return types
 

@@ -67,7 +67,7 @@ export function ContributorCard({ step, introduced }: { step: Step; introduced: 
       <Meaning step={step} />
       {isOther && (
         <p class="muted">
-          <Prose text={t().reachesResult(percent(step.error), percent(introduced))} />
+          <Prose text={t().reachesResult(percent(introduced))} />
         </p>
       )}
     </div>
