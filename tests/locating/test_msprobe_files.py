@@ -36,7 +36,7 @@ def listing(folder):
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
 
 
-@pytest.mark.parametrize(("mode", "caveat"), [("statistics", "permutation"), ("md5", "no size"), ("tensor", "dwarfs")])
+@pytest.mark.parametrize(("mode", "caveat"), [("statistics", "permutation"), ("md5", "no size"), ("tensor", "larger")])
 def test_two_dumps_name_the_fault(dumps, mode, caveat):
     bench, debug = dumps[mode]
     report = layerglass.diff(bench, debug)

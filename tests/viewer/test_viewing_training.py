@@ -26,7 +26,7 @@ def report(tmp_path_factory):
 
 def test_the_stages_show_where_the_runs_part_and_lead_to_their_step(show, report, page):
     screen = show(report)
-    expect(screen.panel).to_contain_text("The runs first part in step 1, at the stage “Optimizer”.")
+    expect(screen.panel).to_contain_text("The runs first differ in step 1, at the stage “Optimizer”.")
     expect(screen.panel).to_contain_text("beta1 0.5, where the golden's has 0.9")
     rows = page.locator(".stages tbody tr")
     expect(rows).to_have_text(["0✓✓✓✓✓✓✓", "1✓✓✓✓✓✓✕", "2↓✓↓↓↓✓↓", "3↓✓↓↓↓✓↓"])

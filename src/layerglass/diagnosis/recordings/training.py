@@ -167,7 +167,7 @@ class _Comparison:
             rank = f", rank {first.rank}" * (first.operator not in STAGES and len(self._ranks(1, first.step or 0)) > 1)
             where = f"The first is in step {first.step}{rank}." if culprits[1:] or rank else ""
             return "diverged", f"{counted(len(culprits), 'fault')}. " + (
-                where or f"The runs part in step {first.step}, at the stage {first.stage}."
+                where or f"The runs first differ in step {first.step}, at the stage {first.stage}."
             )
         if other := next((culprit for judged in steps for culprit in judged.faults), None):
             return (
@@ -229,7 +229,9 @@ class _Comparison:
         if not all(result.is_same_layout for judged in steps for result in judged.passes):
             first = self._read(steps[0].step)
             own, theirs = (
-                f"{counted(len(run.ranks), 'rank')} of {counted(len(run.first.losses), 'micro step')}" for run in first
+                f"{counted(len(run.ranks), 'rank')} with {count} micro-batch{'es' * (count != 1)}"
+                for run in first
+                for count in [len(run.first.losses)]
             )
             notes += [f"The golden has {own}, and the suspect {theirs}."] * (own != theirs)
         return list(dict.fromkeys(notes))
@@ -278,7 +280,8 @@ def _rows(judged: JudgedStep) -> list[dict[str, Any]]:
 def _stage_row(judged: JudgedStep) -> dict[str, Any]:
     def cell(stage: Any) -> dict[str, Any]:
         status = judged.statuses.get(stage, NOT_COMPARED)
-        is_told = status in (AGREES, FAULT) or stage == "weights"
+        is_behind = FAULT in map(judged.statuses.get, STAGES[: STAGES.index(stage)])  # Its error is inherited.
+        is_told = status == FAULT or (status == AGREES and not is_behind) or stage == "weights"
         return {"status": status, "error": judged.errors.get(stage) if is_told else None}
 
     return {"step": judged.step, **{stage: cell(stage) for stage in STAGES}}

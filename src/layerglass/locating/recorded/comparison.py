@@ -299,7 +299,9 @@ class StepComparison:
             result.not_compared += [f"the {side}'s {part}, unmatched" for part in parts]
         if inheriting := sum(not call.children and self.status[call] == NOT_COMPARED for call in self.walk.tainted):
             result.not_compared.append(f"{counted(inheriting, 'call')} whose inputs were already wrong")
-            result.notes.append("With no golden to run, a second fault shows only if it dwarfs the error before it.")
+            result.notes.append(
+                "With no golden to run, a second fault shows only if it is much larger than the error before it."
+            )
         if self.walk.cancelled and not self.findings:
             result.not_compared.append(
                 "the backward pass, from where its gradient cancels out and only rounding is left"
