@@ -2,13 +2,18 @@
 
     python forked_jobs.py SCRIPT FOLDER NAME...
 
-A name is the script's arguments joined by commas. "ranks=2", "statistics", "op" and "start=N" in it are for this file.
+A name is the script's arguments joined by commas. Some words in it are for this file: "ranks=N", "statistics", "op",
+"steps=N", "start=N", "keep-going", "no-dropout", "unrecorded", "disk=BYTES" for a file,
+and "with=MODULE" to import once. What a rank prints goes to NAME.RANK.log.
 """
 
 import atexit
 import dataclasses
+import gc
+import importlib
 import json
 import os
+import resource
 import runpy
 import socket
 import sys
@@ -27,11 +32,27 @@ from layerglass.capturing.command import VARIABLE, Order
 def run(script, folder, words, environment):
     own = dict(word.partition("=")[::2] for word in words)
     level, start = "op" if "op" in own else "module", int(own.get("start", 0))
-    order = Order(str(folder), start, int(own.get("steps", 4)), level, "statistics" not in own, (), False, str(folder))
+    order = Order(
+        str(folder),
+        start,
+        int(own.get("steps", 4)),
+        level,
+        "statistics" not in own,
+        (),
+        "keep-going" in own,
+        str(folder),
+    )
+    order = dataclasses.replace(order, no_dropout="no-dropout" in own)
     os.environ.update({**environment, VARIABLE: json.dumps(dataclasses.asdict(order))})
     sys.argv, status = [script, *words], 0
     torch.set_num_threads(1)
-    in_job.start()
+    with (folder.parent / f"{folder.name}.{environment.get('RANK', 0)}.log").open("w") as log:
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
+    if "disk" in own:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (int(own["disk"]),) * 2)
+    if "unrecorded" not in own:
+        in_job.start()
     try:
         runpy.run_path(script, run_name="__main__")
     except SystemExit as stop:
@@ -54,11 +75,20 @@ def record(script, folder, name):
     children = []
     for rank in range(ranks):
         if not (child := os.fork()):
-            run(script, folder / name, words, {**meeting, "RANK": str(rank)} if ranks > 1 else {})
+            run(
+                script,
+                folder / name,
+                words,
+                {**meeting, "RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks > 1 else {},
+            )
         children.append(child)
     return not any([os.waitpid(child, 0)[1] for child in children])  # noqa: C419
 
 
 if __name__ == "__main__":
+    for module in {word[5:] for name in sys.argv[3:] for word in name.split(",") if word.startswith("with=")}:
+        importlib.import_module(module)
+    gc.freeze()  # Else each fork copies the pages of all these modules.
     failed = [name for name in sys.argv[3:] if not record(sys.argv[1], Path(sys.argv[2]), name)]
-    sys.exit(f"failed: {failed}" if failed else 0)
+    logs = [log.read_text() for name in failed for log in Path(sys.argv[2]).glob(f"{name}.*.log")]
+    sys.exit(f"failed: {failed}\n{''.join(logs)}" if failed else 0)

@@ -143,6 +143,11 @@ def spread(model):
     return model
 
 
+def noting_backend(graph, _):
+    print("compiles")
+    return lambda *inputs: print("runs compiled") or graph(*inputs)
+
+
 def clip(model):
     if given.get("clip") == "value":
         nn.utils.clip_grad_value_(model.parameters(), 0.01)
@@ -168,14 +173,18 @@ if ranks > 1:
     distributed.init_process_group("gloo")
 torch.manual_seed(int(number("seed", 0)) + rank * ("rank-seed" in given))
 plain = Model()
+if "fake-quantized" in given:
+    plain.blocks.qconfig = torch.ao.quantization.get_default_qat_qconfig("fbgemm")
+    torch.ao.quantization.prepare_qat(plain, inplace=True)
 model = spread(plain)
+backend = given.get("backend", noting_backend)
 if given.get("compile") == "in-place":
-    model.compile(backend=given.get("backend", "aot_eager"))
+    model.compile(backend=backend)
 elif given.get("compile") == "function":
     inner = model
-    model = torch.compile(lambda *inputs: inner(*inputs), backend=given.get("backend", "aot_eager"))
+    model = torch.compile(lambda *inputs: inner(*inputs), backend=backend)
 elif "compile" in given:
-    model = torch.compile(model, backend=given.get("backend", "aot_eager"))
+    model = torch.compile(model, backend=backend)
 optimizers = optimizers_of(plain)
 scaler = torch.amp.GradScaler("cpu", number("scaler", 1)) if "scaler" in given else None
 data = torch.Generator().manual_seed(1)

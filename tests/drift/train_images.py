@@ -59,7 +59,7 @@ class Custom(torch.optim.Optimizer):
     """Momentum as Caffe has it, LARS, or Lion. Its settings do not show what the arguments change."""
 
     def __init__(self, groups):
-        super().__init__(groups, {"lr": 0.02})
+        super().__init__(groups, {"lr": 0.02 * number("lr", 1)})
 
     @torch.no_grad()
     def step(self):

@@ -33,6 +33,7 @@ class Order:
     keep_going: bool
     notes: str = ""
     """A folder in which a process makes an empty file for each thing that it has to tell."""
+    no_dropout: bool = False
 
     @classmethod
     def from_text(cls, text: str) -> Order:

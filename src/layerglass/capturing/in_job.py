@@ -16,9 +16,13 @@ from layerglass.formats.capture.writer import StepWriter
 def start() -> None:
     """Call it once PyTorch is imported."""
     if VARIABLE in os.environ:
+        from layerglass.runtimes.torch.capture.no_dropout import switch_off_dropout
         from layerglass.runtimes.torch.capture.script import ScriptRecorder
 
-        ScriptRecorder(_Job(Order.from_text(os.environ[VARIABLE]))).install()
+        order = Order.from_text(os.environ[VARIABLE])
+        if order.no_dropout:
+            switch_off_dropout()
+        ScriptRecorder(_Job(order)).install()
 
 
 class _Job:
@@ -45,6 +49,9 @@ class _Job:
             self._folder = folder
         self._latest = StepWriter(self._folder, step, self._order.tensors, lambda text: self._warner.warn(text, text))
         return self._latest
+
+    def is_stopped(self) -> bool:
+        return Path(self._order.notes, "stopped").exists()
 
     def note(self, event: str) -> None:
         if event not in self._noted:

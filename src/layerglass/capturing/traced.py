@@ -60,7 +60,9 @@ def write_trace(flow: Dataflow, writer: StepWriter) -> None:
                     (writer.array(np.asarray(grid.scale)), writer.array(np.asarray(grid.zero_point))) if grid else None
                 )
                 weight = quantized[value]() if value in quantized else None
-                levels = weight and writer.levels(weight.levels, weight.grid.scale, weight.grid.zero_point)
+                levels = None
+                if isinstance(weight, QuantizedWeight):
+                    levels = writer.levels(weight.levels, weight.grid.scale, weight.grid.zero_point)
                 ids[value] = writer.array(tensor, name=facts.name, role=role, grid=parts, levels=levels)
         return {str(key): ids[value] for key, value in values.items() if value in ids}
 

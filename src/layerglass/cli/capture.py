@@ -47,6 +47,7 @@ class _Capture(click.Command):
 @click.option("--steps", type=click.IntRange(1), metavar="N", help=f"Record N optimizer steps.  [default: {_STEPS}]")
 @click.option("--start", type=click.IntRange(0), metavar="STEP", help="Begin at this step, counted from 0.")
 @click.option("--keep-going", is_flag=True, help="Let the command go on after the last recorded step.")
+@click.option("--no-dropout", is_flag=True, help="Switch the command's dropout off, to compare two layouts.")
 @input_options
 @click.option(
     "--level", type=click.Choice(["op", "module"]), help="What to record.  [default: op; for a command, module]"
@@ -65,7 +66,7 @@ def command(model: str | None, output: Path, level: str | None, statistics: bool
     words = click.get_current_context().meta.get(_COMMAND)
     if bool(words) == bool(model):
         raise LayerglassError("name one model, or give a command after --")
-    for_command = {name: given.pop(name) for name in ("steps", "start", "keep_going")}
+    for_command = {name: given.pop(name) for name in ("steps", "start", "keep_going", "no_dropout")}
     shared = {name: given.pop(name) for name in ("modules", "eager")}
     _refuse(given if words else for_command, "a model" if words else "a command after --")
     if words:
@@ -84,7 +85,9 @@ def _capture_command(words: list[str], output: Path, level: str, tensors: bool, 
     from layerglass.capturing.command import Order, capture_command
 
     steps = chosen["start"] or 0, chosen["steps"] or _STEPS
-    order = Order(str(output), *steps, level, tensors, chosen["modules"], chosen["keep_going"])
+    order = Order(
+        str(output), *steps, level, tensors, chosen["modules"], chosen["keep_going"], no_dropout=chosen["no_dropout"]
+    )
     outcome = capture_command(words, order, chosen["eager"])
     click.echo(f"layerglass: {printable(outcome.message)}", err=True)
     if outcome.status < 0:  # The caller sees the same signal that ended the job.
@@ -105,7 +108,8 @@ def _capture_model(
 
     with progress_bar():
         inputs = read_inputs(given["files"])
-        opened = open_model(model, Placement(*map(given.get, ("device", "provider", "dtype", "weights"))), "model")
+        device, provider, dtype, weights = map(given.get, ("device", "provider", "dtype", "weights"))
+        opened = open_model(model, Placement(device, provider, dtype, weights), "model")
         feeds = with_media(inputs, given, opened.folder)
         notes = capture_run(
             opened, feeds, output, level, tensors, given["backward"], modules, add_optimizer_fault, eager

@@ -81,6 +81,7 @@ class Alignment:
         for backward in (False, True):
             golden, suspect = ([call for call in side.children if call.backward == backward] for side in (own, theirs))
             if backward:
+                golden, suspect = _without_wrappers(golden, self.taken), _without_wrappers(suspect, self.partners)
                 self._pair_by_forward(golden, suspect)
             self._pair_siblings(own, theirs, golden, suspect)
             self._look_inside(own, theirs, golden, suspect)
@@ -189,6 +190,17 @@ def _lacks_forward_partner(call: Call, matched: Any) -> bool:
     if call.kind != MODULE or call.forward is None or call.forward in matched or call in matched:
         return False
     return not any(inner in matched for inner in call.forward.walk())
+
+
+def _without_wrappers(calls: list[Call], matched: Any) -> list[Call]:
+    """Of backward calls. A module that the forward pass showed to be a mere wrapper gives way to what it holds."""
+
+    def parts(call: Call) -> list[Call]:
+        is_alone = call.children and call.forward and call.forward not in matched and call not in matched
+        is_wrapper = is_alone and not _lacks_forward_partner(call, matched)
+        return _without_wrappers(call.children, matched) if is_wrapper else [call]
+
+    return [inner for call in calls for inner in parts(call)]
 
 
 def _pairable(calls: list[Call], matched: Any) -> list[Call]:

@@ -35,6 +35,10 @@ class Batch:
         return next((call.inputs for call in self.calls if call.kind == MODULE and not call.backward), ())
 
     @property
+    def has_backward(self) -> bool:
+        return any(call.backward for call in self.calls)
+
+    @property
     def samples(self) -> Slot | None:
         """The input that tells its samples apart."""
         slots = [slot for slot in self.inputs if slot.shape and slot.size]

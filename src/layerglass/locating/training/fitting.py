@@ -12,7 +12,7 @@ import numpy as np
 from layerglass.base.arrays import FLOAT32_OUTPUT, FLOAT32_ROUNDOFF, Array
 from layerglass.base.distance import norm
 from layerglass.formats.capture.training import Group
-from layerglass.locating.training.rules import KINDS, Rule, State, declared_rule, directions, fields_of
+from layerglass.locating.training.rules import Rule, State, declared_rule, directions, fields_of, named_kind
 
 Rules = dict[int, Rule]
 """By step, since a schedule changes the settings."""
@@ -33,6 +33,7 @@ class Track:
     start: State
     roundoff: float
     state_roundoff: float
+    is_matrix: bool
     steps: list[int] = field(default_factory=list)
     groups: list[Group] = field(default_factory=list)
     weights: list[Array] = field(default_factory=list)
@@ -83,8 +84,10 @@ def followed_rules(tracks: Sequence[Track], guesses: Sequence[Rules]) -> Rules |
     if found := next((guess for guess in guesses if misfit(tracks, guess) <= 1), None):
         return found
     first = tracks[0]
-    is_named = any(kind.lower() in first.groups[0].optimizer.lower() for kind in KINDS)
-    others = [] if is_named else [first.declared(kind) for kind in ("Adam", "Lion", "RMSprop", "SGD", "Adagrad")]
+    named = named_kind(first.groups[0])
+    others = [] if named else [first.declared(kind) for kind in ("Adam", "Lion", "RMSprop", "SGD", "Adagrad")]
+    if named in (None, "SGD") and len({rule.lr for rule in first.declared().values()}) > 1:
+        others.append(with_field(first.declared("SGD"), "lr_in_momentum", True))
     others += [with_field(rules, "decoupled", True) for rules in others if next(iter(rules.values())).weight_decay]
     tried: list[Rules] = []
     for guess in (*guesses, *others):

@@ -15,7 +15,7 @@ from layerglass.formats.capture.training import BY_NORM
 from layerglass.locating.recorded.measure import JUMP
 from layerglass.locating.training.findings import fault, figure, only, some
 from layerglass.locating.training.parameters import Pairing, Run, Unit, fitted, pooled
-from layerglass.locating.training.reduction import GRADIENT, Reduction, describe_factor, reduction_of
+from layerglass.locating.training.reduction import GRADIENT, Reduction, describe_factor, is_loss_scale, reduction_of
 from layerglass.report.result import Culprit
 
 _SMALLEST_FACTOR = 1e-3
@@ -115,7 +115,7 @@ def _other_scale(golden: _Side, suspect: _Side, loss_factor: float, tolerance: f
     where = "as they are clipped" if golden.limits and suspect.limits else "as the optimizer gets them"
     words = describe_factor(factor, suspect.run, golden.run)
     same_layout = len(golden.run.ranks) == len(suspect.run.ranks)
-    if same_layout and abs(theirs / own - 1) <= tolerance:
+    if same_layout and abs(theirs / own - 1) <= tolerance and not is_loss_scale(factor):
         text = f"The loss is scaled so that the gradients are {figure(factor)} times the golden's{words}."
         return fault("loss", text, abs(factor - 1), "loss_factor", factor=factor)
     text = f"The gradients are {figure(factor)} times the golden's {where}{words}."

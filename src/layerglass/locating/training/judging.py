@@ -71,6 +71,7 @@ class _Judge:
         self._apart: str | None = None
         """Once the runs differ by more than rounding: the status of the stages that need them to agree."""
         self._blamed: set[str] = set()
+        self._has_noted = False
         self._previous: tuple[int, Pairing] | None = None
 
     def window(self, runs: Mapping[int, tuple[Run, Run]]) -> list[JudgedStep]:
@@ -94,7 +95,7 @@ class _Judge:
                     entry.doubts.append(f"The update of {some(unchecked)} could not be compared; capture with tensors.")
             entry.statuses.setdefault("optimizer", AGREES)
         if "optimizer" not in self._blamed:
-            judged[0].notes += _settings_note(next(iter(pairings.values())))
+            judged[0].notes += _settings_note(next(iter(pairings.values()))) + updates.notes * (self._apart is None)
         return judged
 
     def _is_earlier(self, culprit: Culprit | None, judged: Sequence[JudgedStep]) -> bool:
@@ -240,6 +241,8 @@ class _Judge:
         judged.statuses.setdefault("backward", self._apart or AGREES)
         if self._apart is None:
             judged.doubts += filter(None, (result.doubt for result in results))
+            notes = [note for result in results for note in result.notes][: not self._has_noted]
+            judged.notes, self._has_noted = judged.notes + notes, self._has_noted or bool(notes)
             if (error := max((r.layers.output_error or 0.0 for r in results), default=0.0)) > _MOST_DRIFT:
                 self._part(
                     judged, f"The outputs have drifted {percent(error)} apart, so that a fault could hide in it."

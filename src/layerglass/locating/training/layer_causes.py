@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
 from layerglass.base.arrays import Array, is_float, widened
-from layerglass.base.distance import norm
+from layerglass.base.distance import norm, ratio
+from layerglass.base.printing import percent
 from layerglass.formats.calls import Call
 from layerglass.locating.recorded.jumps import ErrorJump, JumpKind
-from layerglass.locating.recorded.measure import paired, side_by_side
+from layerglass.locating.recorded.measure import JUMP, ErrorMeter, paired, side_by_side
 from layerglass.locating.training.findings import figure
 from layerglass.locating.training.parameters import fitted
 from layerglass.report.result import Cause, Culprit
+
+_SMALLEST_CHANGE = 1e-3
 
 
 def draws_otherwise(jump: ErrorJump, own: Call | None, is_same_layout: bool) -> bool:
@@ -70,11 +74,41 @@ def _cause(own: Call, theirs: Call, is_same_layout: bool) -> tuple[str, str] | N
             return "bias", f"Its bias is added {figure(round(1 + times, 3) + 0.0)} times, and the golden's once."
     if (times := _multiple(found - expected, expected)) is not None:
         return "scale", f"Its {'gradient' if theirs.backward else 'result'} is {figure(1 + times)} times the golden's."
+    if "BatchNorm" in theirs.op and not theirs.backward and _is_in_eval(own) != _is_in_eval(theirs):
+        modes = ["its running statistics", "the batch's statistics"][:: 1 if _is_in_eval(theirs) else -1]
+        return "training_mode", "It normalizes by {}, and the golden's by {}. Check train() and eval().".format(*modes)
     if "BatchNorm" in theirs.op and not theirs.backward and not is_same_layout:
         return (
             "batch_statistics",
             "It normalizes each micro-batch or rank by itself, so another split changes its result.",
         )
+    return None
+
+
+def _is_in_eval(batch_norm: Call) -> bool:
+    """Whether its running statistics give the means of its result's channels."""
+    held = {slot.key: widened(slot.load()) for slot in batch_norm.parameters if slot.load}
+    tensors = side_by_side(batch_norm.inputs[0], batch_norm.outputs[0]) if batch_norm.inputs else None
+    if tensors is None or "running_var" not in held or tensors[0].shape[1:2] != held["running_var"].shape:
+        return False
+    given, found = (np.moveaxis(widened(x), 1, -1).reshape(-1, x.shape[1]) for x in tensors)
+    expected = (given - held["running_mean"]) / np.sqrt(held["running_var"] + 1e-5)
+    return norm(expected * held.get("weight", 1) + held.get("bias", 0) - found) < 0.02 * norm(found)
+
+
+def other_buffers(partners: Mapping[Call, Call], noise: float) -> ErrorJump | None:
+    """The first module whose buffers differ by more than `noise`, the error of the forward pass, explains."""
+    allowed = max(_SMALLEST_CHANGE, JUMP * noise)
+    for theirs, own in partners.items():
+        pairs = [pair for pair in paired(own.parameters, theirs.parameters) if pair[1].key.startswith("running_")]
+        gaps = [(ErrorMeter().error(*pair) or 0.0) * (pair[0].norm or 0.0) for pair in pairs]
+        error = ratio(math.hypot(*gaps), math.hypot(*(pair[0].norm or 0.0 for pair in pairs))) if any(gaps) else 0.0
+        if allowed < error < math.inf:
+            text = (
+                f"Its running statistics differ by {percent(error)} although its results agree, so the two models "
+                "will differ in evaluation. Check its momentum, and how often it runs."
+            )
+            return ErrorJump(theirs, JumpKind.CALL, error, allowed, text)
     return None
 
 

@@ -15,6 +15,7 @@ from layerglass.formats.calls import MODULE, Call, Slot
 from layerglass.locating.recorded.measure import JUMP, ErrorMeter, paired, side_by_side, statistics_error
 from layerglass.locating.training.findings import fault, figure
 from layerglass.locating.training.layouts import PairedBatch
+from layerglass.locating.training.parameters import fitted
 from layerglass.report.result import Culprit
 
 _MOST_ELEMENTS = 1 << 22
@@ -71,7 +72,8 @@ def judge_loss(batch: PairedBatch) -> LossResult | None:
             f"The gradient of the loss differs by {percent(result.error)}, apart from any factor, although the model's "
             "output agrees: the loss function or its targets differ."
         )
-        result.fault = fault("loss", text, result.error)
+        binary = _binary_fault(logits, tensors, unit, result.error) if logits and tensors else None
+        result.fault = binary or fault("loss", text, result.error)
     if result.fault:
         result.factor = None
     return result
@@ -204,6 +206,36 @@ def _entropy_fault(
         text = f"The loss weighs its positions otherwise than the golden's, by factors {span}, as {reason} would."
         return None, fault("loss", text, error, "loss_weights")
     return factor, None
+
+
+def _binary_fault(
+    logits: tuple[Array, Array], gradients: tuple[Array, Array], unit: float, error: float
+) -> Culprit | None:
+    """For two binary cross-entropies."""
+    own, theirs = (_binary_targets(*side, unit) for side in zip(logits, gradients, strict=True))
+    if own is None or theirs is None:
+        return None
+    if wrong := np.count_nonzero(own[0] != theirs[0]):
+        text = f"The inputs agree, but the labels differ, at {wrong:,} of {own[0].size:,} positions that were read."
+        return fault("data", text, error, "labels")
+    if own[1] == theirs[1]:
+        return None
+    text = "The loss has other label smoothing: its targets are {:g} and {:g}, and the golden's {:g} and {:g}."
+    return fault("loss", text.format(*theirs[1], *own[1]), error, "label_smoothing")
+
+
+def _binary_targets(logits: Array, gradient: Array, unit: float) -> tuple[Array, tuple[float, float]] | None:
+    """Which labels are positive, and the two targets, if the gradient is weight * (sigmoid - target)."""
+    if logits.shape != gradient.shape:
+        return None
+    positions = sample_positions(logits.size, 1 << 16)
+    logits, gradient = (widened(x).reshape(-1)[positions].astype(np.float64) for x in (logits, gradient))
+    is_positive = gradient < 0
+    basis = [1 / (1 + np.exp(-logits)), -1.0 * ~is_positive, -1.0 * is_positive]
+    (weight, low, high), left = fitted(gradient, basis)
+    if gradient.size < 8 or not weight > 0 or left > max(FLOAT32_OUTPUT, 2 * unit) * norm(gradient):
+        return None
+    return is_positive, (round(low / weight, 3) + 0.0, round(high / weight, 3) + 0.0)
 
 
 def uneven_weights(losses: list[LossResult]) -> Culprit | None:

@@ -24,7 +24,7 @@ from layerglass.locating.recorded.step_result import StepResult, Task
 from layerglass.locating.training import batches
 from layerglass.locating.training.batches import Batch, Matching, Overlap
 from layerglass.locating.training.findings import fault
-from layerglass.locating.training.layer_causes import draws_otherwise, with_cause
+from layerglass.locating.training.layer_causes import draws_otherwise, other_buffers, with_cause
 from layerglass.locating.training.layouts import PairedBatch, pooled_batch
 from layerglass.locating.training.loss import LossResult, judge_loss
 from layerglass.locating.training.recomputation import remove_recomputation
@@ -56,6 +56,7 @@ class PassesResult:
     has_computed_inputs: bool = False
     """They may be the output of a model: they get a gradient, or several models take turns."""
     losses: list[LossResult] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     doubt: str | None = None
     parted: str | None = None
     """Why the two runs' tensors differ from here on by more than rounding, although that is no fault."""
@@ -106,7 +107,8 @@ class _Passes:
         overlaps = self._overlaps() if result.has_calls else []
         # A weight's gradient is that of a whole pass, and checkpointing and compiling move it about in the tree.
         same_passes = all(_count_gradients(o.golden) == _count_gradients(o.suspect) for o in overlaps)
-        with_gradients = same_passes and not result.is_compiled and not any(r for side in repeats for r, _ in side)
+        self._recomputes = any(is_repeated for side in repeats for is_repeated, _ in side)
+        with_gradients = same_passes and not result.is_compiled and not self._recomputes
         ids: dict[Any, int] = {}
         self._paired = [PairedBatch(overlap, self._task.overrides, with_gradients, ids) for overlap in overlaps]
         result.is_same_layout &= all(batch.is_plain for batch in self._paired)
@@ -125,10 +127,14 @@ class _Passes:
     def _overlaps(self) -> list[Overlap]:
         golden, suspect = self._batches
         matching = batches.match_batches(golden, suspect)
+        trained = [[batch for batch in side if batch.has_backward] for side in self._batches]
+        if not matching.is_whole and all(trained):  # One run may validate with gradients on.
+            golden, suspect = trained
+            matching = matching if trained == self._batches else batches.match_batches(golden, suspect)
         if not matching.overlaps and not batches.has_values([*golden, *suspect]):
             self._result.is_same_layout = False
             pooled = pooled_batch(golden, suspect), pooled_batch(suspect, golden)
-            counts = [sum(b.samples.shape[0] for b in side if b.samples) for side in self._batches]
+            counts = [sum(b.samples.shape[0] for b in side if b.samples) for side in (golden, suspect)]
             if len({batch.samples.size if batch.samples else 0 for batch in pooled}) == 1:
                 return [Overlap(*pooled)]
             if counts[0] == counts[1]:
@@ -194,7 +200,8 @@ class _Passes:
             kept = (
                 forward[:1] if forward[0].kind is not JumpKind.CALL else [j for j in forward if j.kind is JumpKind.CALL]
             )
-            return [self._culprit(jump, found) for jump in kept]
+            firsts = {jump.call.module or jump.call.name: jump for jump in reversed(kept)}  # Each batch has the call.
+            return [self._culprit(jump, found) for jump in kept if jump in firsts.values()]
         if loss and loss.fault:
             return [loss.fault]
         if self._redrawn:
@@ -202,7 +209,20 @@ class _Passes:
             is_shown = self._redrawn.kind is JumpKind.RANDOM
             cause = Cause(kind="redrawn_dropout", text=culprit.explanation, details={}) if is_shown else None
             return [dataclasses.replace(culprit, cause=cause)]
-        return [self._culprit(jump, found) for jump in jumps[:1]]
+        return [self._culprit(jump, found) for jump in jumps[:1]] or self._buffer_faults(found)
+
+    def _buffer_faults(self, found: StepComparison) -> list[Culprit]:
+        """Running statistics change no training step, but they do change the trained model."""
+        result = self._result
+        jump = other_buffers(found.partners, result.errors.get("forward", 0.0)) if not result.parted else None
+        if jump is None:
+            return []
+        # Checkpointing updates them twice, and DDP overwrites those of the other ranks.
+        if self._recomputes or not result.is_same_layout or result.ranks != [0]:
+            result.notes.append(f"{jump.call.module}: {jump.explanation}")
+            return []
+        cause = Cause(kind="running_statistics", text=jump.explanation, details={})
+        return [dataclasses.replace(jump.culprit(found.partners[jump.call]), cause=cause)]
 
     def _no_fault(self, jump: ErrorJump, found: StepComparison) -> str | None:
         if jump.kind is JumpKind.WEIGHTS and self._task.drifts:
@@ -210,8 +230,10 @@ class _Passes:
         own = found.partners.get(jump.call)
         if draws_otherwise(jump, own, self._result.is_same_layout):
             name = jump.call.module or jump.call.name
-            advice = "Seed both runs alike, or switch" if self._result.is_same_layout else "With another layout, switch"
-            return f"{name} draws other random numbers, so the passes cannot be compared. {advice} dropout off."
+            advice = "Seed both runs alike, or capture" if self._result.is_same_layout else "Capture"
+            return (
+                f"{name} draws other random numbers, so the passes cannot be compared. {advice} both with --no-dropout."
+            )
         return None
 
     def _culprit(self, jump: ErrorJump, found: StepComparison) -> Culprit:

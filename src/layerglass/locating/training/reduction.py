@@ -122,7 +122,10 @@ def _forms(run: Run, off: Sequence[_Copy], scale: float, is_part: bool) -> Itera
     if not any(copy.found.any() for copy in off):
         yield "cleared", "are zero when the optimizer gets them: they are cleared before its step"
     if several and fit(own):
-        yield "not_reduced", "are not reduced over the ranks: each rank updates with its own, so the replicas part"
+        yield (
+            "not_reduced",
+            "are not reduced over the ranks: each rank updates with its own, so the replicas drift apart",
+        )
     if fit(total, leftover) and any(leftover(copy).any() for copy in off):
         yield "not_cleared", "still hold those of the previous step: they are not cleared with zero_grad"
     if is_part and scale and (factors := fit(total)):
@@ -135,7 +138,10 @@ def _forms(run: Run, off: Sequence[_Copy], scale: float, is_part: bool) -> Itera
             yield "clipping", "are clipped after each micro-batch, and not once after the last"
         yield "micro_batch_weights", f"weigh the micro-batches unequally, by factors of {_listed(factors)}"
     if several and last > 0 and fit(total, own, of_pass(last), lambda c: c.sum_of(lambda *at: at == (c.rank, last))):
-        yield "not_reduced", "are reduced over the ranks for only some of the micro-batches, so the replicas part"
+        yield (
+            "not_reduced",
+            "are reduced over the ranks for only some of the micro-batches, so the replicas drift apart",
+        )
     if several and len(run.ranks) <= _MOST_TERMS and (factors := fit(*map(of_rank, run.ranks))):
         if len({tuple(clip.norm for clip in step.clips) for step in run.ranks.values()}) > 1:
             yield "clipping", "are clipped on each rank before they are reduced"
@@ -160,6 +166,12 @@ def _listed(factors: Sequence[float]) -> str:
     return ", ".join(f"{round(factor / largest, 3) + 0.0:g}" for factor in factors[:8]) + ", ..." * (len(factors) > 8)
 
 
+def is_loss_scale(factor: float) -> bool:
+    """Loss scalers use large powers of two."""
+    power = abs(math.log2(factor)) if 0 < factor < math.inf else 0.0
+    return power > 5.9 and abs(power - round(power)) < 0.03
+
+
 def describe_factor(factor: float, *runs: Run) -> str:
     """What a factor is made of, as the end of a sentence. Empty if nothing fits."""
     if not 0 < factor < math.inf:
@@ -181,6 +193,6 @@ def describe_factor(factor: float, *runs: Run) -> str:
             reasons.append("the world size times the number of micro-batches")
     if reasons:
         return f". That factor of {round(size)} is {', or '.join(dict.fromkeys(reasons))}"
-    if size >= 64 and abs(math.log2(size) - round(math.log2(size))) < 0.03:
+    if is_loss_scale(factor):
         return f". That is a loss scale which is {'undone twice' if small else 'not undone'}"
     return ""

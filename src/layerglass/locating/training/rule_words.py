@@ -10,7 +10,7 @@ from layerglass.locating.training.rules import Rule, fields_of
 
 _KINDS = {"lr": "learning_rate", "eps": "optimizer_epsilon", "eps_place": "optimizer_epsilon", "beta1": "betas"}
 _KINDS |= {"beta2": "betas", "decoupled": "weight_decay", "dampening": "momentum", "nesterov": "momentum"}
-_KINDS |= {"keeps_state": "optimizer_state", "steps_ahead": "bias_correction"}
+_KINDS |= {"keeps_state": "optimizer_state", "steps_ahead": "bias_correction", "lr_in_momentum": "momentum"}
 _NUMBERS = {"eps": "eps (epsilon)", "weight_decay": "weight decay", "lr": "learning rate"}
 _SWITCHES = {
     "decoupled": (
@@ -24,6 +24,10 @@ _SWITCHES = {
     ),
     "bias_correction": ("leaves out the bias correction", "applies the bias correction"),
     "nesterov": ("uses plain momentum", "uses Nesterov momentum"),
+    "lr_in_momentum": (
+        "applies the learning rate after the momentum (as PyTorch does)",
+        "keeps the learning rate inside the momentum (as Caffe and Keras do)",
+    ),
     "amsgrad": ("does not use AMSGrad", "uses AMSGrad"),
     "centered": ("is not centered", "is centered"),
     "maximize": ("descends the gradient", "climbs the gradient (maximize)"),

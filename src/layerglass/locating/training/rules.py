@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,9 +13,9 @@ import numpy as np
 from layerglass.base.arrays import Array
 from layerglass.formats.capture.training import Group
 
-KINDS = ("RAdam", "Adamax", "Adadelta", "Adagrad", "Adam", "RMSprop", "Lion", "SGD")
+KINDS = ("RAdam", "NAdam", "Adamax", "Adadelta", "Adagrad", "Adam", "RMSprop", "Lion", "SGD")
 AFTER_CORRECTION, BEFORE_CORRECTION, UNDER_ROOT = range(3)
-_FIRST = ("exp_avg", "momentum_buffer", "acc_delta", "m")
+_FIRST = ("exp_avg", "momentum_buffer", "acc_delta", "m", "velocity")
 _SECOND = ("exp_avg_sq", "square_avg", "sum", "exp_inf", "v")
 _THIRD = ("max_exp_avg_sq", "grad_avg")
 
@@ -37,18 +38,22 @@ class Rule(NamedTuple):
     maximize: bool = False
     keeps_state: bool = True
     steps_ahead: int = 0
+    lr_in_momentum: bool = False
+    """As in Caffe and Keras. It differs from PyTorch's momentum only while the learning rate changes."""
+    momentum_decay: float = 4e-3
 
 
 _ADAM = ("eps", "beta1", "beta2", "bias_correction", "eps_place", "amsgrad", "steps_ahead")
 _FIELDS = {
     "Adam": _ADAM,
     "RAdam": ("eps", "beta1", "beta2"),
+    "NAdam": ("eps", "beta1", "beta2", "momentum_decay"),
     "Adamax": ("eps", "beta1", "beta2"),
     "Adadelta": ("eps", "beta2"),
     "Adagrad": ("eps", "eps_place"),
-    "RMSprop": ("eps", "beta2", "momentum", "centered", "eps_place"),
+    "RMSprop": ("eps", "beta2", "momentum", "centered", "eps_place", "lr_in_momentum"),
     "Lion": ("beta1", "beta2"),
-    "SGD": ("momentum", "dampening", "nesterov"),
+    "SGD": ("momentum", "dampening", "nesterov", "lr_in_momentum"),
 }
 
 
@@ -56,14 +61,21 @@ def fields_of(kind: str) -> tuple[str, ...]:
     return ("weight_decay", "decoupled", *_FIELDS[kind], "maximize", "keeps_state", "lr")
 
 
+def named_kind(group: Group) -> str | None:
+    """It must begin a word of the class's name: OwnAdam is no NAdam."""
+    return next((kind for kind in KINDS if re.search(f"(^|_|(?=[A-Z]))(?i:{kind})", group.optimizer)), None)
+
+
 def declared_rule(group: Group, kind: str | None = None) -> Rule:
     """What the settings say. It is only where the search starts, since an optimizer may do something else."""
     settings: Mapping[str, Any] = group.settings
     name = group.optimizer.lower()
-    kind = kind or next((kind for kind in KINDS if kind.lower() in name), "Adam" if "betas" in settings else "SGD")
+    kind = kind or named_kind(group) or ("Adam" if "betas" in settings else "SGD")
 
     def number(default: float, *keys: str) -> float:
-        return next((float(settings[key]) for key in keys if isinstance(settings.get(key), float | bool)), default)
+        return next(
+            (float(settings[key]) for key in keys if isinstance(settings.get(key), float | bool)), float(default)
+        )
 
     betas = settings.get("betas")
     beta1, beta2 = betas[:2] if isinstance(betas, list) and betas[1:] else (0.9, 0.99 if kind == "Lion" else 0.999)
@@ -83,6 +95,7 @@ def declared_rule(group: Group, kind: str | None = None) -> Rule:
         amsgrad=bool(number(0, "amsgrad")),
         centered=bool(number(0, "centered")),
         maximize=bool(number(0, "maximize")),
+        momentum_decay=number(4e-3, "momentum_decay"),
     )
 
 
@@ -122,12 +135,13 @@ def directions(
 
 
 def _direction(rule: Rule, gradient: Array, state: State) -> Array:
+    rate = rule.lr if rule.lr_in_momentum and rule.lr else 1.0
     if rule.kind == "SGD":
         if not rule.momentum:
             return gradient
-        is_first = isinstance(state.first, float)
-        state.first = gradient if is_first else rule.momentum * state.first + (1 - rule.dampening) * gradient
-        return gradient + rule.momentum * state.first if rule.nesterov else state.first
+        share = 1.0 if isinstance(state.first, float) else 1 - rule.dampening
+        state.first = rule.momentum * state.first + share * rate * gradient
+        return gradient + rule.momentum * state.first / rate if rule.nesterov else state.first / rate
     if rule.kind == "Lion":
         direction = np.sign(_mixed(state.first, gradient, rule.beta1))
         state.first = _mixed(state.first, gradient, rule.beta2)
@@ -147,8 +161,8 @@ def _direction(rule: Rule, gradient: Array, state: State) -> Array:
     if rule.kind == "RMSprop":
         state.third = _mixed(state.third, gradient, rule.beta2)
         direction = gradient / _root(state.second - rule.centered * state.third**2, rule)
-        state.first = rule.momentum * state.first + direction
-        return state.first
+        state.first = rule.momentum * state.first + rate * direction
+        return state.first / rate
     return _adam(rule, gradient, state)
 
 
@@ -156,6 +170,12 @@ def _adam(rule: Rule, gradient: Array, state: State) -> Array:
     count = state.count + rule.steps_ahead
     state.first = _mixed(state.first, gradient, rule.beta1)
     first, second = (_correction(beta, count) if rule.bias_correction else 1.0 for beta in (rule.beta1, rule.beta2))
+    if rule.kind == "NAdam":
+        # Their product has vanished long before the limit.
+        steps = np.append(np.arange(1, min(count, 1000)), (count, count + 1))
+        shares = rule.beta1 * (1 - 0.5 * 0.96 ** (steps * rule.momentum_decay))
+        now, later = (1 - shares[-2]) / (1 - shares[:-1].prod()), shares[-1] / (1 - shares.prod())
+        return (now * gradient + later * state.first) / _root(state.second / second, rule)
     if rule.kind == "RAdam":
         longest = 2 / _correction(rule.beta2, 1) - 1
         length = longest - 2 * count * (1 - second) / second

@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from layerglass.locating.training.parameters import apart, fitted
 from layerglass.report.result import Culprit
 
 _HOW_IT_RUNS = ("foreach", "fused", "capturable", "differentiable", "initial_lr", "step")
+_STEADY = 0.25
 _AMPLIFIED = 0.05
 """An optimizer that works in bfloat16 inside, as Muon does, makes this much of the least difference."""
 
@@ -32,10 +33,13 @@ class _Update(NamedTuple):
     expected: Array
     found: Array
     weight: Array
+    previous: Array
+    """The golden's update in the step before."""
     rounding: float
     noise: float
     """The largest error of its gradients and weights so far."""
     groups: tuple[Group, Group]
+    is_matrix: bool
 
     def exceeds(self, allowed: float) -> bool:
         return norm(self.found - self.expected) > allowed * norm(self.expected) + 2 * self.rounding
@@ -47,6 +51,7 @@ def compare_updates(
     errors = {}
     noises = [0.0] * len(pairs)
     noise = 0.0
+    kept: list[Any] = [True] * len(pairs)
     for step in sorted({step for own, _ in pairs for step in own.steps} & clean.keys()):
         noise, updates = max(noise, clean[step]), []
         for index, (own, theirs) in enumerate(pairs):
@@ -54,18 +59,24 @@ def compare_updates(
                 at = own.steps.index(step)
                 noises[index] = max(noises[index], noise, apart(own.gradients[at], theirs.gradients[at]))
                 rounding = own.rounding(at) + theirs.rounding(at)
-                tensors = own.updates[at], theirs.updates[at], theirs.weights[at]
-                updates.append(
-                    _Update(theirs.name, *tensors, rounding, noises[index], (own.groups[at], theirs.groups[at]))
-                )
+                kept[index] &= _is_steady(own.gradients[at], theirs.gradients[at])
+                previous = own.updates[at - 1] if at else np.zeros_like(own.updates[at])
+                tensors = [x[kept[index]] for x in (own.updates[at], theirs.updates[at], theirs.weights[at], previous)]
+                groups = own.groups[at], theirs.groups[at]
+                updates.append(_Update(theirs.name, *tensors, rounding, noises[index], groups, own.is_matrix))  # type: ignore[call-arg]
         errors[step] = apart(*_joined(updates)[:2])
         if found := _fault(updates, noise):
             return errors, dataclasses.replace(found, step=step)
     return errors, None
 
 
+def _is_steady(golden: Array, suspect: Array) -> Array:
+    """False where a gradient is mostly rounding, as for a key's bias. An optimizer may scale that to a full update."""
+    return np.abs(suspect - golden) <= _STEADY * np.abs(golden)
+
+
 def _joined(updates: Sequence[_Update]) -> list[Array]:
-    return [np.concatenate([update[column] for update in updates]) for column in (1, 2, 3)]  # type: ignore[misc]
+    return [np.concatenate([update[column] for update in updates]) for column in (1, 2, 3, 4)]  # type: ignore[misc]
 
 
 def _amplified(noise: float) -> float:
@@ -79,7 +90,7 @@ def _fault(updates: Sequence[_Update], noise: float) -> Culprit | None:
     if not off:
         return None
     off = told or off
-    expected, found, weights = _joined(off)
+    expected, found, weights, previous = _joined(off)
     error, names = apart(expected, found), [update.name for update in off]
     is_few = 2 * len(off) <= len(updates)
     subject = f"The update of {some(names)}" if is_few else "The update"
@@ -87,7 +98,7 @@ def _fault(updates: Sequence[_Update], noise: float) -> Culprit | None:
     said = "; ".join(f"{key} is {theirs} where the golden's is {own}" for key, (own, theirs) in changes.items())
     said = f" By the optimizer's settings, {said}." if said else ""
     place, floor = only(names) if is_few else None, math.hypot(*(update.rounding for update in off))
-    for kind, basis in (("learning_rate", expected), ("weight_decay", weights)):
+    for kind, basis in (("learning_rate", expected), ("weight_decay", weights), ("momentum", previous)):
         (amount,), left = fitted(found - expected, [basis])
         if found.size < 8 or left > max(
             (0.5 if told and noise > FLOAT32_OUTPUT else 0.1) * norm(found - expected), floor
@@ -95,10 +106,13 @@ def _fault(updates: Sequence[_Update], noise: float) -> Culprit | None:
             continue
         if kind == "learning_rate":
             text = f"{subject} is {figure(1 + amount)} times the golden's, as with another learning rate.{said}"
+        elif kind == "momentum":
+            text = f"{subject} differs by {figure(amount)} times the previous update, as with another momentum.{said}"
         else:
             text = f"{subject} differs by {figure(amount)} times the weights, as with another weight decay.{said}"
         return fault("optimizer", text, error, kind, place, factor=amount)
-    if told or apart(*_joined(updates)[:2]) > _amplified(noise) or not noise:
+    matrices = [update for update in updates if update.is_matrix]  # Sums hide the elements that are all rounding.
+    if told or apart(*_joined(matrices or updates)[:2]) > _amplified(noise) or not noise:
         text = f"{subject} differs by {percent(error)} although the weights and gradients agree.{said}"
         return fault("optimizer", text, error, None, place)
     return None

@@ -13,6 +13,7 @@ import numpy as np
 from layerglass.base.arrays import Array, roundoff
 from layerglass.base.distance import norm
 from layerglass.base.printing import percent
+from layerglass.locating.recorded.measure import JUMP
 from layerglass.locating.training.findings import fault, only, some
 from layerglass.locating.training.fitting import Rules, Track, fewest_changes, followed_rules, misfit
 from layerglass.locating.training.parameters import Pairing, Unit, apart
@@ -34,6 +35,7 @@ class Updates:
     errors: dict[int, float] = field(default_factory=dict)
     """For each step, the largest error of an update that was compared."""
     unchecked: dict[int, list[str]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
 
 def judge_updates(steps: Mapping[int, Pairing], clean: Mapping[int, float]) -> Updates:
@@ -70,6 +72,12 @@ def judge_updates(steps: Mapping[int, Pairing], clean: Mapping[int, float]) -> U
             if step not in clean or theirs.name not in same_elements:
                 result.unchecked.setdefault(step, []).append(theirs.name)
     errors, found = compare_updates([pair for pair in unknown if pair[1].name in same_elements], clean)
+    if unknown and (unseen := JUMP * max(clean.values(), default=0.0)) > _APPROXIMATE:
+        why = "Only statistics were recorded" if summed else "The optimizer follows no rule that is known"
+        result.notes.append(
+            f"{why}, so the two runs' updates were compared with each other. Under this rounding, a change of up to "
+            f"{percent(min(unseen, 1.0))} in them may not show. Capture both runs in float32 to see it."
+        )
     result.errors |= {step: max(error, result.errors.get(step, 0.0)) for step, error in errors.items()}
     faults += filter(None, (found, *(_parting(step, pairing) for step, pairing in steps.items())))
     result.fault = min(faults, key=lambda culprit: culprit.step or 0, default=None)
@@ -119,7 +127,7 @@ def _new_track(unit: Unit, step: int) -> Track:
     kinds = [roundoff(sample.dtype) for sample in (parameter.before, *parameter.state.values())]
     is_quantized = "state bits" in counters or "8bit" in group.optimizer.lower()
     state = State.recorded(tensors, count)  # type: ignore[arg-type]
-    return Track(unit.name, state, kinds[0], _EIGHT_BITS if is_quantized else max(kinds))
+    return Track(unit.name, state, kinds[0], _EIGHT_BITS if is_quantized else max(kinds), len(parameter.shape) > 1)
 
 
 def _most_telling(tracks: Sequence[Track]) -> list[Track]:
@@ -192,7 +200,7 @@ def _parting(step: int, pairing: Pairing) -> Culprit | None:
             parted[unit.name] = _spread(ends[0])
     if not parted:
         return None
-    text = f"The replicas part in the update: the ranks get the same gradients of {some(parted)}, but end apart."
+    text = f"The replicas drift apart in the update, although the ranks get the same gradients of {some(parted)}."
     groups = [other.groups for other in pairing.suspect.ranks.values()]
     keys = {
         k

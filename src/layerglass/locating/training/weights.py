@@ -19,6 +19,7 @@ from layerglass.report.result import Culprit
 START, AFTER = attrgetter("start"), attrgetter("after")
 _CANCELLED = 1e-2
 """A gradient this much smaller than the largest of its module may be all rounding, as is that of a key's bias."""
+_FEW = 4
 _KINKS = 1e-2
 """What a few values that rounding puts across the kink of a ReLU may do to a gradient."""
 
@@ -140,6 +141,8 @@ def gradient_errors(pairing: Pairing, factor: float) -> dict[str, float]:
     errors = {}
     for own, theirs in pairs:
         least = max(floor, largest[own.name.rpartition(".")[0]] * (1 if len(own.first.shape) < 2 else _CANCELLED))
+        if math.prod(own.first.shape) <= _FEW:  # Its gradient is a long sum, which may come out near zero by chance.
+            least = max(largest.values())
         size = max(own.size_of_terms, norm(own.total), least * _root_of_count(own))  # type: ignore[arg-type]
         errors[theirs.name] = norm(theirs.total / factor - own.total) / size if size else 0.0  # type: ignore[operator]
     return errors

@@ -6,6 +6,7 @@ import contextlib
 import fnmatch
 import functools
 import gc
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -134,6 +135,16 @@ def hook_compiled_call(
     vars(module)[COMPILED_CALL] = call
     stack.callback(restore)
     return True
+
+
+def calling_module(module: nn.Module) -> nn.Module:
+    """The outermost module that holds this one and has a method running, such as `training_step`. Else this one."""
+    found = module
+    for frame, _ in traceback.walk_stack(None):
+        owner = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
+        if isinstance(owner, nn.Module) and any(part is found for part in owner.modules()):
+            found = owner
+    return found
 
 
 def outermost_modules(holding: nn.Module | None = None) -> list[nn.Module]:

@@ -16,7 +16,7 @@ from torch import nn
 from layerglass.base.warn_once import Warner
 from layerglass.formats.capture.writer import StepWriter
 from layerglass.runtimes.torch.capture.events import Listener, listening
-from layerglass.runtimes.torch.capture.models import REPLICATORS, Models, outermost_modules, unwrapped_module
+from layerglass.runtimes.torch.capture.models import REPLICATORS, Models, calling_module, outermost_modules, unwrapped_module
 from layerglass.runtimes.torch.capture.steps import ModuleRecorder
 from layerglass.runtimes.torch.capture.training import TrainingRecorder
 from layerglass.runtimes.torch.capture.watching import before_any_module
@@ -36,6 +36,9 @@ class Job(Protocol):
 
     def note(self, event: str) -> None:
         """Tells the command that a "model" ran, that the job was "stopped", or of "trouble"."""
+
+    def is_stopped(self) -> bool:
+        """Whether any of the job's processes was."""
 
 
 class ScriptRecorder(Listener):
@@ -60,6 +63,7 @@ class ScriptRecorder(Listener):
         self._installed.enter_context(listening(self))
         if hasattr(nn.Module, "compile"):
             self._notice_compile()
+        self._stop_with_workers()
         if 0 in self._job.steps:
             self._watch()
         atexit.register(self._at_exit)
@@ -75,6 +79,18 @@ class ScriptRecorder(Listener):
                 self._add(module)
 
         nn.Module.compile = noticed  # type: ignore[method-assign, assignment]
+
+    def _stop_with_workers(self) -> None:
+        """A script that has spawned its ranks would go on without their results, or wait for them forever."""
+        join = torch.multiprocessing.ProcessContext.join
+
+        @functools.wraps(join)
+        def joined(*args: Any, **kwargs: Any) -> bool:
+            if (have_ended := join(*args, **kwargs)) and self._job.is_stopped():
+                sys.exit(0)
+            return have_ended
+
+        torch.multiprocessing.ProcessContext.join = joined  # type: ignore[method-assign]
 
     # Finding the models
 
@@ -101,9 +117,8 @@ class ScriptRecorder(Listener):
     def _add(self, module: nn.Module) -> bool:
         """Whether the module was new, and is now recorded."""
         if is_new := not self._is_known(module):
-            # Of several holders, such as a wrapper that runs only to evaluate, the running one cannot be told.
             holders = [holder for holder in outermost_modules(module) if wrapped_by_compiler(holder) is None]
-            root = holders[0] if len(holders) == 1 else module
+            root = holders[0] if len(holders) == 1 else calling_module(module)
             self._models.add(root.module if isinstance(root, REPLICATORS) and root is not module else root)
         self._open(self._step + bool(self._updated_by))
         if self._writer:
