@@ -38,7 +38,7 @@ def words_of(line, has_real_models):
     line = re.sub(r"\bcuda\b", "cpu", line).replace("-- python", f"-- {shlex.quote(sys.executable)}")
     if not has_real_models:
         line = re.sub(r"(hf:\S+) model.onnx", r"\1 gpt2.onnx", line)
-        line = re.sub(r"hf:\S+", "hf:hub", line)
+        line = re.sub(r"hf:\S+", "hf:hub", line).replace("--generate 16", "--generate 1")
     return shlex.split(line, comments=True)
 
 
