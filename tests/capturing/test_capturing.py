@@ -205,7 +205,7 @@ def test_finished_steps_survive_a_kill_and_a_full_disk(tmp_path, ending):
     assert ending == "kill" or "the capture ends here" in done.stderr
     report = layerglass.diff(tmp_path, tmp_path, jobs=1)
     assert [row["verdict"] for row in report.recorded["places"]] == ["match", "match", "inconclusive"]
-    assert "breaks off" in report.headline
+    assert "stops in the middle" in report.headline
     assert all(slot.load() is not None for call in tree_of(tmp_path, 2).root.walk() for slot in call.outputs)
 
 

@@ -85,7 +85,7 @@ def test_a_saved_report_shows_the_same(tmp_path):
 
 def test_a_report_is_saved_in_the_format_that_its_name_says(tmp_path):
     report = layerglass.diff("good.onnx", "bad.onnx", "inputs.npz")
-    assert not any("seeded" in note for note in report.notes)
+    assert not any("random ones" in note for note in report.notes)
     for name, start in (("a.TXT", b"DIVERGED"), ("a.png", b"\x89PNG"), ("a.dot", b"digraph"), ("a.report", b"{")):
         report.save(tmp_path / name)
         assert (tmp_path / name).read_bytes().startswith(start)

@@ -90,9 +90,9 @@ def test_prompts_are_read_however_the_file_was_saved(tmp_path, name, content):
         ("p.txt", b"\n \n", "holds no prompt"),
         ("p.txt", "Grüße".encode("utf-16"), "not UTF-8"),
         ("p.txt", "Hello".encode("utf-16-le"), "not UTF-8"),
-        ("p.jsonl", b'"a"\n{"question": "b"}', "line 2 is no prompt"),
+        ("p.jsonl", b'"a"\n{"question": "b"}', "line 2 is not a prompt"),
         ("p.jsonl", b'"a"\n{', "line 2: not valid JSON"),
-        ("p.json", b"[1]", "entry 1 is no prompt"),
+        ("p.json", b"[1]", "entry 1 is not a prompt"),
         ("p.csv", b"prompt\na", "not read from tables"),
     ],
 )

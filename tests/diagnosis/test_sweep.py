@@ -128,7 +128,7 @@ def test_a_size_that_tracing_baked_in(pool, tmp_path):
     model, inputs = Pooled(pool), {"x": torch.from_numpy(zoo.normal(2, 6, 8))}
     report = swept(model, exported(model, inputs, tmp_path / "m.onnx", SEQUENCE), inputs)
     assert zoo.modules(report) == ["pool"], str(report)
-    assert report.culprits[0].explanation.startswith("Length 6 was baked in at export"), str(report)
+    assert report.culprits[0].explanation.startswith("Length 6 was fixed at export"), str(report)
     assert ("introduces" in str(report)) == (report.output_error is not None)
     assert [(entry["dimension"], entry["how"]) for entry in report.sweep["fixed_sizes"]] == [("length", "traced")]
 
@@ -137,7 +137,7 @@ def test_a_size_that_the_file_declares_is_told_but_is_no_fault(tmp_path):
     model, inputs = Pooled(lambda x: x.mean(1)), {"x": torch.from_numpy(zoo.normal(2, 6, 8))}
     report = swept(model, exported(model, inputs, tmp_path / "m.onnx", {0: "batch"}), inputs)
     assert report.verdict == "match"
-    assert "Length 6 was baked in at export: its input declares it" in str(report)
+    assert "Length 6 was fixed at export: its input declares it" in str(report)
 
 
 def test_an_image_size_at_which_pooling_differs():

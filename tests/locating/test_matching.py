@@ -138,7 +138,7 @@ def test_a_tie_may_go_either_way(tmp_path):
     tied = np.array([[1, 2, 2], [3, 1, 0], [0, 5, 1], [0, 1, 4]], np.float32)
     report = layerglass.diff(first, last, {"x": tied})
     assert (report.verdict, report.culprits) == ("noise", [])
-    assert any("Near-ties" in note for note in report.notes)
+    assert any("nearly tied" in note for note in report.notes)
     lowest = text.replace("LAST", "0").replace("ArgMax", "ArgMin")
     wrong = zoo.write_onnx(tmp_path / "wrong.onnx", lowest, table=zoo.normal(3, 8))
     assert zoo.nodes(layerglass.diff(first, wrong, {"x": tied})) == ["best"]

@@ -54,7 +54,7 @@ def test_decoding_with_any_cache_matches_one_pass_and_a_fault_in_attention_is_no
     suspect = decoding(golden, CACHES[cache])
     report = layerglass.diff(golden, suspect, tokens())
     assert report.verdict == "match"
-    assert any("8 calls were joined" in note for note in report.notes)
+    assert any("in up to 8 calls" in note for note in report.notes)
     suspect.blocks[1].attn.core.scale = 0.3
     culprit = only_culprit(layerglass.diff(golden, suspect, tokens()))
     assert (culprit.module, culprit.cause.kind) == ("blocks.1.attn.core", "scale")

@@ -88,7 +88,7 @@ def test_inputs_that_only_an_export_takes_are_derived_and_reported(tmp_path):
 def test_seeded_indices_stay_inside_their_table(tmp_path):
     arguments, notes = fitted(tmp_path, "int64[batch, n] x", None, "y = Gather(table, x)", table=zoo.normal(3, 4))
     assert set(arguments["x"].ravel()) == {0, 1, 2}
-    assert "seeded" in notes
+    assert "random ones" in notes
 
 
 def test_channels_move_to_where_the_model_wants_them(tmp_path):

@@ -273,5 +273,5 @@ def never_loaded(scene: Scene, weight: Weight) -> Iterator[Change]:
             drawn = f"normal with a deviation of {spread:.2g}"
         else:
             return
-        text = f"is unrelated to the golden's and {drawn}, like a fresh initialization that was never loaded over"
+        text = f"is unrelated to the golden's and {drawn}, like a fresh initialization that no checkpoint replaced"
         yield Change("weight-not-loaded", text, weight.suspect, {"distribution": drawn})

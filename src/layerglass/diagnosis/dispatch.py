@@ -96,5 +96,5 @@ def _refuse_as_recording(suspect: Any, golden_is_one: bool, has_their_options: b
     if is_name and not os.path.lexists(suspect) and ":" not in str(suspect):
         raise LayerglassError(f"{name}: no such file or folder; check the path")
     if golden_is_one:
-        raise LayerglassError(f"{name}: it is no recording, but the golden is; capture it too, or swap the two")
-    raise LayerglassError(f"{name}: it is no recording; name two models, without --step, --rank and the like")
+        raise LayerglassError(f"{name}: it is not a recording, but the golden is; capture it too, or swap the two")
+    raise LayerglassError(f"{name}: it is not a recording; name two models, without --step, --rank or similar options")

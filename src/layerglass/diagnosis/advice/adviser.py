@@ -43,7 +43,7 @@ _WORTH_A_CHANGE = 0.5
 """Other settings are advised if they need no more than this share of the weights in float."""
 _REFUSALS = {
     "match": "the models agree to float32 rounding",
-    "diverged": "a fault is no matter of precision. Fix it first, or set it aside with --ignore",
+    "diverged": "a fault does not come from low precision. Fix it first, or set it aside with --ignore",
     "inconclusive": "the comparison is inconclusive",
 }
 

@@ -43,7 +43,7 @@ def narrow_float(injector: Injector, place: Place) -> Iterator[Trial]:
         if exact.canonical[step] in (Op.SUB, Op.ADD) and (factor := _cancellation(exact, step)) >= _CANCELS:
             text = (
                 f"{exact.steps[step].name} takes the difference of values that are {factor:,.0f} times as large as it, "
-                f"so little but their rounding to {dtype} is left. Compute it and its terms in float32."
+                f"so mostly their rounding to {dtype} is left. Compute it and its terms in float32."
             )
             yield trial("cancellation", text, _steps_before(exact, [step], place))
             break

@@ -74,7 +74,7 @@ def diff_with_model(golden: Model, suspect: Recording, inputs: Any, request: Req
 
 def _why_not_replayed(tree: CallTree) -> str | None:
     if not tree.finished:
-        return "The recording breaks off in the middle of the step."
+        return "The recording stops in the middle of the step."
     if not model_calls(tree):
         return "It holds no call of the whole model, so the golden cannot be replayed. Capture the golden too."
     if apart := [c for c in tree.root.children if c.kind == MODULE and c.module and not c.backward and c.outputs]:

@@ -81,7 +81,7 @@ def _mark_harm(report: Report, root: Call, indexes: dict[Call, float], advice: d
     steps = {step.node: step for step in report.contributors}
     for call in (*root.walk(), root):
         if step := steps.get(call.name):
-            sentence = "The outputs are not fit for use, and this step's rounding is among those that add most."
+            sentence = "The outputs are not fit for use, and this step's rounding is among the most harmful."
             advice[call] = step.cause.text if step.cause else sentence
         if step or call is root or any(indexes.get(child) == writer.CONTAINS for child in call.children):
             indexes[call] = writer.CONTAINS

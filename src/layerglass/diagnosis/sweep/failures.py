@@ -25,7 +25,7 @@ def fixed_size(dimension: Dimension, trials: Sequence[Trial], exported: bool) ->
     larger = [trial for trial in others if (trial.size or 0) > dimension.size]
     smaller = [trial for trial in others if 1 < (trial.size or 0) < dimension.size]
     subject = f"{dimension.name[0].upper()}{dimension.name[1:]} {dimension.size}"
-    subject += " was baked in at export" if exported else " is fixed in the suspect"
+    subject += " was fixed at export" if exported else " is fixed in the suspect"
     if others and all(trial.status is TrialStatus.DECLINED for trial in others):
         how, sentence = "declared", f"{subject}: its input declares it, though the golden takes other sizes."
     elif not larger or not all(trial.is_wrong for trial in larger):

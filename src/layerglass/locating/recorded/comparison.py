@@ -177,7 +177,7 @@ class StepComparison:
         if self.golden is None:
             return "No call makes NaN or Inf. With no golden, nothing else can be checked."
         if not self.suspect.finished or not self.golden.finished:
-            return "The recording breaks off in the middle of the step. What it holds shows no fault."
+            return "The recording stops in the middle of the step. What it holds shows no fault."
         if self._one_is_quantized and self._task.tolerance is None:
             return (
                 "Only one side is quantized, and two recordings cannot tell that rounding from a fault. "
@@ -315,7 +315,9 @@ class StepComparison:
     def _describe_evidence(self, result: StepResult) -> None:
         meter, errors = self._meter, self.walk.errors
         if meter.missing_files:
-            result.notes.append(f"{counted(meter.missing_files, 'tensor')} could not be found, so statistics stand in.")
+            result.notes.append(
+                f"{counted(meter.missing_files, 'tensor')} could not be found, so statistics were used."
+            )
         if meter.by_checksum:
             result.notes.append("A checksum gives no size of error, so the sizes here come from statistics.")
         elif meter.by_statistics > meter.by_tensor:

@@ -86,7 +86,7 @@ def changed_setting(golden: Call, suspect: Call) -> tuple[str, float] | None:
 
 
 def of_output(golden: Call, suspect: Call, error: float, inherited: float, exact: bool) -> str:
-    before = f"what it reads differs by {percent(inherited)} at most" if inherited else "what it reads agrees"
+    before = f"its inputs differ by {percent(inherited)} at most" if inherited else "its inputs agree"
     if golden.op != suspect.op:
         reason = f"; the golden runs {golden.op} here"
     elif change := changed_setting(golden, suspect):

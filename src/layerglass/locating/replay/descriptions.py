@@ -63,7 +63,7 @@ def describe_result(replay: Replay, origin: Origin, step: int, working: list[int
     if suspect.trace.kinds[step] is Kind.SHAPE:
         return f"{op} puts constants in the place of the golden's {result}."
     if not working:
-        return f"{op} arranges or selects values otherwise than the golden, which changes the {result} {extent}."
+        return f"{op} arranges or selects values differently from the golden, which changes the {result} {extent}."
     subject = op if len(working) == 1 else f"{op}, or one of the {len(working) - 1} operators next to it,"
     subject = subject.replace("one of the 1 operators", "the operator")
     if not has_counterpart:

@@ -148,7 +148,7 @@ def _compare_output(log: ReplayLog, pair: OutputPair, value: int, counterpart: i
         region = [step for step in suspect.cone([counterpart], replay.taken) if suspect.works[step]]
         region = region or [max(suspect.producer[counterpart], 0)]
         shapes = f"{list(suspect.shapes[counterpart])} where the golden's is {list(own.shape)}"
-        explanation = f"The output {pair.suspect} has the shape {shapes}; the two last agree before this operator."
+        explanation = f"The output {pair.suspect} has the shape {shapes}; the models agree up to this operator."
         log.add(value, [Fault(region[0], suspect.steps[region[0]].scope, region, math.nan, 0.0, explanation)])
         return False
     if own.size and replay.golden.real[value] and not is_mostly_finite(own):

@@ -138,7 +138,9 @@ class StepResults:
                 f"Ignored, as asked: {suspect.steps[group[0].step].name} introduces {percent(group[0].error)}."
             )
         if flipped := [node.name for counterpart in log.flipped if (node := suspect.node_of(counterpart))]:
-            notes.append(f"Near-ties went the other way at {flipped[0]}; the golden followed the suspect's choice.")
+            notes.append(
+                f"Rounding changed a nearly tied choice at {flipped[0]}; the golden followed the suspect's choice."
+            )
         if log.excused_padding:
             notes.append("The models differ at padded positions, which are left out of the errors.")
         if not log.breaks and (step := self._harmless_breakage()) is not None:

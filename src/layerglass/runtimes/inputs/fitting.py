@@ -104,7 +104,7 @@ def _seeded(models: Sequence[Model], specs: Sequence[list[InputSpec]], notes: li
         if given[spec.name] is None:
             raise LayerglassError(f"{model.label}: cannot tell what its input {spec.name!r} looks like; give --input")
     shown = [f"{name} {list(np.shape(tensor))}" for name, tensor in given.items()]  # type: ignore[arg-type]
-    notes.append(f"No inputs were given, so these are seeded: {_listed(shown)}. Real inputs may show more.")
+    notes.append(f"No inputs were given, so random ones were used: {_listed(shown)}. Real inputs may show more.")
     return given
 
 

@@ -60,7 +60,7 @@ def as_prompt(entry: Any, place: str) -> Text:
         and all(isinstance(x, dict) and x.keys() >= {"role", "content"} for x in entry)
     ):
         return entry
-    raise LayerglassError(f'{place} is no prompt; give a text, or an object with "prompt", "text" or "messages"')
+    raise LayerglassError(f'{place} is not a prompt; give a text, or an object with "prompt", "text" or "messages"')
 
 
 def _parsed(content: str, place: str) -> Any:

@@ -118,7 +118,7 @@ class JaxModel(Model):
             raise LayerglassError(
                 f"{self.label}: it cannot run step by step ({error}); wrap a part that can"
             ) from error
-        trace.skipped += [(f"the output {name}, which is no array", 0) for name in staged.others]
+        trace.skipped += [(f"the output {name}, which is not an array", 0) for name in staged.others]
         trace.graph.name = self._program.label
         _drop_root_scope(trace.graph)
         trace.scopes_are_calls = any(_is_layer(node) and node.scope for node in trace.graph.nodes)

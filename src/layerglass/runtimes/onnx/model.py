@@ -192,7 +192,7 @@ class OnnxModel(Model):
         except StepError as error:
             if "compiled nodes" not in str(error):
                 raise
-            note = f"{self.providers[0]} compiles the graph and cannot save it, so its own fusions were not opened."
+            note = f"{self.providers[0]} compiles the graph and cannot save it, so its own fusions were not checked."
             self.notes += [note] * (note not in self.notes)
             # The basic passes are the same for all providers, and run before any of them takes its nodes.
             yield from self._optimized(_LEVELS.ORT_ENABLE_BASIC, [CPU])

@@ -37,7 +37,7 @@ class PackageModel(Model):
         except OSError as error:
             raise LayerglassError(f"{path}: {error.strerror}; check the path") from error
         except (zipfile.BadZipFile, StopIteration) as error:
-            raise LayerglassError(f"{path}: it is no package of AOTInductor; name one that is") from error
+            raise LayerglassError(f"{path}: it is not a package of AOTInductor; name one that is") from error
         except Exception as error:  # The loader may raise anything.
             raise LayerglassError(f"{path}: cannot load it ({one_line(error)}); build it again here") from error
         self._device = self._call.get_metadata().get("AOTI_DEVICE_KEY", "cpu")
