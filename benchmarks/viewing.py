@@ -3,9 +3,9 @@
     python benchmarks/viewing.py --peers FOLDER [--only CASE]... [--scale FRACTION] [--screenshots FOLDER]
 
 FOLDER holds one virtual environment for each peer, named netron, model-explorer (with model-explorer-onnx) and
-tb-graph-ascend. The browser is running already, with an
-empty profile for each launch, and can reach only this machine. A peer is stopped once it has taken --patience times
-as long as layerglass. The exit status is 1 if a target is missed.
+tb-graph-ascend. The browser is running already, with an empty profile for each launch, and can reach only this
+machine. A peer is stopped once it has taken --patience times as long as layerglass. The exit status is 1 if a target
+is missed.
 """
 
 from __future__ import annotations

@@ -127,7 +127,7 @@ def test_the_url_holds_the_view_for_other_windows_and_the_back_button(show, mode
     screen.double_click(RUN)
     screen.colour_by("Parameters")
     screen.click("layers.3")
-    expect(screen.panel).to_contain_text("1.02K")
+    expect(screen.panel).to_contain_text("1,024")
     other = Screen(new_page(), page.url)
     assert other.bordered() == {"layers.3": BLUE}
     assert other.boxes()["layers.3"]["fill"] == screen.boxes()["layers.3"]["fill"]

@@ -55,8 +55,11 @@ def _name(graph: Graph, node: Node) -> str:
 def _from_paths(graph: Graph) -> list[Scope]:
     """Names such as "inception_3a/1x1" and "encoder.layer.0.relu"."""
     names = [_name(graph, node) for node in graph.nodes]
-    if any("/" in name for name in names):
+    joined = "".join(names)
+    if "/" in joined:
         paths = [tuple(filter(None, name.split("/"))) for name in names]
+    elif "." not in joined:
+        return [()] * len(names)
     else:  # A number after the last dot only makes a name unique.
         paths = [tuple(filter(None, re.sub(r"\.\d+$", "", name).split("."))) for name in names]
     paths = [path[: _DEEPEST + 1] for path in paths]
@@ -116,9 +119,9 @@ def _from_prefixes(graph: Graph) -> list[Scope]:
     operators |= {"node", "onnx"}
     prefixes: list[Scope] = []
     for node in graph.nodes:
-        prefix = _name(graph, node).split("_")[:-1][:_DEEPEST]
+        words = _name(graph, node).split("_")
         # Exporters with no name to give write "Conv_12" or "node_Add_3".
-        prefixes.append(() if not prefix or not prefix[0] or prefix[0].lower() in operators else tuple(prefix))
+        prefixes.append(() if not words[0] or words[0].lower() in operators else tuple(words[:-1][:_DEEPEST]))
     if not any(prefixes):
         return []
     first: dict[Scope, int] = {}

@@ -35,13 +35,14 @@ function pointsOf(tree: Tree, totals: Float64Array, width: number, micro?: numbe
   return { points: [...slots.values()], xOf: (entry: number) => place(all.findLastIndex((other) => other <= entry)) };
 }
 
-/** A logarithmic scale that spans the errors which matter, and its ticks. */
-function scaleOf(rounding: number[], others: number[]) {
+/** A logarithmic scale that spans the errors which matter and the top of the noise, and its ticks. */
+function scaleOf(rounding: number[], noise: number[], others: number[]) {
   const finite = (values: number[]) => values.filter((value) => value > 0 && value < INFINITE);
-  const [small, all] = [finite(rounding), finite([...rounding, ...others])];
+  const [small, all] = [finite(rounding), finite([...rounding, ...noise, ...others])];
   const notable = small.filter((value) => value >= NEGLIGIBLE * Math.max(...small));
   const high = Math.log10(Math.min(Math.max(...all, 1e-7), 1e3));
-  const low = Math.max(Math.min(Math.log10(Math.min(...notable, small.length ? 1 : 1e-6) / 3), high - 1.5), -12);
+  const least = Math.min(...notable, Math.max(...finite(noise), 0) || (small.length ? 1 : 1e-6));
+  const low = Math.max(Math.min(Math.log10(least / 3), high - 1.5), -12);
   const hasBroken = [...rounding, ...others].some((value) => value >= INFINITE);
   const ceiling = TOP + (hasBroken ? BROKEN_ROW : 0);
   const yOf = (value: number) =>
@@ -76,7 +77,8 @@ export function DepthChart({ view }: { view: View }) {
   );
   const { yOf, ticks } = scaleOf(
     points.filter(({ entry }) => status[entry] !== CULPRIT).map(({ entry }) => errors[entry]),
-    points.flatMap(({ entry }) => [errors[entry], expected[entry], totals[entry]]),
+    points.map(({ entry }) => expected[entry]),
+    points.flatMap(({ entry }) => [errors[entry], totals[entry]]),
   );
   const known = (values: Float64Array) => points.filter(({ entry }) => values[entry] >= 0);
   const line = (values: Float64Array) =>

@@ -170,7 +170,7 @@ def _add_hyperparameters(content: bytes, index: Index) -> None:
 
 
 def _graph(serialized: bytes) -> Graph:
-    body = Body("", schema.MESSAGES["GraphDef"].FromString(serialized).node, {})
+    body = Body("", schema.MESSAGES["GraphDef"].FromString(serialized).node, {}, None)
     body.connect()
     graph = body.graph
     sort_nodes(graph, Path("the logged graph"))

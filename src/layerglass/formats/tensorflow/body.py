@@ -33,7 +33,8 @@ class _Maker:
 class Body:
     """A NodeDef does not list its outputs, so each becomes a value when something refers to it."""
 
-    def __init__(self, name: str, protos: Iterable[Any], operators: Mapping[str, Any], file: WeightFile) -> None:
+    def __init__(self, name: str, protos: Iterable[Any], operators: Mapping[str, Any], file: WeightFile | None) -> None:
+        """With no `file`, as for a graph in a log, the constants cannot be read."""
         self.graph = Graph(name)
         self._file = file
         self._makers: dict[str, _Maker] = {}
@@ -129,7 +130,7 @@ class Body:
                 value.dtype = nodes.likely_dtype(op, maker.settings, position)
             value.shape = nodes.output_shape(op, maker.settings, position)
             value.constant = op == "Const" or op in nodes.VARIABLES
-            value.load = loader_of(maker.proto, self._file) if op == "Const" else None
+            value.load = loader_of(maker.proto, self._file) if op == "Const" and self._file else None
             # Freezing turns a variable into a Const, but keeps the node that read it.
             value.auxiliary = op == "Const" and is_literal(value) and f"{name}/read" not in self._makers
             maker.outputs[position] = self.graph.add_value(value)

@@ -130,8 +130,8 @@ def _slices(call: _Call) -> list[slice | int | None]:
         elif has("shrink_axis", axis):
             parts.append(int(first))
         else:
-            ends = (None if has(mask, axis) else int(at) for mask, at in (("begin", first), ("end", last)))
-            parts.append(slice(*ends, int(stride)))
+            start, stop = (None if has(mask, axis) else int(at) for mask, at in (("begin", first), ("end", last)))
+            parts.append(slice(start, stop, int(stride)))
     return parts
 
 
@@ -194,7 +194,10 @@ _FAMILIES: dict[str, Callable[[_Call], Any]] = {
     "DepthwiseConv2dNative": lambda call: _windowed(call, call.shapes[1][:2], elements(call.shapes[1][2:])),
     "MaxPool AvgPool MaxPool3D AvgPool3D": _pooling,
     "MatMul _FusedMatMul": lambda call: rules.product(
-        *(shape or (None, None) for shape in call.shapes[:2]), call.setting("transpose_a"), call.setting("transpose_b")
+        call.shapes[0] or (None, None),
+        call.shapes[1] or (None, None),
+        call.setting("transpose_a"),
+        call.setting("transpose_b"),
     ),
     "BatchMatMul BatchMatMulV2 BatchMatMulV3": lambda call: rules.product(
         call.shapes[0], call.shapes[1], call.setting("adj_x"), call.setting("adj_y")

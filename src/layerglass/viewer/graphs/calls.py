@@ -33,7 +33,8 @@ class SequenceTree(Tree):
     ) -> None:
         """Many numbered modules of one class in a row, as a deep model's layers are, go into one run."""
         if len(items) < _SHORTEST_RUN:
-            self.add_all(parent, items, add)
+            for item in items:
+                add(parent, item)
             return
 
         def family(item: Item) -> object:
@@ -58,9 +59,10 @@ class SequenceTree(Tree):
     def connect_in_order(self, fed: set[int]) -> None:
         """Each entry follows the one before it, unless it is among those that data is known to reach."""
         parents, ends = self.parents, self.ends
-        for entry in range(ROOT + 1, len(parents)):
-            if (following := ends[entry]) < ends[parents[entry]] and following not in fed:
-                self.add_edge(entry, following, None)
+        followed = [e for e in range(ROOT + 1, len(parents)) if ends[e] < ends[parents[e]] and ends[e] not in fed]
+        self.sources += followed
+        self.targets += [ends[entry] for entry in followed]
+        self.carried += [None] * len(followed)
 
     def first_opened(self) -> list[int]:
         return self.levels_that_fit(

@@ -97,8 +97,9 @@ def _side_by_side(sides: list[list[Tensor]]) -> list[list[Tensor | None]]:
     for tensor in sides[1]:
         row = next((row for row in rows if row[0] and not row[1] and row[0].elements == tensor.elements), None)
         if row is None:
-            rows.append(row := [None, None])
-        row[1] = tensor
+            rows.append([None, tensor])
+        else:
+            row[1] = tensor
     return rows
 
 

@@ -67,7 +67,8 @@ class VisTree(SequenceTree):
             parent, "group" if members else "call", call.name, call.op, module, call
         )
         if link := node.matched_node_link:
-            self._partner_names[entry] = node.partner
+            # Most partners are namesakes, and the name that is in use already is the quicker one to look up.
+            self._partner_names[entry] = call.name if link[-1] == call.name else node.partner
         if link[0] == BY_HAND if link else node.unmatched_by_hand:
             self.changed_by_hand.append(entry)
         for key, figure in node.data.items() if node.data else ():

@@ -1,4 +1,5 @@
 import { useMemo } from "preact/hooks";
+import { translated } from "../../shell/messages";
 import { count, duration } from "../numbers";
 import { Prose } from "../Prose";
 import { t } from "../strings";
@@ -15,7 +16,8 @@ import { Stages } from "./Stages";
 const MOST_SLOW = 8;
 
 export function Overview({ view }: { view: View }) {
-  const { report, facts, operators, parameters, ends = [] } = view.sheet;
+  const { report, facts, operators, parameters } = view.sheet;
+  const ends = view.inferredEnds.value ?? view.sheet.ends ?? [];
   const { overlays } = view.trees[0].data;
   const coloured = view.overlay.value;
   const target = coloured.key.startsWith("support:") ? coloured : undefined;
@@ -78,7 +80,7 @@ function Findings({ view, report }: { view: View; report: Report }) {
   return (
     <>
       <p>
-        <Prose text={report.headline} />
+        <Prose text={translated(report.headline)} />
       </p>
       {report.culprits.map((culprit, at) => (
         <CulpritCard key={culprit.node} culprit={culprit}>
