@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -34,12 +35,12 @@ def test_three_clicks_lead_from_the_sweep_to_the_cause(page, serve, sweep):
     apart.get_by_role("link", name="Compare with trial-7").click()
     differences = page.get_by_role("region", name="What differs").locator("tbody tr")
     expect(differences.filter(has_text="config.")).to_have_text(["config.lr0.011"])
-    expect(page.get_by_role("region", name="Where they part")).to_contain_text("parts at step 1")
+    expect(page.get_by_role("region", name="Where they split")).to_contain_text("splits at step 1")
 
 
 def test_the_list_is_searched_filtered_and_sorted(page, serve, sweep):
     visit(page, serve(sweep))
-    headings = page.locator("thead th.figure")
+    headings = page.locator("thead th.figure > button:last-child")
     expect(headings).to_have_text(["loss", "val/loss", "val/accuracy", "lr", "channels", "batch_size", "noise", "Step"])
     searches = {
         "lr <= 3e-3 channels=16": "24",
@@ -170,3 +171,6 @@ def test_the_page_speaks_chinese(page, serve, sweep):
     page.get_by_role("button", name="中文").click()
     page.get_by_role("link", name="发散").click()
     expect(page.get_by_role("region", name="发散")).to_contain_text("降低学习率")
+    for finding in page.locator(".run-finding-text > p:not([class])").all_inner_texts():
+        assert not re.search(r"[a-z]+ [a-z]+ ", finding), finding
+    expect(page.get_by_role("region", name="发散")).to_contain_text("且没有回落。")

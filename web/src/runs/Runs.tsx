@@ -5,7 +5,7 @@ import "./run/run.css";
 import "./compare/compare.css";
 import "./lineage/lineage.css";
 import "./profile/profile.css";
-import { useEffect, useErrorBoundary, useLayoutEffect } from "preact/hooks";
+import { useEffect, useErrorBoundary, useLayoutEffect, useRef } from "preact/hooks";
 import { translated } from "../shell/messages";
 import { markReady } from "../shell/ready";
 import { route } from "../shell/route";
@@ -35,8 +35,15 @@ export function Runs() {
     return () => markReady(undefined);
   }, [isListed]);
   useLayoutEffect(() => {
-    zoom.value = cursor.value = emphasis.value = undefined;
-  }, [run && idOf(run), view]);
+    cursor.value = emphasis.value = undefined;
+  }, [run, view]);
+  // A new attempt takes over its folder's name, and has other steps.
+  const shown = useRef<{ run?: string; id?: string }>({});
+  const id = byName.value?.get(run ?? "")?.id;
+  useLayoutEffect(() => {
+    if (shown.current.id && shown.current.run === run) zoom.value = undefined;
+    shown.current = { run, id };
+  }, [run, id]);
   const [crash, recover] = useErrorBoundary(console.error);
   useEffect(recover, [route.value]);
   if (crash) return <Failure error={crash} retry={recover} />;

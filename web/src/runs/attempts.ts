@@ -1,4 +1,5 @@
-import { computed, signal } from "@preact/signals";
+import { computed } from "@preact/signals";
+import { addressed, NAMES } from "./address";
 import { type Row, rows } from "./catalog";
 
 export const isEarlier = (row: Row) => row.latest !== row.name;
@@ -16,7 +17,7 @@ export const attemptsOf = (row: Row) => attempts.value.get(row.latest) ?? [row];
 export const isContinued = (row: Row) => attemptsOf(row).some(({ parent }) => parent?.attempt === row.attempt);
 
 /** The latest attempts whose earlier ones are listed and charted too. */
-export const unfolded = signal<string[]>([]);
+export const unfolded = addressed("unfolded", NAMES);
 
 export function toggleFold(name: string): void {
   const others = unfolded.value.filter((each) => each !== name);

@@ -18,6 +18,8 @@ export interface Row {
   version: number;
   status: Status;
   tool: string | null;
+  /** When its first metric was logged. */
+  started: Numeric | null;
   updated: Numeric | null;
   step: number | null;
   config: Record<string, unknown>;

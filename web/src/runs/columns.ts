@@ -1,32 +1,35 @@
 import { computed } from "@preact/signals";
-import { remembered } from "../shell/remembered";
 import { type Row, rows } from "./catalog";
 
 /** A column is "config.KEY", "recorded.KEY", "metric.TAG", or the name of a field of the row. */
 export function cell(row: Row, column: string): unknown {
   const dot = column.indexOf(".");
   if (dot < 0) return column === "findings" ? row.findings.length : row[column as keyof Row];
-  const group = column.startsWith("metric.") ? row.metrics : column.startsWith("config.") ? row.config : row.recorded;
+  // One run names its optimizer in its config, and of another it was recorded.
+  const groups = isMetric(column)
+    ? [row.metrics]
+    : column.startsWith("config.")
+      ? [row.config, row.recorded]
+      : [row.recorded];
   const key = column.slice(dot + 1);
-  return Object.hasOwn(group, key) ? group[key] : undefined;
+  return groups.find((group) => Object.hasOwn(group, key))?.[key];
 }
 
-/** A recorded fact keeps its prefix if a config has a key of the same name. */
-export function label(column: string): string {
-  const key = column.slice(column.indexOf(".") + 1);
-  return column.startsWith("recorded.") && allSettings.value.includes(`config.${key}`) ? column : key;
-}
+export const label = (column: string) => column.slice(column.indexOf(".") + 1);
 
 export const isMetric = (column: string) => column.startsWith("metric.");
 export const identity = (value: unknown) => (typeof value === "number" ? String(value) : JSON.stringify(value ?? null));
 
-function keysOf(among: Row[], group: "config" | "recorded"): string[] {
-  const keys = new Set<string>();
-  for (const row of among) for (const key in row[group]) keys.add(key);
-  return [...keys].map((key) => `${group}.${key}`);
+/** A recorded fact has a column of its own only if no config has a key of its name. */
+export function settingsOf(among: Row[]): string[] {
+  const columns = new Map<string, string>();
+  for (const group of ["config", "recorded"] as const) {
+    for (const row of among) for (const key in row[group]) if (!columns.has(key)) columns.set(key, `${group}.${key}`);
+  }
+  return [...columns.values()];
 }
 
-export const allSettings = computed(() => [...keysOf(rows.value, "config"), ...keysOf(rows.value, "recorded")]);
+export const allSettings = computed(() => settingsOf(rows.value));
 
 /** Text that each run has to itself, such as its output folder, tells runs apart but explains nothing. */
 export function isIdentifier(column: string, among: Row[]): boolean {
@@ -43,24 +46,26 @@ const DERIVED = ["recorded.learning_rate", "recorded.parameters"];
 export function differingSettings(among: Row[]): string[] {
   const seen = new Set<string>();
   const found: { column: string; rank: number }[] = [];
-  for (const group of ["config", "recorded"] as const) {
-    const described = among.filter((row) => Object.keys(row[group]).length);
-    for (const column of keysOf(described, group)) {
-      const values = described.map((row) => identity(cell(row, column)));
-      const levels = new Map([...new Set(values)].map((value, level) => [value, level]));
-      const distinct = levels.size;
-      if (distinct < 2) continue;
-      const [spelled, pattern] = [values.join().toLowerCase(), `like ${values.map((value) => levels.get(value))}`];
-      if (group === "config") seen.add(spelled).add(pattern);
-      else if (seen.has(DERIVED.includes(column) ? pattern : spelled)) continue;
-      const tier = isIdentifier(column, described) ? 3 : /seed/i.test(column) ? 2 : group === "recorded" ? 1 : 0;
-      found.push({ column, rank: tier - distinct / (among.length + 1) });
-    }
+  const [configured, recorded] = (["config", "recorded"] as const).map(
+    (group) => new Set(among.filter((row) => Object.keys(row[group]).length)),
+  );
+  for (const column of settingsOf(among)) {
+    const isRecorded = column.startsWith("recorded.");
+    const described = among.filter(
+      (row) => (isRecorded ? recorded : configured).has(row) || cell(row, column) !== undefined,
+    );
+    const values = described.map((row) => identity(cell(row, column)));
+    const levels = new Map([...new Set(values)].map((value, level) => [value, level]));
+    const distinct = levels.size;
+    if (distinct < 2) continue;
+    const [spelled, pattern] = [values.join().toLowerCase(), `like ${values.map((value) => levels.get(value))}`];
+    if (!isRecorded) seen.add(spelled).add(pattern);
+    else if (seen.has(DERIVED.includes(column) ? pattern : spelled)) continue;
+    const tier = isIdentifier(column, described) ? 3 : /seed/i.test(column) ? 2 : +isRecorded;
+    found.push({ column, rank: tier - distinct / (among.length + 1) });
   }
   return found.sort((a, b) => a.rank - b.rank).map(({ column }) => column);
 }
-
-export const differing = computed(() => differingSettings(rows.value));
 
 /** Losses and accuracies first, and then those that most runs have. */
 export function rankedTags(lists: string[][]): string[] {
@@ -71,25 +76,9 @@ export function rankedTags(lists: string[][]): string[] {
   return [...counts.keys()].sort((a, b) => tier(a) - tier(b) || count(b) - count(a) || a.length - b.length);
 }
 
-const isBookkeeping = (tag: string) => /(^|\/)(epoch|lr|learning_rate|grad(ient)?_norm)(\/|$)/.test(tag);
+export const isBookkeeping = (tag: string) => /(^|\/)(epoch|lr|learning_rate|grad(ient)?_norm)(\/|$)/.test(tag);
 
-export const allMetrics = computed(() =>
-  rankedTags(rows.value.map((row) => Object.keys(row.metrics))).map((tag) => `metric.${tag}`),
-);
+export const metricsOf = (among: Row[]) =>
+  rankedTags(among.map((row) => Object.keys(row.metrics))).map((tag) => `metric.${tag}`);
 
-/** The user's choices, which overrule the picks below. */
-export const columnChoices = remembered<Record<string, boolean>>("runs.columns", {});
-
-export function picked(all: string[], usual: string[]): string[] {
-  return [...new Set([...usual, ...all])].filter((column) => columnChoices.value[column] ?? usual.includes(column));
-}
-
-export const listedMetrics = computed(() => {
-  const telling = allMetrics.value.filter((column, index) => !index || !isBookkeeping(label(column)));
-  return picked(allMetrics.value, telling.slice(0, 3));
-});
-
-export const listedSettings = computed(() => picked(allSettings.value, differing.value.slice(0, 4)));
-
-export const higherIsBetter = (tag: string) =>
-  /acc|auc|f1|bleu|rouge|iou|precision|recall|reward|score|psnr|ssim|map|top/i.test(tag) && !/loss|err/i.test(tag);
+export const allMetrics = computed(() => metricsOf(rows.value));

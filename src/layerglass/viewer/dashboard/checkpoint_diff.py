@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,10 @@ from layerglass.training.checkpoints import stored_weights
 from layerglass.training.storage import Location
 
 _CHUNK = 2**20
+# A checkpoint does not say which tensors are trained. These are the frameworks' names for the others.
+_STATISTIC = re.compile(
+    r"(running|moving)_(mean|var|std|min|max)|(^|[./])(batch_stats[./]|(_mean|_variance|min_val|max_val|_?amax)$)"
+)
 
 
 def compare_checkpoints(first: Location, second: Location) -> list[dict[str, Any]]:
@@ -21,7 +26,8 @@ def compare_checkpoints(first: Location, second: Location) -> list[dict[str, Any
             a, b = (side[name]() if name in side else None for side in (before, after))
             row: dict[str, Any] = {"name": name, "shapes": [None if side is None else side.shape for side in (a, b)]}
             if a is not None and b is not None and a.shape == b.shape:
-                row |= _difference(a.ravel(), b.ravel()) | {"counter": a.dtype.kind in "iub"}
+                row |= _difference(a.ravel(), b.ravel())
+                row["statistic"] = a.dtype.kind in "iub" or bool(_STATISTIC.search(name))
             rows.append(row)
         return rows
 

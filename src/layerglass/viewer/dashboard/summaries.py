@@ -25,7 +25,7 @@ Row = dict[str, Any]
 CachedRows = dict[str, tuple[str, list[Row]]]
 """By a run's name: the signature that its files had, and its attempts' rows then."""
 
-_VERSION = 4  # Raise it whenever the same run would get another row.
+_VERSION = 5  # Raise it whenever the same run would get another row.
 _SPARK_COLUMNS = 32
 _RECORDED = ["model", "parameters", "optimizer", "learning_rate", "batch_size", "scheduler", "loss_function"]
 _RECORDED += ["optimizer_settings", "dataset", "seeds"]
@@ -45,6 +45,7 @@ def summarize(run: RunLog) -> Row:
     row = {
         "status": run.status,
         "tool": run.tool,
+        "started": min((float(run.times(tag)[0]) for tag in last), default=None),
         "updated": run.updated,
         "step": run.last_step(),
         "config": config,
@@ -62,9 +63,9 @@ def summarize(run: RunLog) -> Row:
 
 
 def unreadable(problem: str) -> Row:
-    nothing = dict.fromkeys(("tool", "updated", "step", "spark", "pipeline", "resumed", "parent", "signature"))
+    nothing = dict.fromkeys(("tool", "started", "updated", "step", "spark", "pipeline", "resumed", "parent"))
     empty: Row = {"config": {}, "recorded": {}, "metrics": {}, "curves": [], "findings": [], "subfolders": []}
-    return {"key": "", "status": "unknown", **nothing, **empty, "problems": [problem]}
+    return {"key": "", "signature": None, "status": "unknown", **nothing, **empty, "problems": [problem]}
 
 
 def exact(facts: Any) -> Any:

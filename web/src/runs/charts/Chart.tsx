@@ -1,6 +1,7 @@
 import { useEffect, useMemo, useRef, useState } from "preact/hooks";
 import { post, useLoad } from "../../shell/api";
 import { IconButton } from "../../shell/Icon";
+import { FLAG, useAddressed } from "../address";
 import { idOf, settling, versionOf } from "../catalog";
 import { palette } from "../colors";
 import { Menu } from "../parts";
@@ -28,14 +29,15 @@ const MOST_IN_LEGEND = 8;
 export function Chart({ title, sources, marks = [], log = false, legend = true, focused = false }: Props) {
   const area = useRef<HTMLDivElement>(null);
   const { width, height } = useSize(area);
-  const [wide, setWide] = useState(focused);
-  const [ownLog, setOwnLog] = useState<boolean>();
+  // The address holds where the user has departed from how the chart starts.
+  const [isResized, setResized] = useAddressed(`wide.${title}`, FLAG);
+  const [isRescaled, setRescaled] = useAddressed(`log.${title}`, FLAG);
+  const wide = focused !== isResized;
   const [failure, setFailure] = useState<Error>();
-  useEffect(() => setOwnLog(undefined), [logScale.value]);
   useEffect(() => void (focused && area.current?.scrollIntoView({ block: "center" })), [focused]);
 
   const { lines, error, settled } = useLines(area, sources, width);
-  const options = { axis: axis.value, log: ownLog ?? (log || logScale.value), fitBulk: fitBulk.value };
+  const options = { axis: axis.value, log: (log || logScale.value) !== isRescaled, fitBulk: fitBulk.value };
   const whole = spanOf(lines ?? []);
   const frameAt = (across: number, down: number) =>
     frameFor(lines ?? [], across, down, { ...options, span: zoom.value ?? whole });
@@ -69,11 +71,11 @@ export function Chart({ title, sources, marks = [], log = false, legend = true, 
             class="icon-button wide"
             title={t().logScale}
             aria-pressed={frame?.log ?? options.log}
-            onClick={() => setOwnLog(!options.log)}
+            onClick={() => setRescaled(!isRescaled)}
           >
             {t().log}
           </button>
-          <IconButton icon="fit" label={t().enlarge} pressed={wide} onClick={() => setWide(!wide)} />
+          <IconButton icon="fit" label={t().enlarge} pressed={wide} onClick={() => setResized(!isResized)} />
           <Menu icon="download" label={t().download} closes>
             <button type="button" onClick={() => saveCsv(title, sources).catch(setFailure)}>
               {t().csv}

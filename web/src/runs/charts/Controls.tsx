@@ -1,20 +1,22 @@
-import type { Signal } from "@preact/signals";
-import type { ComponentChildren } from "preact";
-import { Segments } from "../parts";
-import { type Axis, axis, fitBulk, logScale, smoothing, zoom } from "./settings";
+import type { State } from "../address";
+import { SearchField, Segments } from "../parts";
+import { axis, chooseAxis, chooseLogScale, fitBulk, logScale, smoothing, zoom } from "./settings";
 import { t } from "./strings";
+import { tagSearch, together } from "./tags";
 
-export function ChartControls({ children }: { children?: ComponentChildren }) {
-  const choose = (chosen: Axis) => {
-    zoom.value = undefined;
-    axis.value = chosen;
-  };
+export function ChartControls({ searchHint }: { searchHint?: string }) {
   return (
     <div class="runs-toolbar pinned">
-      {children}
-      <Segments label={t().axis} options={t().axes} value={axis.value} onChange={choose} />
+      <SearchField
+        label={t().findTag}
+        hint={searchHint}
+        value={tagSearch.value}
+        onChange={(text) => (tagSearch.value = text)}
+      />
+      {tagSearch.value.trim() && <Toggle label={t().together} state={together} hint={t().togetherHint} />}
+      <Segments label={t().axis} options={t().axes} value={axis.value} onChange={chooseAxis} />
       <Smoothing />
-      <Toggle label={t().allLog} state={logScale} />
+      <Toggle label={t().allLog} state={logScale} onChange={chooseLogScale} />
       <Toggle label={t().fitBulk} state={fitBulk} hint={t().fitBulkHint} />
       <span class="spacer" />
       <ResetZoom />
@@ -47,15 +49,16 @@ export function ResetZoom() {
   ) : null;
 }
 
-function Toggle({ label, state, hint }: { label: string; state: Signal<boolean>; hint?: string }) {
+interface ToggleProps {
+  label: string;
+  hint?: string;
+  state: State<boolean>;
+  onChange?(isSet: boolean): void;
+}
+
+function Toggle({ label, hint, state, onChange = (isSet) => (state.value = isSet) }: ToggleProps) {
   return (
-    <button
-      type="button"
-      class="button"
-      title={hint}
-      aria-pressed={state.value}
-      onClick={() => (state.value = !state.value)}
-    >
+    <button type="button" class="button" title={hint} aria-pressed={state.value} onClick={() => onChange(!state.value)}>
       {label}
     </button>
   );

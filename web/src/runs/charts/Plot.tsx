@@ -155,7 +155,7 @@ function Tooltip({ readings, position }: { readings: Reading[]; position: Record
   );
 }
 
-const isEmphasized = (line: Line) => line.label === emphasis.value;
+const isEmphasized = (line: Line) => line.label === emphasis.value || line.run === emphasis.value;
 
 function zoomTo([low, high]: Span, whole: Span): void {
   const span: Span = [Math.max(low, whole[0]), Math.min(high, whole[1])];

@@ -2,6 +2,9 @@ import { strings } from "../../shell/i18n";
 
 export const t = strings({
   en: {
+    findTag: "Find a tag",
+    together: "In one chart",
+    togetherHint: "Draw all that the search finds in one chart. Search for several names as in loss|accuracy.",
     axis: "Horizontal axis",
     axes: { step: "Step", epoch: "Epoch", time: "Time" },
     smoothing: "Smoothing",
@@ -28,6 +31,9 @@ export const t = strings({
     withoutEpochs: (count: number) => `${count} without epochs`,
   },
   zh: {
+    findTag: "查找名称",
+    together: "合为一图",
+    togetherHint: "把搜索到的曲线画在同一张图中。可同时搜索多个名称，如 loss|accuracy。",
     axis: "横轴",
     axes: { step: "步", epoch: "轮次", time: "时间" },
     smoothing: "平滑",

@@ -1,5 +1,5 @@
-import { useState } from "preact/hooks";
 import { Empty } from "../../shell/States";
+import { NAME, useAddressed, WHOLE } from "../address";
 import { number } from "../format";
 import { Code } from "../parts";
 import { useDetails } from "../run/details";
@@ -8,8 +8,8 @@ import { t } from "./strings";
 import { WeightChanges } from "./WeightChanges";
 
 export function CheckpointPair({ names }: { names: string[] }) {
-  const first = useSide(t().first, names, names[0], names.length > 1 ? -1 : 0);
-  const second = useSide(t().second, names, names[1] ?? names[0], -1);
+  const first = useSide("first", names, names.length > 1 ? -1 : 0);
+  const second = useSide("second", names, -1);
   return (
     <>
       <div class="runs-toolbar">
@@ -26,24 +26,34 @@ export function CheckpointPair({ names }: { names: string[] }) {
   );
 }
 
-function useSide(label: string, names: string[], initial: string, usual: number) {
-  const [run, setRun] = useState(initial);
-  const [path, setPath] = useState<string>();
+type Side = "first" | "second";
+
+/** Which of the compared runs is on that side. */
+export function useRunOn(side: Side, names: string[]): [string, (run: string) => void] {
+  const [wanted, setWanted] = useAddressed(side, NAME);
+  const usual = side === "first" ? names[0] : (names[1] ?? names[0]);
+  return [names.find((name) => name === wanted) ?? usual, setWanted];
+}
+
+function useSide(side: Side, names: string[], usual: number) {
+  const label = t()[side];
+  const [run, setRun] = useRunOn(side, names);
+  const [wanted, setWanted] = useAddressed(`${side}.${run}`, WHOLE);
   const { data, error } = useDetails(run);
   const all = data?.checkpoints.filter((each) => each.number !== undefined);
-  const saved = all?.find((each) => each.path === path) ?? all?.at(usual);
+  const saved = all?.find((each) => each.number === wanted) ?? all?.at(usual);
   const picker = (
     <fieldset class="run-picker" aria-label={label}>
       <RunSelect label={label} names={names} run={run} onChange={setRun} />
       <select
         class="field"
         aria-label={t().tabs.checkpoints}
-        value={saved?.path}
+        value={saved?.number}
         disabled={!saved}
-        onChange={(event) => setPath(event.currentTarget.value)}
+        onChange={(event) => setWanted(Number(event.currentTarget.value))}
       >
         {all?.map((each) => (
-          <option key={each.path} value={each.path}>
+          <option key={each.path} value={each.number}>
             {t().atStep(number(each.step))}
           </option>
         ))}

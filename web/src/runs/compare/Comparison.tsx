@@ -2,16 +2,16 @@ import { useState } from "preact/hooks";
 import { get, post, useLoad } from "../../shell/api";
 import { navigate, route } from "../../shell/route";
 import { Empty, Failure, Loading } from "../../shell/States";
+import { NAMES } from "../address";
 import { attemptsOf, isEarlier, toggleFold, unfolded } from "../attempts";
 import { byName, type Row, rows, unread, versionOf } from "../catalog";
 import { Chart } from "../charts/Chart";
 import { ChartControls } from "../charts/Controls";
 import type { Mark } from "../charts/lines";
 import { emphasis } from "../charts/settings";
+import { chartsOf, isOneChart, isSought, linesOf, spansDecades, tagSearch, titleOfChart } from "../charts/tags";
 import { rankedTags } from "../columns";
-import { joinNames, splitNames } from "../links";
 import { chosen, shownRows } from "../list/query";
-import { linesOf, spansDecades } from "../list/RunList";
 import { Notice, RunName, SearchField, Segments, titleOf, toneOf, useParts } from "../parts";
 import { ProfilePair } from "../profile/ProfilePair";
 import type { Details } from "../run/details";
@@ -28,8 +28,7 @@ type Tab = keyof ReturnType<typeof t>["tabs"];
 
 export function Comparison() {
   const { runs, tab: wanted } = route.value;
-  const named =
-    runs === undefined ? shownRows.value : splitNames(runs).flatMap((name) => byName.value?.get(name) ?? []);
+  const named = runs === undefined ? shownRows.value : chosen.value.flatMap((name) => byName.value?.get(name) ?? []);
   const compared = named.slice(0, MOST_COMPARED);
   const names = compared.map(({ name }) => name);
   const ids = compared.map(({ id }) => id);
@@ -51,7 +50,7 @@ export function Comparison() {
         {!compared.length && (unread.value ? <Loading /> : <Empty title={t().chooseSome} />)}
         {error && <Failure error={error} retry={retry} />}
         {found && (
-          <div class={tab === "charts" ? "run-halves" : "run-stack"}>
+          <div class={tab === "charts" ? "run-brief" : "run-stack"} style={{ "--runs": names.length }}>
             <Differences
               compared={found}
               brief={tab === "charts"}
@@ -73,10 +72,8 @@ export function Comparison() {
   );
 }
 
-function choose(names: string[]): void {
-  chosen.value = names;
-  navigate({ runs: joinNames(names) }, { replace: true });
-}
+/** An empty choice is written out, since with none all runs are compared. */
+const choose = (names: string[]) => navigate({ runs: NAMES.write(names) }, { replace: true });
 
 function Chooser({ names }: { names: string[] }) {
   const [wanted, setWanted] = useState("");
@@ -134,38 +131,34 @@ function Chooser({ names }: { names: string[] }) {
 }
 
 function SharedCharts({ compared, found }: { compared: Row[]; found?: Compared }) {
-  const [wanted, setWanted] = useState("");
+  const isSearching = !!tagSearch.value;
   const metrics = rankedTags(compared.map((row) => row.curves));
   // Each layer's curves are too many to show unasked.
   const { data: first } = useLoad(
-    async () => (wanted ? get<Details>("runs/run", { run: compared[0].id }) : undefined),
-    [!wanted, compared[0].id],
+    async () => (isSearching ? get<Details>("runs/run", { run: compared[0].id }) : undefined),
+    [isSearching, compared[0].id],
   );
   const all = new Set([...metrics, ...(first?.plots.flatMap(({ lines }) => lines.map(({ tag }) => tag)) ?? [])]);
-  const tags = [...all].filter((tag) => tag.toLowerCase().includes(wanted.trim().toLowerCase()));
-  const having = (tag: string) =>
-    metrics.includes(tag) ? compared.filter((row) => row.curves.includes(tag)) : compared;
-  const [part, more] = useParts(tags, 36);
-  const marksFor = (tag: string) =>
+  const sought = [...all].filter(isSought);
+  const [part, more] = useParts(isOneChart.value && sought.length ? [sought] : chartsOf(sought, compared), 36);
+  const marksFor = (tags: string[]) =>
     (found?.splits ?? []).flatMap(({ curves }, at) =>
       curves
-        .filter((curve) => curve.tag === tag)
+        .filter((curve) => tags.includes(curve.tag))
         .map((curve): Mark => ({ run: compared[at + 1].name, step: curve.parts_at, kind: "split", label: t().mark })),
     );
   return (
     <>
-      <ChartControls>
-        <SearchField label={t().findTag} hint={t().findTagHint} value={wanted} onChange={setWanted} />
-      </ChartControls>
+      <ChartControls searchHint={t().findTagHint} />
       <div class="chart-grid strip">
-        {part.map((tag) => (
+        {part.map((tags) => (
           <Chart
-            key={tag}
-            title={tag}
-            sources={linesOf(having(tag), tag)}
-            marks={marksFor(tag)}
-            legend={compared.length <= FEW}
-            log={spansDecades(compared, tag)}
+            key={tags[0]}
+            title={titleOfChart(tags)}
+            sources={linesOf(compared, tags)}
+            marks={marksFor(tags)}
+            legend={compared.length <= FEW || isOneChart.value}
+            log={spansDecades(compared, tags)}
           />
         ))}
       </div>

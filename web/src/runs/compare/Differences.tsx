@@ -1,8 +1,10 @@
+import { useRef } from "preact/hooks";
 import { linkTo, route } from "../../shell/route";
 import type { Numeric } from "../catalog";
 import { identity } from "../columns";
 import { number, shown } from "../format";
 import { Card, Code, RunName, useParts } from "../parts";
+import { useSize } from "../sizing";
 import { t as common } from "../strings";
 import { t } from "./strings";
 
@@ -29,6 +31,8 @@ interface Props {
   brief: boolean;
 }
 
+type Fact = [key: string, values: unknown[]];
+
 const BRIEF_ROWS = 5;
 const MOST_HINTS = 10;
 
@@ -36,12 +40,12 @@ const MOST_HINTS = 10;
 const tier = (key: string) =>
   key.startsWith("config.") ? 0 : /^(metrics\.|status|checkpoints|error|command|host)/.test(key) ? 2 : 1;
 
+const isFigure = (value: unknown) => typeof value === "number" || /^[-+.\de]{1,24}$/.test(String(value));
 const isMain = (key: string) => /^(status|error|metrics\..*(loss|acc))/i.test(key);
 
 export function Differences({ compared, brief, onBaseline }: Props & { onBaseline(name: string): void }) {
   // A package that only some runs happened to import is no difference between them.
-  const isReal = ([key, values]: [string, unknown[]]) =>
-    !key.startsWith("packages.") || new Set(values.filter(Boolean)).size > 1;
+  const isReal = ([key, values]: Fact) => !key.startsWith("packages.") || new Set(values.filter(Boolean)).size > 1;
   const facts = Object.entries(compared.differences)
     .filter(isReal)
     .sort(([a], [b]) => tier(a) - tier(b) || +isMain(b) - +isMain(a));
@@ -52,40 +56,70 @@ export function Differences({ compared, brief, onBaseline }: Props & { onBaselin
   );
   return (
     <Card title={t().differs} hint={t().same(compared.same)} tools={brief && rest}>
-      <div class="run-table run-differences">
-        <table class="table">
-          <thead>
-            <tr>
-              <td />
-              {compared.names.map((name, at) => (
-                <th key={name}>
-                  <RunName name={name} />
-                  {!brief && (
-                    <button type="button" class="chip" disabled={!at} onClick={() => onBaseline(name)}>
-                      {at ? t().makeBaseline : t().baseline}
-                    </button>
-                  )}
-                </th>
-              ))}
-            </tr>
-          </thead>
-          <tbody>
-            {part.map(([key, values]) => (
-              <tr key={key}>
-                <th>{key}</th>
-                {values.map((value, at) => {
-                  const text = key === "pipeline" && Array.isArray(value) ? value.join(", ") : shown(value);
-                  const isMarked = tier(key) < 2 && identity(value) !== identity(values[0]);
-                  return <td key={compared.names[at]}>{isMarked ? <mark>{text}</mark> : text}</td>;
-                })}
-              </tr>
-            ))}
-          </tbody>
-        </table>
-      </div>
+      <Facts names={compared.names} facts={part} onBaseline={brief ? undefined : onBaseline} />
       {!brief && more}
     </Card>
   );
+}
+
+/** In pixels, for a fact's name, a character, and the space around a value. */
+const [NAME_WIDTH, CHARACTER_WIDTH, MARGINS] = [170, 8, 34];
+
+/** A column for each run while they all fit. Otherwise a fact's values are listed under it, so that none is cut. */
+function Facts({ names, facts, onBaseline }: { names: string[]; facts: Fact[]; onBaseline?(name: string): void }) {
+  const area = useRef<HTMLDivElement>(null);
+  const { width } = useSize(area);
+  const texts = facts.map(textsOf);
+  const lengths = facts.flatMap(([, values], row) =>
+    values.map((value, at) => (isFigure(value) ? texts[row][at].length : 0)),
+  );
+  const needed = NAME_WIDTH + names.length * (MARGINS + CHARACTER_WIDTH * lengths.reduce((a, b) => Math.max(a, b), 8));
+  const isListed = width > 0 && needed > width;
+  return (
+    <div ref={area} class={isListed ? "run-differences listed" : "run-differences"}>
+      <table class="table">
+        <thead hidden={isListed && !onBaseline}>
+          <tr>
+            <td />
+            {names.map((name, at) => (
+              <th key={name}>
+                <RunName name={name} />
+                {onBaseline && (
+                  <button type="button" class="chip" disabled={!at} onClick={() => onBaseline(name)}>
+                    {at ? t().makeBaseline : t().baseline}
+                  </button>
+                )}
+              </th>
+            ))}
+          </tr>
+        </thead>
+        <tbody>
+          {facts.map(([key, values], row) => (
+            <tr key={key}>
+              <th>{key}</th>
+              {values.map((value, at) => {
+                const isMarked = tier(key) < 2 && identity(value) !== identity(values[0]);
+                const Value = isMarked ? "mark" : "span";
+                return (
+                  <td key={names[at]}>
+                    {isListed && <RunName name={names[at]} />}
+                    <Value class={isFigure(value) ? "whole" : undefined}>{texts[row][at]}</Value>
+                  </td>
+                );
+              })}
+            </tr>
+          ))}
+        </tbody>
+      </table>
+    </div>
+  );
+}
+
+/** Numbers that differ get the digits that show it. */
+function textsOf([key, values]: Fact): string[] {
+  const texts = values.map((value) => (key === "pipeline" && Array.isArray(value) ? value.join(", ") : shown(value)));
+  const areTold = new Set(texts).size === new Set(values.map(identity)).size;
+  return areTold ? texts : values.map((value, at) => (typeof value === "number" ? String(value) : texts[at]));
 }
 
 export function Splits({ compared: { names, splits }, brief }: Props) {
@@ -136,7 +170,11 @@ export function Splits({ compared: { names, splits }, brief }: Props) {
   );
 }
 
-function toldApart([first, second]: Numeric[]): string {
+function toldApart([first, second]: Numeric[]) {
   const digits = number(first) === number(second) ? 8 : 4;
-  return `${number(first, digits)} → ${number(second, digits)}`;
+  return (
+    <>
+      <span class="whole">{number(first, digits)}</span> <span class="whole">→ {number(second, digits)}</span>
+    </>
+  );
 }

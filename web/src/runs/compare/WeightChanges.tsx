@@ -1,6 +1,6 @@
-import { useState } from "preact/hooks";
 import { get, useLoad } from "../../shell/api";
 import { Failure, Loading } from "../../shell/States";
+import { oneOf, useAddressed } from "../address";
 import { idOf, type Numeric } from "../catalog";
 import { number, percent } from "../format";
 import { Bar, Card, Segments, useParts } from "../parts";
@@ -16,8 +16,8 @@ interface Side {
 interface Change {
   name: string;
   shapes: (number[] | null)[];
-  /** Whole numbers, such as a count of batches, which are no weights. */
-  counter?: boolean;
+  /** A running mean or a count of batches, say. The optimizer does not train it. */
+  statistic?: boolean;
   norms?: Numeric[];
   change?: Numeric | null;
   cosine?: Numeric | null;
@@ -26,7 +26,7 @@ interface Change {
 }
 
 export function WeightChanges({ first, second }: { first: Side; second: Side }) {
-  const [order, setOrder] = useState<"model" | "change">("model");
+  const [order, setOrder] = useAddressed("order", oneOf("model", "change"));
   const pair = {
     first: idOf(first.run),
     first_number: first.saved.number,
@@ -39,10 +39,13 @@ export function WeightChanges({ first, second }: { first: Side; second: Side }) 
     loading,
     retry,
   } = useLoad((signal) => get<Change[]>("runs/checkpoints", pair, signal), Object.values(pair));
-  const [part, more] = useParts(order === "model" ? data : data.toSorted((a, b) => urgency(b) - urgency(a)), 200);
+  const [part, more] = useParts(
+    order === "model" ? data : data.toSorted((a, b) => +isAside(a) - +isAside(b) || urgency(b) - urgency(a)),
+    200,
+  );
   if (error) return <Failure error={error} retry={retry} />;
   if (loading) return <Loading />;
-  const largest = Math.max(...data.map((row) => (typeof row.change === "number" && !row.counter ? row.change : 0)));
+  const largest = Math.max(...data.map((row) => (typeof row.change === "number" && !row.statistic ? row.change : 0)));
   const [from, to] = [first, second].map(({ run, saved }) => t().checkpoint(run, number(saved.step)));
   const tools = (
     <>
@@ -57,29 +60,32 @@ export function WeightChanges({ first, second }: { first: Side; second: Side }) 
           <thead>
             <tr>
               <th>{t().tensor}</th>
-              <th>{t().shape}</th>
-              <th colSpan={2}>{t().change}</th>
+              <th class="detail">{t().shape}</th>
+              <th>{t().change}</th>
+              <td class="bar" />
               <th class="figure">{t().cosine}</th>
-              <th class="figure">{t().norms}</th>
-              <th class="figure">{t().largest}</th>
+              <th class="figure detail">{t().norms}</th>
+              <th class="figure detail">{t().largest}</th>
             </tr>
           </thead>
           <tbody>
             {part.map((row) => (
               <tr key={row.name}>
-                <td class="mono">{row.name}</td>
-                <td class="muted">
+                <td>
+                  <span class="mono">{row.name}</span> {row.statistic && <span class="chip">{t().statistic}</span>}
+                </td>
+                <td class="muted detail">
                   {[...new Set(row.shapes.flatMap((shape) => (shape ? [shape.join(" × ")] : [])))].join(" → ")}
                 </td>
                 <td>
                   <Verdict row={row} />
                 </td>
                 <td class="bar">
-                  {typeof row.change === "number" && !row.counter && <Bar share={row.change / largest} />}
+                  {typeof row.change === "number" && !row.statistic && <Bar share={row.change / largest} />}
                 </td>
                 <td class="figure">{number(row.cosine)}</td>
-                <td class="figure">{row.norms?.map((norm) => number(norm)).join(" → ")}</td>
-                <td class="figure">{number(row.largest)}</td>
+                <td class="figure detail">{row.norms?.map((norm) => number(norm)).join(" → ")}</td>
+                <td class="figure detail">{number(row.largest)}</td>
               </tr>
             ))}
           </tbody>
@@ -91,8 +97,9 @@ export function WeightChanges({ first, second }: { first: Side; second: Side }) 
 }
 
 /** What cannot be measured comes before any change that can. */
-const urgency = ({ change, counter }: Change) =>
-  counter ? -1 : typeof change === "number" ? change : Number.MAX_VALUE;
+const urgency = ({ change }: Change) => (typeof change === "number" ? change : Number.MAX_VALUE);
+/** Statistics move far more than weights do. They come last, unless they have gone wrong. */
+const isAside = ({ statistic, largest }: Change) => !!statistic && typeof largest === "number";
 
 function Verdict({ row: { shapes, norms, change, largest, nonfinite } }: { row: Change }) {
   if (shapes.includes(null)) return <span class="chip warning">{t().onlyIn(shapes.findIndex(Boolean))}</span>;

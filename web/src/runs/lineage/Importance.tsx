@@ -1,5 +1,6 @@
-import { useRef, useState } from "preact/hooks";
+import { useRef } from "preact/hooks";
 import { post, useLoad } from "../../shell/api";
+import { NAME, useAddressed } from "../address";
 import { type Row, versionOf } from "../catalog";
 import { emphasis } from "../charts/settings";
 import { cell, label } from "../columns";
@@ -35,7 +36,7 @@ interface Props {
 const REST_MS = 120;
 
 export function Importance({ rows, settings, metric, colorOf }: Props) {
-  const [wanted, setWanted] = useState<string>();
+  const [wanted, setWanted] = useAddressed("setting", NAME);
   const question = {
     runs: rows.toSorted((a, b) => (a.name < b.name ? -1 : 1)).map(({ id }) => id),
     settings,

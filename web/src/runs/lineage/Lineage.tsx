@@ -3,9 +3,10 @@ import { Dialog } from "../../shell/Dialog";
 import { navigate, route } from "../../shell/route";
 import { byName, type Row } from "../catalog";
 import { rampColor } from "../colors";
-import { allMetrics, allSettings, cell, differing, isIdentifier, label, listedMetrics, picked } from "../columns";
+import { allMetrics, allSettings, cell, isIdentifier, isMetric, label } from "../columns";
 import { compareLink } from "../links";
 import { ColumnMenu, Filters, NoMatch } from "../list/Filters";
+import { differing, listedMetrics, metrics as ownMetrics, settings as ownSettings, picked } from "../list/listed";
 import { chosen, shownRows } from "../list/query";
 import { RunTable } from "../list/RunTable";
 import { t as listed } from "../list/strings";
@@ -14,49 +15,44 @@ import { Notes } from "../run/Notes";
 import { dimensionOf } from "./dimensions";
 import { Family } from "./Family";
 import { Importance } from "./Importance";
-import { type Brushes, Parallel } from "./Parallel";
+import { Parallel } from "./Parallel";
 import { Pipelines } from "./Pipelines";
+import { isInRange, ranges } from "./ranges";
 import { t } from "./strings";
 
 const MOST_SETTINGS = 9;
 
 export function Lineage() {
   const rows = shownRows.value;
-  const [brushed, setBrushed] = useState<{ among: string; brushes: Brushes }>();
   const [editing, setEditing] = useState<string>();
   const tab = route.value.tab === "pipelines" || route.value.tab === "family" ? route.value.tab : "table";
   const heldOut = listedMetrics.value.find((column) => /val|eval|test/i.test(label(column)));
   const metric: string | undefined =
-    allMetrics.value.find((column) => label(column) === route.value.tag) ?? heldOut ?? allMetrics.value[0];
+    ownMetrics.value.find((column) => label(column) === route.value.tag) ?? heldOut ?? ownMetrics.value[0];
   const telling = useMemo(
     () => differing.value.filter((column) => !isIdentifier(column, rows)),
     [rows, differing.value],
   );
-  const settings = picked(allSettings.value, telling.slice(0, MOST_SETTINGS));
-  const metrics = [...listedMetrics.value.filter((column) => column !== metric), ...(metric ? [metric] : [])];
+  // An axis with a range is always there, so that nothing unseen narrows the runs.
+  const ranged = Object.keys(ranges.value).filter((column) =>
+    [allSettings, allMetrics].some(({ value }) => value.includes(column)),
+  );
+  const usual = [...picked(ownSettings.value, telling.slice(0, MOST_SETTINGS)), ...listedMetrics.value];
+  const columns = [...new Set([...usual, ...ranged])].filter((column) => column !== metric);
+  const settings = columns.filter((column) => !isMetric(column));
+  const metrics = [...columns.filter(isMetric), ...(metric ? [metric] : [])];
   const dimensions = useMemo(
     () => [...settings, ...metrics].map((column) => dimensionOf(column, rows)),
     [rows, ...settings, ...metrics],
   );
 
-  // A range is a stretch of an axis, and an axis is scaled to the runs on it.
-  const among = rows
-    .map(({ name }) => name)
-    .sort()
-    .join("\n");
-  const brushes = brushed?.among === among ? brushed.brushes : {};
-  const kept = rows.filter((row) =>
-    dimensions.every(({ column, placeOf }) => {
-      const span = brushes[column];
-      return !span || (placeOf(row) >= span[0] && placeOf(row) <= span[1]);
-    }),
-  );
+  const kept = rows.filter((row) => ranged.every((column) => isInRange(row, column)));
   const colorOf = useMemo(() => colorsBy(metric, rows), [metric, rows]);
   const edited = byName.value?.get(editing ?? "");
-  const narrowed = Object.values(brushes).some(Boolean) && (
+  const narrowed = ranged.length > 0 && (
     <>
       <span class="muted">{t().kept(kept.length, rows.length)}</span>
-      <button type="button" class="button" onClick={() => setBrushed(undefined)}>
+      <button type="button" class="button" onClick={() => (ranges.value = {})}>
         {t().clearBrushes}
       </button>
     </>
@@ -73,7 +69,7 @@ export function Lineage() {
             value={metric}
             onChange={(event) => navigate({ tag: label(event.currentTarget.value) }, { replace: true })}
           >
-            {allMetrics.value.map((column) => (
+            {ownMetrics.value.map((column) => (
               <option key={column} value={column}>
                 {label(column)}
               </option>
@@ -96,16 +92,7 @@ export function Lineage() {
             hint={dimensions.length ? t().parallelHint(label(metric ?? "–")) : t().nothingVaries}
             tools={narrowed}
           >
-            {dimensions.length > 0 && (
-              <Parallel
-                rows={rows}
-                kept={kept}
-                dimensions={dimensions}
-                brushes={brushes}
-                colorOf={colorOf}
-                onBrush={(column, span) => setBrushed({ among, brushes: { ...brushes, [column]: span } })}
-              />
-            )}
+            {dimensions.length > 0 && <Parallel rows={rows} kept={kept} dimensions={dimensions} colorOf={colorOf} />}
           </Card>
           {metric && <Importance rows={kept} settings={telling} metric={metric} colorOf={colorOf} />}
           <div class="runs-toolbar">

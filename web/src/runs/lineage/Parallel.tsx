@@ -5,22 +5,18 @@ import { isMetric, label } from "../columns";
 import { runLink } from "../links";
 import { useSize } from "../sizing";
 import { type Dimension, shortened } from "./dimensions";
-
-/** By column, the range of places to keep. */
-export type Brushes = Record<string, Span | undefined>;
+import { ranges } from "./ranges";
 
 interface Props {
   rows: Row[];
   kept: Row[];
   dimensions: Dimension[];
-  brushes: Brushes;
-  onBrush(column: string, span?: Span): void;
   colorOf(row: Row): string;
 }
 
 const [HEIGHT, TOP, BOTTOM, MARGIN, NARROWEST] = [300, 36, 288, 72, 92];
 
-export function Parallel({ rows, kept, dimensions, brushes, onBrush, colorOf }: Props) {
+export function Parallel({ rows, kept, dimensions, colorOf }: Props) {
   const area = useRef<HTMLDivElement>(null);
   const width = Math.max(useSize(area).width, 2 * MARGIN + NARROWEST * (dimensions.length - 1));
   const gap = (width - 2 * MARGIN) / Math.max(dimensions.length - 1, 1);
@@ -62,8 +58,6 @@ export function Parallel({ rows, kept, dimensions, brushes, onBrush, colorOf }: 
             dimension={dimension}
             x={MARGIN + at * gap}
             room={Math.min(gap, 2 * MARGIN)}
-            brush={brushes[dimension.column]}
-            onBrush={(span) => onBrush(dimension.column, span)}
           />
         ))}
       </svg>
@@ -82,12 +76,21 @@ interface UprightProps {
   dimension: Dimension;
   x: number;
   room: number;
-  brush?: Span;
-  onBrush(span?: Span): void;
 }
 
-function Upright({ dimension: { column, ticks }, x, room, brush, onBrush }: UprightProps) {
+function Upright({ dimension: { column, ticks, rangeOf, placesOf }, x, room }: UprightProps) {
   const [from, setFrom] = useState<number>();
+  const [dragged, setDragged] = useState<Span>();
+  const range = ranges.value[column];
+  const brush = dragged ?? (range && placesOf(range));
+  const onBrush = (span?: Span) => {
+    setDragged(span);
+    ranges.value = { ...ranges.value, [column]: span && rangeOf(span) };
+  };
+  const release = () => {
+    setFrom(undefined);
+    setDragged(undefined);
+  };
   const placeAt = (event: PointerEvent) => {
     const { top } = ((event.currentTarget as SVGElement).ownerSVGElement as Element).getBoundingClientRect();
     return Math.min(Math.max((BOTTOM - event.clientY + top) / (BOTTOM - TOP), -0.02), 1.02);
@@ -134,7 +137,7 @@ function Upright({ dimension: { column, ticks }, x, room, brush, onBrush }: Upri
         height={BOTTOM - TOP + 16}
         onPointerDown={press}
         onPointerMove={move}
-        onLostPointerCapture={() => setFrom(undefined)}
+        onLostPointerCapture={release}
       />
     </g>
   );

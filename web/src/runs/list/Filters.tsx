@@ -2,8 +2,9 @@ import { useState } from "preact/hooks";
 import { Empty } from "../../shell/States";
 import { folded } from "../attempts";
 import { rows } from "../catalog";
-import { allMetrics, allSettings, columnChoices, differing, label, listedMetrics, listedSettings } from "../columns";
+import { label } from "../columns";
 import { Menu, SearchField, Segments } from "../parts";
+import { columnChoices, differing, listedMetrics, listedSettings, metrics, settings } from "./listed";
 import { FACETS, facet, query, search } from "./query";
 import { t } from "./strings";
 
@@ -62,8 +63,8 @@ export function ColumnMenu({ listed = [...listedMetrics.value, ...listedSettings
 
 function ColumnChoices({ listed }: { listed: string[] }) {
   const [wanted, setWanted] = useState("");
-  const same = allSettings.value.filter((column) => !differing.value.includes(column));
-  const groups = { metrics: allMetrics.value, differing: differing.value, same };
+  const same = settings.value.filter((column) => !differing.value.includes(column));
+  const groups = { metrics: metrics.value, differing: differing.value, same };
   const toggle = (column: string) => {
     columnChoices.value = { ...columnChoices.value, [column]: !listed.includes(column) };
   };

@@ -3,11 +3,11 @@ import { remembered } from "../../shell/remembered";
 import { rows as everyRow, type Row, unread } from "../catalog";
 import { Chart } from "../charts/Chart";
 import { ResetZoom, Smoothing } from "../charts/Controls";
-import type { LineSource } from "../charts/lines";
-import { runColor } from "../colors";
-import { label, listedMetrics, listedSettings } from "../columns";
+import { chartsOf, linesOf, spansDecades, titleOfChart } from "../charts/tags";
+import { label, rankedTags } from "../columns";
 import { compareLink } from "../links";
 import { ColumnMenu, Filters, NoMatch } from "./Filters";
+import { listedMetrics, listedSettings } from "./listed";
 import { chosen, shownRows } from "./query";
 import { RunTable } from "./RunTable";
 import { t } from "./strings";
@@ -53,24 +53,29 @@ function MetricCharts({ rows }: { rows: Row[] }) {
   );
   const wanted = picked.length ? picked : rows;
   const charted = wanted.slice(0, MOST_CHARTED);
-  const tags = listedMetrics.value.map(label).filter((tag) => charted.some((row) => row.curves.includes(tag)));
+  const charts = chartsOf(rankedTags(charted.map(({ curves }) => curves)), charted);
+  const chartOf = (tag: string) => charts.find((tags) => tags.includes(tag));
+  const shown = new Set(
+    listedMetrics.value
+      .map(label)
+      .map(chartOf)
+      .filter((tags) => !!tags),
+  );
   // Runs of another tool or script may have none of those.
   for (const { curves, spark } of charted) {
-    if (spark && tags.length < FEWEST_CHARTS && !tags.some((tag) => curves.includes(tag))) tags.push(spark.tag);
+    const own = spark && shown.size < FEWEST_CHARTS && chartOf(spark.tag);
+    if (own && ![...shown].flat().some((tag) => curves.includes(tag))) shown.add(own);
   }
   return (
     <>
       <div class="chart-grid strip">
-        {tags.map((tag) => (
+        {[...shown].map((tags) => (
           <Chart
-            key={tag}
-            title={tag}
-            sources={linesOf(
-              charted.filter((row) => row.curves.includes(tag)),
-              tag,
-            )}
+            key={tags[0]}
+            title={titleOfChart(tags)}
+            sources={linesOf(charted, tags)}
             legend={false}
-            log={spansDecades(charted, tag)}
+            log={spansDecades(charted, tags)}
           />
         ))}
       </div>
@@ -79,17 +84,4 @@ function MetricCharts({ rows }: { rows: Row[] }) {
       )}
     </>
   );
-}
-
-export function linesOf(rows: Row[], tag: string): LineSource[] {
-  return rows.map(({ name }) => ({ run: name, tag, label: name, color: runColor(name) }));
-}
-
-/** On a linear scale, one run whose loss has blown up would press all others flat. */
-export function spansDecades(rows: Row[], tag: string): boolean {
-  const lasts = rows.filter((row) => row.curves.includes(tag)).map((row) => row.metrics[tag]);
-  const finite = lasts.filter((last) => typeof last === "number");
-  const hasBlownUp = rows.some((row) => row.findings.some(({ kind }) => /divergence|exploding/.test(kind)));
-  const isWide = hasBlownUp || Math.max(...finite) > 100 * Math.min(...finite);
-  return /loss|norm/i.test(tag) && isWide && finite.every((last) => last > 0);
 }

@@ -4,10 +4,12 @@ import { attemptsOf, isEarlier, toggleFold, unfolded } from "../attempts";
 import { now, type Row } from "../catalog";
 import { emphasis } from "../charts/settings";
 import { runColor } from "../colors";
-import { cell, higherIsBetter, isMetric, label } from "../columns";
+import { cell, isMetric, label } from "../columns";
+import { bestOf, DirectionButton, directionOf } from "../direction";
 import { ago, moment, number, shown, toNumber } from "../format";
 import { runLink } from "../links";
 import { RunName, StatusMark, titleOf, toneOf, useParts } from "../parts";
+import { SortingHeading } from "../sorting";
 import { t as common } from "../strings";
 import { chosen, order, search } from "./query";
 import { t } from "./strings";
@@ -24,7 +26,15 @@ interface Props {
 export function RunTable({ rows, columns, onEdit }: Props) {
   const [part, more] = useParts(rows, 60);
   const picked = new Set(chosen.value);
-  const best = new Map(columns.filter(isMetric).map((column) => [column, bestOf(rows, column)]));
+  const best = new Map(
+    columns.filter(isMetric).map((column) => [
+      column,
+      bestOf(
+        label(column),
+        rows.map((row) => cell(row, column)),
+      ),
+    ]),
+  );
   const hasNotes = !!onEdit || rows.some(({ notes }) => notes.note || notes.tags.length);
   const allPicked = rows.every(({ name }) => picked.has(name));
   const pick = (some: Row[], wanted: boolean) => {
@@ -122,18 +132,13 @@ function Fold({ row }: { row: Row }) {
 }
 
 function Heading({ column, text, kind }: { column: string; text: string; kind?: string }) {
-  const sorted = order.value?.column === column ? order.value : undefined;
-  const largestFirst = ["findings", "updated", "step"].includes(column) || (isMetric(column) && higherIsBetter(text));
-  const sort = () => {
-    const isLastTurn = sorted && sorted.descending !== largestFirst;
-    order.value = isLastTurn ? undefined : { column, descending: sorted ? !largestFirst : largestFirst };
-  };
+  const largestFirst = isMetric(column)
+    ? directionOf(text) === "max"
+    : ["findings", "updated", "step"].includes(column);
   return (
-    <th class={kind} aria-sort={sorted && (sorted.descending ? "descending" : "ascending")}>
-      <button type="button" title={text} onClick={sort}>
-        {text}
-      </button>
-    </th>
+    <SortingHeading {...{ order, column, text, kind, largestFirst }}>
+      {isMetric(column) && <DirectionButton tag={text} />}
+    </SortingHeading>
   );
 }
 
@@ -148,14 +153,6 @@ function Figure({ column, value, best }: { column: string; value: unknown; best?
       {text}
     </td>
   );
-}
-
-/** Only where the metric's name tells which way is better. */
-function bestOf(rows: Row[], column: string): number | undefined {
-  const values = rows.map((row) => cell(row, column)).filter((value) => typeof value === "number");
-  if (new Set(values).size < 2) return undefined;
-  if (higherIsBetter(label(column))) return Math.max(...values);
-  return /loss|err|perplexity/i.test(column) ? Math.min(...values) : undefined;
 }
 
 export function FindingChips({ row }: { row: Row }) {

@@ -1,13 +1,17 @@
-import { computed, signal } from "@preact/signals";
+import { computed } from "@preact/signals";
+import { translated } from "../../shell/messages";
+import { addressed, NAMES, oneOf, TEXT } from "../address";
 import { folded, isContinued } from "../attempts";
 import { type Row, rows } from "../catalog";
 import { allMetrics, allSettings, cell, label } from "../columns";
 import { toNumber } from "../format";
+import { ORDER, sorted } from "../sorting";
 
-export const search = signal("");
-export const facet = signal<"all" | "running" | "findings" | "failed">("all");
-export const order = signal<{ column: string; descending: boolean } | undefined>(undefined);
-export const chosen = signal<string[]>([]);
+export const search = addressed("search", TEXT);
+export const facet = addressed("only", oneOf("all", "running", "findings", "failed"));
+export const order = addressed("sort", ORDER);
+/** The ticked runs, which are also those of the comparison. */
+export const chosen = addressed("runs", NAMES);
 
 export const FACETS = {
   all: () => true,
@@ -27,43 +31,34 @@ export const query = computed(() => {
   const terms = search.value.replace(/\s*([<>=!]=?)\s*/g, "$1").match(/(?:[^\s"]|"[^"]*"?)+/g) ?? [];
   for (const term of terms.map((quoted) => quoted.replaceAll('"', ""))) {
     const [, key, relation, wanted] = CONDITION.exec(term) ?? [];
-    const column = key && columnNamed(key);
+    const columns = key ? columnsNamed(key) : [];
+    const columnFor = (row: Row) => columns.find((column) => OWN.includes(column) || cell(row, column) !== undefined);
     // Folders are often named like conditions, as "lr=0.1" is.
-    if (column) tests.push((row) => !wanted || holds(row, column, relation, wanted));
+    if (columns.length) tests.push((row) => !wanted || holds(row, columnFor(row) ?? columns[0], relation, wanted));
     else tests.push((row) => wordsOf(row).includes(term.toLowerCase()));
-    if (key && !column) unknown ??= key;
+    if (key && !columns.length) unknown ??= key;
   }
   return { tests, unknown };
 });
 
-export const shownRows = computed(() => {
-  const kept = rows.value.filter((row) => FACETS[facet.value](row) && query.value.tests.every((test) => test(row)));
-  if (!order.value) return folded(kept);
-  const { column, descending } = order.value;
-  const keyed = kept.map((row) => ({ row, key: toNumber(cell(row, column)) ?? cell(row, column) }));
-  const isMissing = (key: unknown) => key === undefined || key === null || Number.isNaN(key);
-  const collator = new Intl.Collator("en", { numeric: true });
-  keyed.sort((a, b) => {
-    if (isMissing(a.key) || isMissing(b.key)) return +isMissing(a.key) - +isMissing(b.key);
-    const areNumbers = typeof a.key === "number" && typeof b.key === "number";
-    const sign = areNumbers ? Number(a.key) - Number(b.key) || 0 : collator.compare(`${a.key}`, `${b.key}`);
-    return descending ? -sign : sign;
-  });
-  return folded(keyed.map(({ row }) => row));
-});
+export const matching = computed(() =>
+  rows.value.filter((row) => FACETS[facet.value](row) && query.value.tests.every((test) => test(row))),
+);
 
-function columnNamed(key: string): string | undefined {
+export const shownRows = computed(() => folded(sorted(matching.value, order.value, cell)));
+
+/** The best first. Runs may keep one name in different places, or spell it in another letter case. */
+function columnsNamed(key: string): string[] {
   const columns = [...OWN, ...allSettings.value, ...allMetrics.value];
-  const [exact, plain] = [key, key.toLowerCase()];
-  return (
-    columns.find((column) => column === exact || label(column) === exact) ??
-    columns.find((column) => label(column).toLowerCase() === plain)
-  );
+  const named = (spell: (name: string) => string) =>
+    columns.filter((column) => spell(column) === spell(key) || spell(label(column)) === spell(key));
+  const isRecorded = key.startsWith("recorded.") && columns.includes(`config.${label(key)}`);
+  return isRecorded ? [key] : [...named((name) => name), ...named((name) => name.toLowerCase())];
 }
 
 function wordsOf(row: Row): string {
-  const findings = row.findings.map((finding) => finding.title);
-  const settings = Object.values(row.config).filter((value) => typeof value === "string");
+  const findings = row.findings.flatMap(({ title }) => [title, translated(title)]);
+  const settings = Object.values({ ...row.recorded, ...row.config }).filter((value) => typeof value === "string");
   return [row.name, row.notes.note, ...row.notes.tags, ...findings, ...settings].join("\n").toLowerCase();
 }
 

@@ -1,9 +1,9 @@
-import { useState } from "preact/hooks";
 import { GraphView } from "../../graph/GraphView";
 import { apiUrl, get, useLoad } from "../../shell/api";
 import { Icon } from "../../shell/Icon";
 import { translated } from "../../shell/messages";
 import { Failure, Loading } from "../../shell/States";
+import { oneOf, useAddressed, WHOLE } from "../address";
 import { idOf } from "../catalog";
 import { seriesColor } from "../colors";
 import { bytes, duration, number, percent } from "../format";
@@ -11,7 +11,7 @@ import { Card, Segments } from "../parts";
 import type { RunProps } from "../run/details";
 import { NotLogged } from "../run/Missing";
 import { t } from "./strings";
-import { type ModuleRow, Modules, type OperatorRow, Operators } from "./Tables";
+import { Layers, type ModuleRow, Modules, type OperatorRow, Operators } from "./Tables";
 
 /** Times are seconds for one step. */
 interface Measured {
@@ -31,9 +31,9 @@ interface Measured {
 const PHASES = ["forward", "data", "backward", "optimizer"];
 
 export function Profile({ name, details: { profiles } }: RunProps) {
-  const [wanted, setWanted] = useState<number>();
-  const [view, setView] = useState<"modules" | "operators" | "graph">("modules");
-  const step = wanted ?? profiles.at(-1);
+  const [wanted, setWanted] = useAddressed("step", WHOLE);
+  const [view, setView] = useAddressed("by", oneOf("modules", "layers", "operators", "graph"));
+  const step = profiles.find((each) => each === wanted) ?? profiles.at(-1);
   const { data, error, retry } = useLoad(
     async (signal) =>
       step === undefined ? undefined : get<Measured>("runs/profile", { run: idOf(name), step }, signal),
@@ -80,6 +80,7 @@ export function Profile({ name, details: { profiles } }: RunProps) {
         </a>
       </div>
       {view === "modules" && <Modules rows={data.modules} whole={data.seconds} />}
+      {view === "layers" && <Layers rows={data.modules} whole={data.seconds} />}
       {view === "operators" && <Operators rows={data.operators} whole={data.seconds} />}
       {view === "graph" && data.source && (
         <div class="run-graph">

@@ -1,13 +1,14 @@
-import { useState } from "preact/hooks";
 import { get, useLoad } from "../../shell/api";
 import { translated } from "../../shell/messages";
 import { Empty, Failure, Loading } from "../../shell/States";
+import { addressed } from "../address";
 import { idOf, versionOf } from "../catalog";
-import { RunSelect } from "../compare/CheckpointPair";
+import { RunSelect, useRunOn } from "../compare/CheckpointPair";
 import { t as comparing } from "../compare/strings";
 import { duration } from "../format";
 import { Bar, Card, Code, useParts } from "../parts";
 import { lineFor } from "../run/remedies";
+import { ORDER, SortingHeading, sorted } from "../sorting";
 import { t } from "./strings";
 
 /** Seconds in the first profile and in the second, or null where one has no such thing. */
@@ -21,9 +22,11 @@ interface Compared {
   notes: string[];
 }
 
+const order = addressed("slowest", ORDER);
+
 export function ProfilePair({ names }: { names: string[] }) {
-  const [first, setFirst] = useState(names[0]);
-  const [second, setSecond] = useState(names[1] ?? names[0]);
+  const [first, setFirst] = useRunOn("first", names);
+  const [second, setSecond] = useRunOn("second", names);
   const { data, error, retry } = useLoad(
     (signal) => get<Compared | null>("runs/profiles", { first: idOf(first), second: idOf(second) }, signal),
     [first, second, versionOf([first, second])],
@@ -65,18 +68,21 @@ export function ProfilePair({ names }: { names: string[] }) {
 }
 
 function Times({ title, rows }: { title: string; rows: [string, Both][] }) {
-  const [part, more] = useParts(rows, 25);
   const change = ([first, second]: Both) => (second ?? 0) - (first ?? 0);
+  const fieldOf = ([name, both]: [string, Both], column: string) =>
+    ({ name, first: both[0], second: both[1], difference: change(both) })[column];
+  const [part, more] = useParts(sorted(rows, order.value, fieldOf), 25);
+  const figures = { first: comparing().first, second: comparing().second, difference: t().difference };
   const largest = Math.max(...rows.map(([, both]) => Math.abs(change(both))));
   return (
     <div class="run-table">
       <table class="table run-times">
         <thead>
           <tr>
-            <th>{title}</th>
-            <th class="figure">{comparing().first}</th>
-            <th class="figure">{comparing().second}</th>
-            <th class="figure">{t().difference}</th>
+            <SortingHeading order={order} column="name" text={title} />
+            {Object.entries(figures).map(([column, text]) => (
+              <SortingHeading key={column} {...{ order, column, text }} kind="figure" largestFirst />
+            ))}
             <td class="bar" />
           </tr>
         </thead>

@@ -1,7 +1,6 @@
-import { navigate } from "../../shell/route";
 import { attemptsOf, isEarlier } from "../attempts";
 import type { Row } from "../catalog";
-import { compareLink } from "../links";
+import { compareLink, runLinkLike } from "../links";
 import { t } from "../strings";
 
 /** Says that the folder holds other attempts, and leads to them. */
@@ -15,7 +14,7 @@ export function Attempts({ row }: { row: Row }) {
         aria-label={t().attempt}
         title={t().attemptsHint}
         value={row.name}
-        onChange={(event) => navigate({ run: event.currentTarget.value })}
+        onChange={(event) => location.assign(runLinkLike(event.currentTarget.value))}
       >
         {all.map((each) => (
           <option key={each.id} value={each.name}>

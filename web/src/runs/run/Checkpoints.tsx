@@ -1,20 +1,27 @@
-import { useState } from "preact/hooks";
-import { higherIsBetter, rankedTags } from "../columns";
+import { NAMES, useAddressed } from "../address";
+import { rankedTags } from "../columns";
 import { WeightChanges } from "../compare/WeightChanges";
+import { bestOf, DirectionButton } from "../direction";
 import { bytes, moment, number } from "../format";
 import { Card, useParts } from "../parts";
-import type { Checkpoint, RunProps } from "./details";
+import type { RunProps } from "./details";
 import { NotLogged } from "./Missing";
 import { t } from "./strings";
 
 export function Checkpoints({ name, details: { checkpoints } }: RunProps) {
-  const [ticked, setTicked] = useState<number[]>([]);
+  const [ticked, setTicked] = useAddressed("ticked", NAMES);
   const [part, more] = useParts(checkpoints.toReversed(), 15);
   if (!checkpoints.length) return <NotLogged name={name} topic="checkpoints" />;
   const tags = rankedTags(checkpoints.map((saved) => Object.keys(saved.metrics ?? {}))).slice(0, 8);
+  const best = tags.map((tag) =>
+    bestOf(
+      tag,
+      checkpoints.map((saved) => saved.metrics?.[tag]),
+    ),
+  );
   const ours = checkpoints.filter((saved) => saved.number !== undefined);
-  const pair = ours.filter((saved) => ticked.includes(saved.number as number));
-  const tick = (own: number) =>
+  const pair = ours.filter((saved) => ticked.includes(`${saved.number}`));
+  const tick = (own: string) =>
     setTicked(ticked.includes(own) ? ticked.filter((each) => each !== own) : [...ticked.slice(-1), own]);
   return (
     <>
@@ -31,6 +38,7 @@ export function Checkpoints({ name, details: { checkpoints } }: RunProps) {
                 <th class="figure">{t().epoch}</th>
                 {tags.map((tag) => (
                   <th key={tag} class="figure">
+                    <DirectionButton tag={tag} />
                     {tag}
                   </th>
                 ))}
@@ -47,14 +55,17 @@ export function Checkpoints({ name, details: { checkpoints } }: RunProps) {
                         type="checkbox"
                         aria-label={t().atStep(number(saved.step))}
                         checked={pair.includes(saved)}
-                        onChange={() => tick(saved.number as number)}
+                        onChange={() => tick(`${saved.number}`)}
                       />
                     )}
                   </td>
                   <td class="figure">{number(saved.step)}</td>
                   <td class="figure">{number(saved.epoch)}</td>
-                  {tags.map((tag) => (
-                    <td key={tag} class={saved === bestOf(checkpoints, tag) ? "figure best" : "figure"}>
+                  {tags.map((tag, at) => (
+                    <td
+                      key={tag}
+                      class={best[at] !== undefined && saved.metrics?.[tag] === best[at] ? "figure best" : "figure"}
+                    >
                       {number(saved.metrics?.[tag])}
                     </td>
                   ))}
@@ -74,13 +85,4 @@ export function Checkpoints({ name, details: { checkpoints } }: RunProps) {
       )}
     </>
   );
-}
-
-function bestOf(checkpoints: Checkpoint[], tag: string): Checkpoint | undefined {
-  const sign = higherIsBetter(tag) ? -1 : /loss|err/i.test(tag) ? 1 : 0;
-  const scored = checkpoints.filter((saved) => typeof saved.metrics?.[tag] === "number");
-  const score = (saved: Checkpoint) => sign * Number(saved.metrics?.[tag]);
-  return sign && scored.length > 1
-    ? scored.reduce((best, saved) => (score(saved) < score(best) ? saved : best))
-    : undefined;
 }

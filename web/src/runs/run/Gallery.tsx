@@ -1,6 +1,5 @@
 import type { ComponentChildren } from "preact";
-import { useState } from "preact/hooks";
-import { route } from "../../shell/route";
+import { TEXT, useAddressed } from "../address";
 import { SearchField, Segments, useParts } from "../parts";
 import type { RunProps } from "./details";
 import { NotLogged } from "./Missing";
@@ -17,8 +16,8 @@ const familyOf = (tag: string) => tag.slice(0, tag.indexOf("/") + 1);
 
 /** A card for each tag of one kind. */
 export function Gallery({ name, details, kind, tools, card }: Props) {
-  const [wanted, setWanted] = useState(route.value.tag ?? "");
-  const [family, setFamily] = useState("");
+  const [wanted, setWanted] = useAddressed("tag", TEXT);
+  const [family, setFamily] = useAddressed("family", TEXT);
   const all = details.logged[kind];
   const families = [...new Set(all.map(familyOf))].filter(Boolean);
   const tags = all.filter((tag) => tag.startsWith(family) && tag.toLowerCase().includes(wanted.trim().toLowerCase()));

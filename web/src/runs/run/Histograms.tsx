@@ -2,6 +2,7 @@ import { scaleLinear } from "d3-scale";
 import { useEffect, useRef, useState } from "preact/hooks";
 import { get, useLoad } from "../../shell/api";
 import { remembered } from "../../shell/remembered";
+import { SPAN, useAddressed } from "../address";
 import { idOf, type Numeric, versionOf } from "../catalog";
 import { paddedScale, type Tick, valueTicks } from "../charts/frame";
 import { nearest } from "../charts/lines";
@@ -67,11 +68,12 @@ export function HistogramCard({ name, tag }: { name: string; tag: string }) {
   const size = useSize(area);
   const version = useWhileSeen(area, versionOf([name]));
   const [pointed, setPointed] = useState<Outline>();
-  const [range, setRange] = useState<{ first: number; end: number }>();
+  const [span, setSpan] = useAddressed(`zoom.${tag}`, SPAN);
+  const range = span && { first: span[0], end: span[1] };
   const [run, most] = [idOf(name), MOST[look.value]];
   const { data, error, retry } = useLoad(
     async (signal) => (version ? get<Selection>("runs/histograms", { run, tag, most, ...range }, signal) : undefined),
-    [run, tag, most, range, version],
+    [run, tag, most, span, version],
   );
   const unchecked = useWhileSeen(area, data?.unchecked);
   useEffect(() => void (unchecked && retry()), [unchecked]);
@@ -80,7 +82,7 @@ export function HistogramCard({ name, tag }: { name: string; tag: string }) {
     if (!isPart || !pointed) return;
     const count = Math.max(Math.ceil((range ? range.end - range.first : data.total) / ZOOM), most);
     const first = Math.max(Math.min(pointed.position - (count >> 1), data.total - count), 0);
-    setRange({ first, end: first + count });
+    setSpan([first, first + count]);
     setPointed(undefined);
   };
   const read = pointed ?? data?.steps.at(-1);
@@ -101,7 +103,7 @@ export function HistogramCard({ name, tag }: { name: string; tag: string }) {
           </span>
         )}
         {range && (
-          <button type="button" class="icon-button wide" onClick={() => setRange(undefined)}>
+          <button type="button" class="icon-button wide" onClick={() => setSpan(undefined)}>
             {t().allHistograms}
           </button>
         )}

@@ -1,6 +1,7 @@
 import type { ComponentChildren } from "preact";
 import { useRef, useState } from "preact/hooks";
 import { apiUrl, get, useLoad } from "../../shell/api";
+import { useAddressed, WHOLE } from "../address";
 import { idOf, versionOf } from "../catalog";
 import { number } from "../format";
 import { StepSlider } from "../parts";
@@ -28,7 +29,7 @@ export function Stepped({ run: name, tag, kind, children }: SteppedProps) {
   const card = useRef<HTMLElement>(null);
   const run = idOf(name);
   const version = useWhileSeen(card, versionOf([name]));
-  const [wanted, setWanted] = useState<number>();
+  const [wanted, setWanted] = useAddressed(`at.${tag}`, WHOLE);
   const { data: steps, error } = useLoad(
     async (signal) => (version ? get<number[]>("runs/steps", { run, tag, kind }, signal) : undefined),
     [run, tag, version],

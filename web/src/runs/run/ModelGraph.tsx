@@ -1,8 +1,9 @@
-import { useMemo, useState } from "preact/hooks";
+import { useMemo } from "preact/hooks";
 import { type GivenOverlay, GraphView } from "../../graph/GraphView";
 import { get, useLoad } from "../../shell/api";
 import { route } from "../../shell/route";
 import { Failure, Loading } from "../../shell/States";
+import { NAME, oneOf, useAddressed, WHOLE } from "../address";
 import { idOf, type Numeric, versionOf } from "../catalog";
 import { number, percent, toNumber } from "../format";
 import { Bar, Segments, StepSlider, useParts } from "../parts";
@@ -29,13 +30,14 @@ const sizeOf = ({ value }: Layer) => (typeof value === "number" ? value : Number
 const isShare = (measure: Measure) => measure === "dead" || measure === "saturated";
 
 export function ModelGraph({ name, details }: RunProps) {
-  const { tag, step: linkedStep, layer: linkedLayer, operator } = route.value;
+  const { tag, operator } = route.value;
   const linked = details.plots.find((plot) => plot.lines.some((line) => line.tag === tag))?.family;
   const hinted = /grad/.test(tag ?? "") ? "gradient_norm" : linked;
-  const [wanted, setWanted] = useState(details.measures.find((each) => each === hinted));
-  const [step, setStep] = useState(/^\d+$/.test(linkedStep ?? "") ? Number(linkedStep) : undefined);
-  const [layer, setLayer] = useState(linkedLayer);
-  const measure: Measure | undefined = wanted ?? details.measures[0];
+  const [wanted, setWanted] = useAddressed("measure", NAME);
+  const [step, setStep] = useAddressed("step", WHOLE);
+  const [layer, setLayer] = useAddressed("layer", NAME);
+  const measure: Measure | undefined =
+    details.measures.find((each) => each === (wanted ?? hinted)) ?? details.measures[0];
   const version = versionOf([name]);
   const graph = useLoad(
     (signal) =>
@@ -109,7 +111,7 @@ function Layers({ measured, chosen, onChoose }: { measured: Measured; chosen?: s
   const { measure, layers, range } = measured;
   const [low, high] = (range ?? [1, 1]).map(Math.log10);
   const shareOf = (value: number) => (isShare(measure) ? value : (Math.log10(value) - low + 0.3) / (high - low + 0.3));
-  const [order, setOrder] = useState<"model" | "high" | "low">("model");
+  const [order, setOrder] = useAddressed("order", oneOf("model", "high", "low"));
   const sorted =
     order === "model" ? layers : layers.toSorted((a, b) => (sizeOf(b) - sizeOf(a) || 0) * (order === "high" ? 1 : -1));
   const [part, more] = useParts(sorted, 400);

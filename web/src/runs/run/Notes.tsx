@@ -1,4 +1,4 @@
-import { useState } from "preact/hooks";
+import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { ApiError, post } from "../../shell/api";
 import { Icon } from "../../shell/Icon";
 import { translated } from "../../shell/messages";
@@ -21,7 +21,7 @@ export function Notes({ row }: { row: Row }) {
     drafts.value = { ...drafts.value, [path]: next };
   };
   const edit = async (change: object) => {
-    const failure = await post("runs/notes", { run: id, ...change }).then(
+    const failure = await post("runs/notes", { run: id, ...change }, {}, { keepalive: "add" in change }).then(
       () => undefined,
       (caught: Error) => caught,
     );
@@ -34,29 +34,10 @@ export function Notes({ row }: { row: Row }) {
     const latest = drafts.value[path]?.[1] ?? draft[1]; // Typing may have gone on meanwhile.
     setDraft(latest === draft[1] ? undefined : [draft[1], latest]);
   };
-  const addTag = async (event: Event) => {
-    event.preventDefault();
-    const form = event.currentTarget as HTMLFormElement;
-    const field = form.elements.namedItem("tag") as HTMLInputElement;
-    const sent = field.value;
-    if ((await edit({ add: sent.split(/[,，]/) })) && field.value.startsWith(sent)) {
-      field.value = field.value.slice(sent.length); // Typing may have gone on meanwhile.
-    }
-  };
   const problem = error?.message ?? (notes.problem && translated(notes.problem));
   return (
     <div class="run-notes">
-      <form class="run-chips" onSubmit={addTag}>
-        {notes.tags.map((tag) => (
-          <span key={tag} class="chip run-tag">
-            {tag}
-            <button type="button" aria-label={t().removeTag(tag)} onClick={() => edit({ remove: [tag] })}>
-              <Icon name="close" size={11} />
-            </button>
-          </span>
-        ))}
-        <input class="field" name="tag" aria-label={t().addTag} placeholder={t().addTag} autocomplete="off" />
-      </form>
+      <Tags key={id} tags={notes.tags} edit={edit} />
       <textarea
         class="field"
         rows={3}
@@ -87,5 +68,55 @@ export function Notes({ row }: { row: Row }) {
         </p>
       )}
     </div>
+  );
+}
+
+/** A typed tag is saved by Enter, and also when the user goes elsewhere, closes the dialog or leaves the page. */
+function Tags({ tags, edit }: { tags: string[]; edit(change: object): Promise<boolean> }) {
+  const input = useRef<HTMLInputElement>(null);
+  const sending = useRef<string>(undefined);
+  const add = async (field: HTMLInputElement) => {
+    const sent = field.value;
+    if (!sent.trim() || sent === sending.current) return;
+    sending.current = sent;
+    if ((await edit({ add: sent.split(/[,，]/) })) && field.value.startsWith(sent)) {
+      field.value = field.value.slice(sent.length); // Typing may have gone on meanwhile.
+    }
+    sending.current = undefined;
+  };
+  useLayoutEffect(() => {
+    const field = input.current as HTMLInputElement;
+    const leave = () => add(field);
+    addEventListener("pagehide", leave);
+    return () => {
+      removeEventListener("pagehide", leave);
+      leave();
+    };
+  }, []);
+  const submit = (event: Event) => {
+    event.preventDefault();
+    add(input.current as HTMLInputElement);
+  };
+  return (
+    <form class="run-chips" onSubmit={submit}>
+      {tags.map((tag) => (
+        <span key={tag} class="chip run-tag">
+          {tag}
+          <button type="button" aria-label={t().removeTag(tag)} onClick={() => edit({ remove: [tag] })}>
+            <Icon name="close" size={11} />
+          </button>
+        </span>
+      ))}
+      <input
+        ref={input}
+        class="field"
+        name="tag"
+        aria-label={t().addTag}
+        placeholder={t().addTag}
+        autocomplete="off"
+        // A look at another window is no end of the typing.
+        onBlur={(event) => document.hasFocus() && add(event.currentTarget)}
+      />
+    </form>
   );
 }

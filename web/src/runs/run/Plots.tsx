@@ -1,9 +1,9 @@
-import { useState } from "preact/hooks";
 import { route } from "../../shell/route";
 import { Chart } from "../charts/Chart";
 import { ChartControls } from "../charts/Controls";
 import type { LineSource } from "../charts/lines";
-import { Card, SearchField, useParts } from "../parts";
+import { isOneChart, isSought, tagSearch, titleOfChart } from "../charts/tags";
+import { Card, useParts } from "../parts";
 import {
   type Finding,
   marksOf,
@@ -20,34 +20,48 @@ import { t } from "./strings";
 const PLOTTED = ["loss", "held_out", "learning_rate", "gradient_norm", "update_ratio"];
 
 export function Plots({ name, details }: RunProps) {
-  const [wanted, setWanted] = useState("");
   if (!details.plots.length) return <NotLogged name={name} topic="loss" />;
-  const matches = (text: string) => text.toLowerCase().includes(wanted.trim().toLowerCase());
   const plots = details.plots
-    .map((plot) => (matches(plotTitle(plot)) ? plot : { ...plot, lines: plot.lines.filter(({ tag }) => matches(tag)) }))
+    .map((plot) =>
+      isSought(plotTitle(plot)) ? plot : { ...plot, lines: plot.lines.filter(({ tag }) => isSought(tag)) },
+    )
     .filter((plot) => plot.lines.length);
   const missing = details.missing.filter((topic) => PLOTTED.includes(topic));
   return (
     <>
-      <ChartControls>
-        <SearchField label={t().findTag} value={wanted} onChange={setWanted} />
-      </ChartControls>
-      {(["training", "optimizer", "other"] as const).map((section) => (
-        <Section
-          key={section}
-          name={name}
-          details={details}
-          title={t().sections[section]}
-          plots={plots.filter((plot) => plot.section === section)}
-        />
-      ))}
+      <ChartControls />
+      {isOneChart.value && plots.length > 0 && <OneChart name={name} details={details} plots={plots} />}
+      {!isOneChart.value &&
+        (["training", "optimizer", "other"] as const).map((section) => (
+          <Section
+            key={section}
+            name={name}
+            details={details}
+            title={t().sections[section]}
+            plots={plots.filter((plot) => plot.section === section)}
+          />
+        ))}
       {!plots.length && <p class="run-hint">{t().noTag}</p>}
-      {missing.length > 0 && !wanted && (
+      {missing.length > 0 && !tagSearch.value && (
         <Card title={t().unanswered}>
           <Questions name={name} topics={missing} />
         </Card>
       )}
     </>
+  );
+}
+
+function OneChart({ name, details, plots }: RunProps & { plots: PlotPlan[] }) {
+  const lines = plots.flatMap((plot) => plot.lines.map((line) => ({ ...line, label: line.tag })));
+  const tags = [...new Set(lines.map(({ tag }) => tag))];
+  const marks = marksOf(
+    name,
+    details.findings.filter(({ tag }) => tags.includes(tag ?? "")),
+  );
+  return (
+    <div class="chart-grid">
+      <Chart title={titleOfChart(tags)} sources={sourcesOf(name, { lines })} marks={marks} focused />
+    </div>
   );
 }
 

@@ -4,7 +4,7 @@ import { Empty, Failure, Loading } from "../../shell/States";
 import { byName, now, type Row, unread } from "../catalog";
 import { runColor } from "../colors";
 import { ago, moment, number } from "../format";
-import { listLink, runLink } from "../links";
+import { listLink, runLink, runLinkLike } from "../links";
 import { shownRows } from "../list/query";
 import { StatusMark } from "../parts";
 import { Profile } from "../profile/Profile";
@@ -55,7 +55,7 @@ function KnownRun({ row }: { row: Row }) {
   return (
     <>
       <header class="runs-head">
-        <Title row={row} tab={tab} />
+        <Title row={row} />
         <nav class="tabs">
           {(Object.keys(TABS) as Tab[]).map((each) => {
             const count = data ? TABS[each][1](data) : 0;
@@ -85,7 +85,7 @@ function KnownRun({ row }: { row: Row }) {
   );
 }
 
-function Title({ row, tab }: { row: Row; tab: Tab }) {
+function Title({ row }: { row: Row }) {
   const places = [row.name, row.latest].map((name) => shownRows.value.findIndex((each) => each.name === name));
   const at = places[0] < 0 ? places[1] : places[0];
   const neighbours = [
@@ -114,7 +114,7 @@ function Title({ row, tab }: { row: Row; tab: Tab }) {
               class="icon-button"
               title={`${label}: ${other.name}`}
               aria-label={label}
-              href={runLink(other.name, { tab })}
+              href={runLinkLike(other.name)}
             >
               <Icon name={icon} />
             </a>

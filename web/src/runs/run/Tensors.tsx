@@ -1,5 +1,5 @@
-import { useState } from "preact/hooks";
 import { get, useLoad } from "../../shell/api";
+import { TEXT, useAddressed } from "../address";
 import type { Numeric } from "../catalog";
 import { number } from "../format";
 import type { RunProps } from "./details";
@@ -27,7 +27,7 @@ export function Tensors(run: RunProps) {
 }
 
 function Tensor(entry: Entry) {
-  const [wanted, setWanted] = useState("");
+  const [wanted, setWanted] = useAddressed(`from.${entry.tag}`, TEXT);
   const { data, error } = useLoad(
     (signal) => get<Window>("runs/tensor", { ...entry, start: wanted }, signal),
     [entry.position, wanted],

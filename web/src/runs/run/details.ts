@@ -76,7 +76,7 @@ export function plotTitle({ family, lines }: PlotPlan): string {
   return isOneTag || !family ? lines[0].tag : t().families[family];
 }
 
-export function sourcesOf(run: string, { lines }: PlotPlan): LineSource[] {
+export function sourcesOf(run: string, { lines }: Pick<PlotPlan, "lines">): LineSource[] {
   return lines.map(({ tag, label, rank }, index) => {
     return { run, tag, rank, label: rank === null ? label : `${label} · rank ${rank}`, color: seriesColor(index) };
   });

@@ -60,13 +60,10 @@ def answer_comparison(runs: Annotated[list[str], Meta(min_length=1)]) -> dict[st
 
 
 def answer_importance(runs: list[str], settings: list[str], metric: str) -> dict[str, Any]:
-    """Each setting is named as "config.KEY" or "recorded.KEY"."""
+    """Each setting is named as "config.KEY" or "recorded.KEY". A run may have it in either place."""
     rows = [row for name in runs if metric in (row := catalog().find(name).row)["metrics"]]
     scored = [row for row in rows if not math.isnan(float(row["metrics"][metric]))]
-    places = {setting: setting.partition(".") for setting in settings}
-    values = {
-        setting: [row["config" if group == "config" else "recorded"].get(key) for row in scored]
-        for setting, (group, _, key) in places.items()
-    }
+    facts = [row["recorded"] | row["config"] for row in scored]
+    values = {setting: [each.get(setting.partition(".")[2]) for each in facts] for setting in settings}
     found = importance(values, [float(row["metrics"][metric]) for row in scored])
     return {"settings": found, "runs": len(scored), "nan": len(rows) - len(scored), "fewest": FEWEST_RUNS}
