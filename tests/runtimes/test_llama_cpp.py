@@ -273,3 +273,13 @@ def test_a_layout_is_read_from_its_defaults_and_an_unknown_one_is_refused():
     known = struct.pack("2P3i", 0, 0, -1, 1, 0) + b"\xaa" * 4 + bytes(33) + b"\1"
     assert abi.is_known_model_layout(known)
     assert not abi.is_known_model_layout(known[:32] + bytes(8) + known[32:])
+
+
+def test_a_capture_of_a_quantized_file_holds_its_fault(convert, cli, tmp_path):
+    np.savez(tmp_path / "x.npz", **tokens(20))
+    for name, changes in {"sound": {}, "faulty": {"metadata": {"rope.freq_base": None}}}.items():
+        path = convert(model(), "Q8_0", name=f"{name}.gguf", **changes)
+        done = cli("capture", path, "-o", tmp_path / name, "--input", tmp_path / "x.npz", "--provider", NEWEST)
+        assert done.exit_code == 0, done.output
+    assert (report := layerglass.diff(model(), tmp_path / "sound")).verdict == "noise", str(report)
+    assert layerglass.diff(model(), tmp_path / "faulty").culprits[0].golden_module == "model.layers.0.self_attn"

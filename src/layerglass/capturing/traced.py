@@ -18,6 +18,7 @@ from layerglass.runtimes.abilities import Quantized, Watchable
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.inputs.fitting import fit_inputs
 from layerglass.runtimes.model import Model
+from layerglass.runtimes.trace import QuantizedWeight
 
 
 class TraceRecorder:

@@ -121,7 +121,7 @@ def _fused(operation: Operation) -> Attention | None:
     queries, keys, values = map(widened, operation.inputs[:3])
     if queries.ndim != 4 or queries[..., 0].size * keys.shape[2] > _MOST_SCORES:
         return None
-    mask = next((x for x in operation.inputs[3:4] if x is not None), np.zeros((), np.float32))
+    mask: Array = next((x for x in operation.inputs[3:4] if x is not None), np.zeros((), np.float32))
     if mask.ndim > 1 and (mask.shape[-2] not in (1, queries.shape[2]) or mask.shape[-1] not in (1, keys.shape[2])):
         return None  # Several calls were joined into this step, each with keys of its own.
     bias = np.where(mask, 0, -np.inf) if mask.dtype == bool else widened(mask)

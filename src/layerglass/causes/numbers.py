@@ -79,7 +79,8 @@ def extra_factor(scene: Scene) -> Iterator[Guess]:
 
 def _epsilons_after(segment: Segment) -> list[Scalar]:
     """A tiny epsilon changes the variance by less than rounding, so a scene may end just before it is added."""
-    flow, value, operations = segment.flow, segment.target, []
+    flow, value = segment.flow, segment.target
+    operations: list[Operation] = []
     while len(operations) < _STEPS_TO_EPSILON and len(flow.consumers[value]) == 1:
         operations.append(Operation(segment, flow.consumers[value][0]))
         value = operations[-1].made

@@ -122,7 +122,8 @@ class StepTracer:
         report = diagnose(sides[0], sides[1], feeds, dataclasses.replace(self._options, call_names=names))
         # Against a golden with no cache the calls are joined, and only the outputs tell when a fault sets in.
         jump = jump_in(decoded)
-        step_of = {None: jump and jump[0], 0: 0, **dict(enumerate(steps[1:], 1))}
+        step_of: dict[int | None, int | None] = dict(enumerate([0, *steps[1:]]))
+        step_of[None] = jump[0] if jump else None
         culprits = [dataclasses.replace(one, decoding_step=step_of[one.decoding_step]) for one in report.culprits]
         return Traced(dataclasses.replace(report, culprits=culprits), decoded, steps)
 

@@ -153,7 +153,7 @@ class _Header:
         if kind == _STRING:
             return self._text()
         if kind == _LIST:
-            return self._list(*self._take("I"), self._count())
+            return self._list(self._take("I")[0], self._count())
         if kind not in _SCALARS:
             raise ValueError(f"a key has the unknown type {kind}")
         (value,) = self._take(_SCALARS[kind])

@@ -120,16 +120,17 @@ class StoredInBlocks(Stored):
         kept = sums if not outlying.any() else _Sums(*(np.where(outlying, 0, x) for x in sums))
         usual = np.minimum(kept.errors, _WHOLE * expected)  # A slope must not excuse itself by its own errors.
         rows = [x.sum(1, np.float64) for x in (usual, kept.along, kept.squares, usual * kept.peaks)]
-        sloped = self._has_slope(*rows, sums.errors.shape[1] * block)
+        sloped = self._has_slope(rows, sums.errors.shape[1] * block)
         damaged = damaged | sloped[:, None]
         whole = [x[~sloped].sum(keepdims=True) for x in rows]
         is_noisy = np.mean(kept.errors / expected, where=~damaged) > _WHOLE**2 if not damaged.all() else True
-        if is_noisy or (damaged | outlying).mean() > 0.25 or self._has_slope(*whole, self.real.size)[0]:
+        if is_noisy or (damaged | outlying).mean() > 0.25 or self._has_slope(whole, self.real.size)[0]:
             return None
         return damaged
 
-    def _has_slope(self, errors: Array, along: Array, squares: Array, variance: Array, count: int) -> Array:
-        """`variance` is that of `along` if each block's whole error were on its largest value."""
+    def _has_slope(self, sums: list[Array], count: int) -> Array:
+        # `variance` is that of `along` if each block's whole error were on its largest value.
+        errors, along, squares, variance = sums
         steady = _SLOPE * errors + (_SCALE_ROUNDOFF + self.rounding.shrink) * squares
         chance = threshold(len(along)) * np.sqrt(variance) + self.rounding.floor * np.sqrt(count * squares)
         return np.abs(along) > steady + chance

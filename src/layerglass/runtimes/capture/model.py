@@ -227,7 +227,8 @@ class _Builder:
             ends = tuple(rounding["result"]) if rounding["result"] else None
             trace.quantization[step] = Quantization(rounding["label"], weights, rounding["input_step"], ends)
             return
-        stored = [self.forms.weights[read]() for read in reads if read in self.forms.weights]
+        weights_read = (self.forms.weights[read]() for read in reads if read in self.forms.weights)
+        stored = [weight for weight in weights_read if isinstance(weight, QuantizedWeight)]
         if bits or stored:
             width = bits or min(max(int(np.ptp(weight.levels.astype(int))).bit_length(), 2) for weight in stored)
             errors = {weight.levels.size: _rounding_error(weight) for weight in stored}

@@ -39,7 +39,7 @@ def following_values(
     return followed
 
 
-class _Known(jax.core.Tracer):  # type: ignore[type-arg]
+class _Known(jax.core.Tracer):  # type: ignore[misc,unused-ignore]
     __slots__ = ("staged", "value")
 
     def __init__(self, trace: _BothWays, staged: Any, value: Any) -> None:
@@ -70,7 +70,7 @@ class _Known(jax.core.Tracer):  # type: ignore[type-arg]
         return self.to_concrete_value().tolist()
 
 
-class _BothWays(jax.core.Trace):  # type: ignore[type-arg]
+class _BothWays(jax.core.Trace):  # type: ignore[misc,unused-ignore]
     def __init__(self, staging: Any) -> None:
         super().__init__()
         self._staging = staging

@@ -42,14 +42,14 @@ class Plan:
                 self.values[made] = dataclasses.replace(self.values[made], constant=True, load=dense)
             if node.op == "DENSIFY" or (node.op == "DEQUANTIZE" and node.inputs[0] in self.fixed):
                 self.fixed.update(node.outputs)
-        made = (value for node in graph.nodes for value in node.outputs if value not in self.fixed)
-        self.computed = [value for value in made if graph.values[value].dtype not in HANDLES]
+        results = (value for node in graph.nodes for value in node.outputs if value not in self.fixed)
+        self.computed = [value for value in results if graph.values[value].dtype not in HANDLES]
 
     @staticmethod
     def _described(value: Value) -> Value:
         if value.constant and value.auxiliary:  # The state of a recurrent layer, which starts at zero.
             zero = (value.quantization or {}).get("zero_point", 0)
-            shape, dtype = tuple(size or 1 for size in value.shape or ()), numpy_dtype(value.dtype or "float32")
+            shape, dtype = tuple(int(size or 1) for size in value.shape or ()), numpy_dtype(value.dtype or "float32")
             return dataclasses.replace(value, shape=shape, load=functools.cache(lambda: np.full(shape, zero, dtype)))
         if value.load is None:
             return value

@@ -20,14 +20,14 @@ class Gather(NamedTuple):
     """The kernel of a read. Its inputs are the values that were written."""
 
     frame: Frame
-    index: Array
+    places: Array
     """For each element, its place among all the inputs' elements."""
-    count: int
+    total: int
 
     def __call__(self, inputs: Sequence[Any], exact: bool = False) -> list[Array]:
-        if not all(map(is_numeric, inputs)) or sum(tensor.size for tensor in inputs) != self.count:
+        if not all(map(is_numeric, inputs)) or sum(tensor.size for tensor in inputs) != self.total:
             raise StepError("the cache takes only tensors of the size that it had")
-        return [np.concatenate([tensor.reshape(-1) for tensor in inputs]).take(self.index)]
+        return [np.concatenate([tensor.reshape(-1) for tensor in inputs]).take(self.places)]
 
 
 class Cache:

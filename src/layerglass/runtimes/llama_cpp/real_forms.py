@@ -33,7 +33,7 @@ def _product_by_expert(_: Operator, matrices: Array, rows: Array, choices: Array
 
 
 def _rows(_: Operator, table: Array, indices: Array) -> Array:
-    outer, inner, _ = np.indices(indices.shape[1:], sparse=True)  # type: ignore[assignment]
+    outer, inner, _ = np.indices(indices.shape[1:], sparse=True)
     return table[outer, inner, indices[0]]
 
 

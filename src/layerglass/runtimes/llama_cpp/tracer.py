@@ -156,7 +156,7 @@ class Tracer:
             raise StepError(f"its cache {record.name} is quantized, or is written at computed places")
         kernel, read = moves.Move(source.frame, frame, moves.reshaping(frame)), self._value(source, record.name)
         value = self._step(record.name, record.operator.name, [read], frame, Kind.MOVE, kernel, Op.CAST)
-        self._cache.write(record, value, rows and rows.frame.corner(rows.table))
+        self._cache.write(record, value, rows.frame.corner(rows.table) if rows else None)
 
     def _read(self, record: Record) -> _Held:
         gather, written = self._cache.read(record), self._cache.written(record)
@@ -201,7 +201,7 @@ class Tracer:
         frames = [source.frame for source in sources if source]
         frame = Frame(record.operand, _part_of_result(record, frames))
         kernel = NodeKernel(
-            self._computer, record.operator, tuple(x and Source(x.frame, x.stored) for x in sources), frame
+            self._computer, record.operator, tuple(Source(x.frame, x.stored) if x else None for x in sources), frame
         )
         reads = [
             self._value(source, self._records[address].name) if source else ABSENT

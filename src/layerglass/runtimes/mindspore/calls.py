@@ -185,9 +185,8 @@ def _names_of(op: str) -> Sequence[str]:
     kind = getattr(gen_ops_prim, op, None)
     if op in _OWN_NAMES or not isinstance(kind, type):
         return _OWN_NAMES.get(op, ())
-    return [
-        name for method in (kind.__call__, kind.__init__) for name in list(inspect.signature(method).parameters)[1:]
-    ]  # type: ignore[misc]
+    methods = kind.__call__, kind.__init__  # type: ignore[misc]
+    return [name for method in methods for name in list(inspect.signature(method).parameters)[1:]]
 
 
 def _is_setting(argument: Any) -> bool:

@@ -62,7 +62,7 @@ def named_tensors(thing: Any, name: str = "") -> dict[str, Any]:
         parts = list(zip(getattr(thing, "_fields", map(str, range(len(thing)))), thing, strict=True))
     else:
         parts = [(key, getattr(thing, key)) for key in getattr(type(thing), "__dataclass_fields__", ())]
-    found = {}
+    found: dict[str, Any] = {}
     for key, part in parts:
         found |= named_tensors(part, f"{name or 'output'}.{key}" if name or key.isdigit() else key)
     return found

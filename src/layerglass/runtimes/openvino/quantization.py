@@ -112,7 +112,7 @@ class Quantize:
 
     def __call__(self, inputs: Sequence[Any], exact: bool = False) -> Sequence[Any]:
         try:
-            held = np.dtype(np.uint16 if self.highest > 255 else np.uint8)
+            held = numpy_dtype("uint16" if self.highest > 255 else "uint8")
             return [
                 levels_on(self.grid, widened(inputs[0]), held, self.highest).astype(numpy_dtype(self.dtype), copy=False)
             ]

@@ -138,7 +138,7 @@ class Tracer:
     def _zeros(self, node: Node) -> Held:
         """A variable with no first value. It is empty along the axes that grow."""
         declared = self._plan.graph.values[node.outputs[0]]
-        array = np.zeros([size or 0 for size in declared.shape or ()], numpy_dtype(declared.dtype or "float32"))
+        array = np.zeros([int(size or 0) for size in declared.shape or ()], numpy_dtype(declared.dtype or "float32"))
         return self._literal(node.name, array)
 
     def _literal(self, name: str, array: Array) -> Held:

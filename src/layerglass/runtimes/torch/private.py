@@ -194,7 +194,8 @@ def group_in(arguments: dict[str, Any]) -> Any:
     if "process_group" in arguments:
         return torch.distributed.ProcessGroup.unbox(arguments["process_group"])
     group = arguments.get("group_name")
-    return torch.distributed.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
+    groups: Any = torch.distributed.distributed_c10d
+    return groups._resolve_process_group(group) if isinstance(group, str) else group
 
 
 def reduction_of(argument: Any) -> str:
@@ -285,7 +286,8 @@ def wrapped_by_compiler(module: nn.Module) -> nn.Module | None:
 
 def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compiler.disable`, without importing the compiler, which takes a second."""
-    disabled = torch._disable_dynamo(lambda *args, **kwargs: function(*args, **kwargs))  # It takes no method.
+    disable = torch._disable_dynamo  # type: ignore[attr-defined]
+    disabled = disable(lambda *args, **kwargs: function(*args, **kwargs))  # It takes no method.
     return lambda *args, **kwargs: (disabled if has_compiler() else function)(*args, **kwargs)
 
 

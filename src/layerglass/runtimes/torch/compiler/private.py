@@ -53,7 +53,7 @@ class PrivateCache:
         """Inside it, each compiled function uses the wrapped form of its own back end."""
         if not hasattr(TorchDispatchMode, "ignore_compile_internals"):
             raise AttributeError("compiled code does not run under a dispatch mode")
-        chosen = frames._callback_from_stance
+        chosen: Any = frames._callback_from_stance
 
         def callback_for(own: Any) -> Any:
             if not (own := chosen(own)):
@@ -63,7 +63,7 @@ class PrivateCache:
             if id(own) not in self._callbacks:
                 self._callbacks[id(own)] = frames._create_wrapped_callback(watcher.wrap_backend(own))
             if self._region is not None:  # The caller puts the old region back.
-                frames.set_eval_frame_isolate_recompiles_id(self._region)
+                frames.set_eval_frame_isolate_recompiles_id(self._region)  # type: ignore[attr-defined]
             return self._callbacks[id(own)]
 
         with mock.patch.object(frames, "_callback_from_stance", callback_for), _watching_inductor(watcher):
@@ -89,7 +89,8 @@ def _watching_inductor(watcher: Watcher) -> Iterator[None]:
         first = len(lowered)
         # A cached graph runs no pass. A CUDA graph launches the same kernels, but runs no Python between them.
         with config.patch(fx_graph_cache=False, fx_graph_remote_cache=False):
-            code: Any = compile_graph(module, inputs, **settings | {"cudagraphs": utils.BoxedBool(False)})
+            settings["cudagraphs"] = utils.BoxedBool(False)
+            code: Any = compile_graph(module, inputs, **settings)
         watcher.on_pass(module, None)
         own = [(lowering, node, result) for lowering, node, result in lowered[first:] if lowering.module is module]
         del lowered[first:]
@@ -112,7 +113,7 @@ def _watching_inductor(watcher: Watcher) -> Iterator[None]:
         return leave(observer, *error)
 
     with (
-        torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),  # type: ignore[attr-defined]
+        torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
         mock.patch.object(compile_fx, "_compile_fx_inner", compiled),
         mock.patch.object(graph.GraphLowering, "run_node", run_node),
         mock.patch.multiple(Observer, __enter__=before_pass, __exit__=after_pass),

@@ -21,7 +21,7 @@ from layerglass.runtimes.trace import Kind
 Real = Mapping[str, tuple[torch.Tensor, Generator]]
 """What the real code computed, by the name of the graph's node."""
 
-_AS_EAGER = {torch.ops.prims.convert_element_type.default: torch.Tensor.to}
+_AS_EAGER: dict[Any, Any] = {torch.ops.prims.convert_element_type.default: torch.Tensor.to}
 
 
 class GraphRecorder(Recorder):
