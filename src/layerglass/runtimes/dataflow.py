@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layerglass.base.arrays import FLOAT32_ROUNDOFF, Array, is_float, is_numeric, roundoff
+from layerglass.base.arrays import FLOAT32_ROUNDOFF, Array, is_float, is_numeric, numpy_dtype, roundoff
 from layerglass.base.distance import Sketch, sketch
 from layerglass.base.errors import LayerglassError
 from layerglass.base.limits import lack_of_memory
@@ -19,7 +19,7 @@ from layerglass.graph import ABSENT, Node
 from layerglass.graph.operators import Op
 from layerglass.runtimes.abilities import Quantized, Replacing
 from layerglass.runtimes.model import Model
-from layerglass.runtimes.store import LARGE_MODEL, RecentTensors, note_passing
+from layerglass.runtimes.store import LARGE_MODEL, Converted, RecentTensors, note_passing
 from layerglass.runtimes.trace import Kind, RealForms, StepError, Trace
 
 _PRODUCTS = {Op.MATMUL, Op.LINEAR, Op.ADD_MATMUL, Op.INTEGER_MATMUL, Op.EINSUM, Op.OTHER_PRODUCT}
@@ -145,6 +145,14 @@ class Dataflow:
         stored = self.values[self.source[value]]
         counts = stored.dtype in ("int64", "bool") or (stored.dtype == "int32" and not self.real[value])
         return stored.constant and not counts and self.sizes[self.source[value]] > 1
+
+    def sample(self, value: int, positions: Array) -> Array:
+        """Some elements of the flattened tensor, without converting a large weight whole."""
+        if isinstance(load := self.values[value].load, Converted) and value not in self.trace.store:
+            found = load.source[np.unravel_index(positions, load.source.shape)]
+            release(load.source)
+            return found.astype(numpy_dtype(self.values[value].dtype or "float32"))
+        return self.tensor(value).reshape(-1)[positions]
 
     def is_loaded_late(self, value: int) -> bool:
         """A large model's weight is loaded for each step that reads it, and never kept in between."""

@@ -5,7 +5,9 @@ from __future__ import annotations
 import shutil
 import weakref
 from collections import OrderedDict
+from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import dataclass
 from tempfile import TemporaryFile, gettempdir
 from typing import IO, Any
 
@@ -18,6 +20,8 @@ from layerglass.base.pages import release_freed
 MEMORY_BUDGET = 256 << 20
 LARGE_MODEL = 200_000_000
 """From this many weights on, memory is spared at some cost in time: no converted weight is kept."""
+VERY_LARGE_MODEL = 1_000_000_000
+"""From this many on, each run takes seconds, so checks that need many more runs are left to their options."""
 _TOO_SMALL_TO_SPILL = 4096
 _weights: ContextVar[int] = ContextVar("weights", default=0)
 _passed: ContextVar[int] = ContextVar("passed", default=0)
@@ -133,3 +137,14 @@ class TensorStore:
 
 def _bytes_of(contiguous: Array) -> memoryview:
     return contiguous.reshape(-1).view(np.uint8).data
+
+
+@dataclass(frozen=True, slots=True)
+class Converted:
+    """Loads a weight that is stored in another type. A few elements are read far sooner from `source`."""
+
+    source: Array
+    load: Callable[[], Array]
+
+    def __call__(self) -> Array:
+        return self.load()

@@ -30,12 +30,13 @@ from layerglass.report.result import Report
 from layerglass.runtimes.decoding import Decoder, UnknownCacheError
 from layerglass.runtimes.inputs.fitting import given_inputs
 from layerglass.runtimes.model import Model
+from layerglass.runtimes.store import VERY_LARGE_MODEL
 
 FEW_STEPS = 8
-_SMALL, _LARGE = 20_000_000, 1_000_000_000
-"""In weights. A call of a small model costs next to nothing, and one of a large model as much as a whole pass."""
+_SMALL = 20_000_000
+"""In weights. A call of such a model costs next to nothing."""
 _PROMPT_OF_LARGE, _STEPS_OF_LARGE = 16, 2
-_STEPS_OF_SWEEP = {_SMALL: 264, _LARGE: 72}
+_STEPS_OF_SWEEP = {_SMALL: 264, VERY_LARGE_MODEL: 72}
 _WORSE_THAN_PROMPT = 5
 """A few tokens say little about a KL divergence, unless it is this many times that of the prompt."""
 
@@ -70,7 +71,7 @@ class _Check:
         given = {name: thing for name, thing in given.items() if not has_filled_cache({name: thing})}
         prompt = max(prompts_in(given, self._models, self._decoders, []), key=lambda one: len(one.tokens))
         prompt = dataclasses.replace(prompt, tokens=prompt.tokens[: max(self._room - FEW_STEPS, 1)])
-        if self._weights > _LARGE and not fills and self._agrees_with_itself(prompt):
+        if self._weights > VERY_LARGE_MODEL and not fills and self._agrees_with_itself(prompt):
             note = f"The suspect's {_STEPS_OF_LARGE} steps of decoding agree with its own single pass"
             return self._noted(f"{note}. Use --generate to look inside them.")
         texts = [self._decoded(prompt, FEW_STEPS + 1)]

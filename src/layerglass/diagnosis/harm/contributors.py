@@ -4,8 +4,9 @@ A weight's rounding, and a dynamic quantizer's, counts for the step that compute
 scale counts for the step whose result it rounds. A table of positions counts where it is made. The calls of one line of
 code in one module are one step. With several outputs, the first that is not fit for use counts.
 
-For a degraded model, or with `--advise`, the search may cost 30 runs of the suspect. Otherwise it gets about a tenth of
-a second. A cause is given only if its simulated repair takes two thirds of the harm away.
+For a degraded model of under a billion weights, or with `--advise`, the search may cost 30 runs of the suspect.
+Otherwise it gets about a tenth of a second.
+A cause is given only if its simulated repair takes two thirds of the harm away.
 """
 
 from __future__ import annotations

@@ -19,6 +19,7 @@ from layerglass.locating.outputs import Outputs, pairing_notes
 from layerglass.locating.replay.log import ReplayLog
 from layerglass.locating.verdict import Facts, decide
 from layerglass.report.result import Report, Step, Verdict
+from layerglass.runtimes.store import VERY_LARGE_MODEL
 from layerglass.runtimes.trace import GRADIENT, Trace
 
 
@@ -71,7 +72,8 @@ def _contributors(runs: Runs, located: Located, verdict: Verdict, options: Optio
     from layerglass.diagnosis.harm.contributors import contributors
 
     options.progress("Measuring the harm of each step", 0, 0)
-    return contributors(located, runs.padding, explains=verdict == "degraded" or options.adviser is not None)
+    is_affordable = runs.golden.weight_count < VERY_LARGE_MODEL
+    return contributors(located, runs.padding, (verdict == "degraded" and is_affordable) or options.adviser is not None)
 
 
 def _facts(runs: Runs, located: Located, explained: Explained) -> Facts:

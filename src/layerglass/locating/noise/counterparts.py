@@ -208,7 +208,7 @@ class GoldenWeights:
         for value in self._by_size.get(math.prod(shape), ()):
             with contextlib.suppress(StepError):
                 positions = layouts(shape, self._golden.shapes[value], heads).positions
-                samples = widened(self._golden.tensor(value).reshape(-1)[positions]).astype(np.float64)
+                samples = widened(self._golden.sample(value, positions)).astype(np.float64)
                 if np.isfinite(samples).all():
                     yield value, samples
 

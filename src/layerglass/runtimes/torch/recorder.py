@@ -15,7 +15,9 @@ from layerglass.formats.pytorch.operators import PYTORCH_OPERATORS
 from layerglass.formats.pytorch.subclasses import as_plain, inner_tensors, is_wrapper
 from layerglass.formats.pytorch.tensors import copied_array, name_of, to_array, to_tensor
 from layerglass.graph import Node, Value
+from layerglass.runtimes.store import Converted
 from layerglass.runtimes.torch.attention import as_expected
+from layerglass.runtimes.torch.deferred import Deferred
 from layerglass.runtimes.torch.dispatch import Operator, describe, is_higher_order, is_setting, tensors_in
 from layerglass.runtimes.torch.kernels import AtenKernel, Slot, map_arguments
 from layerglass.runtimes.torch.memory import Memory, Overlay, Sources, window_of
@@ -230,6 +232,8 @@ class Recorder(TorchDispatchMode):
         # Buffers are copied, since an observer's must stay resizable.
         load = copied_array if id(tensor) in self._buffers else to_array
         value.constant, value.auxiliary, value.load = True, not name, lambda: load(held)
+        if isinstance(held, Deferred):
+            value.load = Converted(held.source, held.as_array)
         self._fixed.add(index)
         return index
 
