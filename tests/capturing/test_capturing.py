@@ -135,7 +135,9 @@ def test_the_statistics_of_an_accelerator_are_those_of_the_host(tmp_path, monkey
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int64])
 @pytest.mark.parametrize("last", [7.0, np.inf, -np.inf, np.nan])
-def test_statistics_hold_over_many_pieces(tmp_path, dtype, last):
+@pytest.mark.parametrize("threads", [1, 8])
+def test_statistics_hold_over_many_pieces(tmp_path, monkeypatch, dtype, last, threads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     tensor = (torch.arange(200_003) % 101 - 20).to(dtype)
     tensor[-1] = last if dtype.is_floating_point else 7
     with layerglass.capture(model := torch.nn.Identity(), tmp_path, "module", False):

@@ -24,6 +24,12 @@ def edge_of(tensor: torch.Tensor) -> Edge:
     return (tensor.grad_fn, tensor.output_nr) if tensor.grad_fn is not None else (id(tensor), 0)
 
 
+def _added(total: torch.Tensor, term: torch.Tensor) -> torch.Tensor:
+    """`total` is our own copy, so it needs no new memory."""
+    is_plain = type(total) is type(term) is torch.Tensor and not total.is_sparse
+    return total.add_(term) if is_plain and total.shape == term.shape else total + term
+
+
 class BackwardRecorder:
     def __init__(self, call: int, record: Callable[[torch.Tensor], int], write: Callable[[Line], None]) -> None:
         self._call, self._record, self._write = call, record, write
@@ -41,7 +47,7 @@ class BackwardRecorder:
 
     def watch_inputs(self, outputs: Mapping[str, torch.Tensor], inputs: Mapping[Edge, str], first_node: int) -> None:
         """Only this call's share of each input's gradient counts, so the edges that leave the call are watched."""
-        waiting = [tensor.grad_fn for tensor in outputs.values() if tensor.grad_fn is not None]
+        waiting = [tensor.grad_fn for tensor in outputs.values() if inputs and tensor.grad_fn is not None]
         seen = set()
         while waiting:
             node: Any = waiting.pop()
@@ -84,7 +90,7 @@ class BackwardRecorder:
             if (gradient := gradients[position]) is not None:
                 last = not self._awaited[key]
                 if key in self._sums:
-                    self._sums[key] = self._sums[key] + gradient.detach()
+                    self._sums[key] = _added(self._sums[key], gradient.detach())
                 else:  # Autograd may add to a gradient in place once it has it.
                     self._sums[key] = gradient if last else gradient.detach().clone()
             if not self._awaited[key]:

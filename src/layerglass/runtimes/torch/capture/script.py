@@ -16,7 +16,13 @@ from torch import nn
 from layerglass.base.warn_once import Warner
 from layerglass.formats.capture.writer import StepWriter
 from layerglass.runtimes.torch.capture.events import Listener, listening
-from layerglass.runtimes.torch.capture.models import REPLICATORS, Models, calling_module, outermost_modules, unwrapped_module
+from layerglass.runtimes.torch.capture.models import (
+    REPLICATORS,
+    Models,
+    calling_module,
+    outermost_modules,
+    unwrapped_module,
+)
 from layerglass.runtimes.torch.capture.steps import ModuleRecorder
 from layerglass.runtimes.torch.capture.training import TrainingRecorder
 from layerglass.runtimes.torch.capture.watching import before_any_module

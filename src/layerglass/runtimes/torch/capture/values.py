@@ -21,6 +21,7 @@ _WIDE = (torch.float32, torch.float64)
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 _SMALL = 1 << 16
 _PIECE = 1 << 19
+_FEW_THREADS = 2
 
 
 class Values:
@@ -97,7 +98,9 @@ class Values:
         tensor = borrowed(tensor) if tensor.dtype in _WIDE else tensor.float()
         if tensor.is_cpu:
             flat = tensor.numpy(force=True).ravel("K")
-            return _of_small(flat) if flat.size <= _SMALL else _of_large(torch.from_numpy(flat))
+            if flat.size <= _SMALL:
+                return _of_small(flat)
+            return _in_blocks(flat) if torch.get_num_threads() <= _FEW_THREADS else _of_large(torch.from_numpy(flat))
         # Reading a result would make the host wait for the device, so all are read together later.
         low, high = torch.aminmax(tensor)
         found: list[Any] = [0.0] * 4
@@ -127,6 +130,19 @@ def _of_small(flat: Any) -> list[float]:
             return [math.nan] * 4
         total = float(flat.dot(_ones(flat.dtype)[: flat.size]))
     return [flat.item(flat.argmax()), flat.item(flat.argmin()), total / flat.size, math.sqrt(squares)]
+
+
+def _in_blocks(flat: Any) -> list[float]:
+    """On one thread. Only the first pass over a block reads memory; the others find it in the core's own cache."""
+    high, low, total, squares = -math.inf, math.inf, 0.0, 0.0
+    ones, largest, smallest = _ones(flat.dtype), np.maximum.reduce, np.minimum.reduce
+    with np.errstate(all="ignore"):
+        for start in range(0, flat.size, _SMALL):
+            block = flat[start : start + _SMALL]
+            squares += float(block.dot(block))
+            total += float(block.dot(ones if block.size == _SMALL else ones[: block.size]))
+            high, low = max(high, float(largest(block))), min(low, float(smallest(block)))
+    return [math.nan] * 4 if math.isnan(squares) else [high, low, total / flat.size, math.sqrt(squares)]
 
 
 def _of_large(flat: torch.Tensor) -> list[float]:
