@@ -35,12 +35,14 @@ class Benchmark(NamedTuple):
     """How much of its output goes on the page; 0 for all."""
     shown: str = ""
     """A pattern that those lines hold."""
+    is_brief: bool = False
+    """Of its table, only the cases that miss their target go on the page."""
 
 
 BENCHMARKS = {
     "faults": Benchmark("benchmarks/score.py"),
     "sensitivity": Benchmark("benchmarks/sensitivity.py"),
-    "zoo": Benchmark("benchmarks/zoo.py"),
+    "zoo": Benchmark("benchmarks/zoo.py", last_lines=1),
     "margins": Benchmark("benchmarks/margins.py"),
     "advice": Benchmark("benchmarks/advice.py"),
     "diffing": Benchmark(
@@ -61,13 +63,13 @@ BENCHMARKS = {
     "starting": Benchmark("benchmarks/starting.py"),
     "reading": Benchmark("benchmarks/reading.py"),
     "drawing": Benchmark("benchmarks/drawing.py"),
-    "analysis": Benchmark("benchmarks/analysis.py"),
+    "analysis": Benchmark("benchmarks/analysis.py", is_brief=True),
     "viewing": Benchmark("benchmarks/viewing.py --peers {peers}", ("netron", "model-explorer", "tb-graph-ascend")),
     "training": Benchmark("benchmarks/training.py"),
     "diagnoses": Benchmark("benchmarks/diagnoses.py", shown=r": \d+ of \d+$"),
     "crashes": Benchmark("benchmarks/crashes.py", last_lines=1),
     "dashboard": Benchmark("benchmarks/dashboard.py"),
-    "growth": Benchmark("benchmarks/growth.py"),
+    "growth": Benchmark("benchmarks/growth.py", is_brief=True),
 }
 
 
@@ -75,6 +77,13 @@ def install(peer: str, folder: Path) -> None:
     if not (folder / peer).exists():
         subprocess.run([sys.executable, "-m", "venv", folder / peer], check=True)
         subprocess.run([folder / peer / "bin/python", "-m", "pip", "install", "--quiet", *PEERS[peer]], check=True)
+
+
+def in_brief(lines: list[str]) -> list[str]:
+    head, rule, *rows = (line for line in lines if line.startswith("|"))
+    met = sum(row.endswith("| yes |") for row in rows)
+    summary = f"| {met} other cases {'| ' * (head.count('|') - 2)}yes |"
+    return [head, rule, *(row for row in rows if row.endswith("| NO |")), summary]
 
 
 def publish(name: str, lines: list[str], failed: bool) -> None:
@@ -106,7 +115,8 @@ def main() -> int:
         run = subprocess.run([sys.executable, "-B", *arguments], cwd=ROOT, stdout=subprocess.PIPE, text=True)
         print(f"== {name}, in {time.monotonic() - start:.0f} s\n{run.stdout}", flush=True)
         lines = [line for line in run.stdout.splitlines() if re.search(benchmark.shown, line)]
-        publish(name, lines[-benchmark.last_lines :], bool(run.returncode))
+        lines = in_brief(lines) if benchmark.is_brief and lines[2:] else lines[-benchmark.last_lines :]
+        publish(name, lines, bool(run.returncode) and not benchmark.is_brief)
         missed += [name] * bool(run.returncode)
     print(f"missed or failed: {', '.join(missed) or 'none'}")
     return int(bool(missed))

@@ -103,7 +103,7 @@ def main() -> int:
     parser.add_argument("--keep", type=Path, help="keep the GGUF files in this folder, and use those that are there")
     options = parser.parse_args()
     if options.build is None:
-        sys.exit("llama.cpp is not installed; .ci/run shows how to install it")
+        sys.exit("llama.cpp is not installed; tools/install_runtimes.sh does that")
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
         (folder := options.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)

@@ -166,7 +166,7 @@ def start(description: str) -> argparse.Namespace:
 def main() -> int:
     options = start(__doc__)
     verdicts: Counter[str] = Counter()
-    rows, models = [], set()
+    missed, models = [], set()
     for entry, wanted in chosen(options.words, with_converted=True):
         short, inputs = entry.short, entry.inputs(entry.name, 0)
         for precision, golden, suspect, keywords in pairs(entry, load(entry), wanted, options.cache):
@@ -182,20 +182,12 @@ def main() -> int:
             )
             if report.verdict in ("diverged", "inconclusive"):
                 print(report, file=sys.stderr, flush=True)
-            if report.verdict not in ("match", "noise"):
-                rows.append(f"| {short} | {precision} | {report.verdict} | {_figures(report)} |")
+                missed.append(f"{short}/{precision}")
     counts = ", ".join(
-        f"{verdicts[name]} `{name}`" for name in ("match", "noise", "degraded", "diverged", "inconclusive")
+        f"{verdicts[name]} {name}" for name in ("match", "noise", "degraded", "diverged", "inconclusive")
     )
-    print("| Model | Precision | Verdict | Figures |\n|---|---|---|---|")
-    print(f"| All {len(models)} | {verdicts.total()} pairs | {counts} | |", *rows, sep="\n")
-    return int(bool(verdicts["diverged"] or verdicts["inconclusive"]))
-
-
-def _figures(report: layerglass.Report) -> str:
-    (output,) = report.to_dict()["outputs"]
-    forms = {"error": "error {:.1%}", "kl": "KL {:.2g}", "top1": "same first choice {:.0%}", "cosine": "cosine {:.3f}"}
-    return ", ".join(form.format(float(output[key])) for key, form in forms.items() if output.get(key) is not None)
+    print(f"{verdicts.total()} pairs of {len(models)} models: {counts}. Missed: {', '.join(missed) or 'none'}")
+    return int(bool(missed))
 
 
 if __name__ == "__main__":
