@@ -4,6 +4,7 @@ NPM := cd web && PATH="$(CURDIR)/$(BIN):$$PATH" npm
 # JAX and MindSpore start threads that slow other tests and make a fork unsafe, so theirs run apart.
 APART := tests/runtimes/frameworks
 SLOWER := $(addprefix tests/runtimes/test_,openvino.py litert.py llama_cpp.py exports_in_parts.py)
+SLOWER += tests/manual/test_commands.py::test_the_guide_on_gguf
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile -rfEs
 
 .PHONY: demo test runtimes quick bench lint page
