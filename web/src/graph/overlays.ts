@@ -269,4 +269,7 @@ function addUnmatched(overlay: Colouring, trees: Tree[]): void {
       if (isUnmatched(tree, entry) && !isNews) own[entry] = shown[entry] = grey;
     }
   });
+  // A figure would be against the verdict's partner, which only the panel has room to name.
+  const { describe } = overlay;
+  overlay.describe = (side, entry) => (overlay.shown[side][entry] === grey ? t().unmatched : describe(side, entry));
 }

@@ -30,7 +30,8 @@ export function NodeFacts({ view, spot: { side, entry } }: { view: View; spot: S
     time: duration,
     parameters: compact,
   };
-  const figure = overlay.describe(side, entry);
+  const isGrey = overlay.describe(side, entry) === words.unmatched;
+  const figure = !isGrey && overlay.describe(side, entry);
   const coloured: Row = [
     overlay.title,
     figure && (
@@ -43,7 +44,7 @@ export function NodeFacts({ view, spot: { side, entry } }: { view: View; spot: S
     keys.map((key): Row => {
       const title = key === "expected" ? words.expectedNoise : overlayTitle(key);
       const value = columns.get(key)?.[side][entry] ?? Number.NaN;
-      return [title, title !== overlay.title && !Number.isNaN(value) && (formats[key] ?? percent)(value)];
+      return [title, (isGrey || title !== overlay.title) && !Number.isNaN(value) && (formats[key] ?? percent)(value)];
     });
   const linkTo = (other: number) =>
     other > ROOT && (
