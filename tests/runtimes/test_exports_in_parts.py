@@ -147,7 +147,7 @@ def test_an_export_of_a_fixed_length_is_padded(tmp_path):
 
 def run_exporter(name, code, folder):
     if not (EXPORTERS / name).is_dir():
-        pytest.skip(f"{name} is not installed in {EXPORTERS}; .ci/run does that")
+        pytest.skip(f"{name} is not installed in {EXPORTERS}; make runtimes does that")
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(EXPORTERS / name), str(Path(lm.__file__).parent)])}
     done = subprocess.run([sys.executable, "-c", code], cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
