@@ -141,8 +141,8 @@ def _other_clipping(golden: _Side, suspect: _Side, tolerance: float | None) -> C
         before = suspect.norm / (suspect.clip_factor or 1.0) / suspect.after_clip * golden.after_clip
         due = min(1.0, golden.limits[0] / before) if golden.limits and before else 1.0
         factor = suspect.clip_factor / (golden.clip_factor if tolerance and golden.clip_factor else due)
-        limits = (next(iter(side.limits), None) for side in (golden, suspect))
-        return _other_limits(*limits, factor) if abs(factor - 1) > _SMALLEST_FACTOR else None
+        limit, other = (next(iter(side.limits), None) for side in (golden, suspect))
+        return _other_limits(limit, other, factor) if abs(factor - 1) > _SMALLEST_FACTOR else None
     factors = {unit.name: unit.first.clip_factor for unit in golden.units}
     ratios = {
         unit.name: ratio

@@ -261,11 +261,8 @@ class _Judge:
         is_whole = pairing.golden.is_complete and pairing.suspect.is_complete
         is_comparable = not is_uneven and (is_whole or pairing.golden.ranks.keys() == pairing.suspect.ranks.keys())
         if factor is None and is_comparable:
-            gains = [
-                float(a.total @ b.total / (a.total @ a.total))
-                for a, b in pairing.pairs
-                if a.terms and b.terms and a.total.any()
-            ]  # type: ignore[union-attr, operator]
+            totals = ((own.total, theirs.total) for own, theirs in pairing.pairs)
+            gains = [float(a @ b / (a @ a)) for a, b in totals if a is not None and b is not None and a.any()]
             factor = float(np.median(gains)) if gains and math.isfinite(sum(gains)) else None
         summed = None
         if factor and is_comparable:

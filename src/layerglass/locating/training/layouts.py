@@ -81,7 +81,8 @@ class PairedBatch:
             for key, call in keyed(batch.calls) if others else ():
                 if call in copies:
                     self._twins[copies[call]] = [other[key] for other in others if key in other]
-        self.alignment = Alignment(*(CallTree(root, "capture") for root in self.roots), overrides)
+        golden, suspect = (CallTree(root, "capture") for root in self.roots)
+        self.alignment = Alignment(golden, suspect, overrides)
         self.partners = self.alignment.partners
         self._known: dict[Any, tuple[Slot, Slot] | None] = {}
         for side, root in enumerate(self.roots):
@@ -263,8 +264,8 @@ def pooled_slot(parts: Sequence[Slot], shape: tuple[int, ...]) -> Slot | None:
     if not parts or any(part.max is None for part in parts) or rows[:, 4].sum() != math.prod(shape):
         return None
     high, low, mean, size, count = rows.T
-    figures = high.max(), low.min(), mean @ count / count.sum(), math.hypot(*size)
-    return Slot(parts[0].key, parts[0].dtype, shape, *map(float, figures), value=parts[0].value, detail=parts[0].detail)
+    figures = float(high.max()), float(low.min()), float(mean @ count / count.sum()), math.hypot(*size)
+    return Slot(parts[0].key, parts[0].dtype, shape, *figures, value=parts[0].value, detail=parts[0].detail)
 
 
 def pooled_batch(batches: Sequence[Batch], other: Sequence[Batch]) -> Batch:

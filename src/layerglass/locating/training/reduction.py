@@ -158,7 +158,7 @@ def _forms(run: Run, off: Sequence[_Copy], scale: float, is_part: bool) -> Itera
 
 def _is_clamped(off: Sequence[_Copy]) -> bool:
     found = np.abs(np.concatenate([copy.found for copy in off]))
-    return np.count_nonzero(found == found.max()) > max(2, len({copy.rank for copy in off}))
+    return int(np.count_nonzero(found == found.max())) > max(2, len({copy.rank for copy in off}))
 
 
 def _listed(factors: Sequence[float]) -> str:

@@ -76,7 +76,7 @@ def _is_steady(golden: Array, suspect: Array) -> Array:
 
 
 def _joined(updates: Sequence[_Update]) -> list[Array]:
-    return [np.concatenate([update[column] for update in updates]) for column in (1, 2, 3, 4)]  # type: ignore[misc]
+    return [np.concatenate([update[column] for update in updates]) for column in (1, 2, 3, 4)]
 
 
 def _amplified(noise: float) -> float:

@@ -144,7 +144,7 @@ def gradient_errors(pairing: Pairing, factor: float) -> dict[str, float]:
         if math.prod(own.first.shape) <= _FEW:  # Its gradient is a long sum, which may come out near zero by chance.
             least = max(largest.values())
         size = max(own.size_of_terms, norm(own.total), least * _root_of_count(own))  # type: ignore[arg-type]
-        errors[theirs.name] = norm(theirs.total / factor - own.total) / size if size else 0.0  # type: ignore[operator]
+        errors[theirs.name] = norm(theirs.total / factor - own.total) / size if size else 0.0  # type: ignore[operator, arg-type]
     return errors
 
 

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
+from torch.multiprocessing.spawn import ProcessContext
 
 from layerglass.base.warn_once import Warner
 from layerglass.formats.capture.writer import StepWriter
@@ -88,7 +89,7 @@ class ScriptRecorder(Listener):
 
     def _stop_with_workers(self) -> None:
         """A script that has spawned its ranks would go on without their results, or wait for them forever."""
-        join = torch.multiprocessing.ProcessContext.join
+        join = ProcessContext.join
 
         @functools.wraps(join)
         def joined(*args: Any, **kwargs: Any) -> bool:
@@ -96,7 +97,7 @@ class ScriptRecorder(Listener):
                 sys.exit(0)
             return have_ended
 
-        torch.multiprocessing.ProcessContext.join = joined  # type: ignore[method-assign]
+        ProcessContext.join = joined  # type: ignore[method-assign]
 
     # Finding the models
 
