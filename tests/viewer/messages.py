@@ -37,6 +37,7 @@ _HOLDERS = {
     "locating/recorded/comparison": "difference",
     "training/": "evidence|problems?",
     "training/pytorch/nan_detector": "sentence|Origin",
+    "training/pytorch/profile_window": "notes",
     "profiling/": "headline|notes|overhead_notes|COMPILED",
     "viewer/": "headline|refusal|problems?|trouble",
     "viewer/app": "error",
