@@ -18,7 +18,7 @@ test: page
 	$(if $(filter-out runtimes,$(AREA)),,$(PYTEST) $(APART) || [ $$? = 5 ])
 
 runtimes: page .venv/runtimes
-	$(PYTEST) $(SLOWER)
+	TEST_REAL_GGUF=1 $(PYTEST) $(SLOWER)
 	$(PYTEST) $(APART)
 
 quick: .venv/installed

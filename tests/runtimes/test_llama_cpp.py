@@ -275,6 +275,11 @@ def test_a_layout_is_read_from_its_defaults_and_an_unknown_one_is_refused():
     assert not abi.is_known_model_layout(known[:32] + bytes(8) + known[32:])
 
 
+def test_a_missing_rotary_base_is_not_taken_for_a_lost_cache_entry(convert):
+    report = diff(model(), convert(model(), metadata={"rope.freq_base": None}), generate=4)
+    assert all(culprit.cause.details["metadata"] == {BASE: 1e5} for culprit in report.culprits) and report.culprits
+
+
 def test_a_capture_of_a_quantized_file_holds_its_fault(convert, cli, tmp_path):
     np.savez(tmp_path / "x.npz", **tokens(20))
     for name, changes in {"sound": {}, "faulty": {"metadata": {"rope.freq_base": None}}}.items():

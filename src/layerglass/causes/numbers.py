@@ -41,7 +41,8 @@ class Scalar:
 
 def other_number(scene: Scene) -> Iterator[Guess]:
     """The numbers that the suspect holds come first, since those need no fitting."""
-    own, theirs = scalars(scene.golden), scalars(scene.suspect) + _epsilons_after(scene.suspect)
+    own = scalars(scene.golden)
+    theirs = scalars(scene.suspect) + _epsilons_after(scene.suspect) + _recorded_epsilons(scene.suspect)
     close = 1e-3 if scene.rounds else 1e-6
 
     def count(among: list[Scalar], value: float) -> int:
@@ -86,6 +87,16 @@ def _epsilons_after(segment: Segment) -> list[Scalar]:
         value = operations[-1].made
     sums = [operation for operation in operations if operation.canonical is Op.ADD]
     return [scalar for scalar in scalars(segment, sums) if scalar.role == "epsilon"]
+
+
+def _recorded_epsilons(segment: Segment) -> list[Scalar]:
+    """A captured step has no settings to change, but it may have noted those that it ran with."""
+    return [
+        Scalar(operation, name, value, "epsilon")
+        for operation in segment.operations
+        for name, value in ({} if operation.takes_settings else operation.node.attributes).items()
+        if name in ("eps", "epsilon") and isinstance(value, float)
+    ]
 
 
 def scalars(segment: Segment, operations: list[Operation] | None = None) -> list[Scalar]:

@@ -135,18 +135,18 @@ class Trace:
     """Products that add up in this dtype, which is narrower than float32."""
     backward_from: int | None = None
     """The first step of the backward pass."""
-    calls: list[int] = field(default_factory=list)
-    """For a decoder: the first step of each call."""
-    files: list[tuple[int, str]] = field(default_factory=list)
-    """For a model in several files: each step at which a run of one of them begins, with that file's name."""
-    ranks: dict[int, int] = field(default_factory=dict)
-    """For a model that is spread over ranks: the rank of each step, except those that all ranks take alike."""
-    by_rank: dict[str, int | None] = field(default_factory=dict)
-    """The outputs that differ between ranks. Each holds all of theirs side by side, or the one at the given place."""
     idle_modules: list[tuple[int, tuple[str, ...]]] = field(default_factory=list)
     """Modules that were called and did nothing, each with the step that came next."""
     skipped: list[tuple[str, int]] = field(default_factory=list)
     """Parts of the model that this run does not show, each with the number of its nodes that did not run."""
+    files: list[tuple[int, str]] = field(default_factory=list)
+    """For a model in several files: each step at which a run of one of them begins, with that file's name."""
+    calls: list[int] = field(default_factory=list)
+    """For a decoder: the first step of each call."""
+    ranks: dict[int, int] = field(default_factory=dict)
+    """For a model that is spread over ranks: the rank of each step, except those that all ranks take alike."""
+    by_rank: dict[str, int | None] = field(default_factory=dict)
+    """The outputs that differ between ranks. Each holds all of theirs side by side, or the one at the given place."""
 
     def add_tensor(self, name: str, tensor: Any) -> int:
         if isinstance(tensor, np.ndarray):

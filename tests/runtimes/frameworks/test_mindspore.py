@@ -8,6 +8,7 @@ import textwrap
 import numpy as np
 import ports
 import pytest
+import torch
 from ports import HEADS, WIDTH, WORDS, assert_blames, assert_passes
 
 import layerglass
@@ -216,6 +217,13 @@ def test_a_capture_changes_no_result_and_is_diagnosed(level, tmp_path):
     for golden in (DECODER, tmp_path / "right"):
         assert layerglass.diff(golden, tmp_path / "wrong").culprits[0].module == "blocks.0.act"
     assert '"gradient"' in (tmp_path / "right" / "rank0" / "step0.jsonl").read_text()
+
+
+def test_a_captured_epsilon_is_named(tmp_path):
+    with layerglass.capture(cell := nn.SequentialCell(nn.LayerNorm((32,))), tmp_path):
+        cell(ms.Tensor(0.01 * np.random.default_rng(0).standard_normal((8, 32)), ms.float32))
+    (culprit,) = layerglass.diff(torch.nn.LayerNorm(32), tmp_path).culprits
+    assert "pass epsilon=1e-5" in culprit.explanation
 
 
 def test_a_capture_of_a_jitted_cell_holds_its_outputs(tmp_path):

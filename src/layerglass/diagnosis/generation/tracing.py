@@ -2,8 +2,8 @@
 
 Both models first decode with nothing watching. If their logits agree to float32 rounding, the prompt and step 1 are
 traced. If they move apart at some step, everything up to it is. If they differ all along, as in low precision, the last
-step is, since it has the fullest cache; a small model gets up to 16 steps. Earlier tokens are read with the prompt in
-one call, as long as the error still shows then.
+step is, since it has the fullest cache; a small model gets its prompt alone, and then up to 16 steps. Earlier tokens
+are read with the prompt in one call, as long as the error still shows then.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ _JUMP = 3.0
 _CLEAR_JUMP = 100.0
 _WEIGHTS_TO_TRACE = 200_000_000
 """A traced call reads every weight several times, so this sets how many calls are traced with no reason to."""
-_MOST_CALLS = 16
+_FEW_CALLS, _MOST_CALLS = 2, 16
 _LONGEST_TRACE = 1100
 """Attention takes the square of the length, so a longer text is traced only if its outputs call for it."""
 
@@ -77,6 +77,10 @@ class StepTracer:
 
     def examine(self, main: Decoded, texts: Sequence[Decoded]) -> Traced:
         """The first diagnosis that finds a fault, or else the one with the worst verdict. `main` is among `texts`."""
+        # Each call would repeat a fault that the prompt shows already, and each repeat costs a search.
+        is_early = main.errors[0] > FLOAT32_FLOOR and not any(map(jump_in, texts))
+        if is_early and self._affordable > _FEW_CALLS and (first := self._diagnose(main, 0)).report.culprits:
+            return first
         done: list[Traced] = []
         for decoded, step in self._candidates(main, texts):
             if not any(one.decoded is decoded and step in (one.steps[1:] or one.steps) for one in done):

@@ -94,6 +94,8 @@ def _blame_loss(replay: Replay, read: int, lost: set[bytes], fault: Fault) -> No
             continue
         taken_in = (one for one in suspect.reads[step] if _width(suspect, one) == _width(suspect, read))
         if any(not lost.isdisjoint(_rows(suspect.numbers(one))) for one in taken_in):
+            if not _moves(suspect, step):  # A step that computes changes its rows, and does not drop them.
+                return
             node = suspect.steps[step]
             fault.step, fault.region, fault.scope, fault.shown = step, [step], node.scope, "cache-entry-lost"
             fault.explanation = f"{node.op} drops an entry of the cache that the golden still reads."
