@@ -3,6 +3,7 @@ import json
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -209,6 +210,19 @@ def test_finished_steps_survive_a_kill_and_a_full_disk(tmp_path, ending):
     assert [row["verdict"] for row in report.recorded["places"]] == ["match", "match", "inconclusive"]
     assert "stops in the middle" in report.headline
     assert all(slot.load() is not None for call in tree_of(tmp_path, 2).root.walk() for slot in call.outputs)
+
+
+def test_the_job_keeps_room_on_a_small_disk(tmp_path, monkeypatch):
+    def free():
+        return 10**6 - sum(file.stat().st_size for file in tmp_path.rglob("step*"))
+
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=free()))
+    model = torch.nn.Linear(100, 100)
+    with pytest.warns(UserWarning, match="nearly full"), layerglass.capture(model, tmp_path) as recording:
+        for _ in range(40):
+            model(torch.ones(100))
+            recording.step()
+    assert 490_000 < free() < 550_000
 
 
 def test_any_prefix_of_a_step_opens_and_other_damage_is_named(tmp_path):

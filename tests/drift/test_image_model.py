@@ -7,6 +7,7 @@ HEALTHY = [
     ("", "validates-with-grad", "match"),
     ("", "average", "match"),
     ("optimizer=lars", "autocast", "noise"),
+    ("optimizer=AdamW,statistics", "autocast", "noise"),
     ("batch-norm", "checkpoint", "match"),
 ]
 MISTAKES = [

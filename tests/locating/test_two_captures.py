@@ -49,6 +49,21 @@ def test_autocast_is_noise_in_a_module_that_takes_and_gives_float32(tmp_path, te
     assert layerglass.diff(wide, narrow).verdict == layerglass.diff(model, narrow, inputs).verdict == "noise"
 
 
+@pytest.mark.parametrize("tensors", [False, True])
+def test_a_fused_lstm_and_one_in_single_steps_differ_only_by_a_real_fault(tmp_path, tensors):
+    """On a CPU, float32 has one kernel for a layer, and float16 has none."""
+    x = torch.randn(4, 6, 16, generator=torch.Generator().manual_seed(0))
+    for name, dtype in (("wide", torch.float32), ("narrow", torch.float16), ("wrong", torch.float16)):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.LSTM(16, 32, 2, batch_first=True)).to(dtype)
+        model[0].batch_first = name != "wrong"
+        model[0].register_forward_hook(lambda _, __, result: result[0])
+        captured(model, {"input": x.to(dtype)}, tmp_path / name, "op", tensors)
+    assert not layerglass.diff(tmp_path / "wide", tmp_path / "narrow").culprits
+    assert not layerglass.diff(tmp_path / "narrow", tmp_path / "wide").culprits
+    assert zoo.modules(layerglass.diff(tmp_path / "wide", tmp_path / "wrong"))[0] == "0"
+
+
 class WrongSlope(torch.autograd.Function):
     @staticmethod
     def forward(context, x):
@@ -115,10 +130,11 @@ def test_a_wrong_optimizer_is_blamed_once(tmp_path):
                 model(**inputs).sum().backward()
                 optimizer.step()
                 recording.step()
-    for step in (None, 1):
-        (culprit,) = layerglass.diff(tmp_path / "golden", tmp_path / "suspect", step=step).culprits
-        assert culprit.step == 1
-        assert "optimizer" in culprit.explanation
+    (culprit,) = layerglass.diff(tmp_path / "golden", tmp_path / "suspect").culprits
+    assert (culprit.step, culprit.stage, culprit.cause.kind) == (0, "optimizer", "learning_rate")
+    later = layerglass.diff(tmp_path / "golden", tmp_path / "suspect", step=1)
+    assert later.verdict == "inconclusive"
+    assert "follows from a fault in step 0" in later.headline
 
 
 def test_ignore_tolerance_and_bad_choices(tmp_path):

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
+import shutil
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -20,10 +22,13 @@ from layerglass.formats.capture.lines import Called, End, Line, Stack, Tensor
 from layerglass.formats.capture.training import TrainingStep, encoded, training_path
 
 _LINES_HELD = 512
+_KEPT_FREE = 10**9
+_CHECKS = 64
+"""How often the free space is read while as much is written as is kept free."""
 
 
 class StepWriter:
-    """If the disk fills up it warns and writes no more: the user's run matters more than its recording."""
+    """Before the disk fills up it warns and writes no more: the user's run matters more than its recording."""
 
     def __init__(self, folder: Path, step: int, tensors: bool, warn: Callable[[str], None] = warnings.warn) -> None:
         self.tensors, self._warn = tensors, warn
@@ -38,7 +43,7 @@ class StepWriter:
         self._held: list[Line] = []
         self._ids = itertools.count()
         self._stacks: dict[tuple[str, ...], int] = {}
-        self._bytes = 0
+        self._bytes = self._unchecked = 0
         self._encoder = msgspec.json.Encoder(enc_hook=lambda number: number.item())  # NumPy's scalars.
         self._write(self._paths[0], b"")
 
@@ -84,9 +89,9 @@ class StepWriter:
 
     def training(self, step: TrainingStep) -> None:
         """It may be written again after `close`, once a further optimizer has taken its turn."""
-        if not self.failed:
+        if not self.failed and self._has_room(self._training, len(content := encoded(step))):
             try:
-                write_atomically(self._training, encoded(step))
+                write_atomically(self._training, content)
             except LayerglassError as error:
                 self.failed = True
                 self._warn(f"{str(error).rpartition(';')[0]}; the capture ends here")
@@ -116,8 +121,19 @@ class StepWriter:
         for path in (*self._files, self._training):
             path.unlink(missing_ok=True)
 
+    def _has_room(self, path: Path, count: int) -> bool:
+        """The job needs some for its logs and checkpoints."""
+        self._unchecked -= count
+        if self._unchecked < 0:
+            kept = _kept_free(path.parent)
+            self._unchecked = kept // _CHECKS
+            if kept and _free(path.parent) - count < kept:
+                self.failed = True
+                self._warn(f"{path}: the disk is nearly full, and the job may need the rest; the capture ends here")
+        return not self.failed
+
     def _write(self, path: Path, content: bytes | memoryview) -> None:
-        if self.failed:
+        if self.failed or not self._has_room(path, len(content)):
             return
         try:
             file = self._files.get(path) or self._files.setdefault(path, path.open("xb"))
@@ -126,6 +142,20 @@ class StepWriter:
         except OSError as error:
             self.failed = True
             self._warn(f"{path}: cannot write it ({error.strerror}); the capture ends here")
+
+
+@functools.cache
+def _kept_free(folder: Path) -> int:
+    """On a disk that was nearly full to begin with, half of what was left."""
+    return min(_KEPT_FREE, _free(folder) // 2)
+
+
+def _free(folder: Path) -> int:
+    """0 also if the file system does not tell."""
+    try:
+        return shutil.disk_usage(folder).free
+    except OSError:
+        return 0
 
 
 def _one_for_each_block(part: Array) -> Array:

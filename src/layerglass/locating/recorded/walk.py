@@ -37,6 +37,7 @@ from layerglass.locating.recorded.patterns import new_pattern
 
 _SMALL = 1e-3
 _CANCELLED = 0.1
+_FEW_PAIRS = 0.25
 _RESIDUE_GROWTH = 1e4
 """How much the rest of a backward pass may amplify the rounding that a cancelled gradient leaves."""
 _RANDOM = (Op.DROPOUT, Op.BERNOULLI, Op.RANDOM)
@@ -171,9 +172,14 @@ class Walk:
         inside = [found.call for found in self.findings[start:]]
         # Only an operator's own module counts: further out, a norm or a residual sum can hide a real fault.
         if inside and not call.backward and all(c.kind == OPERATOR and c.module == call.module for c in inside):
-            errors = [self._meter.error(*pair) for pair in paired(own.outputs, call.outputs)]
+            pairs = paired(own.outputs, call.outputs)
+            errors = [self._meter.error(*pair) for pair in pairs]
             error = max((math.inf if error is None else error for error in errors), default=math.inf)
-            if self._is_harmless(error, min(level, inherited)) and self._retract(start, error, level):
+            # Where one side has a fused kernel, as for an LSTM, the few operators that pair up do so by chance.
+            most = max(len(own.children), len(call.children))
+            is_fused = sum(child in self._partners for child in call.children) < _FEW_PAIRS * most
+            is_rounding = is_fused and error <= max((floor_of(*pair) for pair in pairs), default=0.0)
+            if (is_rounding or self._is_harmless(error, min(level, inherited))) and self._retract(start, error, level):
                 return inherited
         return max(inherited, carried)
 

@@ -135,7 +135,7 @@ def pair_parameters(golden: Run, suspect: Run, renamed: Mapping[str, str]) -> Pa
             pairing.alone[1].append(name)
             continue
         own = golden.parameters[names[name]]
-        shapes = {parameter.shape for parameter in (*own.values(), *theirs.values())}
+        shapes = {parameter.shape or (1,) for parameter in (*own.values(), *theirs.values())}  # FSDP takes no scalar.
         sharded = len(_cohorts(own)) > 1 and not any(_is_described(parameter) for parameter in own.values())
         if len(shapes) == 1 and not sharded:
             units = [Unit(names[name], golden, own)], [Unit(name, suspect, theirs)]

@@ -178,7 +178,8 @@ def summed_gradient_fault(pairing: Pairing, factor: float, noise: float) -> Culp
                 f"weights to the gradients of {some(names)}."
             )
             return fault("loss", text, error, "penalty", None, factor=amount)
-    if noise and error < _KINKS:
+    # A share of the values as large as the noise crosses a kink, and the calls' statistics do not show that.
+    if noise and error < max(_KINKS, 3 * math.sqrt(noise) * pairing.golden.summed):
         return None
     text = f"The gradient of {some(names)} differs by {percent(error)}, although the gradient of the loss agrees."
     return fault("backward", text, error, None, names[0])
