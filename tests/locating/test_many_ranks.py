@@ -35,7 +35,7 @@ def test_a_fault_in_one_rank_is_diagnosed_to_its_step_rank_and_module(job, level
     assert found(report.to_dict()) == [(2, 1, "module.2")]
     assert [row["verdict"] for row in report.recorded["places"][:4]] == ["match"] * 4
     assert "The first is in step 2, rank 1." in report.headline
-    assert ["0-1", "0-1", "match", "0"] in [line.split() for line in str(report).splitlines()]
+    assert ["1", *["ok"] * 7] in [line.split() for line in str(report).splitlines()]
 
 
 @pytest.mark.parametrize(("level", "step"), [("op", 2), ("module", 3)])
