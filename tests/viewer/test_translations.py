@@ -53,7 +53,8 @@ SENTENCES = {
     "What was compared shows no fault, but there is no update in step 4. Choose with --step.": "已比较的部分没有故障，"
     "但第 4 步没有更新。请用 --step 选择。",
     "Rounding to bfloat16 explains every stage of 3 steps.": "舍入到 bfloat16 可以解释全部 3 步的每个阶段。",
-    "1 fault. The runs first differ in step 3, at the stage optimizer.": "1 处故障。两次训练在第 3 步的“优化器”阶段出现分歧。",
+    "1 fault. The runs first differ in step 3, at the stage optimizer.": "1 处故障。"
+    "两次训练在第 3 步的“优化器”阶段出现分歧。",
     "The loss is nan: aten.log makes NaN in float32 from inputs in [-1, 2] in the backward pass, at a.py:3.": "损失为 "
     "nan: aten.log 产生了 NaN，类型为 float32，其输入范围为 [-1, 2]（在反向传播中），位于 a.py:3。",
     "95% of its units no longer give any output. The same holds for loss, data and 3 more.": "95% 的单元"

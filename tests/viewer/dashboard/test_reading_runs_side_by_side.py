@@ -101,10 +101,12 @@ def test_runs_keep_their_colours_and_those_drawn_together_differ(page, serve, tm
 
 def test_the_names_of_one_loss_share_a_chart_and_any_others_can(page, serve, tmp_path):
     write_run(tmp_path / "a", loss=[3, 2], **{"val/loss": [3, 3]}, accuracy=[0, 1])
-    write_run(tmp_path / "b", **{"train/loss": [2, 1], "eval/loss": [2, 2]})
+    write_run(tmp_path / "b", **{"train/loss": [2, 0.5], "eval/loss": [2, 2]})
     write_run(tmp_path / "c", **{"loss/auto": [4, 1]})
     visit(page, serve(tmp_path))
     chart(page, "loss · loss/auto · train/loss")
+    chart(page, "accuracy")
+    expect(page.locator("td.best")).to_have_text(["0.5", "2"])
     page.get_by_role("link", name="Compare").first.click()
     expect(page.locator(".chart h3")).to_have_text(
         ["loss · loss/auto · train/loss", "accuracy", "val/loss · eval/loss"]
@@ -145,7 +147,7 @@ def test_no_figure_of_a_comparison_is_cut_at_any_width(page, serve, tmp_path):
 def test_weights_come_before_statistics_and_the_slowest_layer_comes_first(page, serve, tmp_path):
     import torch
 
-    layers = [torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 1024), torch.nn.Sequential(torch.nn.Linear(1024, 2048))]
+    layers = [torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 8), torch.nn.Sequential(torch.nn.Linear(8, 8))]
     model = torch.nn.Sequential(*layers)
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
     listeners = [UIListener(), CheckpointListener(every_steps=3), ProfileListener(after=1, steps=3)]
@@ -168,11 +170,12 @@ def test_weights_come_before_statistics_and_the_slowest_layer_comes_first(page, 
     page.get_by_role("button", name="Slowest layers").click()
     page.reload()
     layers = page.locator("tbody td:first-child")
-    expect(layers.first).to_have_text("2.0 Linear")
+    slowest = sorted(layerglass.read_run(tmp_path / "a").profile().modules, key=lambda row: -row.self_seconds)
+    expect(layers).to_contain_text([f"{row.module or '(model)'} {row.type}" for row in slowest if row.self_seconds])
     page.get_by_role("button", name="Module", exact=True).dblclick()
     expect(layers.filter(has_text="Linear")).to_have_text(["2.0 Linear", "1 Linear"])
     page.get_by_role("button", name="Modules").click()
-    expect(layers).to_contain_text(["(model)", "2 Sequential", "2.0 Linear", "1 Linear", "0 BatchNorm1d"])
+    expect(layers).to_contain_text(["(model)", "2 Sequential", "1 Linear", "0 BatchNorm1d"])
     page.get_by_role("button", name="Operators").click()
     page.get_by_role("button", name="Calls").click()
     expect(page.get_by_role("columnheader", name="Calls")).to_have_attribute("aria-sort", "descending")

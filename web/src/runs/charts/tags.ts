@@ -30,14 +30,16 @@ function quantityOf(tag: string): string {
     .join();
 }
 
+const has = (row: Row, tag: string) => Object.hasOwn(row.metrics, tag);
+
 /** The tags for each chart. Names of one quantity share a chart, unless a run has both and so tells them apart. */
 export function chartsOf(tags: string[], rows: Row[]): string[][] {
   const byQuantity = new Map<string, string[][]>();
   const charts: string[][] = [];
   for (const tag of tags) {
     const alike = byQuantity.get(quantityOf(tag)) ?? [];
-    const owners = alike.length ? rows.filter(({ curves }) => curves.includes(tag)) : [];
-    const shared = alike.find((chart) => !owners.some(({ curves }) => chart.some((other) => curves.includes(other))));
+    const owners = alike.length ? rows.filter((row) => has(row, tag)) : [];
+    const shared = alike.find((chart) => !owners.some((row) => chart.some((other) => has(row, other))));
     const chart = shared ?? [];
     chart.push(tag);
     if (shared) continue;

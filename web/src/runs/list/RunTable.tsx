@@ -3,6 +3,7 @@ import { translated } from "../../shell/messages";
 import { attemptsOf, isEarlier, toggleFold, unfolded } from "../attempts";
 import { now, type Row } from "../catalog";
 import { emphasis } from "../charts/settings";
+import { chartsOf } from "../charts/tags";
 import { runColor } from "../colors";
 import { cell, isMetric, label } from "../columns";
 import { bestOf, DirectionButton, directionOf } from "../direction";
@@ -26,15 +27,7 @@ interface Props {
 export function RunTable({ rows, columns, onEdit }: Props) {
   const [part, more] = useParts(rows, 60);
   const picked = new Set(chosen.value);
-  const best = new Map(
-    columns.filter(isMetric).map((column) => [
-      column,
-      bestOf(
-        label(column),
-        rows.map((row) => cell(row, column)),
-      ),
-    ]),
-  );
+  const best = bestByColumn(rows, columns.filter(isMetric).map(label));
   const hasNotes = !!onEdit || rows.some(({ notes }) => notes.note || notes.tags.length);
   const allPicked = rows.every(({ name }) => picked.has(name));
   const pick = (some: Row[], wanted: boolean) => {
@@ -112,6 +105,16 @@ export function RunTable({ rows, columns, onEdit }: Props) {
       {more}
     </div>
   );
+}
+
+/** Columns that hold one quantity under several names have one best value between them. */
+function bestByColumn(rows: Row[], tags: string[]): Map<string, number | undefined> {
+  const best = new Map<string, number | undefined>();
+  for (const names of chartsOf(tags, rows)) {
+    const values = names.flatMap((tag) => rows.map((row) => cell(row, `metric.${tag}`)));
+    for (const tag of names) best.set(`metric.${tag}`, bestOf(tag, values));
+  }
+  return best;
 }
 
 function Fold({ row }: { row: Row }) {

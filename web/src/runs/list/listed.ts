@@ -1,6 +1,7 @@
 import { computed } from "@preact/signals";
 import { remembered } from "../../shell/remembered";
 import { rows } from "../catalog";
+import { chartsOf } from "../charts/tags";
 import { differingSettings, isBookkeeping, label, metricsOf, settingsOf } from "../columns";
 import { matching, order } from "./query";
 
@@ -19,7 +20,11 @@ export function picked(all: string[], usual: string[]): string[] {
 
 export const listedMetrics = computed(() => {
   const telling = metrics.value.filter((column, index) => !index || !isBookkeeping(label(column)));
-  return picked(metrics.value, telling.slice(0, 3));
+  const tags = chartsOf(telling.map(label), matching.value).slice(0, 3).flat();
+  return picked(
+    metrics.value,
+    tags.map((tag) => `metric.${tag}`),
+  );
 });
 
 export const listedSettings = computed(() => {
