@@ -79,6 +79,7 @@ def diff(
     suspect_dtype: Any = None,
     suspect_compile: bool = False,
     weights: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    golden_weights: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     golden_device: Any = None,
     suspect_device: Any = None,
     golden_provider: str | None = None,
@@ -111,7 +112,7 @@ def diff(
     if suspect is None and not is_recording(golden):
         raise LayerglassError("there is no suspect; name two models, or open a saved report with Report.load")
     placements = (
-        Placement(_text(golden_device), golden_provider),
+        Placement(_text(golden_device), golden_provider, weights=_weights(golden_weights)),
         Placement(_text(suspect_device), suspect_provider, _text(suspect_dtype), _weights(weights), suspect_compile),
     )
     patterns = (ignore,) if isinstance(ignore, str) else tuple(ignore or ())

@@ -237,3 +237,16 @@ def test_the_demo_finds_its_fault(tmp_path):
     assert demo.returncode == 0, demo.stderr
     assert "DIVERGED  1 fault." in demo.stdout
     assert "1. blocks.2.merge\n" in demo.stdout
+
+
+def test_the_golden_takes_a_checkpoint_and_the_refusals_lead_there(tmp_path, cli):
+    (tmp_path / "net.py").write_text("import torch\ndef build():\n    return torch.nn.Linear(8, 4)\n")
+    trained, saved, exported = torch.nn.Linear(8, 4), tmp_path / "net.pt", tmp_path / "net.onnx"
+    torch.save(trained.state_dict(), saved)
+    torch.onnx.export(trained, (torch.zeros(2, 8),), exported, dynamo=False)
+    golden = f"{tmp_path / 'net.py'}:build"
+    assert "add --golden-weights" in cli("diff", saved, exported).output
+    assert "use --golden-weights" in cli("diff", golden, exported, "--weights", saved).output
+    assert cli("diff", golden, exported, "--golden-weights", saved).exit_code == 0
+    assert layerglass.diff(golden, exported, golden_weights=trained.state_dict()).verdict == "match"
+    assert layerglass.diff(golden, exported).verdict != "match"

@@ -41,6 +41,7 @@ _EXAMPLES = examples(
 @click.option("--suspect-dtype", metavar="DTYPE", help="Precision of a PyTorch or OpenVINO suspect, such as float16.")
 @click.option("--suspect-compile", is_flag=True, help="Compile a PyTorch suspect. With no SUSPECT, compile the golden.")
 @click.option("--weights", type=PATH, help="Load this state dict into a PyTorch suspect.")
+@click.option("--golden-weights", type=PATH, help="Load this state dict into a PyTorch golden.")
 @click.option("--golden-device", metavar="DEVICE", help="Device of the golden.")
 @click.option("--suspect-device", metavar="DEVICE", help="Device of the suspect: cuda, or GPU in OpenVINO.")
 @click.option("--golden-provider", metavar="NAME", help="Provider of the golden.")
@@ -108,7 +109,8 @@ def command(
             raise LayerglassError(f"{golden}: these options apply to a comparison; name a suspect too")
         report = Report.load(golden)
     else:
-        given = (golden, suspect, settings["weights"], settings["prompts"], *settings["files"], *settings["maps"])
+        named = (settings[name] for name in ("weights", "golden_weights", "prompts"))
+        given = (golden, suspect, *named, *settings["files"], *settings["maps"])
         refuse_overwriting((output, settings["save_input"]), given)
         report = _compare(golden, suspect, settings, for_viewer=view or output is not None)
     try:
@@ -161,7 +163,7 @@ def _compare(golden: str, suspect: str | None, settings: dict[str, Any], for_vie
         raise LayerglassError("--chat has no text to work on; add --text or --prompts")
     changes = settings["suspect_dtype"], settings["weights"], settings["suspect_compile"]
     placements = (
-        Placement(settings["golden_device"], settings["golden_provider"]),
+        Placement(settings["golden_device"], settings["golden_provider"], weights=settings["golden_weights"]),
         Placement(settings["suspect_device"], settings["suspect_provider"], *changes),
     )
     limits = Limits(**some("max_error", "max_kl", "min_top1", "min_cosine"))

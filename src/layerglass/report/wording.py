@@ -65,9 +65,10 @@ def _lines(report: Report, width: int, command: str | None) -> Iterator[Line]:
 
         yield from generation_lines(report.generation, width)
     entries = folded(report.culprits)
+    lowered = next((step.precision for step in report.contributors if step.precision != "float32"), None)
     for number, culprit, alike in entries[:_CULPRITS_IN_FULL]:
         yield [(f"{number}. ", ""), (culprit.module or culprit.node, "bold")]
-        for label, fact in _facts(culprit):
+        for label, fact in _facts(culprit, lowered):
             yield [(f"   {label:8}", "dim"), (fact, "")]
         if culprit.cause:
             yield from labelled("cause", culprit.explanation)
@@ -100,6 +101,8 @@ def _lines(report: Report, width: int, command: str | None) -> Iterator[Line]:
     if report.verdict in ("noise", "degraded"):
         yield from output_lines(report, width)
         yield from contributor_lines(steps, width) if steps else ()
+    elif not report.generation and any(output.kl is not None for output in report.outputs):
+        yield from output_lines(report, width)
     if report.verdict == "degraded" and not (report.advice or report.optimizer):
         yield from next_step_lines(report, width, command)
     if report.optimizer or report.sweep or report.advice:
@@ -137,13 +140,15 @@ def place_of(step: Step) -> str:
     return step.node if names_its_module else f"{step.module} ({step.node})"
 
 
-def _facts(culprit: Culprit) -> Iterator[tuple[str, str]]:
+def _facts(culprit: Culprit, lowered: str | None) -> Iterator[tuple[str, str]]:
     stage = {"backward": ", in the backward pass", "optimized": ", in the optimized graph"}.get(culprit.stage, "")
     if culprit.operator == culprit.stage:  # A stage of a training step, which is no call.
         yield "stage", f"{culprit.stage}, in step {culprit.step}"
         yield from [("error", percent(culprit.error))] * (not math.isnan(culprit.error))
         return
     yield "node", f"{culprit.node} ({culprit.operator}){stage}"
+    if culprit.golden_module and not f".{culprit.module}".endswith(f".{culprit.golden_module}"):
+        yield "golden", culprit.golden_module
     if culprit.step or culprit.rank:
         yield "in", f"step {culprit.step}, rank {culprit.rank}"
     if culprit.file:
@@ -153,11 +158,13 @@ def _facts(culprit: Culprit) -> Iterator[tuple[str, str]]:
     if culprit.source:
         source = re.sub(r".*[/\\](site|dist)-packages[/\\]", "", culprit.source)
         yield "source", source.removeprefix(f"{Path.cwd()}{os.sep}")
-    # A float32 step may read weights whose own rounding could not be taken out.
     if generated := (culprit.compiled or {}).get("file"):
         yield "code", generated
+    # A float32 step may read weights whose own rounding could not be taken out.
     source = "rounding" if culprit.precision == "float32" and culprit.expected > 1e-4 else culprit.precision
     noise = f", where {source} explains {percent(culprit.expected)}" if culprit.expected else ""
+    if lowered and source == "float32":
+        noise = f", apart from the rounding to {lowered}"
     if not math.isnan(culprit.error):
         yield "error", f"introduces {percent(culprit.error)}{noise}"
     if culprit.repeats:

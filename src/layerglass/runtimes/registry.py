@@ -34,13 +34,12 @@ def open_models(names: list[Any], placement: Placement, role: str) -> list[Model
     asked = {key: setting for key in Placement.__slots__ if (setting := getattr(placement, key))}
     if refused := [key for key in asked if not any(key in runtime.options for runtime, *_ in found)]:
         runtime = found[0][0]
-        flag = {
-            key: f"--{key}" if role == "model" or key == "weights" else f"--{role}-{key}" for key in Placement.__slots__
-        }
-        other = [f", or use {flag[key]}" for key in ("device", "provider") if key in runtime.options]
+        other = [f", or use {_flag(role, key)}" for key in ("device", "provider") if key in runtime.options]
         advice = other[0] if other and refused[0] in ("device", "provider") else ""
+        if (role, refused[0]) == ("suspect", "weights"):
+            advice = ", or use --golden-weights"
         raise LayerglassError(
-            f"the {role} runs in {runtime.name}, which takes no {flag[refused[0]]}; leave it out{advice}"
+            f"the {role} runs in {runtime.name}, which takes no {_flag(role, refused[0])}; leave it out{advice}"
         )
     models = []
     for named, (runtime, thing, example) in zip(names, found, strict=True):
@@ -49,6 +48,10 @@ def open_models(names: list[Any], placement: Placement, role: str) -> list[Model
         model.example = model.example if example is None else example
         model.label = (os.fspath(named) if isinstance(named, str | os.PathLike) else model.label) + _changes(own)
     return models
+
+
+def _flag(role: str, key: str) -> str:
+    return f"--{key}" if role == "model" or (role, key) == ("suspect", "weights") else f"--{role}-{key}"
 
 
 def _resolved(named: Any, role: str) -> tuple[Runtime, Any, Any]:
@@ -64,7 +67,7 @@ def _resolved(named: Any, role: str) -> tuple[Runtime, Any, Any]:
         if runtime := runtime_for(thing):
             return runtime, thing, example
         if isinstance(thing, Path):
-            raise _cannot_run(thing)
+            raise _cannot_run(thing, role)
     except OSError as error:
         raise LayerglassError(f"{named}: {error.strerror}; check the path") from error
     known = ", ".join(runtime.name for runtime in runtimes())
@@ -74,7 +77,7 @@ def _resolved(named: Any, role: str) -> tuple[Runtime, Any, Any]:
     )
 
 
-def _cannot_run(path: Path) -> LayerglassError:
+def _cannot_run(path: Path, role: str) -> LayerglassError:
     from layerglass.runtimes.inputs.files import refuse_program
 
     path.stat()
@@ -82,7 +85,8 @@ def _cannot_run(path: Path) -> LayerglassError:
         return LayerglassError(f"{path}: it is a folder; name an ONNX file in it, or write hf:{path}")
     refuse_program(path)
     if path.suffix.lower() in _WEIGHTS_ONLY:
-        return LayerglassError(f"{path}: weights alone cannot run; name the model as file.py:name and add --weights")
+        advice = f"name the model as file.py:name and add {_flag(role, 'weights')}"
+        return LayerglassError(f"{path}: weights alone cannot run; {advice}")
     return LayerglassError(f"{path}: a {reader_for(path).name} model can be shown but not run; convert it to ONNX")
 
 
