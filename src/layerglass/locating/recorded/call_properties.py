@@ -75,7 +75,7 @@ def is_kink(golden: Slot, suspect: Slot, forward_error: float, allowed: float) -
         return False
     own, theirs = map(widened, tensors)
     flipped = (own == 0) != (theirs == 0)
-    count = np.count_nonzero(flipped)
+    count = int(np.count_nonzero(flipped))
     return 0 < count <= 2 + 4 * forward_error * own.size and relative_error(own[~flipped], theirs[~flipped]) <= allowed
 
 
