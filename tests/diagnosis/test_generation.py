@@ -118,7 +118,7 @@ def test_a_tie_that_rounding_tips_is_no_fault(llama):
     report = layerglass.diff(golden, golden, PROMPT, generate=3, suspect_dtype="bfloat16")
     found = report.generation
     assert (report.verdict, found.first_different_token, found.parting.reason) == ("noise", 0, "near_tie")
-    assert "That is nearly a tie" in " ".join(str(report).split())
+    assert "Both are likely tokens" in " ".join(str(report).split())
 
 
 def test_the_limits_apply_to_the_decoded_tokens(llama):

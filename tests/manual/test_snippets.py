@@ -13,6 +13,7 @@ import torch
 import transformers
 from manual.pages import ENGLISH, blocks_of, name_of
 from manual.stand_ins import stand_ins  # noqa: F401
+from safetensors.torch import save_file
 
 import layerglass
 from layerglass import training
@@ -61,7 +62,14 @@ def for_training():
     }
 
 
+def for_ci():
+    model = anywhere()["model"]
+    save_file(model.state_dict(), "checkpoint.safetensors")
+    return {"MyModel": lambda: runpy.run_path("model.py")["build"]()[0]}
+
+
 GIVEN = {
+    "ci.md": for_ci,
     "capture.md": for_capture,
     "run-format.md": for_run_format,
     "runs.md": for_runs,
@@ -81,7 +89,6 @@ EDITS = {
 def test_the_python_on(page, stand_ins, tmp_path, monkeypatch):  # noqa: F811
     monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "work"))
     monkeypatch.setenv("BROWSER", "true")
-    monkeypatch.syspath_prepend(tmp_path / "work")
     names = anywhere() | GIVEN.get(page.name, dict)()
     for block in python_of(page):
         for old, new in EDITS.items():
@@ -89,5 +96,5 @@ def test_the_python_on(page, stand_ins, tmp_path, monkeypatch):  # noqa: F811
         exec(compile(block, page.name, "exec"), names)
         for name, test in list(names.items()):
             if name.startswith("test_") and isinstance(test, types.FunctionType):
-                test(tmp_path)
+                test()
         shutil.rmtree("run", ignore_errors=True)

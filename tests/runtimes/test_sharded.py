@@ -60,7 +60,7 @@ def test_low_precision_on_ranks_is_noise(two_ranks, case):
     [
         ("one shard", ["attn.v", "forward"], "only rank 1 differs"),
         ("one copy", ["norm", "forward"], "rank 1"),
-        ("last copy", ["head", "forward"], "head.weight is 1.2 times the golden's. It shows on rank 1"),
+        ("last copy", ["head", "forward"], "head.weight is 1.2 times the golden's weight. It shows on rank 1"),
         ("no sum", ["down", "forward"], "an all-reduce is missing"),
         ("no sum backward", ["up", "backward"], "an all-reduce is missing"),
         ("as the golden", ["down", "forward"], "2 times"),

@@ -89,22 +89,24 @@ def rearranged(scene: Scene, weight: Weight) -> Iterator[Change]:
         details = {"axes": [first, second]}
         if swapped.shape == own.shape:
             how = "transposed" if len(axes) == 2 else f"with its axes {first} and {second} swapped"
-            yield Change("weight-transposed", f"is the golden's, {how}", swapped, details)
+            yield Change("weight-transposed", f"is the golden's weight, {how}", swapped, details)
         else:
-            text = "is the golden's, reshaped where it had to be transposed"
+            text = "is the golden's weight, reshaped where it had to be transposed"
             yield Change("weight-transposed", text, swapped.reshape(own.shape), details)
             yield Change("weight-transposed", text, np.swapaxes(own.reshape(swapped.shape), first, second), details)
     for order in ((2, 3, 1, 0), (0, 2, 3, 1)) if own.ndim == 4 else ():
-        text = f"is the golden's in the axis order {order}, reshaped where it had to be transposed"
+        text = f"is the golden's weight in the axis order {order}, reshaped where it had to be transposed"
         yield Change("weight-transposed", text, own.transpose(order).reshape(own.shape), {"axes": list(order)})
     kernel = tuple(axis for axis in axes if axis >= 2)
     for flipped in dict.fromkeys(filter(None, (kernel, *((axis,) for axis in axes), tuple(axes)))):
         where = "with its kernel flipped" if flipped == kernel else f"flipped along {_axes(own, flipped)}"
         if own.ndim == 4 and flipped == (1,) and own.shape[1] == 3:
             where = "with its 3 input channels reversed, as when one side takes RGB and the other BGR"
-        yield Change("weight-flipped", f"is the golden's, {where}", np.flip(own, flipped), {"axes": list(flipped)})
+        yield Change(
+            "weight-flipped", f"is the golden's weight, {where}", np.flip(own, flipped), {"axes": list(flipped)}
+        )
     for axis, shift in itertools.product(axes[:2], (1, -1)):
-        text = f"is the golden's, shifted by one place along {_axes(own, (axis,))}"
+        text = f"is the golden's weight, shifted by one place along {_axes(own, (axis,))}"
         shifted = np.roll(own, shift, axis)
         if weight.suspect is not None and own.shape[axis] > 4:  # What comes in at the end may be anything.
             end = min(shift, 0)
@@ -127,7 +129,9 @@ def reordered(scene: Scene, weight: Weight) -> Iterator[Change]:
         for order in orders:
             if len(set(order.rows.tolist())) == len(order.rows):
                 details = {"axis": axis, **order.details}
-                yield Change("weight-reordered", f"is the golden's, {order.text}", own.take(order.rows, axis), details)
+                yield Change(
+                    "weight-reordered", f"is the golden's weight, {order.text}", own.take(order.rows, axis), details
+                )
 
 
 @weight_hypothesis
@@ -157,7 +161,7 @@ def another_weight(scene: Scene, weight: Weight) -> Iterator[Change]:
 def rescaled(scene: Scene, weight: Weight) -> Iterator[Change]:
     own = as_numbers(weight.golden)
     for offset in (1.0, -1.0):
-        text = f"is the golden's {'plus' if offset > 0 else 'minus'} one, as when one side stores a gain as 1 + w"
+        text = f"is the golden's weight {'plus' if offset > 0 else 'minus'} one, as when a gain is stored as 1 + w"
         yield Change("weight-shifted", text, own + offset, {"offset": offset})
     if weight.suspect is None:
         yield from _fitted(scene, weight)
@@ -173,7 +177,7 @@ def rescaled(scene: Scene, weight: Weight) -> Iterator[Change]:
         factors = np.nan_to_num(products / squares, nan=1)
         if own.size >= 4 * factors.size and factors.min() > 0:
             low, high = float(factors.min()), float(factors.max())
-            text = f"is the golden's with each channel scaled by its own factor, from {low:.5g} to {high:.5g}"
+            text = f"is the golden's weight with each channel scaled by its own factor, from {low:.5g} to {high:.5g}"
             if own.ndim > 2 and not axis:
                 text += ", as when a BatchNorm with another epsilon or other statistics is folded in"
             yield Change("weight-scaled", text, own * factors, {"axis": axis, "factors": [low, high]})
@@ -200,11 +204,11 @@ def _scaled(scene: Scene, own: Array, factor: float, text: str) -> Change:
     if own.ndim > 1 and any(quantization[step].weights for step in scene.suspect.steps if step in quantization):
         sentence = f"dequantizes to {text} times the golden's: its quantization scale is off by that factor"
         return Change("quantization-scale", sentence, own * factor, {"factor": factor})
-    return Change("weight-scaled", f"is {text} times the golden's", own * factor, {"factor": factor})
+    return Change("weight-scaled", f"is {text} times the golden's weight", own * factor, {"factor": factor})
 
 
 def _offset(own: Array, offset: float, text: str) -> Change:
-    return Change("weight-shifted", f"is the golden's with {text} added to it", own + offset, {"offset": offset})
+    return Change("weight-shifted", f"is the golden's weight with {text} added to it", own + offset, {"offset": offset})
 
 
 @weight_hypothesis
@@ -214,7 +218,7 @@ def rounded(scene: Scene, weight: Weight) -> Iterator[Change]:
         return
     for dtype in ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"):
         tensor = own.astype(numpy_dtype(dtype)).astype(own.dtype)
-        yield Change("weight-rounded", f"is the golden's, rounded to {dtype}", tensor, {"dtype": dtype})
+        yield Change("weight-rounded", f"is the golden's weight, rounded to {dtype}", tensor, {"dtype": dtype})
     if weight.suspect is None:
         return
     theirs = widened(weight.suspect)
@@ -224,12 +228,12 @@ def rounded(scene: Scene, weight: Weight) -> Iterator[Change]:
         spacing = float(np.ptp(levels)) / round(float(np.ptp(levels)) / spacing)
         tensor = levels[0] + np.rint((own - levels[0]) / spacing) * spacing
         tensor = np.where(np.abs(theirs - own) <= 0.501 * spacing, theirs, tensor)  # Ties go either way.
-        text = f"is the golden's, rounded to steps of {spacing:.3g} ({len(levels):,} levels)"
+        text = f"is the golden's weight, rounded to steps of {spacing:.3g} ({len(levels):,} levels)"
         yield Change("weight-rounded", text, tensor, {"step": spacing, "levels": len(levels)})
     for bits, axis in itertools.product((8, 4), range(min(own.ndim, 2))):
         others = tuple(other for other in range(own.ndim) if other != axis)
         steps = np.abs(own).max(others, keepdims=True) / (2 ** (bits - 1) - 1)
-        text = f"is the golden's, rounded to int{bits} by channel"
+        text = f"is the golden's weight, rounded to int{bits} by channel"
         yield Change("weight-rounded", text, np.rint(own / steps) * steps, {"dtype": f"int{bits}"})
 
 
@@ -240,12 +244,12 @@ def cut(scene: Scene, weight: Weight) -> Iterator[Change]:
     own, theirs = as_numbers(weight.golden), as_numbers(weight.suspect)
     zeroed = (theirs == 0) & (own != 0)
     if (count := int(zeroed.sum())) > 0 and theirs.any():
-        text = f"is the golden's with {count:,} of its {own.size:,} values set to zero"
+        text = f"is the golden's weight with {count:,} of its {own.size:,} values set to zero"
         yield Change("weight-zeroed", text, np.where(zeroed, 0, own), {"count": count})
     own, theirs = widened(own), widened(theirs)
     low, high = float(theirs.min()), float(theirs.max())
     if low < high:
-        text = f"is the golden's, clipped to the range from {low:.4g} to {high:.4g}"
+        text = f"is the golden's weight, clipped to the range from {low:.4g} to {high:.4g}"
         yield Change("weight-clipped", text, own.clip(low, high), {"range": [low, high]})
 
 

@@ -59,7 +59,7 @@ def decide(facts: Facts) -> tuple[Verdict, str]:
 def _verdict_and_sentences(facts: Facts) -> tuple[Verdict, Unpack[tuple[str, ...]]]:
     error, difference, unit = facts.error or 0.0, facts.difference, facts.unit
     if facts.faults:
-        rest = "Nothing else that was compared is wrong." if facts.rest_is_verified else ""
+        rest = "All other compared steps are right." if facts.rest_is_verified else ""
         return "diverged", f"{counted(facts.faults, 'fault')}.", difference, rest
     if facts.doubt:
         return "inconclusive", facts.doubt, facts.shortfall or ""

@@ -20,18 +20,18 @@ def contributor_lines(steps: Sequence[Step], width: int) -> Iterator[Line]:
     if measure:
         name = HARM_MEASURES.get(measure, measure)
         yield from wrapped(f"Steps that do most harm, by the outputs' {name} if only that step rounds:", width, "bold")
-        yield [(f"  {'harm':>8} {'own error':>9}", "dim")]
+        yield [(f"  {'harm':>8} {'own error':>11}", "dim")]
     else:
         yield [("Steps with the largest rounding errors:", "bold")]
     told: set[str] = set()
     for step in steps:
         harm = f"  {'' if step.harm is None else harm_text(step.harm, measure):>8}" if measure else ""
         yield [
-            (f"{harm} {percent(step.error):>9}  {place_of(step)}", ""),
+            (f"{harm} {percent(step.error):>11}  {place_of(step)}", ""),
             (f"  {step.operator}, {step.precision}", "dim"),
         ]
         if step.cause:
             text = "The same kind of cause." if step.cause.kind in told else step.cause.text
             told.add(step.cause.kind)
-            yield from wrapped(text, width, label=[(f"{'cause':>{len(harm) + 10}}  ", "dim")])
+            yield from wrapped(text, width, label=[(f"{'cause':>{len(harm) + 12}}  ", "dim")])
     yield []

@@ -14,9 +14,9 @@ _TOKENS_BEFORE, _TOKENS_AFTER = 48, 32
 _WORST_PROMPTS = 3
 _REASONS = {
     "fault": "The fault below affects that token.",
-    "near_tie": "That is nearly a tie, so rounding can change the choice.",
-    "rounding": "That is not a tie: lower precision changes a clear choice.",
-    "unknown": "That is not a tie.",
+    "near_tie": "Both are likely tokens, so rounding can change the choice.",
+    "rounding": "Lower precision changes a clear choice.",
+    "unknown": "The golden's choice is clear.",
 }
 
 
@@ -38,12 +38,12 @@ def generation_lines(generation: Generation, width: int) -> Iterator[Line]:
     else:
         own, theirs = (f' "{printable(x[step])}"' for x in (texts.golden, texts.choices)) if texts else ("", "")
         chances = (
-            f"The golden gives its own choice{own} {parting.golden_chance:.1%}, "
-            f"and the suspect's{theirs} {parting.suspect_chance:.1%}."
+            f"In the golden, its own choice{own} has a probability of {parting.golden_chance:.1%}, "
+            f"and the suspect's choice{theirs} has {parting.suspect_chance:.1%}."
         )
         reason = _REASONS.get(parting.reason, "")
         if parting.reason == "fault" and parting.near_tie:
-            reason = "That is nearly a tie, but the fault below also affects that token."
+            reason = "Both are likely tokens, but the fault below also affects the choice."
         yield from wrapped(f"{which} texts differ after {counted(step, 'token')}. {chances} {reason}", width)
     over = f"all {len(generation.prompts):,} prompts" if generation.prompts[1:] else counted(count, "token")
     yield from wrapped(f"Over {over}, fed the golden's text: {_figures(generation)}.", width)

@@ -18,7 +18,8 @@ def output_lines(report: Report, width: int) -> Iterator[Line]:
     shown.sort(key=lambda output: output.shortfall is None)
     for output in shown[:_MOST_OUTPUTS]:
         kind = "" if output.kind in (output.suspect.rpartition(" ")[2], "other") else f" ({output.kind})"
-        name = kind.strip() if kind and output.suspect == "output" else output.suspect + kind
+        name = f'named "{output.suspect}"' if output.suspect.isdigit() else output.suspect
+        name = kind.strip() if kind and name == "output" else name + kind
         yield from wrapped(f"{name}: {output_text(output)}", width, label=[("Output ", "dim")])
     if rest := shown[_MOST_OUTPUTS:]:
         yield [(f"... and {len(rest)} more; --json lists them all.", "dim")]
