@@ -52,7 +52,7 @@ def test_an_error_that_no_culprit_explains_is_said_to_remain():
     assert zoo.modules(report) == ["3"]
     assert not report.proof.complete
     assert "there is more to find" in report.proof.text
-    assert "Nothing else" not in report.headline
+    assert "All other" not in report.headline
 
 
 def test_a_match_needs_no_proof():
