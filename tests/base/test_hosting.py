@@ -80,7 +80,9 @@ def test_a_crash_costs_one_answer(host):
     assert total.call("add", 1) == 2
 
 
-def test_an_interrupted_call_leaves_no_reply_for_the_next(host):
+def test_an_interrupted_call_leaves_no_reply_for_the_next(host, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     total = host.make("toy_library:Total", 1)
     total.call("count")
     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()

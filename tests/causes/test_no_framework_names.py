@@ -16,8 +16,8 @@ SOURCE = Path(layerglass.__file__).parent
 FRAMEWORKS = re.compile(r"(?<![a-z])aten(?![a-z])|onnx|torch", re.IGNORECASE)
 ONNX = {schema.name for schema in (*onnx.defs.get_all_schemas(), *onnxruntime.get_all_operator_schema())}
 ATEN = {name.split("::")[1].split(".")[0] for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten")}
-# The field's own words for layers and functions, which reports use whatever the framework.
-COMMON = {"Attention", "Dropout", "Sigmoid", "Softplus", "Softsign", "Tanh", "Mish"}
+# The field's own words for layers, functions and optimizers, which reports use whatever the framework.
+COMMON = {"Attention", "Dropout", "Sigmoid", "Softplus", "Softsign", "Tanh", "Mish", "Adam", "Adagrad"}
 OPERATORS = (ONNX | ATEN) - COMMON - set(Op)
 # Most short names are English words too, such as "mean" and "Shape". These are not.
 UNMISTAKABLE = {name for name in OPERATORS if re.search(r"[a-z][A-Z]|[a-z]_[a-z]|^_|mm$", name)} | {"Gemm"}

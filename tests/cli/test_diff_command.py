@@ -132,7 +132,7 @@ def bad_files(files):
         ("good.onnx cut.onnx", "cut.onnx: truncated"),
         ("good.onnx empty.onnx", "empty.onnx: the file is empty"),
         ("text.onnx good.onnx", "text.onnx: truncated or not an ONNX model"),
-        ("good.onnx .", "is a folder"),
+        ("good.onnx .", "are not one model"),
         ("good.onnx bad.safetensors", "weights alone cannot run"),
         ("custom.onnx custom.onnx", "Mystery"),
         ("good.onnx bad.onnx --input small.npz", "has the shape [2, 3, 16, 16], and got [2, 3, 8, 8]"),

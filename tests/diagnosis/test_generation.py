@@ -159,7 +159,7 @@ def test_a_plain_diff_decodes_a_few_steps_and_a_sweep_fills_the_cache():
 
 
 def test_a_very_large_suspect_is_first_checked_against_its_own_single_pass(llama, monkeypatch):
-    monkeypatch.setattr(cache_check, "_LARGE", 0)
+    monkeypatch.setattr(cache_check, "VERY_LARGE_MODEL", 0)
     assert "its own single pass" in layerglass.diff(llama, llama, PROMPT).notes[0]
     assert places(layerglass.diff(llama, lm.with_cache_edit(llama, lm.forgets_beyond(0)), PROMPT)) == [(ATTENTION, 1)]
 

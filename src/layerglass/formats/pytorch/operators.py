@@ -15,7 +15,7 @@ PYTORCH_OPERATORS = OperatorTable(
         Op.OTHER_PRODUCT: ".*mm|.*(matmul|conv|linear).*",
         Op.LAYER_NORM: "nativelayernorm",
         Op.RMS_NORM: "fusedrmsnorm",
-        Op.BATCH_NORM: "(native|cudnn)batchnorm(legit)?(notraining)?",
+        Op.BATCH_NORM: r"(native|cudnn)batchnorm(legit)?(notraining)?|(sync)?batchnorm(\dd)?",
         Op.GROUP_NORM: "nativegroupnorm",
         Op.CLIP: "clamp(min|max)?|hardtanh",
         Op.OTHER_ACTIVATION: "(c|s|pr)?elu|relu6|.+sigmoid.*|softplus.*|.*(elu|silu|sigmoid|tanh)backward",

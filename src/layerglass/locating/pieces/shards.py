@@ -7,6 +7,7 @@ from collections import Counter
 
 from layerglass.base.layouts import likely_layouts
 from layerglass.base.pieces import find_slice
+from layerglass.graph.operators import Op
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.trace import StepError
 
@@ -82,7 +83,8 @@ def _is_fused(flow: Dataflow, step: int) -> bool:
     size = flow.sizes[stack[0]]
     while stack:
         for reader in flow.consumers[stack.pop()]:
-            for made in () if flow.works[reader] else flow.outputs_of(reader):
+            adds_bias = flow.canonical[reader] is Op.ADD and not all(flow.signal[read] for read in flow.reads[reader])
+            for made in () if flow.works[reader] and not adds_bias else flow.outputs_of(reader):
                 if flow.sizes[made] < size:
                     return True
                 if flow.sizes[made] == size:

@@ -3,7 +3,7 @@
 A call with no partner does no harm in these cases:
 - It changes nothing or repeats a call, its result goes into a compared call, or the module around it was compared.
 - Its result agrees with that of an unmatched call on the other side, as with a fused operator.
-- It is a module under `torch.vmap`, and its operators were recorded and are checked.
+- It is a module under `vmap`, and its operators were recorded and are checked.
 - It works out a single number in the forward pass, as for a log, and the other side has no such call.
 
 If one side has no operators or no gradients of weights at all, the other side's are left out. So are the golden's other

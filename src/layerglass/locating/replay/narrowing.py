@@ -201,9 +201,12 @@ class _Causes:
         self._good_enough = min(max(judgement.allowed, judgement.expected), judgement.error / 2)
 
     def find(self) -> Sequence[Pair]:
-        options = {value: self._options(value) for value in self._own}
+        options, taken = {value: self._options(value) for value in self._own}, self._replay.taken
         singles = sorted((rank + cost, pair) for rank, value in enumerate(self._own) for cost, pair in options[value])
-        tries = itertools.chain(([pair] for _, pair in singles[:_MOST_SINGLE_TRIES]), self._several(options))
+        # An anchor that was matched with its heads reordered is a likely cause, however many steps lie in between.
+        far = [pair for _, pair in singles[_MOST_SINGLE_TRIES:] if self._heads and pair.counterpart in taken]
+        near = [pair for _, pair in singles[:_MOST_SINGLE_TRIES]]
+        tries = itertools.chain(([pair] for pair in near + far), self._several(options))
         return next((pairs for pairs in tries if self._reproduces(pairs)), [])
 
     def _several(self, options: dict[int, list[tuple[float, Pair]]]) -> Iterator[list[Pair]]:

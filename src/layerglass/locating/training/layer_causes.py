@@ -12,6 +12,7 @@ from layerglass.base.arrays import Array, is_float, widened
 from layerglass.base.distance import norm, ratio
 from layerglass.base.printing import percent
 from layerglass.formats.calls import Call
+from layerglass.graph.operators import Op
 from layerglass.locating.recorded.jumps import ErrorJump, JumpKind
 from layerglass.locating.recorded.measure import JUMP, ErrorMeter, paired, side_by_side
 from layerglass.locating.training.findings import figure
@@ -36,7 +37,7 @@ def draws_otherwise(jump: ErrorJump, own: Call | None, is_same_layout: bool) -> 
 
 def _dropout_rate(call: Call) -> float | None:
     """Dropout scales the elements that it keeps."""
-    if "dropout" not in call.op.lower() or not (call.inputs and call.outputs):
+    if call.canonical is not Op.DROPOUT or not (call.inputs and call.outputs):
         return None
     tensors = side_by_side(call.inputs[0], call.outputs[0])
     if tensors is None or not (kept := tensors[1] != 0).any():
@@ -74,10 +75,10 @@ def _cause(own: Call, theirs: Call, is_same_layout: bool) -> tuple[str, str] | N
             return "bias", f"Its bias is added {figure(round(1 + times, 3) + 0.0)} times, and the golden's once."
     if (times := _multiple(found - expected, expected)) is not None:
         return "scale", f"Its {'gradient' if theirs.backward else 'result'} is {figure(1 + times)} times the golden's."
-    if "BatchNorm" in theirs.op and not theirs.backward and _is_in_eval(own) != _is_in_eval(theirs):
+    if theirs.canonical is Op.BATCH_NORM and not theirs.backward and _is_in_eval(own) != _is_in_eval(theirs):
         modes = ["its running statistics", "the batch's statistics"][:: 1 if _is_in_eval(theirs) else -1]
         return "training_mode", "It normalizes by {}, and the golden's by {}. Check train() and eval().".format(*modes)
-    if "BatchNorm" in theirs.op and not theirs.backward and not is_same_layout:
+    if theirs.canonical is Op.BATCH_NORM and not theirs.backward and not is_same_layout:
         return (
             "batch_statistics",
             "It normalizes each micro-batch or rank by itself, so another split changes its result.",

@@ -30,7 +30,7 @@ _MOST_RANKS = 4
 @dataclass(slots=True)
 class Reduction:
     scale: float = math.nan
-    """Without the factor of PyTorch's clipping."""
+    """Without the factor of clipping by norm."""
     kind: str | None = None
     """What it does besides adding up and scaling."""
     words: str = ""

@@ -25,7 +25,7 @@ _SWITCHES = {
     "bias_correction": ("leaves out the bias correction", "applies the bias correction"),
     "nesterov": ("uses plain momentum", "uses Nesterov momentum"),
     "lr_in_momentum": (
-        "applies the learning rate after the momentum (as PyTorch does)",
+        "applies the learning rate after the momentum",
         "keeps the learning rate inside the momentum (as Caffe and Keras do)",
     ),
     "amsgrad": ("does not use AMSGrad", "uses AMSGrad"),

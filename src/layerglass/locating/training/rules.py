@@ -39,7 +39,7 @@ class Rule(NamedTuple):
     keeps_state: bool = True
     steps_ahead: int = 0
     lr_in_momentum: bool = False
-    """As in Caffe and Keras. It differs from PyTorch's momentum only while the learning rate changes."""
+    """As in Caffe and Keras. It differs from the usual momentum only while the learning rate changes."""
     momentum_decay: float = 4e-3
 
 

@@ -26,8 +26,8 @@ _ROWS_AT_ONCE = 1024
 
 
 def is_packed_layer(module: Any) -> bool:
-    weight: Any = own_parameters(module).get("weight")
-    if not isinstance(module, nn.Linear) or not is_wrapper(weight):
+    weight: Any = own_parameters(module).get("weight") if isinstance(module, nn.Linear) else None
+    if not is_wrapper(weight):
         return False
     sizes = [inner.numel() for inner in inner_tensors(weight).values()]
     return hasattr(weight, "block_size") and weight.numel() not in sizes and weight.numel() % _block_size(weight) == 0
