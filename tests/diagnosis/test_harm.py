@@ -288,3 +288,4 @@ def test_a_quantized_table_counts_where_its_rows_are_looked_up(tmp_path):
     )
     report = layerglass.diff(golden, lowered("dynamic", golden, inputs), inputs, advise=True)
     assert (report.contributors[0].node, report.advice["keep"]) == ("/table/Gather", ["/table/Gather"])
+    assert report.contributors[0].precision == "int8"

@@ -22,7 +22,7 @@ def test_the_texts_show_where_they_part_and_a_token_leads_to_its_step(show, repo
     screen, found = show(report), report.generation
     first = found.first_different_token
     expect(page.locator(".generated dd .first")).to_have_text([found.texts.golden[first], found.texts.suspect[first]])
-    expect(page.locator(".generated summary")).to_contain_text(f"part after {first} tokens")
+    expect(page.locator(".generated summary")).to_contain_text(f"differ after {first} tokens")
     bars = page.locator(".token-bars button")
     heights = [bar.locator("i").bounding_box()["height"] for bar in bars.all()]
     assert len(heights) == 8 and max(heights[:3]) < min(heights[3:])

@@ -135,12 +135,12 @@ export const en = {
     which: (number: number, all: number) => `Prompt ${number} of ${all}.`,
     same: (count: number) => `The texts are the same for ${counted(count, "token")}.`,
     part: (count: number, own: string, theirs: string) =>
-      `The texts part after ${counted(count, "token")}. The golden gives its own choice ${own}, and the suspect's ${theirs}.`,
+      `The texts differ after ${counted(count, "token")}. In the golden, its own choice has a probability of ${own}, and the suspect's choice has ${theirs}.`,
     reasons: {
-      fault: "A fault is in play there.",
-      near_tie: "That is a near tie.",
+      fault: "A fault affects that token.",
+      near_tie: "Both are likely tokens, so rounding can change the choice.",
       rounding: "Lower precision changes a clear choice.",
-      unknown: "That is no near tie.",
+      unknown: "The golden's choice is clear.",
     } as Record<string, string>,
     chart: "KL divergence by token",
     token: (number: number, kl: string) => `Token ${number}: KL divergence ${kl}`,

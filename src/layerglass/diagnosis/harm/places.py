@@ -47,6 +47,8 @@ def precision_of(flow: Dataflow, place: Place) -> str:
     if labels:
         return min(labels, key=lambda label: label == "integers")
     dtypes = [flow.values[value].dtype for step in steps for value in (*flow.reads[step], *flow.outputs_of(step))]
+    if {"int8", "uint8"}.intersection(dtypes) and flow.canonical[place.step] is Op.GATHER:
+        return "int8"  # A table whose rows are dequantized only after they are looked up.
     dtypes += [declared.get(step) for step in place.steps for declared in (trace.compute_dtypes, trace.accumulators)]
     return max((x for x in dtypes if x and roundoff(x) > FLOAT32_ROUNDOFF), key=roundoff, default="float32")
 
