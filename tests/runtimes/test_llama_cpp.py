@@ -73,7 +73,8 @@ def test_a_missing_rotary_base_is_named_with_its_right_value(build, convert):
     assert f"has no {BASE}" in report.culprits[0].explanation
     assert f"--override-kv {BASE}=float:100000" in report.culprits[0].explanation
     assert report.proof.complete and report.proof.output_error < 0.003 < 0.05 < report.output_error
-    assert any(note.startswith(f"The suspect ran again as deployed, with the right {BASE}") for note in report.notes)
+    assert any(f"ran again in its runtime, with the right {BASE}" in note for note in report.notes)
+    assert str(report).count("   cause ") == 1
 
 
 LINEAR = {"rope_type": "linear", "factor": 4.0}

@@ -30,7 +30,7 @@ def trials() -> Iterator[Trial]:
 def trials_in(*modules: ModuleType) -> Iterator[Trial]:
     """Each public function of these modules makes one case."""
     for module in modules:
-        for name, function in vars(module).items():
+        for name, function in list(vars(module).items()):
             if inspect.isfunction(function) and function.__module__ == module.__name__ and not name.startswith("_"):
                 yield Trial(name, functools.partial(_run, function))
 

@@ -202,7 +202,7 @@ def _scaled(scene: Scene, own: Array, factor: float, text: str) -> Change:
     flow = scene.suspect.flow
     quantization = (flow.rounded if isinstance(flow, Unrounded) else flow).trace.quantization
     if own.ndim > 1 and any(quantization[step].weights for step in scene.suspect.steps if step in quantization):
-        sentence = f"dequantizes to {text} times the golden's: its quantization scale is off by that factor"
+        sentence = f"dequantizes to {text} times the golden's weight: its quantization scale is wrong by that factor"
         return Change("quantization-scale", sentence, own * factor, {"factor": factor})
     return Change("weight-scaled", f"is {text} times the golden's weight", own * factor, {"factor": factor})
 

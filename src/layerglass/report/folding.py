@@ -33,6 +33,8 @@ def folded(culprits: list[Culprit]) -> list[Entry]:
 
 def _likeness(culprit: Culprit) -> Hashable:
     module = _unnumbered(culprit.module or "")
+    if culprit.cause and "metadata" in culprit.cause.details:  # One key to fix, whichever layers read it.
+        return culprit.cause.text
     if culprit.cause:
         return _gist(culprit.cause), culprit.operator, culprit.source or module
     # With no cause to go by, everything else has to agree. Only the first few culprits get a pattern.

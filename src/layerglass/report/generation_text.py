@@ -46,7 +46,7 @@ def generation_lines(generation: Generation, width: int) -> Iterator[Line]:
             reason = "Both are likely tokens, but the fault below also affects the choice."
         yield from wrapped(f"{which} texts differ after {counted(step, 'token')}. {chances} {reason}", width)
     over = f"all {len(generation.prompts):,} prompts" if generation.prompts[1:] else counted(count, "token")
-    yield from wrapped(f"Over {over}, fed the golden's text: {_figures(generation)}.", width)
+    yield from wrapped(f"For {over}, when both read the golden's text: {_figures(generation)}.", width)
     if generation.prompts[1:]:
         yield from wrapped(_prompts(generation.prompts), width)
     yield []

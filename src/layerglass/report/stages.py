@@ -28,6 +28,8 @@ def stage_lines(rows: Sequence[dict[str, Any]], parts_at: dict[str, Any] | None)
         yield [(str(row["step"]).ljust(8), ""), *padded, cells[-1]]
     if len(shown) < len(rows):
         yield [(f"... and {len(rows) - len(shown)} more steps; --json lists them all.", "")]
+    if any(row[stage]["status"] == "follows" for row in shown for stage in stages):
+        yield [("follows: it differs because of the fault above", "dim")]
     yield []
 
 

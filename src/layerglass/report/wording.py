@@ -144,7 +144,8 @@ def _facts(culprit: Culprit, lowered: str | None) -> Iterator[tuple[str, str]]:
     stage = {"backward": ", in the backward pass", "optimized": ", in the optimized graph"}.get(culprit.stage, "")
     if culprit.operator == culprit.stage:  # A stage of a training step, which is no call.
         yield "stage", f"{culprit.stage}, in step {culprit.step}"
-        yield from [("error", percent(culprit.error))] * (not math.isnan(culprit.error))
+        if not math.isnan(culprit.error):
+            yield "error", f"{percent(culprit.error)}, in the result of this stage"
         return
     yield "node", f"{culprit.node} ({culprit.operator}){stage}"
     if culprit.golden_module and not f".{culprit.module}".endswith(f".{culprit.golden_module}"):
@@ -164,7 +165,7 @@ def _facts(culprit: Culprit, lowered: str | None) -> Iterator[tuple[str, str]]:
     source = "rounding" if culprit.precision == "float32" and culprit.expected > 1e-4 else culprit.precision
     noise = f", where {source} explains {percent(culprit.expected)}" if culprit.expected else ""
     if lowered and source == "float32":
-        noise = f", apart from the rounding to {lowered}"
+        noise = f" more error than the rounding to {lowered} explains"
     if not math.isnan(culprit.error):
         yield "error", f"introduces {percent(culprit.error)}{noise}"
     if culprit.repeats:

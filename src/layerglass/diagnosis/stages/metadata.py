@@ -101,7 +101,7 @@ def _outcome(model: Correctable, located: Located, keys: Mapping[str, Any]) -> s
         left, _ = output_errors(located.expected, Outputs.of(outputs), located.log.pairs, located.padding)
         if left is not None:
             return (
-                f"The suspect ran again as deployed, with the right {' and '.join(keys)}: "
+                f"The whole suspect ran again in its runtime, with the right {' and '.join(keys)}: "
                 f"its output error goes from {percent(located.error)} to {percent(left)}."
             )
     return None

@@ -94,7 +94,11 @@ class StepResults:
     def contributors(self) -> list[Step]:
         """The steps without a fault that have the largest errors of their own."""
         ranked = sorted(self._measured.items(), key=lambda entry: -entry[1].error)
-        steps = [(step, anchor) for step, anchor in ranked if anchor.error and self.is_verified(step)][:CONTRIBUTORS]
+        worst: dict[str, tuple[int, Anchor]] = {}
+        for step, anchor in ranked:  # Each call of a decoder repeats the names.
+            if anchor.error and self.is_verified(step):
+                worst.setdefault(self._suspect.steps[step].name, (step, anchor))
+        steps = list(worst.values())[:CONTRIBUTORS]
         return [
             dataclasses.replace(self.step(step, anchor.error, anchor.precision), expected=anchor.expected)
             for step, anchor in steps

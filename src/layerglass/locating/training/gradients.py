@@ -88,9 +88,7 @@ def _other_form(own: Reduction, theirs: Reduction) -> Culprit | None:
         return None
     shown = theirs if theirs.kind and (theirs.kind != "other" or not own.kind) else own
     names = [name for name in shown.names if own.kind != theirs.kind or name not in own.names]
-    text = f"The gradients of {some(names)} {shown.words}."
-    if shown is own:
-        text = f"Only in the golden, the gradients of {some(names)} {shown.words}."
+    text = f"Only in the {'golden' if shown is own else 'suspect'}, the gradients of {some(names)} {shown.words}."
     return fault("gradients", text, shown.error, None if shown.kind == "other" else shown.kind, only(names))
 
 
