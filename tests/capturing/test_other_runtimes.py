@@ -76,10 +76,16 @@ def test_a_runtime_is_traced_under_its_own_seed(example, tmp_path, monkeypatch):
 def test_what_needs_hooks_is_refused_and_leaves_no_folder(example, tmp_path):
     with pytest.raises(LayerglassError, match="leave them out"):
         capture_port(tmp_path / "run", "pass", "--backward")
-    for model in (example.port(), "hf:gpt2", np.ones(2)):
+    for model in ("hf:gpt2", np.ones(2)):
         with pytest.raises(LayerglassError, match="or None to add arrays"):
             layerglass.capture(model, tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_model_without_hooks_is_captured_when_the_recording_runs_it(example, tmp_path):
+    with layerglass.capture(example.port(), tmp_path) as recording:
+        recording.run((example.X,))
+    assert layerglass.diff(example.port(), tmp_path).verdict == "match"
 
 
 def test_arrays_are_captured_with_no_framework_installed(tmp_path):

@@ -60,7 +60,7 @@ class Lab:
 
     def hub(self):
         children = psutil.Process(self.process.pid).children()
-        return next(child for child in children if "layerglass.viewer.notebooks.supervised" in child.cmdline())
+        return next(child for child in children if "notebooks.supervised" in " ".join(child.cmdline()))
 
     def stop(self):
         self.process.terminate()
