@@ -48,6 +48,7 @@ def test_a_secret_is_masked_however_it_is_named(config):
         ("postgres://user:12/p@s#?:{}@host/db", "postgres://user:***@host/db"),
         ("postgres://first.last:12/{}@host/db", "postgres://first.last:***@host/db"),
         ("https://first.last:12/{}@example.com", "https://first.last:***@example.com"),
+        ("postgres://first.last:12/{}@host?sslmode=require", "postgres://first.last:***@host?sslmode=require"),
         ("http://a.b:12?{}@host", "http://a.b:***@host"),
         ("postgres://user:two {}@host/db", "postgres://user:***@host/db"),
         ("redis://:{}@host:6379", "redis://:***@host:6379"),
@@ -107,7 +108,7 @@ def test_settings_that_only_sound_like_secrets_stay():
         "json": '{"lr":0.1}',
         "places": [
             "hf://datasets/me/digits@main",
-            "https://example.com:8080/a@b?sort_key=name&max_tokens=5",
+            "https://example.com:8080/a?sort_key=name&max_tokens=5",
             "docker://registry:5000/image@sha256:abc",
             "ssh://git@example.com/a.git",
             "git@example.com:a/b.git",

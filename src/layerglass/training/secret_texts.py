@@ -19,7 +19,7 @@ _KNOWN_SHAPES = possessive(
 _HOST = r"[\w-]+(?:\.[\w-]+)+(?::\d+)?(?:[/?\s\"',]|$)"
 _IN_URL = r"(?:(?!://)\S)"
 # "a.b:12/x" is a host, a port and a path, unless another host follows. Then it may be a user and a password.
-_LATER_HOST = rf"{_IN_URL}{{0,512}}?@(?!sha256:)[\w-]++(?:[./:\s\"',]|$)"
+_LATER_HOST = rf"{_IN_URL}{{0,512}}?@(?!sha256:)[\w-]++(?:[./:?#\s\"',]|$)"
 _HOST_AND_PORT = rf"(?:localhost|[\w-]+(?:\.[\w-]+)+):\d+[/?](?!{_LATER_HOST})"
 _URL_PASSWORD = possessive(
     rf"(?<=://)(?!{_HOST_AND_PORT})([^/\s:\[]*+):"
