@@ -3,9 +3,14 @@ BIN := .venv/bin
 NPM := cd web && PATH="$(CURDIR)/$(BIN):$$PATH" npm
 # JAX and MindSpore start threads that slow other tests and make a fork unsafe, so theirs run apart.
 APART := tests/runtimes/frameworks
-SLOWER := $(addprefix tests/runtimes/test_,openvino.py litert.py llama_cpp.py exports_in_parts.py)
+SLOWER := $(addprefix tests/runtimes/test_,openvino.py litert.py llama_cpp.py gguf_types.py exports_in_parts.py)
 SLOWER += tests/manual/test_commands.py::test_the_guide_on_gguf
+# These wait for compilers, jobs of several ranks and servers. `make test` runs them only in their own AREA.
+LONG := tests/diagnosis/test_compiled.py tests/runtimes/test_sharded.py tests/viewer/notebooks tests/base/buckets
+LONG += tests/drift/test_frameworks.py tests/drift/test_unchanged_jobs.py
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile -rfEs
+# Without bytecode, each of the tests' many processes would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test runtimes quick bench lint page
 
@@ -14,11 +19,11 @@ demo: .venv/demo
 
 # With only skipped files, pytest exits with 5.
 test: page
-	$(PYTEST) --durations 15 tests/$(AREA) --ignore $(APART)
+	$(PYTEST) --durations 15 tests/$(AREA) $(addprefix --ignore=,$(APART) $(if $(AREA),,$(LONG)))
 	$(if $(filter-out runtimes,$(AREA)),,$(PYTEST) $(APART) || [ $$? = 5 ])
 
 runtimes: page .venv/runtimes
-	TEST_REAL_GGUF=1 $(PYTEST) $(SLOWER)
+	TEST_REAL_GGUF=1 $(PYTEST) $(SLOWER) $(LONG)
 	$(PYTEST) $(APART)
 
 quick: .venv/installed

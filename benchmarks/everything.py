@@ -9,6 +9,7 @@ The exit status is 1 if a target is missed.
 from __future__ import annotations
 
 import argparse
+import compileall
 import re
 import subprocess
 import sys
@@ -105,6 +106,7 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := set(options.names) - BENCHMARKS.keys():
         parser.error(f"no benchmark is called {unknown.pop()}")
+    compileall.compile_dir(ROOT / "src", quiet=1)  # As pip does, for us and for the peers.
     missed = []
     for name in options.names or BENCHMARKS:
         benchmark = BENCHMARKS[name]

@@ -102,8 +102,8 @@ def test_an_encoder_and_a_decoder_with_no_cache_generate_too(folder):
 def test_a_quantized_decoder_is_noise_against_the_folder_that_it_came_from(folder, exported):
     from onnxruntime.quantization import quantize_dynamic
 
-    for name in (LATER, "decoder_model.onnx"):
-        quantize_dynamic(folder / name, folder / name.replace(".", "_quantized."))
+    for name in (LATER, "decoder_model.onnx"):  # The full range really saturates on a processor without VNNI.
+        quantize_dynamic(folder / name, folder / name.replace(".", "_quantized."), reduce_range=True)
     assert "which did not run" in str(layerglass.diff(exported, folder, BOTH).notes)
     for name in (LATER, "decoder_model.onnx"):
         (folder / name).unlink()
