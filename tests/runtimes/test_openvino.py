@@ -36,7 +36,9 @@ def compressed(mode, **more):
     return lambda model, _: nncf.compress_weights(model, mode=nncf.CompressWeightsMode[mode], **more)
 
 
-def quantized(**more):
+def quantized(overflow_fix="ENABLE", **more):
+    """Weights of all 8 bits really saturate on a processor without VNNI."""
+    more["advanced_parameters"] = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix[overflow_fix])
     return lambda model, inputs: nncf.quantize(model, nncf.Dataset([[x.numpy() for x in inputs.values()]]), **more)
 
 
@@ -186,6 +188,21 @@ def test_biases_that_nncf_corrected_pass_and_a_wrong_one_does_not(built):
         zoo.change(model, bias, torch.zeros_like)
         (culprit,) = layerglass.diff(model, file, inputs).to_dict()["culprits"]
         assert culprit["golden_module"].startswith(module)
+
+
+def test_integer_kernels_that_saturate_are_the_cause(built, tmp_path):
+    model, file, inputs = built("mlp")
+    ov.save_model(quantized("DISABLE")(ov.Core().read_model(file), inputs), file := tmp_path / "int8.xml")
+    fast, written = (
+        ov.Core().compile_model(file, "CPU", {"LP_TRANSFORMS_MODE": mode})(inputs["input"].numpy())[0]
+        for mode in (True, False)
+    )
+    report = layerglass.diff(model, file, inputs)
+    if np.linalg.norm(fast - written) < 0.05 * np.linalg.norm(written):  # This processor has VNNI.
+        assert report.verdict in ("noise", "degraded"), str(report)
+    else:
+        assert {culprit.cause.kind for culprit in report.culprits} == {"saturation"}, str(report)
+        assert "overflow_fix" in report.culprits[0].explanation and report.proof.complete
 
 
 def test_a_range_that_cuts_smoothed_values_off_is_the_cause(built):

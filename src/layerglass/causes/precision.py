@@ -1,4 +1,4 @@
-"""Hypotheses that a number format is at fault: its range, its precision or a saturating sum."""
+"""Hypotheses that a number format is at fault: its range or its precision."""
 
 from __future__ import annotations
 
@@ -19,7 +19,6 @@ _NARROW = ("float16", "bfloat16")
 _SMALLEST_NORMAL_FLOAT16 = 2.0**-14
 _LARGEST_INT32 = 2**31 - 1
 _HARMFUL_LOSS = 0.01
-_CORNER = np.s_[:16, :256]
 
 
 def out_of_range(scene: Scene) -> Iterator[Guess]:
@@ -81,31 +80,6 @@ def hidden_rounding(scene: Scene) -> Iterator[Guess]:
             text = f"{operation.label} computes from inputs rounded to {dtype}."
             yield Guess("low-precision", text, result, {"dtype": dtype})
             yield Guess("low-precision", text, rounded(result), {"dtype": dtype})
-
-
-def saturating_sums(scene: Scene) -> Iterator[Guess]:
-    """Without VNNI, x86 adds each two products of a uint8 and an int8 in 16 bits."""
-    for operation in (op for op in scene.suspect.operations if op.canonical is Op.INTEGER_MATMUL):
-        inputs: list[Any] = [*operation.inputs, None, None]
-        if inputs[0].dtype != np.uint8 or inputs[1].dtype != np.int8 or inputs[1].ndim != 2:
-            continue
-        depth, width = inputs[1].shape
-        zeros = [np.asarray(0 if zero is None else zero, np.int32) for zero in inputs[2:4]]
-        left, right = inputs[0].reshape(-1, depth).astype(np.int32), inputs[1].astype(np.int32)
-        exact = (left - zeros[0]).astype(np.float64) @ (right - zeros[1]).astype(np.float64)
-        recorded = operation.result.reshape(-1, width)
-        rows, columns = (np.argsort(-np.abs(exact - recorded).sum(1 - axis))[_CORNER[axis]] for axis in (0, 1))
-        products = np.pad(left[rows, :, None] * right[:, columns], ((0, 0), (0, depth % 2), (0, 0)))
-        pairs = products[:, ::2] + products[:, 1::2]
-        lost = (pairs - pairs.clip(-(2**15), 2**15 - 1)).sum(1)
-        corner = np.ix_(rows, columns)
-        if lost.any() and np.array_equal(exact[corner] - lost, recorded[corner]):
-            text = (
-                f"{operation.op} saturates: this processor adds products of uint8 and int8 in 16 bits. "
-                "Quantize with reduce_range=True, or with uint8 weights."
-            )
-            fixed = scene.suspect.result_if({}, {operation.made: exact.reshape(operation.result.shape)})
-            yield Guess("saturation", text, fixed, {"node": operation.name}, reference=scene.golden.result)
 
 
 def overflowing_bias(scene: Scene) -> Iterator[Guess]:

@@ -45,8 +45,8 @@ class Operation:
         self.op, self.name = self.node.op, self.node.name
         self.canonical, self.label = segment.flow.canonical[step], segment.flow.label(step)
         self.table = segment.flow.trace.operators
-        self.choices = self.table.choices.get(self.op, {})
         self.takes_settings = isinstance(self._kernel, Adjustable)
+        self.choices = self.table.choices.get(self.op, {}) if self.takes_settings else {}
         self.works = segment.flow.works[step]
         self.is_random = segment.flow.trace.kinds[step] is Kind.RANDOM
 

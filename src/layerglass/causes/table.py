@@ -11,6 +11,7 @@ from layerglass.causes import (
     frequencies,
     fused,
     heads,
+    integer_sums,
     masks,
     norms,
     numbers,
@@ -57,7 +58,8 @@ FUNCTIONS: tuple[Hypothesis, ...] = (
 )
 """These concern more than one operator, so they are tried on the wide scenes first."""
 OPERATORS: tuple[Hypothesis, ...] = (
-    precision.saturating_sums,
+    integer_sums.saturating_sums,
+    integer_sums.saturating_kernel,
     precision.overflowing_bias,
     precision.narrow_grid,
     settings.other_statistics,

@@ -171,6 +171,14 @@ class Dataflow:
         """The step multiplies by a matrix of weights, rather than adding a table or picking rows from one."""
         return self.is_product(step) and any(map(self.is_matrix, self.reads[step]))
 
+    def levels_behind(self, value: int) -> int:
+        """The integers that an activation was last held in, if it has only been moved since. Pooling keeps them too."""
+        while value not in self.trace.grids and (step := self.producer[value]) != ABSENT:
+            if not self.reads[step] or (self.works[step] and self.canonical[step] is not Op.MAX_POOL):
+                break
+            value = self.reads[step][0]
+        return value
+
     def label(self, step: int) -> str:
         """The step's operator as people call it, such as "LayerNorm"."""
         return self.trace.operators.label(self.steps[step].op)

@@ -8,6 +8,7 @@ OPENVINO_OPERATORS = OperatorTable(
         Op.CONV_TRANSPOSE: "(group)?convolutionbackpropdata",
         Op.ATTENTION: ".*attention.*",
         Op.RECURRENT: "(lstm|gru|rnn|augru)(cell|sequence)",
+        Op.MATMUL: "matmul",
         Op.OTHER_PRODUCT: ".*(convolution|matmul)",
         Op.RMS_NORM: "rms",
         Op.BATCH_NORM: "batchnorminference",

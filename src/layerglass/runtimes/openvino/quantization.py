@@ -179,7 +179,7 @@ def _corrected_bias(flow: Dataflow, step: int) -> dict[int, tuple[int, Array]]:
     if product == ABSENT or not flow.is_layer(product) or not (flow.values[bias].constant and flow.real[bias]):
         return {}
     node = flow.steps[product]
-    grid, rounding = flow.trace.grids.get(_levels_behind(flow, node.inputs[0])), _unpacker(flow, node.inputs[1])
+    grid, rounding = flow.trace.grids.get(flow.levels_behind(node.inputs[0])), _unpacker(flow, node.inputs[1])
     if grid is None or rounding is None:
         return {}
     weight, channels = widened(flow.tensor(node.inputs[1])), flow.sizes[bias]
@@ -200,15 +200,6 @@ def _corrected_bias(flow: Dataflow, step: int) -> dict[int, tuple[int, Array]]:
     from_weights = np.square(scales if scales.size == channels else scales.max()) * weight[0].size * energy
     deviation = np.asarray(UNIFORM_ERROR * np.sqrt(from_data + from_weights), np.float32)
     return {bias: (flow.source[node.inputs[1]], deviation.reshape(flow.shapes[bias]))}
-
-
-def _levels_behind(flow: Dataflow, value: int) -> int:
-    """The integers that an activation was last held in, if it has only been moved since. Pooling keeps them too."""
-    while value not in flow.trace.grids and (step := flow.producer[value]) != ABSENT:
-        if not flow.reads[step] or (flow.works[step] and flow.canonical[step] is not Op.MAX_POOL):
-            break
-        value = flow.reads[step][0]
-    return value
 
 
 def _unpacker(flow: Dataflow, weight: int) -> Unpack | None:
