@@ -50,7 +50,9 @@ def paragraphs(turn: int) -> dict[str, torch.Tensor]:
 def in_litert(path: Path, inputs: dict[str, np.ndarray]) -> Callable[[], object]:
     from ai_edge_litert.interpreter import Interpreter
 
-    return functools.partial(Interpreter(str(path)).get_signature_runner(), **inputs)
+    runner = Interpreter(str(path)).get_signature_runner()
+    taken = runner.get_input_details()  # The converter narrows int64 to int32.
+    return functools.partial(runner, **{name: x.astype(taken[name]["dtype"]) for name, x in inputs.items()})
 
 
 def in_openvino(path: Path, inputs: dict[str, np.ndarray]) -> Callable[[], object]:
