@@ -121,6 +121,20 @@ def test_what_cannot_be_compared_does_not_pass(tmp_path, level):
     assert "random numbers" in compared(tmp_path / "dropout", dropping, dropping, inputs, level).headline
 
 
+@pytest.mark.parametrize("more", [0, 1, 5])
+def test_another_dropout_mask_with_much_the_same_statistics_is_no_fault(tmp_path, more):
+    def kept(seed):
+        torch.manual_seed(seed)
+        return torch.empty(12, 64).bernoulli_(0.5).sum()
+
+    model, inputs = nn.Sequential(nn.Linear(64, 64), nn.Dropout(), nn.Linear(64, 64)), zoo.build("mlp")[1]
+    for seed in (0, next(seed for seed in range(1, 1000) if kept(seed) == kept(0) + more)):
+        torch.manual_seed(seed)
+        last = captured(model, inputs, tmp_path / str(seed))
+    report = layerglass.diff(tmp_path / "0", last)
+    assert report.verdict == "inconclusive" and "random numbers" in report.headline, str(report)
+
+
 def test_a_wrong_optimizer_is_blamed_once(tmp_path):
     for name, rate in (("golden", 0.01), ("suspect", 0.02)):
         model, inputs = zoo.build("mlp")

@@ -320,6 +320,8 @@ class Walk:
             error = self._meter.error(golden, suspect)
             if error is None:
                 continue
+            if error < 1 and not self._meter.exact and self._is_redrawn(own, call, parent, error > FLOAT32_FLOOR):
+                error = 1.0  # Two draws have much the same statistics, and no value in common.
             self._chose_otherwise |= bool(error and inherited) and "float" not in golden.dtype
             if call.kind == GRADIENTS and error and (scale := scale_around(call, parent)) and error < math.inf:
                 error = min(error, error * (typical(golden) or typical(suspect)) / scale or error)
@@ -352,6 +354,14 @@ class Walk:
             if self.extra and (call.kind == MODULE or worst <= FLOAT32_FLOOR):
                 self.extra = []
         return carried
+
+    def _is_redrawn(self, own: Call, call: Call, parent: Call, differs: bool) -> bool:
+        """Two masks may even have equal statistics. Then only the states of the generators tell."""
+        if call.canonical not in (Op.BERNOULLI, Op.RANDOM) or call.children or own.settings != call.settings:
+            return False
+        states = {above.random if above else None for above in (parent, self._partners.get(parent))}
+        varies = any(slot.min != slot.max for slot in call.outputs)
+        return varies and (differs or (len(states) == 2 and None not in states))
 
     def _new_pattern(self, own: Call, call: Call, golden: Slot, suspect: Slot, error: float, inherited: float) -> str:
         """Only until the first finding: after it the inputs are wrong, in any pattern."""
