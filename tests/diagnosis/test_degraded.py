@@ -40,7 +40,7 @@ def files(tmp_path_factory):
         def get_next(self):
             return next(self.batches, None)
 
-    quantize_static(paths[0], paths[1], Reader(1))
+    quantize_static(paths[0], paths[1], Reader(1), reduce_range=True)  # All 8 bits saturate without VNNI.
     quantize_static(paths[0], paths[2], Reader(30))
     return paths
 

@@ -122,7 +122,9 @@ def _explain_optimizer(model: Optimizing, runs: Runs, located: Located, options:
             found.cure = cure() if does_harm and not found.culprits else None
             return
         culprits = optimizer_culprits(model, flow, deployed.outputs, located.setup, options)
-        if culprits is None and (moved := deviation(flow, deployed.outputs, runs.padding, options.tolerance)):
+        # Steps that each stay within their margin may still add up, as integer kernels that saturate a little do.
+        is_unexplained = culprits is None or not (culprits or options.ignore)
+        if is_unexplained and (moved := deviation(flow, deployed.outputs, runs.padding, options.tolerance)):
             found.doubts.append(
                 f"Optimizing changes the output {moved.output} by {percent(moved.error)}, "
                 "and no trace of the optimized graph shows where."
