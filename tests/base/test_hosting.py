@@ -8,6 +8,7 @@ import threading
 import numpy as np
 import pytest
 
+from layerglass.base.channel import SHARED_BYTES
 from layerglass.base.errors import LayerglassError, require_installed
 from layerglass.base.hosting import Host
 from layerglass.base.processes import ChildError, CrashError
@@ -95,3 +96,17 @@ def test_a_missing_library_gets_one_line_with_its_extra():
     require_installed("numpy", "core", "this")
     with pytest.raises(LayerglassError, match=r"^m.toy: running it needs no_toy, .* 'layerglass\[toy\]'$"):
         require_installed("no_toy", "toy", "m.toy: running it")
+
+
+@pytest.mark.parametrize("has_shared_memory", [True, False])
+def test_arrays_arrive_whole_and_outlive_later_messages(host, monkeypatch, has_shared_memory):
+    if not has_shared_memory:
+        monkeypatch.delattr(os, "memfd_create", raising=False)
+    half = np.arange(SHARED_BYTES // 8 + 1, dtype=np.float32)
+    sent = [np.array(7), half, -half, np.zeros((0, 3)), half[:12].reshape(3, 4).T, half[:9:2], np.array(["é"], object)]
+    held = host.make("builtins:dict", {"arrays": sent})
+    received = held.call("get", "arrays")
+    held.call("update", {"other": np.full(SHARED_BYTES // 2, 255, np.uint8)})
+    for arrays in (received, held.call("get", "arrays")):
+        for array, wanted in zip(arrays, sent, strict=True):
+            np.testing.assert_array_equal(array, wanted, strict=True)

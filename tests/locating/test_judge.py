@@ -177,3 +177,11 @@ def test_two_swapped_rows_are_damage_and_leave_nothing_uncertain(seed, bits):
     found = restore(quantized(swapped, bits, 32, False), golden)
     assert (found.fit, found.factor_error) == (Fit.DAMAGED, None)
     assert np.array_equal(found.tensor[5:], golden[5:])
+
+
+@pytest.mark.parametrize(("factor", "passes"), [(1.0, True), (1.004, False)])
+def test_levels_that_were_chosen_before_their_scale_was_rounded_are_a_rounding(factor, passes):
+    golden = np.random.default_rng(0).uniform(0, 1, (512, 384)).astype(np.float32)
+    scale = golden.max(1, keepdims=True) / 255
+    levels, stored_scale = np.rint(golden / scale), scale.astype(np.float16).astype(np.float32) * factor
+    assert is_rounding(Stored(levels * stored_scale, stored_scale, levels == 255), golden) == passes

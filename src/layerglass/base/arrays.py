@@ -57,6 +57,11 @@ def widened(array: Array) -> Array:
     return array.astype(np.float64 if array.dtype.itemsize > 2 else np.float32)
 
 
+def finite(array: Array) -> Array:
+    """With 0 for each NaN and Inf. It is the array itself if it has none."""
+    return array if (kept := np.isfinite(array)).all() else np.where(kept, array, 0)
+
+
 def as_numbers(array: Array) -> Array:
     """Widened, with the shape that it has: complex numbers stay whole."""
     return array if is_complex(array) else widened(array)

@@ -16,6 +16,8 @@ MASKED_BELOW = -9000.0
 SAMPLE_SIZE = 64
 _PIECE = 1 << 16
 """Work on this many elements at a time stays in the processor's cache, and needs no fresh memory."""
+_ROW = 1 << 13
+"""OpenBLAS starts its threads for a float64 product of more than 10,000 elements."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,10 +58,19 @@ def estimated_error(golden: Sketch, samples: Array, count: int) -> Array:
     return np.sqrt(squares * (count / golden.sample.size)) / (golden.norm or 1e-300)
 
 
+def dot(left: Array, right: Array) -> float:
+    """Of two flat arrays, on one thread: idle BLAS threads spin, and make a runtime's next kernel many times slower."""
+    if left.size <= _ROW or left.dtype == right.dtype == np.float32:
+        return float(left.dot(right))
+    whole = left.size - left.size % _ROW
+    rows = left[:whole].reshape(-1, 1, _ROW) @ right[:whole].reshape(-1, _ROW, 1)
+    return float(rows.sum() + left[whole:].dot(right[whole:]))
+
+
 def norm(tensor: Array) -> float:
     flat = tensor.reshape(-1)
-    squares = float(flat.dot(flat))
-    if not 1e-25 < squares < 1e30 and flat.dtype != np.float64:
+    squares = dot(flat, flat)
+    if not 1e-25 < squares < 1e30 and flat.dtype != np.float64 and (squares or flat.any()):
         return math.hypot(*(norm(piece.astype(np.float64)) for piece in _pieces(flat)))
     return math.sqrt(squares)
 
@@ -123,7 +134,7 @@ def _error_in_pieces(golden: Array, suspect: Array) -> float | None:
 
 def _plain_length(flat: Array) -> float:
     """The norm, or Inf if it is too large for the dtype, as that of a mask is."""
-    return math.sqrt(squares) if not (squares := float(flat.dot(flat))) <= 1e-25 else norm(flat)
+    return math.sqrt(squares) if not (squares := dot(flat, flat)) <= 1e-25 else norm(flat)
 
 
 def ratio(difference: float, size: float) -> float:
@@ -135,8 +146,8 @@ def ratio(difference: float, size: float) -> float:
 def gain(golden: Array, suspect: Array) -> float:
     """The factor that takes the golden closest to the suspect."""
     golden, suspect = (part.astype(np.float64) for part in comparable(golden, suspect))
-    size = float(golden.dot(golden))
-    return float(golden.dot(suspect)) / size if size else 1.0
+    size = dot(golden, golden)
+    return dot(golden, suspect) / size if size else 1.0
 
 
 def is_mostly_finite(tensor: Array) -> bool:

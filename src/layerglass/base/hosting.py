@@ -22,13 +22,16 @@ import time
 import weakref
 from typing import IO, Any
 
+from layerglass.base.channel import Channel, shared_memory
 from layerglass.base.errors import LayerglassError, one_line
 from layerglass.base.processes import ChildError, CrashError, python_command
 
 _PIPE_BYTES = 1 << 20
 _LAST_WORDS = 2000
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+"""A run that keeps all its tensors would otherwise spend half its time in page faults."""
 _PRELOAD = "import contextlib, ctypes\nwith contextlib.suppress(OSError): ctypes.CDLL({!a})\n"
-_SERVE = "import sys; sys.path[:] = sys.argv[1:]; from layerglass.base.hosting import _serve; _serve()"
+_SERVE = "import sys; sys.path[:] = sys.argv[2:]; from layerglass.base.hosting import _serve; _serve(sys.argv[1])"
 
 
 class Host:
@@ -39,6 +42,7 @@ class Host:
         self.library = library
         self._code = _PRELOAD.format(preload) + _SERVE if preload else _SERVE
         self._child: subprocess.Popen[bytes] | None = None
+        self._channel: Channel | None = None
         self._log: IO[bytes] | None = None
         self._owner = os.getpid()
         self._lock = threading.Lock()
@@ -56,14 +60,13 @@ class Host:
     def call(self, hosted: Hosted, method: str, arguments: tuple[Any, ...]) -> Any:
         with self._lock:
             child = self._started()
-            assert child.stdin and child.stdout
+            assert self._channel
             recipe = None if hosted.key in self._made else (hosted.maker, hosted.arguments)
             dropped = [self._dropped.pop() for _ in range(len(self._dropped))]
             self._made.difference_update(dropped)
             try:
-                pickle.dump((dropped, hosted.key, recipe, method, arguments), child.stdin, 5)
-                child.stdin.flush()
-                exists, failure, reply = pickle.load(child.stdout)
+                self._channel.send((dropped, hosted.key, recipe, method, arguments))
+                exists, failure, reply = self._channel.receive()
             except (OSError, EOFError, pickle.UnpicklingError) as error:
                 raise CrashError(self._cause_of_death(child)) from error
             except BaseException:  # After Ctrl-C, the next call would get this one's reply.
@@ -80,11 +83,23 @@ class Host:
             self.close()
         if self._child is None:
             self._owner, self._log = os.getpid(), tempfile.TemporaryFile(prefix="layerglass-")  # noqa: SIM115
-            # The current folder may hold a stranger's files, so nothing is imported from it.
-            command, pipe = [*python_command(self._code), *filter(None, sys.path)], subprocess.PIPE
             try:
-                self._child = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log)
+                with shared_memory() as shared:
+                    # The current folder may hold a stranger's files, so nothing is imported from it.
+                    command = [*python_command(self._code), str(shared or ""), *filter(None, sys.path)]
+                    pipe, passed = subprocess.PIPE, [shared] if shared else []
+                    self._child = subprocess.Popen(
+                        command,
+                        stdin=pipe,
+                        stdout=pipe,
+                        stderr=self._log,
+                        pass_fds=passed,
+                        env={**_HUGE_PAGES, **os.environ},
+                    )
+                    assert self._child.stdin and self._child.stdout
+                    self._channel = Channel(self._child.stdout, self._child.stdin, shared)
             except OSError as error:
+                self.close()
                 raise LayerglassError(f"{sys.executable} did not start ({error.strerror}); check Python") from error
         return self._child
 
@@ -100,7 +115,7 @@ class Host:
         return f"{self.library} crashed ({how}{f'; its last message was: {one_line(words, 160)}' if words else ''})"
 
     def close(self) -> None:
-        child, self._child = self._child, None
+        child, self._child, self._channel = self._child, None, None
         self._made.clear()
         if child is not None and self._owner == os.getpid():  # A fork must leave its parent's child alone.
             with contextlib.suppress(OSError), child:
@@ -123,7 +138,7 @@ class Hosted:
         return self.host.call(self, method, arguments)
 
 
-def _serve() -> None:
+def _serve(shared: str) -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What the library prints must not get among the replies.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C ends.
@@ -137,10 +152,10 @@ def _serve() -> None:
                 fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     objects: dict[int, Any] = {}
+    channel = Channel(sys.stdin.buffer, replies, int(shared) if shared else None)
     with contextlib.suppress(EOFError):
         while True:
-            pickle.dump(_answer(objects, *pickle.load(sys.stdin.buffer)), replies, 5)
-            replies.flush()
+            channel.send(_answer(objects, *channel.receive()))
 
 
 def _answer(

@@ -13,6 +13,7 @@ from typing import Any
 from layerglass.base.errors import LayerglassError
 from layerglass.diagnosis.extras import Extras, compare_models
 from layerglass.diagnosis.options import Options
+from layerglass.diagnosis.pipeline import collecting_seldom
 from layerglass.diagnosis.user_inputs import UserInputs
 from layerglass.formats.mappings import MappingSpec, name_pairs
 from layerglass.formats.recordings import is_recording, open_recording
@@ -47,8 +48,8 @@ def compare(
     if not is_recording(suspect):
         _refuse_as_recording(suspect, is_recording(golden), bool(chosen))
         options = dataclasses.replace(options, mapping=name_pairs(maps))
-        models = open_model(golden, placements[0], "golden"), open_model(suspect, placements[1], "suspect")
-        with contextlib.ExitStack() as stack:
+        with collecting_seldom(), contextlib.ExitStack() as stack:
+            models = open_model(golden, placements[0], "golden"), open_model(suspect, placements[1], "suspect")
             for model in models:
                 if isinstance(model, Distributed):
                     stack.enter_context(model.together())

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,14 +24,21 @@ _OBJECTS_PER_COLLECTION = 50_000  # A trace is many small objects, which the col
 def diagnose(
     golden: Model, suspect: Model, inputs: Any, options: Options, run: Callable[..., Runs] = run_both
 ) -> Report:
-    thresholds = gc.get_threshold()
-    gc.set_threshold(max(thresholds[0], _OBJECTS_PER_COLLECTION), *thresholds[1:])
     try:
-        with np.errstate(all="ignore"):  # NaN and Inf are what is being looked for.
+        with collecting_seldom(), np.errstate(all="ignore"):  # NaN and Inf are what is being looked for.
             runs = run(golden, suspect, inputs, options)
             located = locate(runs, options)
             explained = explain(runs, located, options)
             return report_on(runs, located, explained, options)
     finally:
-        gc.set_threshold(*thresholds)
         plan_for(0)
+
+
+@contextlib.contextmanager
+def collecting_seldom() -> Iterator[None]:
+    thresholds = gc.get_threshold()
+    gc.set_threshold(max(thresholds[0], _OBJECTS_PER_COLLECTION), *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)

@@ -92,12 +92,13 @@ class TensorStore:
         self._held: dict[int, Any] = {}
         self._room = memory_budget()
         self._spilled: dict[int, tuple[int, np.dtype[Any], tuple[int, ...]]] = {}
+        self._reshaped: dict[int, tuple[int, tuple[int, ...]]] = {}
         self._recent = RecentTensors(1 / 2)
         self._file: IO[bytes] | None = None
         self.bytes_on_disk = 0
 
     def __contains__(self, key: int) -> bool:
-        return key in self._held or key in self._spilled
+        return key in self._held or key in self._spilled or key in self._reshaped
 
     def put(self, key: int, tensor: Any) -> None:
         if not is_numeric(tensor) or tensor.nbytes <= max(self._room, _TOO_SMALL_TO_SPILL):
@@ -115,9 +116,16 @@ class TensorStore:
         self.bytes_on_disk += tensor.nbytes
         note_passing(tensor.nbytes)
 
+    def put_reshaped(self, key: int, source: int, shape: tuple[int, ...]) -> None:
+        """It holds the elements of `source`, and so takes no room."""
+        self._reshaped[key] = source, shape
+
     def get(self, key: int) -> Any:
         if key in self._held:
             return self._held[key]
+        if key in self._reshaped:
+            source, shape = self._reshaped[key]
+            return self.get(source).reshape(shape)
         tensor = self._recent.get(key)
         if tensor is None:
             # Read rather than mapped: mapped pages would pile up in the process's memory.

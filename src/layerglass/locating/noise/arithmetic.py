@@ -105,10 +105,14 @@ def _is_like_rounding(
         if not is_numeric(tensor) or tensor.dtype.kind in "biuc":
             return tensor
         tensor = widened(tensor)
-        errors = generator.random(tensor.shape, np.float32) * 2 - 1
-        return np.where(tensor < MASKED_BELOW, tensor, tensor + errors * (unit * np.abs(tensor) + spread)).astype(
-            tensor.dtype
-        )
+        moved, errors = np.asarray(np.abs(tensor)), np.asarray(generator.random(tensor.shape, np.float32))
+        errors -= 0.5
+        moved *= 2 * unit  # In place, since these tensors are large.
+        moved += 2 * spread
+        moved *= errors
+        moved += tensor
+        np.copyto(moved, tensor, where=tensor < MASKED_BELOW)
+        return moved
 
     for really_rounds in (True, False):
         with contextlib.suppress(StepError):

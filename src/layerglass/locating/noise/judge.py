@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Container
 from dataclasses import dataclass
 
 import numpy as np
 
-from layerglass.base.arrays import FLOAT32_FLOOR, FLOAT32_ROUNDOFF, PLAIN_FLOAT32, Array, as_numbers, roundoff
+from layerglass.base.arrays import FLOAT32_FLOOR, FLOAT32_ROUNDOFF, PLAIN_FLOAT32, Array, as_numbers, finite, roundoff
 from layerglass.base.distance import gain, relative_error, without_padding
 from layerglass.base.layouts import Layout
 from layerglass.graph import ABSENT
@@ -208,6 +209,6 @@ def _with_rounding(
         if shaken[1]:
             moved = suspect.value_if(counterpart, shaken[1], replay.taken) - suspect.tensor(counterpart)
             moves.append(layout.arrange(moved, own.shape))
-        return np.asarray(own + np.nan_to_num(sum(moves), posinf=0, neginf=0))
+        return np.asarray(own + finite(functools.reduce(np.add, moves)))
     except (StepError, ValueError):  # The second is for a result of another shape.
         return None

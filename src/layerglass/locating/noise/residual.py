@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerglass.base.arrays import Array, widened
+from layerglass.base.arrays import Array, finite, widened
 from layerglass.base.distance import compared_positions
 
 FALSE_ALARMS = 1e-7
@@ -21,6 +21,8 @@ FALSE_ALARMS = 1e-7
 _HEAD_WIDTHS = (16, 64)
 _SMALLEST = 32
 """A smaller tensor has no slices worth testing, and too few elements to show a slope."""
+_LONG_ROW = 1 << 16
+"""A longer sum loses digits in float32."""
 
 
 class Excess(NamedTuple):
@@ -44,64 +46,81 @@ def excess(golden: Array, suspect: Array, simulated: Sequence[Array], roundoff: 
         return Excess(0.0)
     own, theirs = widened(golden), widened(suspect)
     kept = compared_positions(own, theirs)
-    size = float(np.abs(own if kept is None else own[kept]).max(initial=0)) or 1.0  # Squares must not overflow.
+    values = own if kept is None else own[kept]
+    size = max(float(values.max(initial=0)), -float(values.min(initial=0))) or 1.0  # Squares must not overflow.
 
     def scaled(tensor: Array) -> Array:
         return np.asarray((tensor if kept is None else np.where(kept, tensor, 0)) / size, np.float32)
 
-    error, noises = (
-        scaled(theirs - own),
-        [np.nan_to_num(scaled(widened(x) - own), posinf=0, neginf=0) for x in simulated],
-    )
+    error = scaled(theirs - own)
     if not np.isfinite(error).all():
         return Excess(math.inf, "NaN or Inf")
-    own = scaled(own)
-    parts = _Parts(
-        own, error, noises or [np.zeros_like(own)], np.ones_like(own) if kept is None else kept.astype(np.float32)
-    )
+    noises = [finite(scaled(widened(x) - own)) for x in simulated]
+    parts = _Parts(scaled(own), error, noises or [np.zeros_like(error)], kept)
     return max(found for sums, place in _slicings(own.shape) for found in parts.tested(sums, place, roundoff))
 
 
-Sums = Callable[[Array], Array]
+class _Margins(NamedTuple):
+    """A tensor added up along its last axis, and along all the others. Every slice's sum follows from these."""
+
+    rows: Array
+    columns: Array
+
+
+def _margins(*factors: Array) -> _Margins:
+    """Of the factors' product, which is never made."""
+    shape = factors[0].shape
+    matrices, terms = [x.reshape(-1, shape[-1]) for x in factors], ",".join(["ij"] * len(factors))
+    rows = np.einsum(f"{terms}->i", *matrices, dtype=np.float64 if shape[-1] > _LONG_ROW else None)
+    columns = np.einsum(f"{terms}->j", *matrices)
+    return _Margins(rows.astype(np.float64).reshape(shape[:-1]), columns.astype(np.float64))
+
+
+Sums = Callable[[_Margins], Array]
 
 
 def _slicings(shape: tuple[int, ...]) -> Iterator[tuple[Sums, Callable[[int], str]]]:
     """Ways to add a tensor up into one number for each slice, each with the words for a slice."""
-    yield lambda x: x.sum(dtype=np.float64).reshape(1), lambda _: ""
+    yield lambda x: x.rows.sum().reshape(1), lambda _: ""
     axes = [axis for axis, length in enumerate(shape) if length > 1]
     if len(axes) < 2:
         return
     for axis in axes:
-        others = tuple(other for other in range(len(shape)) if other != axis)
-        yield functools.partial(np.sum, axis=others), lambda at, axis=axis: f" at index {at} of axis {axis}"  # type: ignore[misc]
+        yield functools.partial(_along, axis), lambda at, axis=axis: f" at index {at} of axis {axis}"  # type: ignore[misc]
     if len(axes) > 2:
-        yield lambda x: x.sum(-1).reshape(-1), lambda at: f" at {list(map(int, np.unravel_index(at, shape[:-1])))}"
+        yield lambda x: x.rows.reshape(-1), lambda at: f" at {list(map(int, np.unravel_index(at, shape[:-1])))}"
     for width in (width for width in _HEAD_WIDTHS if shape[-1] > width and not shape[-1] % width):
         yield (
-            lambda x, width=width: x.reshape(-1, shape[-1]).sum(0).reshape(-1, width).sum(1),  # type: ignore[misc]
+            lambda x, width=width: x.columns.reshape(-1, width).sum(1),  # type: ignore[misc]
             lambda at, width=width: f" in the channels {at * width} to {(at + 1) * width - 1}",  # type: ignore[misc]
         )
+
+
+def _along(axis: int, margins: _Margins) -> Array:
+    rows, columns = margins
+    return columns if axis == rows.ndim else rows.sum(tuple(other for other in range(rows.ndim) if other != axis))
 
 
 class _Parts:
     """The products that the tests add up, made once for all ways to slice."""
 
-    def __init__(self, own: Array, error: Array, noises: Sequence[Array], counts: Array) -> None:
-        self._squares, self._counts, self._own = own * own, counts, own
-        self._errors = error * error, error * own, error
-        self._noise = np.mean([noise * noise for noise in noises], axis=0)
-        self._noises = [(noise * own, noise) for noise in noises]
+    def __init__(self, own: Array, error: Array, noises: Sequence[Array], kept: Array | None) -> None:
+        *outer, width = own.shape
+        every = _Margins(np.full(outer, float(width)), np.full(width, own.size / width))
+        self._squares, self._counts = _margins(own, own), every if kept is None else _margins(kept.astype(np.float32))
+        self._errors = _margins(error, error), _margins(error, own), _margins(error)
+        energies = [_margins(noise, noise) for noise in noises]
+        self._noise = _Margins(*(np.mean(side, axis=0) for side in zip(*energies, strict=True)))
+        self._noises = [(_margins(noise, own), _margins(noise)) for noise in noises]
 
     def tested(self, sums: Sums, place: Callable[[int], str], roundoff: float) -> Iterator[Excess]:
-        squares, counts, noise = (
-            sums(x).astype(np.float64) + 1e-60 for x in (self._squares, self._counts, self._noise)
-        )
+        squares, counts, noise = (sums(x) + 1e-60 for x in (self._squares, self._counts, self._noise))
         # A weight's rounding repeats in every token, so a simulation can miss a slice's noise by chance.
         # No slice is therefore held to less than the tensor's average, in absolute or in relative terms.
         share = np.maximum(counts / counts.sum(), squares / squares.sum())
         expected = np.sqrt(np.maximum(noise, share * max(noise.sum(), roundoff**2 / 3 * squares.sum())))
         limit = threshold(len(squares))
-        energy, *along = (sums(x).astype(np.float64) for x in self._errors)
+        energy, *along = map(sums, self._errors)
         if len(squares) > 1:  # The threshold holds even if all the errors in a slice are one draw.
             at = int((ratios := np.sqrt(energy) / (limit * expected)).argmax())
             yield Excess(float(ratios[at]), f"an error of {math.sqrt(energy[at] / squares[at]):.2%}{place(at)}")

@@ -14,6 +14,7 @@ from layerglass.base.arrays import (
     FLOAT32_ROUNDOFF,
     Array,
     dtype_name,
+    finite,
     is_float,
     is_numeric,
     numpy_dtype,
@@ -267,13 +268,7 @@ def accumulation_error(flow: Dataflow, step: int, result: Array, unit: float) ->
     """
     sizes = sorted(flow.sizes[read] for read in flow.reads[step])[-2:]
     terms = math.sqrt(math.prod(sizes) / max(result.size, 1))  # As for a product of two matrices.
-    return (
-        _ROUNDING_RMS
-        * unit
-        * math.sqrt(terms / 2)
-        * norm(np.nan_to_num(widened(result)))
-        / math.sqrt(max(result.size, 1))
-    )
+    return _ROUNDING_RMS * unit * math.sqrt(terms / 2) * norm(finite(widened(result))) / math.sqrt(max(result.size, 1))
 
 
 def magnification(rounding: Rounding) -> int:
@@ -288,7 +283,9 @@ def on_grid(tensor: Any, step: float) -> Any:
     if not step or not _is_float(tensor):
         return tensor
     tensor = widened(tensor)
-    return np.asarray(np.where(tensor > MASKED_BELOW, np.rint(tensor / step) * step, tensor), tensor.dtype)
+    rounded = np.asarray(np.rint(tensor / step) * step, tensor.dtype)
+    np.copyto(rounded, tensor, where=tensor <= MASKED_BELOW)
+    return rounded
 
 
 def _highest_level(bits: int) -> int:

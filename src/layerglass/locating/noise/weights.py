@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layerglass.base.arrays import Array
+from layerglass.base.arrays import Array, roundoff
 from layerglass.base.pages import release
 from layerglass.locating.noise.residual import threshold
 from layerglass.runtimes.trace import UNIFORM_ERROR
@@ -108,8 +108,12 @@ def is_rounding(stored: Stored, golden: Array) -> bool:
             if golden.size > _RELEASED and golden.flags.c_contiguous:
                 release(golden[start : start + rows])
         return True
-    beyond = np.abs(stored.real - golden) > _NEAREST * stored.step
-    return not (beyond if stored.at_limit is None or not beyond.any() else beyond & ~_cut_off(stored, golden)).any()
+    errors = np.abs(stored.real - golden)
+    if not (beyond := errors > _NEAREST * stored.step).any() or stored.at_limit is None:
+        return not beyond.any()
+    # The highest of 256 levels moves by an eighth of a step when its scale is stored in float16.
+    slack = np.minimum(roundoff("float16") * np.abs(stored.real), stored.step / 8)
+    return not ((errors - slack > _NEAREST * stored.step) & ~_cut_off(stored, golden)).any()
 
 
 def restore(stored: Stored, golden: Array) -> Restored:

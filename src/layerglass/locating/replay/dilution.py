@@ -5,10 +5,8 @@ from __future__ import annotations
 import contextlib
 import math
 
-import numpy as np
-
-from layerglass.base.arrays import PLAIN_FLOAT32, Array, widened
-from layerglass.base.distance import norm, relative_error
+from layerglass.base.arrays import PLAIN_FLOAT32, Array, finite, widened
+from layerglass.base.distance import dot, norm, relative_error
 from layerglass.locating.anchors import Replay
 from layerglass.locating.noise.judge import Judge
 from layerglass.locating.replay.local_faults import find_local_fault
@@ -49,11 +47,13 @@ def find_diluted(replay: Replay, judge: Judge, value: int, match: Match) -> Pair
     for pair in ranked_pairs(replay, unmatched[:_MOST_VALUES], window)[:_MOST_PAIRS]:
         with contextlib.suppress(StepError):
             replacement = replay.as_golden(*pair)
+            if (apart := relative_error(replay.tensor(pair.value), replacement)) <= PLAIN_FLOAT32:
+                continue
             fixed = replay.tensor_if(value, {pair.value: replacement}, steps)
             if not fixed.shape == own.shape == target.shape:  # It chose other rows, as a router may.
                 continue
             shows = relative_error(fixed, target) < match.judgement.error / 2
-            if not shows and relative_error(own, fixed) > relative_error(replay.tensor(pair.value), replacement) / 10:
+            if not shows and relative_error(own, fixed) > apart / 10:
                 share, doubt = _share_seen(own, fixed, target)
                 # What a layer reads is the same on both sides, unless something was folded into its weights.
                 same_place = (
@@ -69,11 +69,11 @@ def find_diluted(replay: Replay, judge: Judge, value: int, match: Match) -> Pair
 
 def _share_seen(own: Array, fixed: Array, target: Array) -> tuple[float, float]:
     """How much of the change from `own` to `fixed` is in `target`, and the standard error of that."""
-    change, residue = (np.nan_to_num(widened(other) - widened(own)).reshape(-1) for other in (fixed, target))
+    change, residue = (finite(widened(other) - widened(own)).reshape(-1) for other in (fixed, target))
     size = norm(change)
     if not size:
         return 0.0, 0.0
-    return float(residue.dot(change)) / size**2, norm(residue) / size / math.sqrt(change.size)
+    return dot(residue, change) / size**2, norm(residue) / size / math.sqrt(change.size)
 
 
 def _layer_inputs(flow: Dataflow, steps: list[int]) -> set[int]:

@@ -27,7 +27,7 @@ _RESOLVERS = {
     "builtin": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
     "reference": OpResolverType.BUILTIN_REF,
 }
-_BYTES_PER_REPLY = 64 << 20
+_BYTES_PER_REPLY = 4 << 20
 _BYTES_OF_STEPS = 128 << 20
 
 
@@ -63,11 +63,15 @@ class Engine:
         self._whole = None if has_state else whole  # Each run starts from the state that the file has.
         return [whole.get_tensor(index) for index in outputs]
 
-    def record(self, feeds: Mapping[int, Array], wanted: Sequence[int]) -> None:
-        """Runs with the same kernels, and reuses no memory. `recorded` then gives the tensors."""
+    def record(self, feeds: Mapping[int, Array], wanted: Sequence[int], reshaped: Sequence[int]) -> list[Any]:
+        """Runs with the same kernels, and reuses no memory. `recorded` then gives the `wanted` tensors.
+
+        It returns the shapes of the `reshaped` ones.
+        """
         watched = self._interpreter(model_path=self._path, experimental_preserve_all_tensors=True)
         _invoke(watched, feeds)
         self._recording = ((index, _tensor(watched, index)) for index in wanted)
+        return [_tensor(watched, index).shape for index in reshaped]
 
     def recorded(self) -> list[tuple[int, Array]]:
         """The next few. None are left if it gives none."""

@@ -65,7 +65,8 @@ class LiteRtModel(Model):
 
     def trace(self, feeds: Mapping[str, Any], keep_all: bool) -> Trace:
         try:
-            tracer = Tracer(self._plan, self._recorded(feeds))
+            shapes = self._engine.call("record", self._levels(feeds), self._plan.computed, list(self._plan.reshaped))
+            tracer = Tracer(self._plan, self._recorded(), shapes)
             return tracer.run({name: (index, feeds[name]) for name, index in self._inputs.items()}, self._outputs)
         except (ChildError, StepError) as error:
             raise LayerglassError(f"{self.label}: LiteRT cannot run it on these inputs: {_reason(error)}") from error
@@ -76,8 +77,7 @@ class LiteRtModel(Model):
     def _levels(self, feeds: Mapping[str, Any]) -> dict[int, Array]:
         return {index: self._plan.levels(index, feeds[name]) for name, index in self._inputs.items()}
 
-    def _recorded(self, feeds: Mapping[str, Any]) -> Iterator[tuple[int, Array]]:
-        self._engine.call("record", self._levels(feeds), self._plan.computed)
+    def _recorded(self) -> Iterator[tuple[int, Array]]:
         while tensors := self._engine.call("recorded"):
             yield from tensors
 

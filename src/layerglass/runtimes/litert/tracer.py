@@ -43,7 +43,12 @@ class Plan:
             if node.op == "DENSIFY" or (node.op == "DEQUANTIZE" and node.inputs[0] in self.fixed):
                 self.fixed.update(node.outputs)
         results = (value for node in graph.nodes for value in node.outputs if value not in self.fixed)
-        self.computed = [value for value in results if graph.values[value].dtype not in HANDLES]
+        made = dict.fromkeys(value for value in results if graph.values[value].dtype not in HANDLES)
+        self.reshaped = {
+            node.outputs[0]: node.inputs[0] for node in graph.nodes if node.op == "RESHAPE" and node.inputs[0] in made
+        }
+        """Each with its source. In a transformer they are a third of all that a run makes."""
+        self.computed = [value for value in made if value not in self.reshaped]
 
     @staticmethod
     def _described(value: Value) -> Value:
@@ -80,11 +85,15 @@ class Plan:
 class Tracer:
     """A value has the number of its tensor in the file."""
 
-    def __init__(self, plan: Plan, recorded: Iterable[tuple[int, Array]]) -> None:
+    def __init__(self, plan: Plan, recorded: Iterable[tuple[int, Array]], shapes: Sequence[tuple[int, ...]]) -> None:
+        """`shapes` are those of the plan's reshaped tensors."""
         self._plan = plan
         self.trace = Trace(Graph(plan.graph.name, values=list(plan.values)), LITERT_OPERATORS)
         for index, array in recorded:
             self._keep(index, array)
+        for (index, source), shape in zip(plan.reshaped.items(), shapes, strict=True):
+            self.trace.store.put_reshaped(index, source, shape)
+            self._describe(index, self.trace.graph.values[source].dtype, shape)
         self._variables: dict[Any, int] = {}
         self._handles: dict[int, Any] = {}
 
@@ -113,9 +122,12 @@ class Tracer:
         return trace
 
     def _keep(self, index: int, array: Array) -> None:
-        values = self.trace.graph.values
-        values[index] = dataclasses.replace(values[index], dtype=dtype_name(array.dtype), shape=array.shape)
         self.trace.store.put(index, array)
+        self._describe(index, dtype_name(array.dtype), array.shape)
+
+    def _describe(self, index: int, dtype: str | None, shape: tuple[int, ...]) -> None:
+        values = self.trace.graph.values
+        values[index] = dataclasses.replace(values[index], dtype=dtype, shape=shape)
         if is_quantized(values[index]):
             self.trace.grids[index] = grid_of(values[index], values)
 

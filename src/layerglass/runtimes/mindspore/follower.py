@@ -9,13 +9,13 @@ import abc
 import contextlib
 import os
 import sys
-import zlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
+import google_crc32c
 import mindspore as ms
 import numpy as np
 
@@ -177,7 +177,7 @@ class Follower(abc.ABC):
 def _key(array: Array) -> Hashable:
     flat = np.ascontiguousarray(array).reshape(-1)
     sample = flat[:: flat.size // _SAMPLE + 1].tobytes()
-    return array.shape, array.dtype, zlib.crc32(flat.view(np.uint8).data), sample
+    return array.shape, array.dtype, google_crc32c.value(flat.view(np.uint8)), sample
 
 
 def _address(tensor: Any) -> int | None:
