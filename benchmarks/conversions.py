@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+from measuring import install
 from torch import nn
 
 os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1", NNCF_CI="1")
@@ -46,9 +47,8 @@ def _path(stem: Path, precision: str) -> Path:
 
 def _to_litert(precision: str, model: nn.Module, calibration: Sequence[Inputs], stem: Path) -> None:
     python = Path(os.environ.get("LITERT_PYTHON", stem.with_name("litert-torch") / "bin" / "python"))
-    if not python.exists():
-        subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", *_CONVERTER], check=True)
+    if "LITERT_PYTHON" not in os.environ:
+        install(python.parents[1], _CONVERTER)
     with tempfile.TemporaryDirectory() as folder:
         program, batches = Path(folder, "program.pt2"), Path(folder, "batches.pt")
         if not _path(stem, "LiteRT float32").exists():
@@ -91,5 +91,6 @@ def _to_openvino(precision: str, model: nn.Module, calibration: Sequence[Inputs]
     elif precision.endswith("int8"):
         batches = nncf.Dataset([{name: x.numpy() for name, x in batch.items()} for batch in calibration])
         kind = nncf.ModelType.TRANSFORMER if "input_ids" in example else None
-        made = nncf.quantize(made, batches, subset_size=len(calibration), model_type=kind)
+        safe = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE)  # For x86 without VNNI.
+        made = nncf.quantize(made, batches, subset_size=len(calibration), model_type=kind, advanced_parameters=safe)
     openvino.save_model(made, _path(stem, precision))

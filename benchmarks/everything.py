@@ -18,6 +18,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
+from measuring import install
+
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs" / "benchmarks.md"
 PEERS = {
@@ -74,12 +76,6 @@ BENCHMARKS = {
 }
 
 
-def install(peer: str, folder: Path) -> None:
-    if not (folder / peer).exists():
-        subprocess.run([sys.executable, "-m", "venv", folder / peer], check=True)
-        subprocess.run([folder / peer / "bin/python", "-m", "pip", "install", "--quiet", *PEERS[peer]], check=True)
-
-
 def in_brief(lines: list[str]) -> list[str]:
     head, rule, *rows = (line for line in lines if line.startswith("|"))
     met = sum(row.endswith("| yes |") for row in rows)
@@ -111,7 +107,7 @@ def main() -> int:
     for name in options.names or BENCHMARKS:
         benchmark = BENCHMARKS[name]
         for peer in benchmark.peers:
-            install(peer, options.peers)
+            install(options.peers / peer, PEERS[peer])
         arguments = [word.format(peers=options.peers) for word in benchmark.command.split()]
         start = time.monotonic()
         run = subprocess.run([sys.executable, "-B", *arguments], cwd=ROOT, stdout=subprocess.PIPE, text=True)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -54,3 +55,11 @@ def print_table(cases: Iterable[tuple[str, str, str, bool]]) -> int:
         print(f"| {name} | {result} | {target} | {'yes' if met else 'NO'} |", flush=True)
         missed |= not met
     return int(missed)
+
+
+def install(environment: Path, requirements: Sequence[str]) -> None:
+    """Into an environment of their own. An installation that was interrupted is taken up again."""
+    if not (done := environment / "installed").exists():
+        subprocess.run([sys.executable, "-m", "venv", environment], check=True)
+        subprocess.run([environment / "bin" / "python", "-m", "pip", "install", "--quiet", *requirements], check=True)
+        done.touch()

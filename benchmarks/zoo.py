@@ -25,6 +25,7 @@ import numpy as np
 import precisions
 import torch
 import transformers as hf
+from sentences import HELD_OUT, TUNING
 from sklearn.datasets import load_sample_images
 from torch import nn
 from torch.nn.utils import parametrize
@@ -36,6 +37,8 @@ TEXTS = (
     ("Whisk the eggs, then fold in the flour a little at a time until the batter is smooth again.", "Who is there?"),
     ("Interest rates rose for the third quarter in a row, and house prices in the north began to fall.", "No, never."),
 )
+_MORE = f"{TUNING}\n{HELD_OUT}".splitlines()
+_TURNS = (*TEXTS, *zip(_MORE[::2], _MORE[1::2], strict=True))
 Inputs = dict[str, torch.Tensor]
 
 
@@ -56,7 +59,7 @@ class First(nn.Module):
 def text(name: str, turn: int) -> Inputs:
     tokenizer = hf.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    batch = tokenizer(TEXTS[turn], padding="max_length", truncation=True, max_length=20, return_tensors="pt")
+    batch = tokenizer(_TURNS[turn], padding="max_length", truncation=True, max_length=20, return_tensors="pt")
     return {key: batch[key] for key in ("input_ids", "attention_mask")}
 
 
@@ -135,7 +138,9 @@ def pairs(entry: Entry, model: nn.Module, wanted: list[str], cache: Path) -> Ite
         if precision in precisions.IN_PYTORCH:
             yield precision, model, *precisions.IN_PYTORCH[precision](model)
         elif precision in conversions.EVERY:
-            batches = [entry.inputs(entry.name, turn) for turn in (1, 2)]
+            # NNCF's ranges from only four sentences really cut the values of a fifth off.
+            turns = range(1, len(_TURNS)) if entry.inputs is text and precision == "OpenVINO int8" else (1, 2)
+            batches = [entry.inputs(entry.name, turn) for turn in turns]
             yield precision, model, conversions.converted(precision, model, batches, cache / entry.short), {}
         else:
             exported = precisions.export(model, entry.inputs(entry.name, 0), cache / f"{entry.short}.onnx")

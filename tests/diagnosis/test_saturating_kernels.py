@@ -1,34 +1,73 @@
-"""Integer kernels that each saturate a little, as on a processor without VNNI."""
+"""Integer kernels that are a few levels off, as those that saturate on a processor without VNNI are."""
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
-from onnxruntime.quantization import CalibrationDataReader, quantize_static
+from onnxruntime.quantization import CalibrationDataReader, QuantFormat, QuantType, quantize_static
 from torch import nn
 
 import layerglass
+from layerglass.runtimes.onnx.kernels import NodeKernel
+
+LAYERS = {
+    "products": (lambda: [nn.Linear(32, 64), nn.Linear(64, 64), nn.Linear(64, 100, bias=False)], (64, 32)),
+    "convolutions": (lambda: [nn.Conv2d(8, 16, 3), nn.Conv2d(16, 16, 3, 2), nn.Conv2d(16, 32, 1)], (4, 8, 16, 16)),
+}
 
 
-@pytest.mark.parametrize("reduce_range", [False, True])
-def test_a_build_passes_only_if_its_kernels_keep_it_as_good_as_written(tmp_path, reduce_range):
+def built(folder, kind, form, reduce_range):
+    """Each ReLU is folded into the range of the layer before it."""
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 100, bias=False))
-    model[4].weight.data *= 30
-    golden, suspect = str(tmp_path / "float.onnx"), str(tmp_path / "int8.onnx")
-    torch.onnx.export(model.eval(), (torch.randn(64, 32),), golden, input_names=["x"], dynamo=False)
+    layers, shape = LAYERS[kind]
+    first, second, third = layers()
+    golden, suspect = str(folder / "float.onnx"), str(folder / "int8.onnx")
+    model = nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), third).eval()
+    torch.onnx.export(model, (torch.randn(shape),), golden, input_names=["x"], dynamo=False)
 
     class Reader(CalibrationDataReader):
-        batches = iter([{"x": torch.randn(64, 32).numpy()} for _ in range(4)])
+        batches = iter([{"x": torch.randn(shape).numpy()} for _ in range(4)])
 
         def get_next(self):
             return next(self.batches, None)
 
-    quantize_static(golden, suspect, Reader(), reduce_range=reduce_range)
-    inputs = {"x": np.random.default_rng(0).standard_normal((64, 32), np.float32)}
-    right, deployed = (onnxruntime.InferenceSession(file).run(None, inputs)[0] for file in (golden, suspect))
-    report = layerglass.diff(golden, suspect, inputs)
-    if np.linalg.norm(deployed - right) < 0.05 * np.linalg.norm(right):
-        assert report.verdict == "noise", str(report)
-    else:
-        assert report.verdict in ("diverged", "inconclusive") and report.optimizer["passes"], str(report)
+    activations = QuantType.QInt8 if form == "QDQ" else QuantType.QUInt8
+    quantize_static(
+        golden, suspect, Reader(), QuantFormat[form], reduce_range=reduce_range, activation_type=activations
+    )
+    return golden, suspect, {"x": np.random.default_rng(0).standard_normal(shape, np.float32)}
+
+
+def saturates(file, inputs):
+    exact = onnxruntime.SessionOptions()
+    exact.add_session_config_entry("session.x64quantprecision", "1")
+    right, deployed = (onnxruntime.InferenceSession(file, options).run(None, inputs)[0] for options in (exact, None))
+    return np.linalg.norm(deployed - right) > 0.01 * np.linalg.norm(right)
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+@pytest.mark.parametrize("kind", LAYERS)
+def test_a_build_passes_only_if_its_kernels_do_not_saturate(tmp_path, kind, form):
+    assert layerglass.diff(*built(tmp_path, kind, form, reduce_range=True)).verdict == "noise"
+    is_saturated = saturates(*built(tmp_path, kind, "QDQ", reduce_range=False)[1:])
+    report = layerglass.diff(*built(tmp_path, kind, form, reduce_range=False))
+    found = [(culprit.node[:3], culprit.cause and culprit.cause.kind) for culprit in report.culprits]
+    assert (report.verdict, found) == (("diverged", [("/0/", "saturation")]) if is_saturated else ("noise", []))
+    assert not is_saturated or "reduce_range=True" in report.culprits[0].explanation
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_a_folded_relu_hides_no_fault_of_the_kernel_before_it(tmp_path, monkeypatch, kind):
+    golden, suspect, inputs = built(tmp_path, kind, "QOperator", reduce_range=True)
+    name = next(node.name for node in onnx.load(suspect).graph.node if node.name.startswith("/0/"))
+    run = NodeKernel.__call__
+
+    def faulty(kernel, given, exact=False):
+        results = list(run(kernel, given, exact))
+        if results[0].dtype == np.uint8 and kernel.proto.name == name:
+            results[0] = (0.85 * results[0]).astype(np.uint8)
+        return results
+
+    monkeypatch.setattr(NodeKernel, "__call__", faulty)
+    assert [culprit.node for culprit in layerglass.diff(golden, suspect, inputs).culprits] == [name]

@@ -190,8 +190,9 @@ def test_biases_that_nncf_corrected_pass_and_a_wrong_one_does_not(built):
         assert culprit["golden_module"].startswith(module)
 
 
-def test_integer_kernels_that_saturate_are_the_cause(built, tmp_path):
-    model, file, inputs = built("mlp")
+@pytest.mark.parametrize("name", ["mlp", "cnn"])
+def test_integer_kernels_that_saturate_are_the_cause(built, tmp_path, name):
+    model, file, inputs = built(name)
     ov.save_model(quantized("DISABLE")(ov.Core().read_model(file), inputs), file := tmp_path / "int8.xml")
     fast, written = (
         ov.Core().compile_model(file, "CPU", {"LP_TRANSFORMS_MODE": mode})(inputs["input"].numpy())[0]

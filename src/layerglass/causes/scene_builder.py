@@ -124,6 +124,7 @@ class SceneBuilder:
         return op is Op.MUL or not any(map(golden.is_weight, reads))
 
     def _scene(self, pair: Pair, released: Iterable[int]) -> Scene | None:
+        released, pair = {pair.value, *released}, _after_dequantizing(self._replay, pair)
         replay = self._replay.without({pair.value, *released})
         golden, suspect = replay.golden, replay.suspect
         with contextlib.suppress(StepError):
@@ -175,6 +176,14 @@ class SceneBuilder:
                 own, theirs = replay.tensor(pair.value), replay.as_golden(*pair)
                 weights.append(Weight(pair.value, stored.name, own, theirs, rounding))
         return sorted(weights, key=lambda weight: -weight.golden.size)
+
+
+def _after_dequantizing(replay: Replay, pair: Pair) -> Pair:
+    """A quantized golden's integers cannot be set against the suspect's real numbers."""
+    golden = replay.golden
+    readers = golden.consumers[pair.value] if pair.value in golden.trace.grids else ()
+    step = next((step for step in readers if golden.canonical[step] is Op.DEQUANTIZE), None)
+    return pair if step is None else pair._replace(value=golden.outputs_of(step)[0])
 
 
 def _after_idle_step(replay: Replay, pair: Pair) -> Pair | None:

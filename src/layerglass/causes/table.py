@@ -59,6 +59,7 @@ FUNCTIONS: tuple[Hypothesis, ...] = (
 """These concern more than one operator, so they are tried on the wide scenes first."""
 OPERATORS: tuple[Hypothesis, ...] = (
     integer_sums.saturating_sums,
+    integer_sums.saturating_signed_weights,
     integer_sums.saturating_kernel,
     precision.overflowing_bias,
     precision.narrow_grid,

@@ -48,14 +48,14 @@ def rounds_honestly(
         dtype = flow.values[value].dtype or "float32"
         # Integers that stand for no grid are levels, or exact sums.
         spacing = np.abs(grid.scale) if grid else float(not flow.real[value] and dtype != "int32")
-        if grid:
-            wanted = wanted.clip(*limits(grid, recorded))
+        ends = limits(grid, recorded) if grid else None
+        wanted = wanted.clip(*ends) if ends else wanted
         if is_nearest(wanted, found, dtype, spacing):
             if dtype == "float16" and relative_error(wanted, found) > MOST_UNDERFLOW:
                 return False
         elif (np.isfinite(wanted) & ~np.isfinite(found)).any():
             return False
-        elif not index and not _is_like_rounding(flow, step, exact, inputs, wanted, found, spacing):
+        elif not index and not _is_like_rounding(flow, step, exact, inputs, wanted, found, spacing, ends):
             return False  # Later results are statistics or scratch space, which the first depends on.
     return True
 
@@ -86,8 +86,12 @@ def _is_like_rounding(
     wanted: Array,
     found: Array,
     spacing: Any,
+    ends: tuple[Array, Array] | None,
 ) -> bool:
-    """For a kernel that also rounds inside: its inputs to integers, or its partial results to 16 bits."""
+    """For a kernel that also rounds inside: its inputs to integers, or its partial results to 16 bits.
+
+    `ends` are those of the result's grid. What they cut off, as a folded ReLU does, is no noise to excuse errors with.
+    """
     node, trace = flow.steps[step], flow.trace
     dtypes = [
         trace.compute_dtypes.get(step),
@@ -125,7 +129,7 @@ def _is_like_rounding(
                 moved[0] = np.rint(moved[0] / steps) * steps if really_rounds else shaken(moved[0], steps / 2)
             elif input_step:
                 moved[0] = on_grid(moved[0], input_step) if really_rounds else shaken(moved[0], input_step / 2)
-            result = exact(moved)[0]
+            result = exact(moved)[0].clip(*ends) if ends else exact(moved)[0]
             # An integer kernel may be one level off, as it scales in fixed point or looks functions up.
             simulated.append(shaken(result, spacing + summing / (2 * UNIFORM_ERROR)))
     if not simulated:

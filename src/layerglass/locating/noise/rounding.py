@@ -98,6 +98,8 @@ class Rounding:
             if grid := trace.grids.get(flow.steps[step].outputs[0]):
                 self.read_steps[flow.source[flow.reads[step][0]]] = float(grid.scale.max())
         for step in (*steps, *tables):
+            if self.result and flow.is_layer(step):  # That range is an earlier tensor's, and would cut this one's off.
+                self.input_step, self.result = max(self.input_step, self.result[0]), None
             if quantization := trace.quantization.get(step):
                 self.label = min(self.label or quantization.label, quantization.label)
                 self.input_step = max(self.input_step, quantization.input_step)
