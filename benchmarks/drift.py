@@ -12,14 +12,14 @@ import argparse
 import contextlib
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from measuring import stepper
 from recordings import WARM_UP, minilm_step
 
 TINY_STEPS = 200
@@ -66,21 +66,8 @@ def serve_steps(job: str, folder: str, clock: Callable[[], float]) -> None:
         print(clock() - started, file=answers)
 
 
-@contextlib.contextmanager
-def stepper(launch: list[Any], job: str, folder: Path, cpu_time: bool) -> Iterator[Callable[[], float]]:
-    words = [*map(str, launch), __file__, "--serve", job, str(folder), *["--cpu-time"] * cpu_time]
-    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(words, stderr=log, **pipes) as process:
-
-        def step() -> float:
-            with contextlib.suppress(BrokenPipeError):
-                print(file=process.stdin, flush=True)
-            if answer := process.stdout.readline():
-                return float(answer)
-            log.seek(0)
-            raise SystemExit(log.read())
-
-        yield step
+def served(launch: list[Any], job: str, folder: Path, cpu_time: bool) -> list[str]:
+    return [*map(str, launch), __file__, "--serve", job, str(folder), *["--cpu-time"] * cpu_time]
 
 
 def captured(folder: Path, *options: Any) -> list[Any]:
@@ -90,7 +77,9 @@ def captured(folder: Path, *options: Any) -> list[Any]:
 def times(jobs: dict[str, tuple[list[Any], str]], folder: Path, options: argparse.Namespace) -> list[dict[str, float]]:
     """All take turns, one step at a time, so that a slow spell of the machine falls on all alike."""
     with contextlib.ExitStack() as stack:
-        steps = {name: stack.enter_context(stepper(*job, folder, options.cpu_time)) for name, job in jobs.items()}
+        steps = {
+            name: stack.enter_context(stepper(served(*job, folder, options.cpu_time))) for name, job in jobs.items()
+        }
         return [{name: step() for name, step in steps.items()} for _ in range(WARM_UP + options.turns)][WARM_UP:]
 
 

@@ -1,15 +1,17 @@
-"""Wall time and peak memory of whole commands."""
+"""Runs commands and peers, and measures their wall time and peak memory."""
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
 import os
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Cost(NamedTuple):
@@ -63,3 +65,20 @@ def install(environment: Path, requirements: Sequence[str]) -> None:
         subprocess.run([sys.executable, "-m", "venv", environment], check=True)
         subprocess.run([environment / "bin" / "python", "-m", "pip", "install", "--quiet", *requirements], check=True)
         done.touch()
+
+
+@contextlib.contextmanager
+def stepper(words: Sequence[str]) -> Iterator[Callable[[], float]]:
+    """A function that times one step of a process, which takes a step for each line it reads and prints the time."""
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(words, stderr=log, **pipes) as process:
+
+        def step() -> float:
+            with contextlib.suppress(BrokenPipeError):
+                print(file=process.stdin, flush=True)
+            if answer := process.stdout.readline():
+                return float(answer)
+            log.seek(0)
+            raise SystemExit(log.read())
+
+        yield step

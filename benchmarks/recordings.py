@@ -22,6 +22,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from measuring import stepper
+
 BATCH = (8, 128)
 WARM_UP = 2
 Row = tuple[str, str, float, float]
@@ -67,22 +69,9 @@ def serve_steps(tool: str, level: str, folder: Path, clock: Callable[[], float])
             print(clock() - started, file=answers)
 
 
-@contextlib.contextmanager
-def stepper(python: str, tool: str, level: str, folder: Path, cpu_time: bool) -> Iterator[Callable[[], float]]:
-    """A function that times one step in a process of its own. msprobe's patches would slow plain steps in its own."""
-    words = [python, __file__, "--serve", tool, level, str(folder), *["--cpu-time"] * cpu_time]
-    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(words, stderr=log, **pipes) as process:
-
-        def step() -> float:
-            with contextlib.suppress(BrokenPipeError):
-                print(file=process.stdin, flush=True)
-            if answer := process.stdout.readline():
-                return float(answer)
-            log.seek(0)
-            raise SystemExit(log.read())
-
-        yield step
+def served(python: str, tool: str, level: str, folder: Path, cpu_time: bool) -> list[str]:
+    """A process for each, since msprobe's patches would slow the plain steps in its own."""
+    return [python, __file__, "--serve", tool, level, str(folder), *["--cpu-time"] * cpu_time]
 
 
 def capturing(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
@@ -91,7 +80,7 @@ def capturing(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
     with contextlib.ExitStack() as stack:
         steps = {
             (tool, level): stack.enter_context(
-                stepper(python, "none" if level == "plain" else tool, level, folder / level, options.cpu_time)
+                stepper(served(python, "none" if level == "plain" else tool, level, folder / level, options.cpu_time))
             )
             for tool, (python, *levels) in sides.items()
             for level in ("plain", *levels)

@@ -35,7 +35,7 @@ export const FORGOTTEN: Route = Object.fromEntries(
 export const together = remembered("together", true);
 
 const narrowness = matchMedia("(max-width: 700px)");
-/** There is room for one side only. graph.css has the same width. */
+/** There is room for one side only. styles/phone.css has the same width. */
 const isNarrow = signal(narrowness.matches);
 narrowness.addEventListener("change", ({ matches }) => {
   isNarrow.value = matches;
