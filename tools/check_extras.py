@@ -40,7 +40,7 @@ is_diagnosed(lambda x: jnp.tanh(x @ first) @ second)
     "mindspore": """
 import mindspore as ms
 layers = [ms.nn.Dense(8, 8, ms.Tensor(weight.T.copy()), has_bias=False) for weight in (first, second)]
-is_diagnosed(ms.nn.SequentialCell(layers[0], ms.nn.Tanh(), layers[1]))
+is_diagnosed("suspect.onnx", ms.nn.SequentialCell(layers[0], ms.nn.Tanh(), layers[1]))
 """,
     "litert": """
 report = layerglass.diff(FILES + "/cnn.tflite", FILES + "/cnn-float16.tflite")

@@ -58,7 +58,7 @@ def check(requirement: str, folder: Path, python: str) -> None:
 
     report = json.loads(layerglass("diff", "golden.onnx", "suspect.onnx", "--json", "-o", "report.json").stdout)
     assert report["culprits"][0]["cause"]["kind"] == "weight-transposed", report
-    (folder / "model.py").write_text("model = None\n")
+    (folder / "model.py").write_text("import torch\n")
     refusal = layerglass("diff", "model.py:model", "suspect.onnx")
     assert refusal.returncode == 2 and "torch]" in refusal.stderr, refusal.stderr
     command = [programs / "layerglass", "view", "report.json", "--no-browser"]

@@ -54,6 +54,7 @@ class TraceChain:
         whole.guards.update(moved[value] for value in trace.guards)
         whole.grids.update({moved[value]: grid for value, grid in trace.grids.items()})
         whole.quantization.update({first + step: x for step, x in trace.quantization.items()})
+        whole.inexact.update({first + step: x for step, x in trace.inexact.items()})
         whole.compute_dtypes.update({first + step: x for step, x in trace.compute_dtypes.items()})
         whole.accumulators.update({first + step: x for step, x in trace.accumulators.items()})
         whole.idle_modules += [(first + step, scope) for step, scope in trace.idle_modules]

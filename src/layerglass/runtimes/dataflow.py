@@ -67,7 +67,7 @@ class Dataflow:
         self._classify()
         self.by_hand: dict[int, str] = {}
         """The steps of a quantization that is written in ordinary operators, each with the name of its precision."""
-        self.inexact: dict[int, float] = {}
+        self.inexact = dict(trace.inexact)
         """Steps that lose more digits than float32 does, each with its relative error."""
         self.uncertain: dict[int, Uncertain] = {}
         self.shared_weights: set[int] = set()

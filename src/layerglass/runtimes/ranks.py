@@ -127,7 +127,7 @@ class MergedRanks:
             results = tuple(ABSENT if value == ABSENT else self._add_value(rank, value) for value in node.outputs)
             node = dataclasses.replace(node, inputs=tuple(reads), outputs=results)
             new = self._known[key] = self.trace.add_step(node, trace.kinds[step], kernel, trace.canonical[step])
-            for name in ("quantization", "compute_dtypes", "accumulators"):
+            for name in ("quantization", "compute_dtypes", "accumulators", "inexact"):
                 if step in getattr(trace, name):
                     getattr(self.trace, name)[new] = getattr(trace, name)[step]
         new = self._known[key]

@@ -133,6 +133,7 @@ def rounding_of(replay: Replay, value: int, counterpart: int) -> tuple[Rounding,
             # It has integers where errors would be put in, so its weights' error is passed straight on.
             # Its activations, which have at least as many bits, are taken to add as much again.
             rounding.assumed = math.sqrt(2) * math.hypot(*own.weights.values())
+    rounding.include_inexact(golden, steps)
     if not suspect.signal[counterpart]:
         rounding.include_tables(suspect, suspect.cone([counterpart], (), static=True))
     return rounding, steps

@@ -90,7 +90,7 @@ class Rounding:
         self.accumulator = max(
             [self.accumulator, *(roundoff(trace.accumulators[s]) for s in steps if s in trace.accumulators)]
         )
-        self.assumed = max([self.assumed, *(flow.inexact[step] for step in steps if step in flow.inexact)])
+        self.include_inexact(flow, steps)
         self.label = self.label or min(
             (flow.by_hand[step] for step in (*steps, *tables) if step in flow.by_hand), default=""
         )
@@ -108,6 +108,9 @@ class Rounding:
                     self.result = quantization.result
                 for size, error in quantization.weights.items():
                     self.weights[size] = max(error, self.weights.get(size, 0.0))
+
+    def include_inexact(self, flow: Dataflow, steps: Sequence[int]) -> None:
+        self.assumed = max([self.assumed, *(flow.inexact[step] for step in steps if step in flow.inexact)])
 
     def include_tables(self, flow: Dataflow, steps: Sequence[int]) -> None:
         reads = [value for step in steps if flow.works[step] for value in flow.reads[step]]

@@ -96,7 +96,7 @@ class _Builder:
         self.weights: dict[int, Callable[[], Stored]] = {}
         """Those in low precision, by their value in the new trace."""
         self.uncertain: dict[int, Uncertain] = {}
-        self.inexact: dict[int, float] = {}
+        self.inexact = dict(flow.inexact)
         self.tipped: dict[int, Array] = {}
         self.damage: dict[int, Damage] = {}
         self.kept: set[int] = set()

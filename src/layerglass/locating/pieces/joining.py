@@ -143,7 +143,7 @@ class _Builder:
         for step, group in self.groups.items():
             if declared := [source.quantization[one] for one in group if one in source.quantization]:
                 trace.quantization[step] = max(declared, key=lambda one: one.input_step)  # Each piece has its range.
-            for name in ("compute_dtypes", "accumulators"):
+            for name in ("compute_dtypes", "accumulators", "inexact"):
                 if noted := [getattr(source, name)[one] for one in group if one in getattr(source, name)]:
                     getattr(trace, name)[step] = noted[0]
         placed = {member: step for step, group in self.groups.items() for member in group}

@@ -43,12 +43,12 @@ class Plan:
             if node.op == "DENSIFY" or (node.op == "DEQUANTIZE" and node.inputs[0] in self.fixed):
                 self.fixed.update(node.outputs)
         results = (value for node in graph.nodes for value in node.outputs if value not in self.fixed)
-        made = dict.fromkeys(value for value in results if graph.values[value].dtype not in HANDLES)
+        kept = dict.fromkeys(value for value in results if graph.values[value].dtype not in HANDLES)
         self.reshaped = {
-            node.outputs[0]: node.inputs[0] for node in graph.nodes if node.op == "RESHAPE" and node.inputs[0] in made
+            node.outputs[0]: node.inputs[0] for node in graph.nodes if node.op == "RESHAPE" and node.inputs[0] in kept
         }
         """Each with its source. In a transformer they are a third of all that a run makes."""
-        self.computed = [value for value in made if value not in self.reshaped]
+        self.computed = [value for value in kept if value not in self.reshaped]
 
     @staticmethod
     def _described(value: Value) -> Value:

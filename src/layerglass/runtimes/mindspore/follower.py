@@ -21,6 +21,7 @@ import numpy as np
 
 from layerglass.base.arrays import Array, dtype_name, is_float
 from layerglass.runtimes.defaults import CALLED
+from layerglass.runtimes.mindspore.approximations import approximation_error
 from layerglass.runtimes.mindspore.calls import Call
 from layerglass.runtimes.mindspore.tensors import stored_tensors, to_array
 
@@ -138,6 +139,8 @@ class Follower(abc.ABC):
             mask, draw, call = drawn
             reads, made, arrays = [reads[0], *self.add_step(draw, [], [mask])], made[:1], arrays[:1]
         values = self.add_step(call, reads, arrays)
+        if error := approximation_error(call.op, tensors, arrays[0]):
+            self.note_inexact(error)
         returned, made, arrays = self.replaced(returned, made, arrays, values)
         self.open[-1].latest = [self.note(*result) for result in zip(made, arrays, values, strict=True)]
         return returned
@@ -147,6 +150,9 @@ class Follower(abc.ABC):
     ) -> tuple[Any, list[Any], list[Array]]:
         """A tracer may put other results in the place of a step's."""
         return returned, made, arrays
+
+    def note_inexact(self, error: float) -> None:  # noqa: B027
+        """The latest step's kernel is an approximation, and was this far off."""
 
     def read_by_python(self, tensor: Any) -> None:
         self._python_read_data |= tensor.size > 1 and id(tensor) not in self._stored

@@ -93,6 +93,9 @@ class Tracer(Follower):
         self.trace.add_step(node, kind, call, (Op.OTHER_PRODUCT if holds_matrix else Op.OTHER) if is_block else None)
         return made
 
+    def note_inexact(self, error: float) -> None:
+        self.trace.inexact[len(self.trace.kinds) - 1] = error
+
     def unique(self, name: str) -> str:
         self._names[name] += 1
         return name if self._names[name] == 1 else f"{name}_{self._names[name] - 1}"
