@@ -38,7 +38,8 @@ def write_minilm(folder: Path) -> None:
 
     model = onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
     onnx.save(model, folder / "golden.onnx")
-    quantize_dynamic(folder / "golden.onnx", folder / "int8.onnx", per_channel=True)
+    # All 8 bits really saturate on x86 without VNNI.
+    quantize_dynamic(folder / "golden.onnx", folder / "int8.onnx", per_channel=True, reduce_range=True)
     name = next(node.input[1] for node in model.graph.node if node.name == FAULTY_NODE)
     weight = next(tensor for tensor in model.graph.initializer if tensor.name == name)
     weight.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weight).T.copy(), name))

@@ -84,7 +84,7 @@ def exported(model: Llama, inputs: Inputs, path: Path) -> Path:
 
 
 def in_int8(path: Path) -> Path:
-    quantize_dynamic(path, target := path.with_suffix(".int8.onnx"))
+    quantize_dynamic(path, target := path.with_suffix(".int8.onnx"), reduce_range=True)
     return target
 
 

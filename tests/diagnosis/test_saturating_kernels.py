@@ -5,7 +5,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from onnxruntime.quantization import CalibrationDataReader, QuantFormat, QuantType, quantize_static
+from onnxruntime.quantization import CalibrationDataReader, QuantFormat, QuantType, quantize_dynamic, quantize_static
 from torch import nn
 
 import layerglass
@@ -39,7 +39,9 @@ def built(folder, kind, form, reduce_range):
     return golden, suspect, {"x": np.random.default_rng(0).standard_normal(shape, np.float32)}
 
 
-def saturates(file, inputs):
+def has_saturating_kernels(folder):
+    folder.mkdir()
+    _, file, inputs = built(folder, "products", "QDQ", reduce_range=False)
     exact = onnxruntime.SessionOptions()
     exact.add_session_config_entry("session.x64quantprecision", "1")
     right, deployed = (onnxruntime.InferenceSession(file, options).run(None, inputs)[0] for options in (exact, None))
@@ -50,7 +52,7 @@ def saturates(file, inputs):
 @pytest.mark.parametrize("kind", LAYERS)
 def test_a_build_passes_only_if_its_kernels_do_not_saturate(tmp_path, kind, form):
     assert layerglass.diff(*built(tmp_path, kind, form, reduce_range=True)).verdict == "noise"
-    is_saturated = saturates(*built(tmp_path, kind, "QDQ", reduce_range=False)[1:])
+    is_saturated = has_saturating_kernels(tmp_path / "probe")
     report = layerglass.diff(*built(tmp_path, kind, form, reduce_range=False))
     found = [(culprit.node[:3], culprit.cause and culprit.cause.kind) for culprit in report.culprits]
     assert (report.verdict, found) == (("diverged", [("/0/", "saturation")]) if is_saturated else ("noise", []))
@@ -71,3 +73,19 @@ def test_a_folded_relu_hides_no_fault_of_the_kernel_before_it(tmp_path, monkeypa
 
     monkeypatch.setattr(NodeKernel, "__call__", faulty)
     assert [culprit.node for culprit in layerglass.diff(golden, suspect, inputs).culprits] == [name]
+
+
+def test_sums_that_saturate_by_less_than_the_rounding_get_their_cause(tmp_path):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 8)).eval(), torch.randn(32, 256)
+    x[:, :2], x[0, 2] = 30, -10  # Only the first two terms of the first two sums are large enough.
+    model[0].weight.data[:, :2] = 0
+    model[0].weight.data[:2, :2] = 0.035
+    model[2].weight.data[0, 0] = 1  # Its other levels are then too small to saturate.
+    golden, suspect = str(tmp_path / "float.onnx"), str(tmp_path / "int8.onnx")
+    torch.onnx.export(model, (x,), golden, input_names=["x"], dynamo=False)
+    quantize_dynamic(golden, suspect, weight_type=QuantType.QInt8)
+    if not has_saturating_kernels(tmp_path / "probe"):
+        pytest.skip("this processor does not saturate")
+    (culprit,) = layerglass.diff(golden, suspect, {"x": x}).culprits
+    assert culprit.cause.kind == "saturation" and culprit.expected < culprit.error < 3 * culprit.expected

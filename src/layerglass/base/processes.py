@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import marshal
+import os
 import subprocess
 import sys
 import threading
@@ -110,3 +111,11 @@ def call_once(parser: Callable[..., _Result], data: bytes | str, *args: Any, mea
         except LayerglassError as error:
             raise ChildError(str(error)) from error
         return worker.call(parser, data, *args, timeout=PARSER_TIMEOUT, meanwhile=meanwhile)
+
+
+def kernel_threads() -> int:
+    """How many threads a runtime may compute with."""
+    import psutil
+
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    return max(int(threads), 1) if threads.isdecimal() else psutil.cpu_count(logical=False) or 1

@@ -38,7 +38,7 @@ def saturating_sums(scene: Scene) -> Iterator[Guess]:
         if lost.any() and np.array_equal(exact[corner] - lost, recorded[corner]):
             text = f"{operation.op} {_SATURATES} {_REDUCE_RANGE}"
             fixed = scene.suspect.result_if({}, {operation.made: exact.reshape(operation.result.shape)})
-            yield Guess("saturation", text, fixed, {"node": operation.name}, reference=scene.golden.result)
+            yield Guess("saturation", text, fixed, {"node": operation.name}, scene.golden.result, is_seen=True)
 
 
 def saturating_signed_weights(scene: Scene) -> Iterator[Guess]:
@@ -52,7 +52,7 @@ def saturating_signed_weights(scene: Scene) -> Iterator[Guess]:
             ]
             fixed = scene.suspect.result_if({}, {operation.made: operation.run(unsigned)[0]})
             text = f"{operation.op} {_SATURATES} {_REDUCE_RANGE}"
-            yield Guess("saturation", text, fixed, {"node": operation.name}, reference=scene.golden.result)
+            yield Guess("saturation", text, fixed, {"node": operation.name}, scene.golden.result, is_seen=True)
 
 
 def saturating_kernel(scene: Scene) -> Iterator[Guess]:

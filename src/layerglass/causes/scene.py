@@ -29,6 +29,8 @@ class Guess:
     details: Mapping[str, Any] = field(default_factory=dict)
     reference: Array | None = None
     """What `result` has to equal instead: the golden's result, say, for a guess that fixes the suspect."""
+    is_seen: bool = False
+    """The suspect's own numbers show it. It then need not be far above the rounding, only leave no more than that."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +72,9 @@ class Scene:
         if self.rounds:
             return min(2.5 * expected, error / 3)
         return min(max(_FLOAT32_NOISE, 6 * expected), error / 10)
+
+    def leaves_only_rounding(self, remaining: float) -> bool:
+        return remaining < min(1.5 * self.judgement.expected, self.judgement.error)
 
     @property
     def spreads_nan(self) -> bool:

@@ -132,7 +132,7 @@ class SceneBuilder:
             if not is_numeric(own) or not 0 < own.size == suspect.sizes[pair.counterpart]:
                 return None
             judgement = Judge(None).weigh(replay, *pair)
-            if not judgement.error > 2 * judgement.expected:
+            if not (judgement.error > 2 * judgement.expected or judgement.pattern):
                 return None
             grid = suspect.trace.grids.get(pair.counterpart)
 

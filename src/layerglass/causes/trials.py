@@ -82,6 +82,9 @@ def _explain(entry: _Diagnosed, builder: SceneBuilder, own: Sequence[Hypothesis]
             if guess:
                 cause = Cause(kind=guess.kind, text=guess.text, details=strict(dict(guess.details)))
                 entry.culprit = dataclasses.replace(entry.culprit, cause=cause, explanation=guess.text)
+                if guess.is_seen and (rounding := scene.remaining(guess.result, guess.reference)) < entry.culprit.error:
+                    # With the fault gone, the rounding is measured and need not be simulated.
+                    entry.culprit = dataclasses.replace(entry.culprit, expected=max(entry.culprit.expected, rounding))
                 entry.faults[0].explained = scene.extent
                 entry.faults[0].predicted = guess.result if guess.reference is None else None
                 entry.steps = {operation.step for operation in scene.golden.operations}
@@ -132,7 +135,8 @@ def _best(hypothesis: Hypothesis, scene: Scene) -> Guess | None:
         for guess in hypothesis(scene):
             if guess.reference is None and scene.spreads_nan:
                 continue  # Any change to the golden that passes more of it on would seem to fit.
-            if (remaining := scene.remaining(guess.result, guess.reference)) <= limit:
+            remaining = scene.remaining(guess.result, guess.reference)
+            if remaining <= limit or (guess.is_seen and best is None and scene.leaves_only_rounding(remaining)):
                 best, limit = guess, _CLEARLY_BETTER * remaining
                 if not scene.rounds or not remaining or scene.weights:
                     break

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from layerglass.base.arrays import Array
+from layerglass.base.processes import kernel_threads
 
 # On Windows LiteRT imports OpenVINO, if that is installed, and importing its converter sends telemetry.
 sys.modules.update(dict.fromkeys(("openvino.tools.ovc", "openvino_telemetry")))  # type: ignore[arg-type]
@@ -36,6 +37,8 @@ class Engine:
 
     def __init__(self, path: str, kernels: str) -> None:
         self._path, self._resolver = path, _RESOLVERS[kernels]
+        # XNNPACK shares out whole sums, so its results are the same with any number. Other kernels' need not be.
+        self._threads = kernel_threads() if kernels == "xnnpack" else None
         with Path(path).open("rb") as file:
             self._data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._model = schema.Model.GetRootAs(self._data)
@@ -45,7 +48,7 @@ class Engine:
 
     def load(self) -> tuple[dict[str, int], dict[str, int]]:
         """The names that the main graph's signature gives to its inputs and its outputs."""
-        self._whole = self._interpreter(model_path=self._path)
+        self._whole = self._interpreter(model_path=self._path, num_threads=self._threads)
         self._whole.allocate_tensors()
         for index in range(self._model.SignatureDefsLength()):
             signature = schema.SignatureDefT.InitFromObj(self._model.SignatureDefs(index))
@@ -58,7 +61,7 @@ class Engine:
         return {}, {}
 
     def run(self, feeds: Mapping[int, Array], outputs: Sequence[int], has_state: bool) -> list[Array]:
-        whole, self._whole = self._whole or self._interpreter(model_path=self._path), None
+        whole, self._whole = self._whole or self._interpreter(model_path=self._path, num_threads=self._threads), None
         _invoke(whole, feeds)
         self._whole = None if has_state else whole  # Each run starts from the state that the file has.
         return [whole.get_tensor(index) for index in outputs]
@@ -68,7 +71,9 @@ class Engine:
 
         It returns the shapes of the `reshaped` ones.
         """
-        watched = self._interpreter(model_path=self._path, experimental_preserve_all_tensors=True)
+        watched = self._interpreter(
+            model_path=self._path, num_threads=self._threads, experimental_preserve_all_tensors=True
+        )
         _invoke(watched, feeds)
         self._recording = ((index, _tensor(watched, index)) for index in wanted)
         return [_tensor(watched, index).shape for index in reshaped]

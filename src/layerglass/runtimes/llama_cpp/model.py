@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import psutil
 
 from layerglass.base.arrays import Array
 from layerglass.base.errors import LayerglassError
-from layerglass.base.processes import ChildError
+from layerglass.base.processes import ChildError, kernel_threads
 from layerglass.formats.gguf.file import GgufFile
 from layerglass.runtimes.corrections import Correction
 from layerglass.runtimes.decoding import LOGITS, TOKENS, Decoder, Feed, split_feeds
@@ -41,13 +40,12 @@ def open_gguf(path: Path, placement: Placement) -> GgufModel:
     file, library = GgufFile(path), find_library(path, placement.provider)
     if placement.device not in (None, "cpu"):
         raise LayerglassError(f"{path}: llama.cpp uses the devices of its build; name cpu as the device, or none")
-    threads = os.environ.get("OMP_NUM_THREADS", "")
     setup = Setup(
         str(library),
         str(file.paths[0].absolute()),
         placement.device == "cpu",
         _SWITCH.get(os.environ.get("LLAMA_ARG_FLASH_ATTN", "").lower()),
-        max(int(threads), 1) if threads.isdecimal() else psutil.cpu_count(logical=False) or 1,
+        kernel_threads(),
     )
     return GgufModel(str(path), file, setup)
 

@@ -82,7 +82,9 @@ class Tracer(Follower):
         made = tuple(self.trace.add_tensor(f"{name}:{i}" if i else name, x) for i, x in enumerate(results))
         is_fixed = call is not None and kind is not Kind.RANDOM and self._fixed.issuperset(reads)
         self._fixed.update(made if is_fixed else ())
-        if call is None or kind in (Kind.RANDOM, Kind.SHAPE) or (self._keep_all and not is_fixed):
+        if op == "Reshape" and reads[0] in self.trace.store and made[0] not in self._replaced:
+            self.trace.store.put_reshaped(made[0], reads[0], results[0].shape)
+        elif call is None or kind in (Kind.RANDOM, Kind.SHAPE) or (self._keep_all and not is_fixed):
             for value, array in zip(made, results, strict=True):
                 self.trace.store.put(value, self._replacement(value, array).copy())
         (source,) = self.user_lines(1) or (None,)
