@@ -8,7 +8,8 @@ SLOWER += tests/manual/test_commands.py::test_the_guide_on_gguf
 # These wait for compilers, jobs of several ranks and servers. `make test` runs them only in their own AREA.
 LONG := tests/diagnosis/test_compiled.py tests/runtimes/test_sharded.py tests/viewer/notebooks tests/base/buckets
 LONG += tests/drift/test_frameworks.py tests/drift/test_unchanged_jobs.py
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile -rfEs
+DOWNLOADING := tests/manual/test_commands.py::test_a_guide_on_pretrained_models
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --dist loadfile -rfEs
 # Without bytecode, each of the tests' many processes would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -17,14 +18,15 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/demo
 	@$(BIN)/python examples/demo.py build/demo
 
-# With only skipped files, pytest exits with 5.
+# A third worker uses the time in which the others wait for a browser. With only skipped files, pytest exits with 5.
 test: page
-	$(PYTEST) --durations 15 tests/$(AREA) $(addprefix --ignore=,$(APART) $(if $(AREA),,$(LONG)))
-	$(if $(filter-out runtimes,$(AREA)),,$(PYTEST) $(APART) || [ $$? = 5 ])
+	$(PYTEST) -n 3 --durations 15 tests/$(AREA) --ignore=$(APART) \
+		$(if $(AREA),,$(addprefix --ignore=,$(LONG)) --deselect=$(DOWNLOADING))
+	$(if $(filter-out runtimes,$(AREA)),,$(PYTEST) -n 2 $(APART) || [ $$? = 5 ])
 
 runtimes: page .venv/runtimes
-	TEST_REAL_GGUF=1 $(PYTEST) $(SLOWER) $(LONG)
-	$(PYTEST) $(APART)
+	TEST_REAL_GGUF=1 $(PYTEST) -n 2 $(SLOWER) $(LONG) $(DOWNLOADING)
+	$(PYTEST) -n 2 $(APART)
 
 quick: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 -m "not slow" tests/$(AREA) --ignore $(APART)

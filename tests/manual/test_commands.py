@@ -25,7 +25,6 @@ COMMAND = re.compile(rf"^ *(?:\$ )?((?:layerglass (?:{NAMES})|python (?:examples
 PLACEHOLDER = re.compile(r"\[|(?<= )(GOLDEN|MODEL|REPORT|FOLDER|PATH)\b")
 # tests/training, tests/viewer, tests/runtimes and tests/drift run such commands.
 ELSEWHERE = re.compile(r"s3://|digits_sweep|\.tflite|\.xml|openvino:|old/build| train\.py")
-DOWNLOADING = ("export.md", "quantized.md")
 MEASURED = re.compile(r"(?<![\w./])(\d[\d.]*(%|e-\d+)|\d+\.\d+|\d+(,\d{3})+|\d+(?= nodes))")
 
 
@@ -98,8 +97,9 @@ def folder(stand_ins, tmp_path, monkeypatch):  # noqa: F811
 
 
 TUTORIAL, ON_GGUF = DOCS / "tutorial.md", DOCS / "guides/language-model.md"
-GUIDES = [page for page in sorted(DOCS.glob("guides/*.md")) if page != ON_GGUF]
-OTHERS = [page for page in ENGLISH if commands_of(page) and page not in (TUTORIAL, ON_GGUF, *GUIDES)]
+DOWNLOADING = [DOCS / "guides/export.md", DOCS / "guides/quantized.md"]
+GUIDES = [page for page in sorted(DOCS.glob("guides/*.md")) if page not in (ON_GGUF, *DOWNLOADING)]
+OTHERS = [page for page in ENGLISH if commands_of(page) and page not in (TUTORIAL, ON_GGUF, *DOWNLOADING, *GUIDES)]
 
 
 @pytest.mark.parametrize("page", OTHERS, ids=name_of)
@@ -115,11 +115,16 @@ def test_the_tutorial(folder):
 
 @pytest.mark.parametrize("page", GUIDES, ids=name_of)
 def test_a_guide_prints_what_it_shows(page, folder):
-    if page.name in DOWNLOADING and not hub_answers():
-        pytest.skip("the models of the guide cannot be downloaded")
     shown = blocks_of(page, "text")
     assert shown
     assert_shown("...".join(shown), printed_by(page, has_real_models=True))
+
+
+@pytest.mark.parametrize("page", DOWNLOADING, ids=name_of)
+def test_a_guide_on_pretrained_models(page, folder):
+    if not hub_answers():
+        pytest.skip("the models of the guide cannot be downloaded")
+    test_a_guide_prints_what_it_shows(page, folder)
 
 
 def test_the_guide_on_gguf(folder, monkeypatch):

@@ -29,7 +29,7 @@ class Guess:
     details: Mapping[str, Any] = field(default_factory=dict)
     reference: Array | None = None
     """What `result` has to equal instead: the golden's result, say, for a guess that fixes the suspect."""
-    is_seen: bool = False
+    is_seen: bool = field(default=False, kw_only=True)
     """The suspect's own numbers show it. It then need not be far above the rounding, only leave no more than that."""
 
 

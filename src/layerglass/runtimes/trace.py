@@ -133,7 +133,7 @@ class Trace:
     """Steps that compute in less precision than their tensors show, as with TF32 on a GPU."""
     accumulators: dict[int, str] = field(default_factory=dict)
     """Products that add up in this dtype, which is narrower than float32."""
-    inexact: dict[int, float] = field(default_factory=dict)
+    inexact: dict[int, float] = field(default_factory=dict, kw_only=True)
     """Steps whose kernel is an approximation, each with the relative error that it had."""
     backward_from: int | None = None
     """The first step of the backward pass."""
