@@ -5,11 +5,11 @@ NPM := cd web && PATH="$(CURDIR)/$(BIN):$$PATH" npm
 APART := tests/runtimes/frameworks
 SLOWER := $(addprefix tests/runtimes/test_,openvino.py litert.py llama_cpp.py gguf_types.py exports_in_parts.py)
 SLOWER += tests/manual/test_commands.py::test_the_guide_on_gguf
-# These wait for compilers, jobs of several ranks and servers. `make test` runs them only in their own AREA.
+# These wait for compilers, training jobs and servers. `make test` runs them only in their own AREA.
 LONG := tests/diagnosis/test_compiled.py tests/runtimes/test_sharded.py tests/viewer/notebooks tests/base/buckets
-LONG += tests/drift/test_frameworks.py tests/drift/test_unchanged_jobs.py
+LONG += tests/drift/test_frameworks.py tests/drift/test_unchanged_jobs.py tests/viewer/dashboard
 DOWNLOADING := tests/manual/test_commands.py::test_a_guide_on_pretrained_models
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --dist loadfile -rfEs
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile -rfEs
 # Without bytecode, each of the tests' many processes would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -18,15 +18,15 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/demo
 	@$(BIN)/python examples/demo.py build/demo
 
-# A third worker uses the time in which the others wait for a browser. With only skipped files, pytest exits with 5.
+# With only skipped files, pytest exits with 5.
 test: page
-	$(PYTEST) -n 3 --durations 15 tests/$(AREA) --ignore=$(APART) \
+	$(PYTEST) --durations 15 tests/$(AREA) --ignore=$(APART) \
 		$(if $(AREA),,$(addprefix --ignore=,$(LONG)) --deselect=$(DOWNLOADING))
-	$(if $(filter-out runtimes,$(AREA)),,$(PYTEST) -n 2 $(APART) || [ $$? = 5 ])
+	$(if $(filter-out runtimes,$(AREA)),,$(PYTEST) $(APART) || [ $$? = 5 ])
 
 runtimes: page .venv/runtimes
-	TEST_REAL_GGUF=1 $(PYTEST) -n 2 $(SLOWER) $(LONG) $(DOWNLOADING)
-	$(PYTEST) -n 2 $(APART)
+	TEST_REAL_GGUF=1 $(PYTEST) $(SLOWER) $(LONG) $(DOWNLOADING)
+	$(PYTEST) $(APART)
 
 quick: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 -m "not slow" tests/$(AREA) --ignore $(APART)
