@@ -14,6 +14,8 @@ PLAIN_FLOAT32 = 1e-6
 """Two float32 kernels for one operator usually differ by less than this."""
 FLOAT32_FLOOR = 1e-5
 """No smaller error of a step is a fault, unless it is a steady factor."""
+APPROXIMATE_KERNELS = 1e-3
+"""A smaller error may come from approximate kernels that could not be measured."""
 FLOAT32_OUTPUT = 1e-4
 """What float32 rounding adds up to over a deep model."""
 LARGEST_FLOAT16 = 65504

@@ -10,7 +10,7 @@ import numpy as np
 
 from layerglass.base.arrays import is_numeric
 from layerglass.base.files import strict
-from layerglass.formats.calls import MODULE, OPERATOR
+from layerglass.formats.calls import MODULE, OPERATOR, Approximation
 from layerglass.formats.capture.lines import BUFFER, WEIGHT, Returned
 from layerglass.formats.capture.writer import StepWriter
 from layerglass.graph import ABSENT
@@ -64,7 +64,9 @@ def write_trace(flow: Dataflow, writer: StepWriter) -> None:
                 levels = None
                 if isinstance(weight, QuantizedWeight):
                     levels = writer.levels(weight.levels, weight.grid.scale, weight.grid.zero_point)
-                ids[value] = writer.array(tensor, name=facts.name, role=role, grid=parts, levels=levels)
+                error = trace.inexact.get(flow.producer[value])
+                effect = Approximation(error, error) if error else None
+                ids[value] = writer.array(tensor, effect, name=facts.name, role=role, grid=parts, levels=levels)
         return {str(key): ids[value] for key, value in values.items() if value in ids}
 
     model = writer.call(MODULE, graph.name or "model", module="", inputs=written(graph.inputs))

@@ -29,6 +29,15 @@ class ValueGrid(NamedTuple):
     high: float
 
 
+class Approximation(NamedTuple):
+    """How far a tensor is from what exact kernels would have given, since the last matrix product."""
+
+    error: float
+    """Relative to its size. Infinite if compiled code hides its kernels, so that it could not be measured."""
+    in_statistics: float
+    """The same, as far as its statistics show it."""
+
+
 # Structs, because a recording holds these by the hundred thousand, and they are made several times faster.
 class Slot(Struct, gc=False, eq=False):
     """A tensor that a call takes or gives. A statistic that was not recorded is None."""
@@ -48,6 +57,7 @@ class Slot(Struct, gc=False, eq=False):
     detail: Any = None
     """The tensor's line in a capture."""
     grid: ValueGrid | None = None
+    approximation: Approximation | None = None
 
     @property
     def size(self) -> int:

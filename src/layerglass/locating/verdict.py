@@ -51,6 +51,13 @@ def is_worse(verdict: Verdict, other: Verdict) -> bool:
     return verdict not in PASSING and WORST_FIRST.index(verdict) < WORST_FIRST.index(other)
 
 
+def hidden_kernels(name: str) -> str:
+    return (
+        f"{name} differs a little. It ran as compiled code, where an approximate kernel cannot be told from a fault. "
+        "Capture it with eager=True."
+    )
+
+
 def decide(facts: Facts) -> tuple[Verdict, str]:
     verdict, *sentences = _verdict_and_sentences(facts)
     return verdict, " ".join(filter(None, sentences))

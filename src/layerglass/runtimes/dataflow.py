@@ -16,14 +16,12 @@ from layerglass.base.errors import LayerglassError
 from layerglass.base.limits import lack_of_memory
 from layerglass.base.pages import release
 from layerglass.graph import ABSENT, Node
-from layerglass.graph.operators import Op
+from layerglass.graph.operators import PRODUCTS, Op
 from layerglass.runtimes.abilities import Quantized, Replacing
 from layerglass.runtimes.model import Model
 from layerglass.runtimes.store import LARGE_MODEL, Converted, RecentTensors, note_passing
 from layerglass.runtimes.trace import Kind, RealForms, StepError, Trace
 
-_PRODUCTS = {Op.MATMUL, Op.LINEAR, Op.ADD_MATMUL, Op.INTEGER_MATMUL, Op.EINSUM, Op.OTHER_PRODUCT}
-_LAYERS = _PRODUCTS | {Op.CONV, Op.CONV_TRANSPOSE, Op.ATTENTION, Op.RECURRENT}
 _SMALL_WEIGHT = 1 << 16
 _PIXELS = "uint8"
 CONVERSIONS = (Op.CAST, Op.QUANTIZE, Op.DEQUANTIZE)
@@ -165,7 +163,7 @@ class Dataflow:
         return self.is_weight(value) and sum(size > 1 for size in self.shapes[self.source[value]]) >= 2
 
     def is_product(self, step: int) -> bool:
-        return self.canonical[step] in _LAYERS
+        return self.canonical[step] in PRODUCTS
 
     def is_layer(self, step: int) -> bool:
         """The step multiplies by a matrix of weights, rather than adding a table or picking rows from one."""

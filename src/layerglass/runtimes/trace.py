@@ -134,7 +134,8 @@ class Trace:
     accumulators: dict[int, str] = field(default_factory=dict)
     """Products that add up in this dtype, which is narrower than float32."""
     inexact: dict[int, float] = field(default_factory=dict, kw_only=True)
-    """Steps whose kernel is an approximation, each with the relative error that it had."""
+    """How far approximate kernels have moved a step's result, relative to its size; infinite if that is not known.
+    It is given for those kernels, and for the steps after them up to the next matrix product."""
     backward_from: int | None = None
     """The first step of the backward pass."""
     idle_modules: list[tuple[int, tuple[str, ...]]] = field(default_factory=list)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -17,7 +18,7 @@ from layerglass.graph import Graph
 from layerglass.locating.noise.deployed import hidden_rounding
 from layerglass.locating.outputs import Outputs, pairing_notes
 from layerglass.locating.replay.log import ReplayLog
-from layerglass.locating.verdict import Facts, decide
+from layerglass.locating.verdict import Facts, decide, hidden_kernels
 from layerglass.report.result import Report, Step, Verdict
 from layerglass.runtimes.store import VERY_LARGE_MODEL
 from layerglass.runtimes.trace import GRADIENT, Trace
@@ -120,6 +121,8 @@ def _doubt_about_outputs(log: ReplayLog, difference: str) -> str | None:
     if any(values and all(0 in suspect.shapes[value] for value in values) for values in ends):
         return "The inputs or the outputs are empty, so they show nothing. Give other inputs."
     if log.unjudged and (node := suspect.node_of(log.unjudged[0])):
+        if suspect.inexact.get(suspect.producer[log.unjudged[0]]) == math.inf:
+            return hidden_kernels(node.name)
         return f"{node.name} differs, and its rounding could not be simulated, so it may or may not be at fault."
     if log.unverified:
         return (

@@ -37,6 +37,8 @@ class Tensor(Line, tag="tensor"):
     """For a quantized weight, however it is packed: its integers, their scale and their zero point. See `spread`."""
     spacing: tuple[float, float, float] | None = None
     """For real numbers that lie on a grid: its step, and the lowest and the highest of them."""
+    approximation: list[float | str] | None = None
+    """The two numbers of an `Approximation`."""
 
 
 class Stack(Line, tag="stack"):

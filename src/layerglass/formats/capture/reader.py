@@ -22,6 +22,7 @@ from layerglass.formats.calls import (
     GRADIENTS,
     MODULE,
     OPERATOR,
+    Approximation,
     Call,
     CallTree,
     Collective,
@@ -187,6 +188,8 @@ class _Builder:
             slot.max, slot.min, slot.mean, slot.norm = map(float, line.statistics)
         if line.spacing:
             slot.grid = ValueGrid(*line.spacing)
+        if line.approximation:
+            slot.approximation = Approximation(*(abs(float(size)) for size in line.approximation))
         if line.at is not None and (self._stored or not slot.size):
             slot.load = partial(_load, self._data, line)
         return slot

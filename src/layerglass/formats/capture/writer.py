@@ -18,6 +18,7 @@ import numpy as np
 from layerglass.base.arrays import Array, dtype_name, is_numeric, widened
 from layerglass.base.errors import LayerglassError, described
 from layerglass.base.files import strict, write_atomically
+from layerglass.formats.calls import Approximation
 from layerglass.formats.capture.lines import Called, End, Line, Stack, Tensor
 from layerglass.formats.capture.training import TrainingStep, encoded, training_path
 
@@ -62,7 +63,8 @@ class StepWriter:
         self._held.append(line)  # It is written with the call that refers to it.
         return line
 
-    def array(self, array: Array, **fields: Any) -> int:
+    def array(self, array: Array, approximation: Approximation | None = None, **fields: Any) -> int:
+        fields["approximation"] = approximation and strict(list(approximation))
         at = self.store(array) if self.tensors else None
         return self.tensor(dtype_name(array.dtype), array.shape, statistics=_statistics(array), at=at, **fields).id
 

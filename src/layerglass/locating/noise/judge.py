@@ -9,7 +9,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from layerglass.base.arrays import FLOAT32_FLOOR, FLOAT32_ROUNDOFF, PLAIN_FLOAT32, Array, as_numbers, finite, roundoff
+from layerglass.base.arrays import (
+    APPROXIMATE_KERNELS,
+    FLOAT32_FLOOR,
+    FLOAT32_ROUNDOFF,
+    PLAIN_FLOAT32,
+    Array,
+    as_numbers,
+    finite,
+    roundoff,
+)
 from layerglass.base.distance import gain, relative_error, without_padding
 from layerglass.base.layouts import Layout
 from layerglass.graph import ABSENT
@@ -175,7 +184,10 @@ def _simulated(replay: Replay, value: int, counterpart: int, layout: Layout, err
         return Judgement(error, math.nan, floor, False, rounding.precision, unknown=True)
     # Rounding errors point every way. A wrong epsilon scales everything alike.
     stands_out = is_float32 and error > max(_STEADY_FACTOR, summing, margin * expected) and own.size >= 32
-    if error <= allowed and (found.ratio > 1 or (stands_out and abs(gain(own, theirs) - 1) > 0.7 * error)):
+    has_pattern = error <= allowed and (found.ratio > 1 or (stands_out and abs(gain(own, theirs) - 1) > 0.7 * error))
+    if rounding.is_unmeasured and (has_pattern or error > allowed) and error < APPROXIMATE_KERNELS:
+        return Judgement(error, math.nan, allowed, False, rounding.precision, unknown=True)
+    if has_pattern:
         return Judgement(error, expected, error / 2, False, rounding.precision, pattern=found.text)
     return Judgement(error, expected, allowed, error <= allowed, rounding.precision)
 

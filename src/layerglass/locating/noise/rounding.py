@@ -59,6 +59,8 @@ class Rounding:
     """The same for the stored tensors that those are computed from."""
     assumed: float = 0.0
     """An error to expect without simulating it."""
+    is_unmeasured: bool = False
+    """It may hold approximate kernels whose error is not known."""
     weights: dict[int, float] = field(default_factory=dict)
     input_step: float = 0.0
     output_step: float = 0.0
@@ -110,7 +112,12 @@ class Rounding:
                     self.weights[size] = max(error, self.weights.get(size, 0.0))
 
     def include_inexact(self, flow: Dataflow, steps: Sequence[int]) -> None:
-        self.assumed = max([self.assumed, *(flow.inexact[step] for step in steps if step in flow.inexact)])
+        """A step's error includes that of the steps before it, so only the last of each chain counts."""
+        inexact = {step for step in steps if step in flow.inexact}
+        ends = inexact - {flow.producer[read] for step in inexact for read in flow.reads[step]}
+        errors = [flow.inexact[step] for step in ends]
+        self.assumed = max([self.assumed, *filter(math.isfinite, errors)])
+        self.is_unmeasured |= math.inf in errors
 
     def include_tables(self, flow: Dataflow, steps: Sequence[int]) -> None:
         reads = [value for step in steps if flow.works[step] for value in flow.reads[step]]

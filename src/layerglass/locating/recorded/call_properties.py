@@ -88,6 +88,18 @@ def hidden_precision(golden: Call, suspect: Call, inputs_differ: bool) -> str | 
     return max(filter(None, (own, theirs)), key=roundoff, default=None) if own != theirs or inputs_differ else None
 
 
+def approximation_error(golden: Slot, suspect: Slot, exact: bool) -> float:
+    """What approximate kernels are known to have changed in two tensors, or with `exact` off, in their statistics."""
+    effects = [slot.approximation for slot in (golden, suspect) if slot.approximation]
+    return sum(filter(math.isfinite, (effect.error if exact else effect.in_statistics for effect in effects)))
+
+
+def hides_kernels(call: Call | None) -> bool:
+    """Whether it takes or gives a result of compiled code that may hold approximate kernels."""
+    slots = (*call.inputs, *call.outputs) if call else ()
+    return any(slot.approximation and slot.approximation.error == math.inf for slot in slots)
+
+
 def declared_error(call: Call, result: Slot) -> float:
     """What a narrow accumulator or an integer grid adds to a result, relative to its size.
 

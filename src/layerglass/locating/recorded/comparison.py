@@ -9,7 +9,7 @@ from collections import Counter
 
 import numpy as np
 
-from layerglass.base.arrays import FLOAT32_FLOOR, FLOAT32_OUTPUT, FLOAT32_ROUNDOFF, roundoff
+from layerglass.base.arrays import APPROXIMATE_KERNELS, FLOAT32_FLOOR, FLOAT32_OUTPUT, FLOAT32_ROUNDOFF, roundoff
 from layerglass.base.printing import counted, first_few, percent
 from layerglass.formats.call_graph import graph_of
 from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Call, Collective, source_of
@@ -19,14 +19,15 @@ from layerglass.graph import Graph, Node
 from layerglass.locating.fitness import Fitness
 from layerglass.locating.overrides import Ignored
 from layerglass.locating.recorded.alignment import Alignment
+from layerglass.locating.recorded.call_properties import hides_kernels
 from layerglass.locating.recorded.jumps import ErrorJump, JumpKind, of_overflow
 from layerglass.locating.recorded.measure import ErrorMeter, OverflowMeter
 from layerglass.locating.recorded.outputs import recorded_fitness
 from layerglass.locating.recorded.overflow import LEVELS, any_broken, overflow_level, overflow_origin, sent
 from layerglass.locating.recorded.step_result import MOST_LISTED, Exchange, StepResult, Task, merge_repeats
-from layerglass.locating.recorded.unchecked import Side, first_unchecked, outside_of
+from layerglass.locating.recorded.unchecked import Side, behind_gradients, first_unchecked, outside_of
 from layerglass.locating.recorded.walk import Walk
-from layerglass.locating.verdict import Facts, decide
+from layerglass.locating.verdict import Facts, decide, hidden_kernels
 from layerglass.report.places import culprits_at
 from layerglass.report.result import Step, parse_report
 from layerglass.report.status import CULPRIT, IGNORED, NOT_COMPARED, VERIFIED
@@ -75,6 +76,8 @@ class StepComparison:
         self._one_is_quantized = golden is not None and _is_quantized(golden.root) != _is_quantized(suspect.root)
         if self._one_is_quantized and task.tolerance is None:  # Its rounding looks like a fault in float32 tensors.
             self.walk.findings[:] = [found for found in self.walk.findings if found.kind is JumpKind.OVERFLOW]
+        self._undecided = [found for found in self.walk.findings if self._may_be_approximation(found)]
+        self.walk.findings[:] = [found for found in self.walk.findings if found not in self._undecided]
         self._ignored_findings = [found for found in self.walk.findings if _is_covered(found.call, self._ignored)]
         self.findings = [found for found in self.walk.findings if not _is_covered(found.call, self._ignored)]
         self.status = self._statuses()
@@ -106,6 +109,15 @@ class StepComparison:
     def _fitness(self) -> Fitness:
         limits = dataclasses.replace(self._task.limits, has_defaults=not self._ignored_findings)
         return recorded_fitness(self.suspect.root, self.partners, limits) if self.golden else Fitness()
+
+    @functools.cached_property
+    def _behind_gradients(self) -> list[Call]:
+        assert self.golden is not None
+        return behind_gradients(self.suspect.root, self.golden.root, {self.partners[c] for c in self.walk.errors})
+
+    def _may_be_approximation(self, found: ErrorJump) -> bool:
+        is_small = found.kind is JumpKind.CALL and found.error < APPROXIMATE_KERNELS and self._task.tolerance is None
+        return is_small and (hides_kernels(found.call) or hides_kernels(self.partners.get(found.call)))
 
     def _redacted_culprits(self) -> list[Call]:
         """The culprits of the file's own report whose statistics were left out of it."""
@@ -183,10 +195,14 @@ class StepComparison:
                 "Only one side is quantized, and two recordings cannot tell that rounding from a fault. "
                 "Give the golden model in place of its recording."
             )
+        if self._undecided:
+            return hidden_kernels(self._undecided[0].call.name)
         unchecked = self._unchecked()
         if self._ignored_findings and not unchecked:
             return None
-        excused = innermost.count(IGNORED) + sum(not call.children for call in walk.cancelled)
+        excused = innermost.count(IGNORED) + sum(
+            not call.children for call in {*walk.cancelled, *self._behind_gradients}
+        )
         if self._unrelated or not walk.errors or coverage < _ENOUGH * (1 - excused / (len(innermost) or 1)):
             return "Too few calls could be compared. Check that both are runs of one model."
         if walk.reshaped:
@@ -210,6 +226,8 @@ class StepComparison:
         theirs = {*walk.errors, *walk.cancelled}
         own = {self.partners[call] for call in theirs if call in self.partners}
         own.update(outside_of(self.suspect, self.golden.root, self.partners))
+        own.update(behind_gradients(self.golden.root, self.suspect.root, walk.errors))
+        theirs.update(self._behind_gradients)
         for call, partner in self.partners.items():  # A compiled module is compared as a whole.
             if any(side.kind == MODULE and side.detail and side.detail.compiled for side in (call, partner)):
                 theirs.update(inner for inner in call.walk() if inner.kind != GRADIENTS)
@@ -292,7 +310,8 @@ class StepComparison:
         result.details["unmatched"] = {side: [call.name for call in calls] for side, calls in unmatched.items()}
         result.details["renamed"] = renamed = alignment.renamed()
         for side, calls in unmatched.items():
-            modules = [call.module or call.op for call in calls if call.kind == MODULE]
+            forward = {call.module for call in calls if call.kind == MODULE and not call.backward}
+            modules = [(c.module or c.op) if c.module in forward else c.name for c in calls if c.kind == MODULE]
             others = [call.name for call in calls if call.kind != MODULE]
             parts = list(dict.fromkeys(modules))[:MOST_LISTED]
             parts += others if len(others) < 2 else [f"{others[0]} and {counted(len(others) - 1, 'other call')}"]

@@ -7,7 +7,8 @@ A call with no partner does no harm in these cases:
 - It works out a single number in the forward pass, as for a log, and the other side has no such call.
 
 If one side has no operators or no gradients of weights at all, the other side's are left out. So are the golden's other
-modules, if the suspect is a capture of chosen modules.
+modules, if the suspect is a capture of chosen modules. If one side's backward pass is only its weights' gradients,
+these cover the other side's loss and backward steps.
 """
 
 from __future__ import annotations
@@ -65,6 +66,17 @@ def outside_of(suspect: CallTree, golden: Call, partners: Mapping[Call, Call]) -
     modules = (call for call in suspect.root.walk() if call.kind == MODULE and call.outputs)
     chosen = tuple({f"{partners.get(call, call).module}." for call in modules})
     return [call for call in golden.walk() if not f"{call.module}.".startswith(chosen)] if chosen else []
+
+
+def behind_gradients(root: Call, other: Call, compared: Collection[Call]) -> list[Call]:
+    """The loss and the backward steps, where the other side has only its weights' gradients and those were compared."""
+    backward = [call for call in other.walk() if call.backward and call.outputs]
+    if not backward or any(call.kind != GRADIENTS or call not in compared for call in backward):
+        return []
+    has_loss = any(call.module != "" for call in other.children)
+    loss = [] if has_loss else [call for call in root.children if call.module != "" and not call.backward]
+    steps = [call for call in root.walk() if call.backward and call.kind != GRADIENTS]
+    return [*steps, *(inner for call in loss for inner in (call, *call.walk()) if inner.kind == OPERATOR)]
 
 
 def _find_open(side: Side, other: Side, agree: Agree, is_golden: bool) -> None:

@@ -20,6 +20,7 @@ from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Call, Slot
 from layerglass.graph.operators import Op
 from layerglass.locating.recorded import jumps as words
 from layerglass.locating.recorded.call_properties import (
+    approximation_error,
     changes_nothing,
     declared_error,
     first_reader,
@@ -38,6 +39,7 @@ from layerglass.locating.recorded.patterns import new_pattern
 _SMALL = 1e-3
 _CANCELLED = 0.1
 _FEW_PAIRS = 0.25
+_MEASURED_MARGIN = 1.5
 _RESIDUE_GROWTH = 1e4
 """How much the rest of a backward pass may amplify the rounding that a cancelled gradient leaves."""
 _RANDOM = (Op.DROPOUT, Op.BERNOULLI, Op.RANDOM)
@@ -330,6 +332,8 @@ class Walk:
             # A true error may fade. One that is guessed from statistics only seems to.
             exact = self._meter.exact
             passed_on = max(error, inherited / 2 if error else 0.0) if exact else max(error, inherited)
+            if not exact and (golden.approximation or suspect.approximation):
+                passed_on = max(passed_on, _MEASURED_MARGIN / JUMP * approximation_error(golden, suspect, True))
             if error > inherited or (error and own.settings != call.settings):
                 error = self._check_output(own, call, parent, golden, suspect, error, inherited)
                 # A loss that cancels out is all rounding, and so is whatever only scales it.
@@ -369,6 +373,8 @@ class Walk:
             return ""
         if call.collective or call.canonical in _RANDOM or "float" not in golden.dtype or self._chose_otherwise:
             return ""
+        if approximation_error(golden, suspect, True) > error / JUMP:  # They err in some places only.
+            return ""
         dtypes = self.precision, hidden_precision(own, call, inherited > 0)
         unit = max(FLOAT32_FLOOR, *map(roundoff, dtypes), declared_error(call, suspect), declared_error(own, golden))
         return new_pattern(own, call, golden, suspect, unit, inherited)
@@ -384,10 +390,10 @@ class Walk:
                 self._rearranged.setdefault(suspect.checksum, self._reordering(call) or call)
         if call.children:  # Its own code may read whatever was made before, such as a cache.
             inherited = max(inherited, self.level)
-        measured = error
+        measured, share = error, 1.0
         if error < math.inf and call.kind != GRADIENTS and (scale := scale_around(call, parent)):
-            error *= min(1.0, (typical(golden) or typical(suspect)) / scale or 1.0)
-        allowed = self._allowed(golden, suspect, inherited)
+            error *= (share := min(1.0, (typical(golden) or typical(suspect)) / scale or 1.0))
+        allowed = self._allowed(golden, suspect, inherited, share)
         if self._tolerance is None and (hidden := hidden_precision(own, call, inherited > 0)):
             self.precision = max(self.precision, hidden, key=roundoff)
             allowed = max(allowed, rounding_to(hidden))
@@ -437,10 +443,13 @@ class Walk:
     def _reordering(self, call: Call) -> Call | None:
         return next((self._rearranged[s.checksum] for s in call.inputs if s.checksum in self._rearranged), None)
 
-    def _allowed(self, golden: Slot, suspect: Slot, inherited: float) -> float:
+    def _allowed(self, golden: Slot, suspect: Slot, inherited: float, share: float = 1.0) -> float:
+        """`share` is the part of the measured error that is held against it."""
         floor = floor_of(golden, suspect) if self._tolerance is None else self._tolerance
         if inherited:  # Statistics can hide most of the rounding that went before.
             inherited = max(inherited, roundoff(self.precision))
+        if self._tolerance is None and (golden.approximation or suspect.approximation):
+            floor += _MEASURED_MARGIN * share * approximation_error(golden, suspect, self._meter.exact)
         return max(floor, JUMP * inherited)
 
     def _add_finding(self, finding: ErrorJump) -> None:

@@ -213,6 +213,8 @@ class _Builder:
             name, call.op, tuple(reads), tuple(made), scope, domain, call.settings or {}, source=source_of(call)
         )
         step = trace.add_step(node, _EFFECTS.get(line.effect, Kind.ARITHMETIC), None, call.canonical)
+        if errors := [slot.approximation.error for slot in results if slot.approximation]:
+            trace.inexact[step] = max(errors)
         self._note_rounding(step, call, reads, results[0])
         return made
 

@@ -19,6 +19,7 @@ from layerglass.graph import Node
 from layerglass.graph.operators import Op
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.mindspore.calls import Call, as_tensors, guarded
+from layerglass.runtimes.mindspore.tracer import Tracer
 from layerglass.runtimes.trace import GRADIENT, Kernel, Kind, StepError
 
 
@@ -84,7 +85,7 @@ class _Moved:
         return self.derivative([*inputs, *(operand() for operand in self.operands)], exact)
 
 
-def add_backward(flow: Dataflow, seeds: Mapping[str, Array], unique: Callable[[str], str]) -> None:
+def add_backward(flow: Dataflow, seeds: Mapping[str, Array], tracer: Tracer) -> None:
     """`flow` is the forward pass. Raises StepError."""
     trace, graph = flow.trace, flow.trace.graph
     ends = {name: value for name, value in graph.inputs.items() if is_float(graph.values[value].dtype)}
@@ -96,12 +97,15 @@ def add_backward(flow: Dataflow, seeds: Mapping[str, Array], unique: Callable[[s
     found: dict[int, int] = {}
 
     def add_step(like: Node, op: str, reads: Sequence[int], kernel: Kernel, kind: Kind, canonical: Op) -> Sequence[int]:
-        results = kernel([flow.tensor(value) for value in reads])
+        results = kernel(inputs := [flow.tensor(value) for value in reads])
+        tracer.approximations.after_derivative(op.removesuffix("Grad"), kernel, inputs, results)
         module = ".".join(like.scope)
-        name = unique(f"{module}/backward/{op}".lstrip("/"))
-        return trace.record(
+        name = tracer.unique(f"{module}/backward/{op}".lstrip("/"))
+        made = trace.record(
             name, op, reads, results, kernel=kernel, kind=kind, canonical=canonical, module=module, source=like.source
         )
+        tracer.note_inexact(results)
+        return made
 
     def accumulate(like: Node, value: int, gradient: int) -> None:
         if value in found:

@@ -6,17 +6,21 @@ import contextlib
 import fnmatch
 import functools
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from layerglass.base.arrays import Array
 from layerglass.base.errors import LayerglassError
 from layerglass.base.files import strict
-from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR
+from layerglass.formats.calls import GRADIENTS, MODULE, OPERATOR, Approximation
 from layerglass.formats.capture.lines import BUFFER, WEIGHT, Returned
 from layerglass.formats.capture.writer import StepWriter
 from layerglass.graph.operators import Op
 from layerglass.runtimes.inputs.nesting import enclosing_paths
+from layerglass.runtimes.mindspore.approximations import Approximations, runs_on_cpu
 from layerglass.runtimes.mindspore.calls import Call
 from layerglass.runtimes.mindspore.follower import UNSEEN, Follower, OpenCell
 from layerglass.runtimes.mindspore.interception import is_graph_mode, uncompiled, watching_cells, watching_operators
@@ -24,6 +28,8 @@ from layerglass.runtimes.mindspore.operators import MINDSPORE_OPERATORS, kind_of
 from layerglass.runtimes.mindspore.tensors import learns, named_tensors, stored_tensors, to_array
 
 _FRAMES_KEPT = 8
+_GRADIENT_GROWTH = 3
+"""The backward steps are not seen, so what approximate kernels do to a gradient is an estimate."""
 
 
 class CellRecorder:
@@ -57,11 +63,13 @@ class CellRecorder:
 
 class _Step(Follower):
     def __init__(self, model: Any, writer: StepWriter, operators: bool, chosen: set[str]) -> None:
-        super().__init__(model)
+        super().__init__(model, Approximations())
         self._writer, self._operators, self._chosen = writer, operators, chosen
         self._followed = {above for path in chosen for above in enclosing_paths(path)}
         self._calls: list[int] = []
         self._first_calls: dict[str, int] = {}
+        self._unfollowed: dict[int, float] = {}
+        """By call of a cell: the largest error of approximate kernels that went into code where it is not followed."""
         self.model_calls = 0
 
     def call_cell(self, cell: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -75,8 +83,12 @@ class _Step(Follower):
                 self._writer.micro_step, self.model_calls = self.model_calls, self.model_calls + 1
                 self._first_calls.clear()
             self._enter(path, cell, args, kwargs)
+        if is_graph_mode():
+            self._note_compiled()
+        # Even where only cells are recorded, a CPU's approximate kernels have to be measured.
+        watches = is_outermost and not is_graph_mode() and (self._operators or runs_on_cpu())
         try:
-            with watching_operators(self) if is_outermost and self._operators else contextlib.nullcontext():
+            with watching_operators(self) if watches else contextlib.nullcontext():
                 result = call(*args, **kwargs)
             with self.pausing():
                 outputs = self._values(named_tensors(result)) if path in self._chosen else {}
@@ -112,16 +124,51 @@ class _Step(Follower):
         return self.note(tensor, array := to_array(tensor), self._writer.array(array))
 
     def operator(self, op: str, function: Callable[..., Any], args: Sequence[Any]) -> Any:
-        if self.open[-1].path in self._chosen:
-            return super().operator(op, function, args)
         with self.pausing():
-            return function(*args)
+            if self.open[-1].path not in self._chosen:
+                return function(*args)
+            if op == "jit":
+                self._note_compiled()
+            if not self.approximations.concerns(op):
+                return super().operator(op, function, args) if self._operators else function(*args)
+            call, tensors = Call.of(op, function, args)
+            self.approximations.note_slope(op, tensors)
+            return super().operator(op, function, args) if self._operators else self._unrecorded(call, tensors, args)
+
+    def _unrecorded(self, call: Call, tensors: Sequence[Any], args: Sequence[Any]) -> Any:
+        measure, returned = self.approximations.before(call, tensors), call.function(*args)
+        if measure:
+            measure(returned)
+        elif call.results(returned):
+            self._note_unfollowed(self.approximations.error_of(self.approximations.may_be_off(tensors)))
+        return returned
+
+    def _note_compiled(self) -> None:
+        self._note_unfollowed(math.inf if runs_on_cpu() else 0.0)
+
+    def _note_unfollowed(self, error: float) -> None:
+        if error > self._unfollowed.get(self._calls[-1], 0.0):
+            self._unfollowed[self._calls[-1]] = error
+
+    def _result(self, array: Array) -> int:
+        effect, error = self.approximations.of(array), self._unfollowed.get(self._calls[-1], 0.0)
+        if error > (effect.error if effect else 0.0) and array.dtype == np.float32:
+            effect = Approximation(error, error)
+        return self._writer.array(array, effect)
+
+    def read_by_python(self, tensor: Any) -> None:
+        if self._operators:
+            super().read_by_python(tensor)
+
+    def made_by_python(self, tensor: Any) -> None:
+        if self._operators:
+            super().made_by_python(tensor)
 
     def add_constant(self, array: Array, name: str | None, tensor: Any) -> int:
         return self._writer.array(array, name=name, role=WEIGHT if learns(tensor) else BUFFER if name else None)
 
     def add_step(self, call: Call | None, reads: Sequence[int], results: Sequence[Array]) -> Sequence[int]:
-        made = list(map(self._writer.array, results))
+        made = list(map(self._result, results))
         if self._operators and self.open[-1].path in self._chosen:
             op = call.op if call else UNSEEN
             self._writer.call(
@@ -142,8 +189,9 @@ class _Step(Follower):
         """This rank's own gradient, before it is averaged."""
         path, _, key = name.rpartition(".")
         parent = next((self._first_calls[p] for p in enclosing_paths(path) if p in self._first_calls), None)
+        error = max([_GRADIENT_GROWTH * self.approximations.in_gradients, *self._unfollowed.values()])
         with self.pausing():
-            outputs = {key: self._writer.array(to_array(gradient))}
+            outputs = {key: self._writer.array(to_array(gradient), Approximation(error, error) if error else None)}
         self._writer.call(
             GRADIENTS, "gradient", module=path, parent=parent, in_backward=True, backward=True, outputs=outputs
         )

@@ -15,21 +15,19 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-import google_crc32c
 import mindspore as ms
 import numpy as np
 
 from layerglass.base.arrays import Array, dtype_name, is_float
 from layerglass.runtimes.defaults import CALLED
-from layerglass.runtimes.mindspore.approximations import approximation_error
+from layerglass.runtimes.mindspore.approximations import Approximations
 from layerglass.runtimes.mindspore.calls import Call
-from layerglass.runtimes.mindspore.tensors import stored_tensors, to_array
+from layerglass.runtimes.mindspore.tensors import contents_key, stored_tensors, to_array
 
 UNSEEN = "unseen"
 """The operator of a step that MindSpore did not show. Only its result is known."""
 
 _NOT_USER_CODE = (f"{Path(ms.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}", "<frozen")
-_SAMPLE = 16
 
 
 @dataclass(slots=True)
@@ -51,8 +49,8 @@ class OpenCell:
 
 
 class Follower(abc.ABC):
-    def __init__(self, model: Any) -> None:
-        self.model, self.paused = model, False
+    def __init__(self, model: Any, approximations: Approximations) -> None:
+        self.model, self.paused, self.approximations = model, False, approximations
         self.paths = {id(cell): path for path, cell in reversed(list(model.cells_and_names()))}
         self.open: list[OpenCell] = []
         self._known: dict[Hashable, list[_Known]] = {}
@@ -73,7 +71,7 @@ class Follower(abc.ABC):
         self._outermost, self._python_read_data = sys._getframe(1), False
         before, self._known = self._known, {}
         for name, tensor in stored_tensors(self.model).items():
-            key, known = _key(to_array(tensor)), self._stored.get(id(tensor))
+            key, known = contents_key(to_array(tensor)), self._stored.get(id(tensor))
             if not any(known is other for other in before.get(key, ())):
                 known = self._stored[id(tensor)] = _Known(_address(tensor), None, name, tensor)
             assert known is not None
@@ -88,7 +86,7 @@ class Follower(abc.ABC):
             self.paused = before
 
     def note(self, tensor: Any, array: Array, value: int) -> int:
-        self._known.setdefault(_key(array), []).append(_Known(_address(tensor), value))
+        self._known.setdefault(contents_key(array), []).append(_Known(_address(tensor), value))
         return value
 
     def value_of(self, tensor: Any) -> int:
@@ -105,7 +103,7 @@ class Follower(abc.ABC):
 
     def _find(self, tensor: Any, array: Array) -> _Known | None:
         """Fresh gains and biases hold the same as each other, and as any tensor of ones or zeros."""
-        options = self._known.get(_key(array), [])[::-1]
+        options = self._known.get(contents_key(array), [])[::-1]
         if len(options) == 1 and _varies(array):
             return options[0]
         address, path = _address(tensor), self.open[-1].path if self.open else ""
@@ -130,17 +128,18 @@ class Follower(abc.ABC):
         read = [*tensors, *call.weights]
         # Many operators only look at a shape or a dtype, and give no tensor.
         reads = list(map(self.value_of, read)) if call.writes or call.weights else None
+        measure = self.approximations.before(call, tensors)
         returned = run()
         if not (made := call.results(returned)):
             return returned
         reads = list(map(self.value_of, read)) if reads is None else reads
+        if measure:
+            measure(returned)
         arrays = list(map(to_array, made))
         if drawn := call.as_mask_and_product(to_array(tensors[0]), arrays[0]) if call.is_dropout else None:
             mask, draw, call = drawn
             reads, made, arrays = [reads[0], *self.add_step(draw, [], [mask])], made[:1], arrays[:1]
         values = self.add_step(call, reads, arrays)
-        if error := approximation_error(call.op, tensors, arrays[0]):
-            self.note_inexact(error)
         returned, made, arrays = self.replaced(returned, made, arrays, values)
         self.open[-1].latest = [self.note(*result) for result in zip(made, arrays, values, strict=True)]
         return returned
@@ -151,9 +150,6 @@ class Follower(abc.ABC):
         """A tracer may put other results in the place of a step's."""
         return returned, made, arrays
 
-    def note_inexact(self, error: float) -> None:  # noqa: B027
-        """The latest step's kernel is an approximation, and was this far off."""
-
     def read_by_python(self, tensor: Any) -> None:
         self._python_read_data |= tensor.size > 1 and id(tensor) not in self._stored
 
@@ -161,8 +157,8 @@ class Follower(abc.ABC):
         """`Tensor(array)` is a constant, unless the array may come from an activation."""
         if tensor.size > 1 and not self._python_read_data and not tensor.has_init:
             with self.pausing():
-                if _key(array := to_array(tensor)) not in self._known:
-                    self._known[_key(array)] = [_Known(_address(tensor))]
+                if contents_key(array := to_array(tensor)) not in self._known:
+                    self._known[contents_key(array)] = [_Known(_address(tensor))]
 
     def attributes(self, call: Call | None) -> dict[str, Any]:
         kind = type(self.open[-1].cell)
@@ -178,12 +174,6 @@ class Follower(abc.ABC):
                 lines.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
             frame = frame.f_back
         return lines
-
-
-def _key(array: Array) -> Hashable:
-    flat = np.ascontiguousarray(array).reshape(-1)
-    sample = flat[:: flat.size // _SAMPLE + 1].tobytes()
-    return array.shape, array.dtype, google_crc32c.value(flat.view(np.uint8)), sample
 
 
 def _address(tensor: Any) -> int | None:

@@ -121,7 +121,7 @@ class MindSporeModel(Model):
                 raise LayerglassError(f"{self.label}: it has no output {min(lacking)!r} to seed; leave out --backward")
             try:
                 with self._preserved(), uncompiled():
-                    add_backward(Dataflow(self, feeds, True, tracer.trace), self._seeds, tracer.unique)
+                    add_backward(Dataflow(self, feeds, True, tracer.trace), self._seeds, tracer)
             except StepError as error:
                 raise LayerglassError(f"{self.label}: its backward pass cannot be traced: {error}") from error
         return tracer.trace
@@ -130,7 +130,7 @@ class MindSporeModel(Model):
         self, feeds: Mapping[str, Any], keep_all: bool, replaced: Mapping[int, Array], whole: set[str]
     ) -> Tracer:
         arguments, inputs = self._as_arguments(feeds)
-        tracer = Tracer(self.cell, keep_all, replaced, whole)
+        tracer = Tracer(self.cell, keep_all, replaced, whole, backward=self._seeds is not None)
         try:
             with self._preserved(), uncompiled():
                 result = tracer.run(inputs, lambda: self._forward(arguments))

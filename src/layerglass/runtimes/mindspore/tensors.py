@@ -7,13 +7,16 @@ import functools
 import io
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
+import google_crc32c
 import mindspore as ms
 import numpy as np
 
 from layerglass.base.arrays import Array, dtype_name, numpy_dtype
+
+_SAMPLE = 16
 
 
 @functools.cache
@@ -50,6 +53,12 @@ def to_tensor(array: Array) -> Any:
     if dtype_name(array.dtype) == "bfloat16":
         return ms.Tensor(np.array(array, np.float32, order="C")).astype(ms.bfloat16)
     return ms.Tensor.from_numpy(np.array(array, order="C"))
+
+
+def contents_key(array: Array) -> Hashable:
+    flat = np.ascontiguousarray(array).reshape(-1)
+    sample = flat[:: flat.size // _SAMPLE + 1].tobytes()
+    return array.shape, array.dtype, google_crc32c.value(flat.view(np.uint8)), sample
 
 
 def named_tensors(thing: Any, name: str = "") -> dict[str, Any]:

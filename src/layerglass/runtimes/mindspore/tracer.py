@@ -13,6 +13,7 @@ import numpy as np
 from layerglass.base.arrays import Array, dtype_name
 from layerglass.graph import Node, Value
 from layerglass.graph.operators import Op
+from layerglass.runtimes.mindspore.approximations import Approximations
 from layerglass.runtimes.mindspore.calls import Call
 from layerglass.runtimes.mindspore.follower import UNSEEN, Follower, OpenCell
 from layerglass.runtimes.mindspore.interception import watching_cells, watching_operators
@@ -22,9 +23,11 @@ from layerglass.runtimes.trace import Kind, Trace
 
 
 class Tracer(Follower):
-    def __init__(self, model: Any, keep_all: bool, replaced: Mapping[int, Array], whole: Container[str]) -> None:
+    def __init__(
+        self, model: Any, keep_all: bool, replaced: Mapping[int, Array], whole: Container[str], backward: bool
+    ) -> None:
         """Each cell whose path is in `whole` is one step."""
-        super().__init__(model)
+        super().__init__(model, Approximations(keeps_all=backward))
         self.trace = Trace(operators=MINDSPORE_OPERATORS, scopes_are_calls=True)
         self.unseen: set[str] = set()
         """The cells in which a step was not shown."""
@@ -93,10 +96,13 @@ class Tracer(Follower):
         is_block = call is not None and (op == "jit" or path in self._whole)
         holds_matrix = call is not None and any(weight.ndim > 1 for weight in call.weights)
         self.trace.add_step(node, kind, call, (Op.OTHER_PRODUCT if holds_matrix else Op.OTHER) if is_block else None)
+        self.note_inexact(results)
         return made
 
-    def note_inexact(self, error: float) -> None:
-        self.trace.inexact[len(self.trace.kinds) - 1] = error
+    def note_inexact(self, results: Sequence[Array]) -> None:
+        """They are the latest step's."""
+        if error := self.approximations.error_of(results):
+            self.trace.inexact[len(self.trace.kinds) - 1] = error
 
     def unique(self, name: str) -> str:
         self._names[name] += 1
