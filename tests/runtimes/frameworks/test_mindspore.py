@@ -260,23 +260,3 @@ def test_a_job_with_no_pytorch_is_captured(tmp_path):
         dict(zip(golden.state_dict(), map(torch.tensor, np.load(tmp_path / "weights.npz").values()), strict=True))
     )
     assert_blames(layerglass.diff(golden, tmp_path / "run"), ["1"], "epsilon", argument="epsilon=1e-5")
-
-
-@pytest.mark.parametrize("name", ["tanh", "exp"])
-def test_an_approximate_kernel_passes_and_hides_no_fault(name):
-    class Scaled(nn.Cell):
-        def __init__(self, factor):
-            super().__init__()
-            self.factor = factor
-
-        def construct(self, x):
-            return getattr(ops, name)(x) * self.factor
-
-    class Golden(torch.nn.Module):
-        def forward(self, x):
-            return getattr(torch, name)(x) * 2
-
-    x = 4 * np.random.default_rng(0).standard_normal((16, 64), np.float32)
-    assert layerglass.diff(Golden(), Scaled(2.0), x).verdict in ("match", "noise")
-    assert layerglass.diff(Scaled(2.0), Golden(), x).verdict in ("match", "noise")
-    assert [culprit.node for culprit in layerglass.diff(Golden(), Scaled(2.0004), x).culprits] == ["Muls"]

@@ -173,7 +173,9 @@ class Walk:
         carried = max([self._visit(child, call) for child in call.children])
         inside = [found.call for found in self.findings[start:]]
         # Only an operator's own module counts: further out, a norm or a residual sum can hide a real fault.
-        if inside and not call.backward and all(c.kind == OPERATOR and c.module == call.module for c in inside):
+        is_leaf = bool(inside) and all(child.kind == OPERATOR for child in call.children)
+        are_own = all((c.kind == OPERATOR and c.module == call.module) or (c is call and is_leaf) for c in inside)
+        if inside and not call.backward and are_own:
             pairs = paired(own.outputs, call.outputs)
             errors = [self._meter.error(*pair) for pair in pairs]
             error = max((math.inf if error is None else error for error in errors), default=math.inf)

@@ -201,7 +201,12 @@ def _anchors_after(replay: Replay, search: Search, pair: Pair, end: int, thrifty
                     and match.counterpart > pair.counterpart
                     and match.counterpart not in replay.taken
                 ):
-                    found += broken or is_mostly_finite(trial.tensor(value))
+                    # A capture of modules cannot tell a transpose from a layer. Moving the pair proves nothing.
+                    sizes = (replay.suspect.sketch(one).norm for one in (pair.counterpart, match.counterpart))
+                    is_moved = (
+                        not golden.works[step] and not replay.suspect.can_rerun and math.isclose(*sizes, rel_tol=1e-6)
+                    )
+                    found += not is_moved and (broken or is_mostly_finite(trial.tensor(value)))
                     trial.anchor(value, Anchor(match.counterpart, match.layout))
             if not found and tried >= _STEPS_TO_RESUME:
                 break

@@ -67,8 +67,9 @@ class Call:
         return cls(op, function, tuple(mapped(list(own), ms.Tensor, slot)), primitive), tensors
 
     def results(self, returned: Any) -> list[Any]:
-        """Batch norm's other results are scratch memory."""
-        return list(named_tensors(returned).values())[: 1 if self.op.startswith("BatchNorm") else None]
+        """The last results of batch norm and of LSTM are scratch memory."""
+        count = 1 if self.op.startswith("BatchNorm") else 3 if self.op == "LSTM" else None
+        return list(named_tensors(returned).values())[:count]
 
     def apply(self, tensors: Sequence[Any], exact: bool = False) -> list[Any]:
         def filled(slot: Slot) -> Any:

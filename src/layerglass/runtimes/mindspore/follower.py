@@ -51,7 +51,11 @@ class OpenCell:
 class Follower(abc.ABC):
     def __init__(self, model: Any, approximations: Approximations) -> None:
         self.model, self.paused, self.approximations = model, False, approximations
-        self.paths = {id(cell): path for path, cell in reversed(list(model.cells_and_names()))}
+        self.paths = {
+            id(cell): path
+            for path, cell in reversed(list(model.cells_and_names()))
+            if not (path and _is_internal(cell))
+        }
         self.open: list[OpenCell] = []
         self._known: dict[Hashable, list[_Known]] = {}
         self._stored: dict[int, _Known] = {}
@@ -174,6 +178,11 @@ class Follower(abc.ABC):
                 lines.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
             frame = frame.f_back
         return lines
+
+
+def _is_internal(cell: Any) -> bool:
+    """A private helper of one of MindSpore's own layers, such as the loop inside `nn.GRU`. It counts as that layer."""
+    return type(cell).__module__.startswith("mindspore.") and type(cell).__name__.startswith("_")
 
 
 def _address(tensor: Any) -> int | None:
