@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -98,10 +99,12 @@ def test_a_missing_library_gets_one_line_with_its_extra():
         require_installed("no_toy", "toy", "m.toy: running it")
 
 
-@pytest.mark.parametrize("has_shared_memory", [True, False])
-def test_arrays_arrive_whole_and_outlive_later_messages(host, monkeypatch, has_shared_memory):
-    if not has_shared_memory:
+@pytest.mark.parametrize("shared_memory", ["given", "missing", "refused"])
+def test_arrays_arrive_whole_and_outlive_later_messages(host, monkeypatch, shared_memory):
+    if shared_memory == "missing":
         monkeypatch.delattr(os, "memfd_create", raising=False)
+    elif shared_memory == "refused":
+        monkeypatch.setattr(os, "memfd_create", mock.Mock(side_effect=PermissionError), raising=False)
     half = np.arange(SHARED_BYTES // 8 + 1, dtype=np.float32)
     sent = [np.array(7), half, -half, np.zeros((0, 3)), half[:12].reshape(3, 4).T, half[:9:2], np.array(["é"], object)]
     held = host.make("builtins:dict", {"arrays": sent})

@@ -20,16 +20,18 @@ _HEADER = 8
 
 @contextlib.contextmanager
 def shared_memory() -> Iterator[int | None]:
-    """A descriptor for both ends of a channel, or None on a system without `memfd_create`.
+    """A descriptor for both ends of a channel, or None if the system lacks `memfd_create` or refuses it.
 
     It is not in /dev/shm, which a container makes so small that writing there can kill the process.
     """
-    if not hasattr(os, "memfd_create"):
-        yield None
-        return
-    with os.fdopen(os.memfd_create("layerglass"), "wb") as file:
-        file.truncate(SHARED_BYTES)
-        yield file.fileno()
+    with contextlib.ExitStack() as opened:
+        try:
+            file = opened.enter_context(os.fdopen(os.memfd_create("layerglass"), "wb"))
+            file.truncate(SHARED_BYTES)
+            descriptor = file.fileno()
+        except (AttributeError, OSError):
+            descriptor = None
+        yield descriptor
 
 
 class Channel:
