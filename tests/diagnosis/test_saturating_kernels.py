@@ -89,3 +89,40 @@ def test_sums_that_saturate_by_less_than_the_rounding_get_their_cause(tmp_path):
         pytest.skip("this processor does not saturate")
     (culprit,) = layerglass.diff(golden, suspect, {"x": x}).culprits
     assert culprit.cause.kind == "saturation" and culprit.expected < culprit.error < 3 * culprit.expected
+
+
+def with_dynamic_int8(folder):
+    """Three layers side by side and two after them, as in attention. No sum saturates."""
+
+    class Branches(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.q, self.k, self.v, self.out, self.head = (nn.Linear(64, 64) for _ in range(5))
+
+        def forward(self, x):
+            return self.head(self.out(self.q(x).sigmoid() * self.k(x) + self.v(x)))
+
+    torch.manual_seed(0)
+    model, x = Branches().eval(), torch.randn(2, 16, 64)
+    torch.onnx.export(model, (x,), folder / "float.onnx", input_names=["x"], dynamo=False)
+    quantize_dynamic(folder / "float.onnx", folder / "int8.onnx", weight_type=QuantType.QUInt8)
+    return model, folder / "int8.onnx", {"x": x}
+
+
+@pytest.mark.parametrize(("factor", "modules"), [(0.99, ["q", "k", "v", "out", "head"]), (0.9999, [])])
+def test_each_of_several_layers_with_wrong_sums_is_named_beside_its_rounding(tmp_path, monkeypatch, factor, modules):
+    golden, suspect, inputs = with_dynamic_int8(tmp_path)
+    healthy = {step.golden_module: step.error for step in layerglass.diff(golden, suspect, inputs).contributors}
+    run = NodeKernel.__call__
+
+    def faulty(kernel, given, exact=False):
+        results = list(run(kernel, given, exact))
+        is_sum = kernel.proto.op_type == "MatMulInteger" and results[0].dtype == np.int32
+        return [np.rint(factor * results[0]).astype(np.int32)] if is_sum else results
+
+    monkeypatch.setattr(NodeKernel, "__call__", faulty)
+    report = layerglass.diff(golden, suspect, inputs)
+    assert [culprit.golden_module for culprit in report.culprits] == modules
+    for culprit in report.culprits:
+        assert (culprit.operator, culprit.cause) == ("MatMulInteger", None)
+        assert culprit.expected == pytest.approx(healthy[culprit.golden_module], rel=0.15)

@@ -37,7 +37,7 @@ class SceneBuilder:
         assert fault.origin and fault.noticed
         self._origin, self._noticed = fault.origin.pair, fault.noticed
         self._faulty = {pair.value for found in group if found.origin for pair in (found.origin.pair, found.noticed)}  # type: ignore[union-attr]
-        self.canonical = replay.suspect.canonical[fault.step]
+        self.canonical, self.has_wrong_sums = replay.suspect.canonical[fault.step], fault.has_wrong_sums
 
     @functools.cached_property
     def narrow(self) -> Scene | None:
@@ -131,8 +131,9 @@ class SceneBuilder:
             own = replay.tensor(pair.value)
             if not is_numeric(own) or not 0 < own.size == suspect.sizes[pair.counterpart]:
                 return None
-            judgement = Judge(None).weigh(replay, *pair)
-            if not (judgement.error > 2 * judgement.expected or judgement.pattern):
+            measured = self._fault.origin.judgement if self._fault.origin and self.has_wrong_sums else None
+            judgement = measured or Judge(None).weigh(replay, *pair)
+            if not (measured or judgement.error > 2 * judgement.expected or judgement.pattern):
                 return None
             grid = suspect.trace.grids.get(pair.counterpart)
 

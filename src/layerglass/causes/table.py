@@ -57,9 +57,9 @@ FUNCTIONS: tuple[Hypothesis, ...] = (
     norms.other_formula,
 )
 """These concern more than one operator, so they are tried on the wide scenes first."""
+INTEGER_SUMS: tuple[Hypothesis, ...] = (integer_sums.saturating_sums, integer_sums.saturating_signed_weights)
 OPERATORS: tuple[Hypothesis, ...] = (
-    integer_sums.saturating_sums,
-    integer_sums.saturating_signed_weights,
+    *INTEGER_SUMS,
     integer_sums.saturating_kernel,
     precision.overflowing_bias,
     precision.narrow_grid,

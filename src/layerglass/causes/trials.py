@@ -113,6 +113,9 @@ def _trials(builder: SceneBuilder, own: Sequence[Hypothesis]) -> Iterator[tuple[
     def each(hypotheses: Sequence[Hypothesis], scenes: Sequence[Scene]) -> Iterator[tuple[Hypothesis, Scene]]:
         return ((hypothesis, scene) for hypothesis in hypotheses for scene in scenes)
 
+    if builder.has_wrong_sums:
+        yield from each([*own, *table.INTEGER_SUMS], [builder.narrow] if builder.narrow else [])
+        return
     if own:
         yield from each(own, builder.near + builder.wide)
     if builder.narrow and builder.narrow.weights:  # The weight alone is known to explain it.

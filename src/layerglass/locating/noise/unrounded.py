@@ -49,6 +49,8 @@ class Unrounded(Dataflow):
         self.damage.update(built.damage)
         self.kept: set[int] = built.kept
         """The steps that still round or cut values off."""
+        self.wrong_sums = built.wrong_sums
+        """The integer products whose recorded sums are not exact, each with a way to get the right ones."""
         self.certain: set[str] = set()
         self.roundoff = max([self.roundoff, *(one.error for one in self.uncertain.values())])
         self.is_float32 = self.is_float32 and self.roundoff <= FLOAT32_ROUNDOFF
@@ -100,6 +102,7 @@ class _Builder:
         self.tipped: dict[int, Array] = {}
         self.damage: dict[int, Damage] = {}
         self.kept: set[int] = set()
+        self.wrong_sums: dict[int, Callable[[], Array]] = {}
         self.disowned: set[int] = set()
         """The golden's weights whose counterpart turned out to be no rounding of them."""
         self._live: dict[int, Any] = {ABSENT: None}
@@ -273,7 +276,9 @@ class _Builder:
         if self._golden and self._may_round(step):
             recorded = [self._recorded(value) for value in node.inputs]
             if not rounds_honestly(flow, step, kernel.unlimited, recorded, self.grids):
-                raise StepError("its result is no rounding of the exact one")
+                if not _adds_integers(flow, step):
+                    raise StepError("its result is no rounding of the exact one")
+                self.wrong_sums[step] = functools.partial(self._right_sums, step, kernel)
         results = list(kernel(inputs))
         if self._decide(step, kernel, inputs, results):
             results = list(kernel([self._tensor(value) for value in node.inputs]))
@@ -293,6 +298,14 @@ class _Builder:
         if step in self._forms.kernels:
             self.trace.compute_dtypes.pop(step, None)
         return results
+
+    def _right_sums(self, step: int, kernel: exact_kernels.Exact) -> Array:
+        flow, inputs = self._flow, self._flow.steps[step].inputs
+        real = [
+            self._stored[value]().real if value in self._forms.weights else self._recorded(value) for value in inputs
+        ]
+        sums, grid = kernel.unlimited(real)[0], self.grids.get(flow.outputs_of(step)[0])
+        return np.rint(sums / grid.scale + grid.zero_point if grid else sums).astype(np.int32)
 
     def _may_round(self, step: int) -> bool:
         flow = self._flow
@@ -348,6 +361,10 @@ class _Builder:
 
     def _recomputed(self, value: int) -> Any:
         return self._live[value] if value in self._live else exact_kernels.wide(self._flow.tensor(value))
+
+
+def _adds_integers(flow: Dataflow, step: int) -> bool:
+    return flow.is_product(step) and [flow.values[value].dtype for value in flow.outputs_of(step)] == ["int32"]
 
 
 def _choices(flow: Dataflow) -> set[int]:

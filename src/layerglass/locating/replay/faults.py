@@ -36,6 +36,8 @@ class Fault:
     """The suspect lacks work that the golden does."""
     breaks: bool = False
     """The step makes NaN or Inf."""
+    has_wrong_sums: bool = False
+    """The step is a product of integers, and its own inputs show that its result is wrong."""
     replay: Replay | None = None
     """The replay without rounding, if the fault shows there. Its cause is then looked for there too."""
     origin: Origin | None = None

@@ -61,8 +61,10 @@ def replay_in_step(golden: Dataflow, suspect: Dataflow, setup: Setup) -> ReplayL
     log = _LockStep(*compared, setup).run()
     if compared[0] is not golden or compared[1] is not suspect:
         from layerglass.locating.replay.remeasure import remeasure
+        from layerglass.locating.replay.wrong_sums import blame_wrong_sums
 
         remeasure(log)
+        blame_wrong_sums(log)
     blame_breakage(log)
     return log
 
