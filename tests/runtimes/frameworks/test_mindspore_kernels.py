@@ -189,3 +189,15 @@ def test_a_recurrent_layer_is_one_module(kind, is_deep, tmp_path):
     assert {way: str(report) for way, report in reports.items() if report.verdict not in PASSING} == {}
     golden.up.bias_hh_l0.data += 0.1
     assert layerglass.diff(golden, port, X).culprits[0].module == "up"
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_captures_with_the_same_layers_and_no_operator_in_common_are_compared(is_wrong, tmp_path):
+    golden = torch.nn.Sequential(*(torch.nn.Conv1d(12, 12, 3, padding=1) for _ in range(3)))
+    layers = [nn.Conv1d(12, 12, 3, pad_mode="pad", padding=1, has_bias=True) for _ in range(3)]
+    for layer, own in zip(layers, golden, strict=True):
+        for parameter, tensor in zip(layer.get_parameters(), own.parameters(), strict=True):
+            parameter.set_data(ms.Tensor(tensor.detach().numpy().copy().reshape(parameter.shape)))
+    golden[1].padding_mode = "reflect" if is_wrong else "zeros"
+    report = layerglass.diff(*captured(golden, nn.SequentialCell(layers), tmp_path))
+    assert (report.verdict, [c.module for c in report.culprits]) == (("diverged", ["1"]) if is_wrong else ("match", []))

@@ -66,11 +66,7 @@ class StepComparison:
             self._taken = set(self.partners)
         self.walk = Walk(self.partners, self._taken, self._meter, task.tolerance, task.drifts).run(suspect.root)
         self._ignored = Ignored(task.ignore)
-        shared = sum(not call.children for call in self.partners)
-        sizes = (
-            sum(not call.children for call in calls) for calls in (self.calls, golden.root.walk() if golden else ())
-        )
-        self._unrelated = len(self.partners) <= len(self.calls) and shared < _RELATED * min(sizes)
+        self._unrelated = golden is not None and self._look_unrelated(list(golden.root.walk()))
         if self._unrelated:  # The few pairs are chance, and so is whatever differs between them.
             self.walk.findings.clear()
         self._one_is_quantized = golden is not None and _is_quantized(golden.root) != _is_quantized(suspect.root)
@@ -104,6 +100,16 @@ class StepComparison:
         if task.in_full:
             self._fill_in(result)
         return result
+
+    def _look_unrelated(self, own: list[Call]) -> bool:
+        """Two frameworks may have the same layers, and hardly an operator in common."""
+        if len(self.partners) > len(self.calls):
+            return False
+        shared = sum(not call.children for call in self.partners)
+        fewest = min(sum(not call.children for call in calls) for calls in (self.calls, own))
+        layers = [[call for call in calls if call.kind == MODULE and call.module] for calls in (self.calls, own)]
+        same_layers = sum(call in self.walk.errors for call in layers[0]) > (1 - _RELATED) * max(map(len, layers))
+        return shared < _RELATED * fewest and not same_layers
 
     @functools.cached_property
     def _fitness(self) -> Fitness:
