@@ -183,3 +183,15 @@ def test_another_package_can_add_a_hypothesis(tmp_path, monkeypatch):
     monkeypatch.setattr(table, "installed", table.installed.__wrapped__)
     report = layerglass.diff(*plain(None, "", torch.tanh, opaque("fifth", lambda y: y**5)).models())
     assert report.culprits[0].cause.kind == "fifth"
+
+
+def test_a_fault_at_an_instance_norm_does_not_end_the_process():
+    """Out of training mode, its kernel reads running statistics that it does not have."""
+
+    class Unbiased(torch.nn.Module):
+        def forward(self, x):
+            return (x - x.mean((2, 3), keepdim=True)) / (x.std((2, 3), keepdim=True) + 0.05)
+
+    x = torch.randn(2, 4, 5, 5, generator=torch.Generator().manual_seed(0))
+    golden, suspect = (torch.nn.Sequential(norm) for norm in (torch.nn.InstanceNorm2d(4), Unbiased()))
+    assert [culprit.module for culprit in layerglass.diff(golden, suspect, x).culprits] == ["0"]

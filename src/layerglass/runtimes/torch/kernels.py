@@ -68,12 +68,20 @@ class AtenKernel:
     def changed(self, settings: Mapping[str, Any]) -> AtenKernel:
         if describe(self._function).name.startswith("_fft_") and not self._is_safe_transform(settings):
             raise StepError("a Fourier transform cannot run with these settings")
+        if "batch_norm" in describe(self._function).name and self._lacks_statistics(settings):
+            raise StepError("it has no running statistics to normalize with")
         names = describe(self._function).parameters[: len(self._args)]
         args = [settings.get(name, argument) for name, argument in zip(names, self._args, strict=True)]
         kwargs = self._kwargs | {name: setting for name, setting in settings.items() if name not in names}
         kernel = AtenKernel(self._function, args, kwargs)
         kernel._with_grad = self._with_grad
         return kernel
+
+    def _lacks_statistics(self, changed: Mapping[str, Any]) -> bool:
+        """An instance norm has none, and out of training mode its kernel reads them unchecked."""
+        held = self.settings() | dict(changed)
+        has_none = any(name in held for name in ("running_mean", "running_var"))  # A tensor is no setting.
+        return has_none and not held.get("training", held.get("train", True))
 
     def _is_safe_transform(self, changed: Mapping[str, Any]) -> bool:
         """The inner Fourier transforms trust their axes and sizes, and wrong ones can kill the process."""
