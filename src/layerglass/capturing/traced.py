@@ -14,11 +14,11 @@ from layerglass.formats.calls import MODULE, OPERATOR, Approximation
 from layerglass.formats.capture.lines import BUFFER, WEIGHT, Returned
 from layerglass.formats.capture.writer import StepWriter
 from layerglass.graph import ABSENT
-from layerglass.runtimes.abilities import Quantized, Watchable
+from layerglass.runtimes.abilities import Watchable
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.inputs.fitting import fit_inputs
 from layerglass.runtimes.model import Model
-from layerglass.runtimes.trace import QuantizedWeight
+from layerglass.runtimes.trace import QuantizedWeight, RealForms
 
 
 class TraceRecorder:
@@ -50,7 +50,7 @@ class TraceRecorder:
 def write_trace(flow: Dataflow, writer: StepWriter) -> None:
     trace, graph = flow.trace, flow.trace.graph
     ids: dict[int, int] = {}
-    quantized = flow.model.real_forms(flow).weights if isinstance(flow.model, Quantized) and writer.tensors else {}
+    forms = flow.real_forms() if writer.tensors else RealForms()
 
     def written(values: Mapping[Any, int]) -> dict[str, int]:
         for value in values.values():
@@ -60,13 +60,18 @@ def write_trace(flow: Dataflow, writer: StepWriter) -> None:
                 parts = (
                     (writer.array(np.asarray(grid.scale)), writer.array(np.asarray(grid.zero_point))) if grid else None
                 )
-                weight = quantized[value]() if value in quantized else None
+                weight = forms.weights[value]() if value in forms.weights else None
                 levels = None
                 if isinstance(weight, QuantizedWeight):
                     levels = writer.levels(weight.levels, weight.grid.scale, weight.grid.zero_point)
+                correction = None
+                if (corrected := forms.corrected.get(value)) and corrected[0] in ids:
+                    correction = ids[corrected[0]], writer.array(corrected[1])
                 error = trace.inexact.get(flow.producer[value])
                 effect = Approximation(error, error) if error else None
-                ids[value] = writer.array(tensor, effect, name=facts.name, role=role, grid=parts, levels=levels)
+                ids[value] = writer.array(
+                    tensor, effect, name=facts.name, role=role, grid=parts, levels=levels, correction=correction
+                )
         return {str(key): ids[value] for key, value in values.items() if value in ids}
 
     model = writer.call(MODULE, graph.name or "model", module="", inputs=written(graph.inputs))

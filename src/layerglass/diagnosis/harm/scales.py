@@ -16,7 +16,7 @@ from layerglass.diagnosis.harm.places import Place
 from layerglass.diagnosis.harm.trials import Trial
 from layerglass.graph import ABSENT
 from layerglass.graph.operators import Op
-from layerglass.locating.noise.arithmetic import limits
+from layerglass.locating.noise.ranges import limits
 from layerglass.locating.noise.weights import Stored
 from layerglass.runtimes.dataflow import Dataflow
 

@@ -35,6 +35,8 @@ class Tensor(Line, tag="tensor"):
     """The scale and the zero point of a quantized tensor."""
     levels: tuple[int, int, int] | None = None
     """For a quantized weight, however it is packed: its integers, their scale and their zero point. See `spread`."""
+    correction: tuple[int, int] | None = None
+    """For a bias that was moved to cancel its layer's mean error: the layer's weight, and that error's usual size."""
     spacing: tuple[float, float, float] | None = None
     """For real numbers that lie on a grid: its step, and the lowest and the highest of them."""
     approximation: list[float | str] | None = None

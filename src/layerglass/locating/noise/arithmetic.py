@@ -12,6 +12,7 @@ import numpy as np
 from layerglass.base.arrays import FLOAT32_FLOOR, Array, is_numeric, roundoff, widened
 from layerglass.base.distance import MASKED_BELOW, relative_error
 from layerglass.graph.operators import Op
+from layerglass.locating.noise.ranges import limits
 from layerglass.locating.noise.residual import excess, threshold
 from layerglass.locating.noise.rounding import accumulation_error, on_grid
 from layerglass.locating.noise.stored import SUBNORMAL_FLOAT16
@@ -58,15 +59,6 @@ def rounds_honestly(
         elif not index and not _is_like_rounding(flow, step, exact, inputs, wanted, found, spacing, ends):
             return False  # Later results are statistics or scratch space, which the first depends on.
     return True
-
-
-def limits(grid: Grid, levels: Array) -> tuple[Array, Array]:
-    """The lowest and the highest real number that a quantized tensor can hold."""
-    import ml_dtypes
-
-    ends = ml_dtypes.iinfo(levels.dtype) if "int" in levels.dtype.name else ml_dtypes.finfo(levels.dtype)
-    low, high = (grid.real(np.array(float(end))) for end in (ends.min, ends.max))
-    return np.minimum(low, high), np.maximum(low, high)
 
 
 def is_nearest(wanted: Array, found: Array, dtype: str, spacing: Any) -> bool:

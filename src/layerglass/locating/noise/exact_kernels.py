@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from layerglass.base.arrays import Array, is_numeric, numpy_dtype
+from layerglass.base.arrays import is_numeric, numpy_dtype
 from layerglass.graph import ABSENT
 from layerglass.graph.operators import Op
-from layerglass.locating.noise.arithmetic import limits
-from layerglass.locating.noise.rounding import saturates
+from layerglass.locating.noise.ranges import cuts, limits
 from layerglass.locating.noise.stored import is_narrow
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.trace import Adjustable, Grid, Kind, RealForms, StepError
@@ -39,21 +38,13 @@ class Exact:
     def __call__(self, inputs: Sequence[Any], exact: bool = False) -> Sequence[Any]:
         results = [wide(tensor) for tensor in self.unlimited(inputs)]
         if self._bounds:
-            self._cuts = self._cuts or self._kept_bounds(results[0], *self._bounds)
+            if self._cuts is None:
+                found = cuts(results[0], *self._bounds, self._spacing)
+                self._cuts = [cut and cut.bound for cut in found]
+                self.saturates = any(cut and cut.saturates for cut in found)
             if any(bound is not None for bound in self._cuts):
                 results[0] = np.asarray(results[0].clip(*self._cuts))
         return results
-
-    def _kept_bounds(self, tensor: Array, low: Any, high: Any) -> list[Any]:
-        """Quantizers fold a ReLU or a ReLU6 into the range, so a range from 0, or from 0 to 6, is the function."""
-        # A GELU's negative values may all be too small for a level of their own. That is no ReLU.
-        from_zero, cuts = bool(np.all(low == 0) and (tensor < -self._spacing).any()), []
-        for bound, excess, known in ((low, low - tensor, 0.0), (high, tensor - high, 6.0)):
-            folded = known if from_zero and np.allclose(bound, known, 1e-4) else None
-            is_saturated = folded is None and saturates(excess - self._spacing, high - low)
-            self.saturates |= is_saturated
-            cuts.append(bound if is_saturated else folded)
-        return cuts
 
 
 class _AdjustableExact(Exact):

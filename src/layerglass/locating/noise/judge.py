@@ -23,6 +23,7 @@ from layerglass.base.distance import gain, relative_error, without_padding
 from layerglass.base.layouts import Layout
 from layerglass.graph import ABSENT
 from layerglass.locating.anchors import Anchor, Replay
+from layerglass.locating.noise.recorded_grids import bias_corrections, unsimulated_error, with_outliers
 from layerglass.locating.noise.residual import Excess, excess
 from layerglass.locating.noise.rounding import Rounding, Shadow, magnification
 from layerglass.runtimes.dataflow import Dataflow, Uncertain
@@ -35,6 +36,8 @@ _NARROW_MARGIN = 4.0  # For 16-bit floats, once a tensor is large enough for its
 _STEADY_SIZE = 512
 _QUANTIZED_MARGIN = 2.5  # Tighter, since this noise is simulated more faithfully and is large to begin with.
 _COARSE = 0.01
+_AMPLIFIED = 3
+"""How much more than their own size the roundings that are not simulated may make of a result."""
 _MOST_SIMULATIONS = 4
 _BEYOND_DOUBT = 1000
 """With no simulation to go by, only an error this many times the format's floor is taken for a fault."""
@@ -131,6 +134,9 @@ def rounding_of(replay: Replay, value: int, counterpart: int) -> tuple[Rounding,
     )
     if grid := suspect.trace.grids.get(counterpart):
         rounding.output_step = float(grid.scale.max())
+        last = suspect.trace.quantization.get(suspect.producer[counterpart])
+        if last and last.result == rounding.result and not suspect.can_rerun:
+            rounding.result = None  # It would be applied to the golden's layer, before a norm that was folded into it.
     if not golden.is_float32:
         own = Rounding()
         own.include(golden, steps, value)
@@ -152,7 +158,12 @@ def _simulated(replay: Replay, value: int, counterpart: int, layout: Layout, err
     golden = replay.golden
     rounding, steps = rounding_of(replay, value, counterpart)
     own = replay.tensor(value)
-    theirs = layout.arrange(replay.suspect.numbers(counterpart), own.shape)
+    theirs, measured = with_outliers(replay, own, counterpart, layout), error
+    inside = 0.0
+    if not replay.suspect.can_rerun and replay.suspect.trace.grids:
+        error = relative_error(own, theirs)
+        inside = unsimulated_error(replay, replay.suspect.cone([counterpart], replay.taken), counterpart)
+        rounding.assumed = max(rounding.assumed, inside)
     uncertain = _uncertain(golden, value, replay.anchors), _uncertain(replay.suspect, counterpart, replay.taken)
     stored_error = max((weight.error for side in uncertain for weight in side.values()), default=0.0)
     narrow = roundoff(rounding.dtype) > FLOAT32_ROUNDOFF
@@ -175,7 +186,7 @@ def _simulated(replay: Replay, value: int, counterpart: int, layout: Layout, err
         expected = max(expected, relative_error(own, result))
         allowed = max(floor, margin * expected)
         # The tests are costly, so after a clear failure they wait until all the simulations are in.
-        if error <= allowed and not is_float32 and (found.ratio < 2 or seed == _MOST_SIMULATIONS - 1):
+        if error <= allowed and not (is_float32 or inside) and (found.ratio < 2 or seed == _MOST_SIMULATIONS - 1):
             found = excess(own, theirs, simulated, max(floor / 2, rounding.assumed))
         # One simulation can come out small by chance, so a near miss gets another.
         if (error <= allowed and found.ratio <= 1) or error > (4 if is_float32 else 12) * allowed:
@@ -185,11 +196,12 @@ def _simulated(replay: Replay, value: int, counterpart: int, layout: Layout, err
     # Rounding errors point every way. A wrong epsilon scales everything alike.
     stands_out = is_float32 and error > max(_STEADY_FACTOR, summing, margin * expected) and own.size >= 32
     has_pattern = error <= allowed and (found.ratio > 1 or (stands_out and abs(gain(own, theirs) - 1) > 0.7 * error))
-    if rounding.is_unmeasured and (has_pattern or error > allowed) and error < APPROXIMATE_KERNELS:
+    is_doubtful = (rounding.is_unmeasured and error < APPROXIMATE_KERNELS) or (inside and error < _AMPLIFIED * allowed)
+    if is_doubtful and (has_pattern or error > allowed):
         return Judgement(error, math.nan, allowed, False, rounding.precision, unknown=True)
     if has_pattern:
         return Judgement(error, expected, error / 2, False, rounding.precision, pattern=found.text)
-    return Judgement(error, expected, allowed, error <= allowed, rounding.precision)
+    return Judgement(measured, expected, allowed + measured - error, error <= allowed, rounding.precision)
 
 
 def _uncertain(flow: Dataflow, target: int, boundary: Container[int]) -> dict[int, Uncertain]:
@@ -222,6 +234,9 @@ def _with_rounding(
         if shaken[1]:
             moved = suspect.value_if(counterpart, shaken[1], replay.taken) - suspect.tensor(counterpart)
             moves.append(layout.arrange(moved, own.shape))
+        if not suspect.can_rerun and suspect.trace.grids:
+            theirs = suspect.cone([counterpart], replay.taken)
+            moves.append(layout.arrange(bias_corrections(suspect, theirs, counterpart, chance), own.shape))
         return np.asarray(own + finite(functools.reduce(np.add, moves)))
     except (StepError, ValueError):  # The second is for a result of another shape.
         return None

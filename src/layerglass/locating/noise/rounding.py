@@ -25,8 +25,9 @@ from layerglass.base.distance import MASKED_BELOW, norm
 from layerglass.graph import ABSENT
 from layerglass.graph.operators import Op
 from layerglass.locating.anchors import Replay
+from layerglass.locating.noise.ranges import limits, saturates, without_outliers
 from layerglass.runtimes.dataflow import Dataflow
-from layerglass.runtimes.trace import OUTLIER_SHARE, UNIFORM_ERROR
+from layerglass.runtimes.trace import UNIFORM_ERROR
 
 _ROUNDING_RMS = 0.43  # Of the roundoff, for values spread over many powers of two.
 _SMALLEST_FLOAT16 = 2.0**-24
@@ -70,6 +71,8 @@ class Rounding:
     label: str = ""
     read_steps: dict[int, float] = field(default_factory=dict)
     """For each value that the segment quantizes: the spacing of the grid that it is put on."""
+    read_ranges: dict[int, tuple[float, float]] = field(default_factory=dict)
+    """The same for the ends of that grid, if the whole tensor has one."""
     bits: int = 0
     """The width of the integers that its products round to, where their grids were not recorded."""
 
@@ -98,7 +101,10 @@ class Rounding:
         )
         for step in (step for step in steps if flow.canonical[step] is Op.QUANTIZE):
             if grid := trace.grids.get(flow.steps[step].outputs[0]):
-                self.read_steps[flow.source[flow.reads[step][0]]] = float(grid.scale.max())
+                self.read_steps[source := flow.source[flow.reads[step][0]]] = float(grid.scale.max())
+                if grid.scale.size == 1 and not flow.can_rerun:
+                    low, high = limits(grid, flow.tensor(flow.steps[step].outputs[0]))
+                    self.read_ranges[source] = low.item(), high.item()
         for step in (*steps, *tables):
             if self.result and flow.is_layer(step):  # That range is an earlier tensor's, and would cut this one's off.
                 self.input_step, self.result = max(self.input_step, self.result[0]), None
@@ -217,7 +223,9 @@ class Shadow:
         size, bits = golden.sizes[golden.source[value]], self._rounding.bits
         if (anchor := self._replay.anchors.get(value)) and self._rounding.read_steps:
             source = self._replay.suspect.source[anchor.counterpart]
-            tensor = on_grid(tensor, self._rounding.read_steps.get(source, 0.0))
+            tensor = on_grid(tensor, spacing := self._rounding.read_steps.get(source, 0.0))
+            if (ends := self._rounding.read_ranges.get(source)) and _is_float(tensor):
+                tensor = without_outliers(tensor, *ends, spacing)
         if golden.source[value] in golden.shared_weights:
             return tensor
         if bits and size not in weights and _is_float(tensor) and golden.is_matrix(value):
@@ -311,14 +319,6 @@ def _as_integers(tensor: Any, result: tuple[float, float, float] | None) -> Any:
     tensor = on_grid(tensor, step)
     is_fault = saturates(np.maximum(low - tensor, tensor - high), high - low)
     return tensor if is_fault else np.asarray(tensor.clip(low, high))
-
-
-def saturates(excess: Array, width: Any) -> bool:
-    """`excess` is how far each value lies outside a quantizer's range.
-
-    Any input can go a little beyond what calibration saw, and in a small tensor that is soon a large share.
-    """
-    return bool(excess.size and (excess > 0).mean() > OUTLIER_SHARE and (excess > width / 2).any())
 
 
 def _holds_counts(flow: Dataflow, value: int, tensor: Any) -> bool:

@@ -136,7 +136,7 @@ class CapturedModel(Model):
         return trace
 
     def real_forms(self, flow: Dataflow) -> RealForms:
-        """Only the weights: no step can run again."""
+        """Only the weights and biases: no step can run again."""
         return self._forms
 
 
@@ -165,6 +165,10 @@ class _Builder:
         if slot.detail.levels and self._tree.tensors:
             parts = [self._tree.tensors(part) for part in slot.detail.levels]
             self.forms.weights[index] = functools.partial(_quantized_weight, *parts)
+        if slot.detail.correction and self._tree.tensors:
+            weight, deviation = map(self._tree.tensors, slot.detail.correction)
+            if deviation.shape == slot.shape and weight.value in self._values:
+                self.forms.corrected[index] = self._values[weight.value], _array(deviation)
         return index
 
     def result(self, slot: Slot) -> int:

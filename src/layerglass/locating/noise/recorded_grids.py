@@ -1,0 +1,95 @@
+"""For a suspect that cannot run again: what its calibrated ranges and corrected biases do to a segment.
+
+A model that can run again has all of that taken out instead.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from layerglass.base.arrays import Array, widened
+from layerglass.base.distance import ratio, relative_error
+from layerglass.base.layouts import Layout
+from layerglass.graph.operators import Op
+from layerglass.locating.anchors import Replay
+from layerglass.locating.noise.ranges import cuts, limits, without_outliers
+from layerglass.runtimes.dataflow import Dataflow
+from layerglass.runtimes.trace import UNIFORM_ERROR, Grid
+
+_DEVIATIONS = 2
+"""The size of a simulated correction of a bias. One draw decides a whole channel, so none may be small by chance."""
+
+
+def with_outliers(replay: Replay, own: Array, counterpart: int, layout: Layout) -> Array:
+    """The suspect's value in the golden's layout. The few values that its range cuts off are the golden's."""
+    suspect = replay.suspect
+    theirs = layout.arrange(suspect.numbers(counterpart), own.shape)
+    if suspect.can_rerun or own.dtype.kind != "f":
+        return theirs
+    levels = suspect.levels_behind(counterpart)
+    grid = suspect.trace.grids.get(levels)
+    if grid is None or (grid.scale.size > 1 and suspect.shapes[levels] != suspect.shapes[counterpart]):
+        return theirs
+    parts = np.abs(grid.scale), *limits(grid, suspect.tensor(levels))
+    spacing, low, high = (
+        x.reshape(()) if x.size == 1 else layout.arrange(np.broadcast_to(x, suspect.shapes[levels]), own.shape)
+        for x in parts
+    )
+    lower, upper = cuts(own, low, high, spacing)
+    if lower is None:
+        theirs = np.where((own < theirs) & (theirs < low + 1.5 * spacing), own, theirs)
+    if upper is None:
+        theirs = np.where((own > theirs) & (theirs > high - 1.5 * spacing), own, theirs)
+    return theirs
+
+
+def unsimulated_error(replay: Replay, steps: Sequence[int], counterpart: int) -> float:
+    """The rounding of those integer tensors inside a segment that the golden has no place for, each against its size.
+
+    Such are a norm's variance, and a layer's input after it was scaled channel by channel.
+    """
+    suspect, errors = replay.suspect, []
+    for step in steps:
+        made = suspect.outputs_of(step)[0]
+        grid = suspect.trace.grids.get(made)
+        is_quantizer = suspect.canonical[step] is Op.QUANTIZE
+        if grid is None or made == suspect.levels_behind(counterpart) or not (is_quantizer or suspect.works[step]):
+            continue
+        if not _is_simulated(replay, suspect.reads[step][0] if is_quantizer else made):
+            size = suspect.sketch(made).norm / math.sqrt(suspect.sizes[made] or 1)
+            errors.append(min(ratio(UNIFORM_ERROR * float(np.abs(grid.scale).mean()), size), 1.0))
+            errors += [_outliers(suspect, step, grid)] if is_quantizer else []
+    return math.hypot(*errors)
+
+
+def _outliers(suspect: Dataflow, quantizer: int, grid: Grid) -> float:
+    """The error from the values that its range cuts off, as far as calibration explains them."""
+    given = widened(suspect.numbers(suspect.reads[quantizer][0]))
+    ends = limits(grid, suspect.tensor(suspect.outputs_of(quantizer)[0]))
+    return relative_error(given, without_outliers(given, *ends, np.abs(grid.scale)))
+
+
+def _is_simulated(replay: Replay, value: int) -> bool:
+    """It is an anchor, or the result of a layer."""
+    suspect = replay.suspect
+    while value not in replay.taken and (step := suspect.producer[value]) >= 0 and suspect.reads[step]:
+        if suspect.works[step]:
+            return suspect.is_layer(step)
+        value = suspect.reads[step][0]
+    return True
+
+
+def bias_corrections(suspect: Dataflow, steps: Sequence[int], counterpart: int, chance: np.random.Generator) -> Array:
+    """How far a quantizer's corrections of the biases in these steps may move the result, drawn at random."""
+    corrected, shape = suspect.real_forms().corrected, suspect.shapes[counterpart]
+    moved = np.zeros(shape, np.float32)
+    for step in steps if corrected else ():
+        for bias in {suspect.source[read] for read in suspect.reads[step]} & corrected.keys():
+            deviation, own_shape = widened(corrected[bias][1]), suspect.shapes[suspect.outputs_of(step)[0]]
+            offsets = _DEVIATIONS * deviation * chance.choice(np.float32([-1, 1]), deviation.shape)
+            if math.prod(own_shape) == moved.size:
+                moved += np.broadcast_to(offsets, own_shape).reshape(shape)
+    return moved
