@@ -68,6 +68,8 @@ class Dataflow:
         self.inexact = dict(trace.inexact)
         """Steps that lose more digits than float32 does, each with its relative error."""
         self.uncertain: dict[int, Uncertain] = {}
+        self.corrected: dict[int, Array] = {}
+        """The biases that may still hold a quantizer's correction, each with the usual size of one."""
         self.shared_weights: set[int] = set()
         """Those that hold the other model's rounded values, so that no rounding of them is simulated."""
         self.damage: dict[int, Any] = {}

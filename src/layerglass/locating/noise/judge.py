@@ -23,7 +23,8 @@ from layerglass.base.distance import gain, relative_error, without_padding
 from layerglass.base.layouts import Layout
 from layerglass.graph import ABSENT
 from layerglass.locating.anchors import Anchor, Replay
-from layerglass.locating.noise.recorded_grids import bias_corrections, unsimulated_error, with_outliers
+from layerglass.locating.noise.corrections import drawn_corrections, fitted_correction
+from layerglass.locating.noise.recorded_grids import unsimulated_error, with_outliers
 from layerglass.locating.noise.residual import Excess, excess
 from layerglass.locating.noise.rounding import Rounding, Shadow, magnification
 from layerglass.runtimes.dataflow import Dataflow, Uncertain
@@ -36,6 +37,8 @@ _NARROW_MARGIN = 4.0  # For 16-bit floats, once a tensor is large enough for its
 _STEADY_SIZE = 512
 _QUANTIZED_MARGIN = 2.5  # Tighter, since this noise is simulated more faithfully and is large to begin with.
 _COARSE = 0.01
+_FITTED = 3e-3
+"""What may be left in a channel once its weight's factors and its bias's correction are both fitted."""
 _AMPLIFIED = 3
 """How much more than their own size the roundings that are not simulated may make of a result."""
 _MOST_SIMULATIONS = 4
@@ -84,7 +87,7 @@ class Judge:
             return Judgement(
                 error, max(roundoff(dtype), error), plain, True, dtype if plain > PLAIN_FLOAT32 else "float32"
             )
-        return self._excusing_padding(replay, own, theirs, _simulated(replay, value, counterpart, layout, error))
+        return self._excusing_padding(replay, own, theirs, _calibrated(replay, value, counterpart, layout, error))
 
     def accuse(self, replay: Replay, value: int, counterpart: int, layout: Layout) -> Judgement:
         """As `weigh`, with a second look before a fault is declared.
@@ -154,17 +157,28 @@ def rounding_of(replay: Replay, value: int, counterpart: int) -> tuple[Rounding,
     return rounding, steps
 
 
-def _simulated(replay: Replay, value: int, counterpart: int, layout: Layout, error: float) -> Judgement:
-    golden = replay.golden
+def _calibrated(replay: Replay, value: int, counterpart: int, layout: Layout, error: float) -> Judgement:
+    """What calibration rightly does to the value is taken out first, so that it excuses nothing else."""
+    own, suspect, bias = replay.tensor(value), replay.suspect, ABSENT
+    theirs = with_outliers(replay, own, counterpart, layout)
+    if suspect.corrected and (fit := fitted_correction(suspect, counterpart, layout, theirs - own)):
+        bias, theirs = fit[0], theirs - fit[1]
+    rest = relative_error(own, theirs) if bias != ABSENT or not suspect.can_rerun else error
+    found = _simulated(replay, (value, counterpart, layout), theirs, rest, bias)
+    if not found.passed or not rest < error:
+        return found
+    taken_out = math.sqrt(error**2 - rest**2)
+    return Judgement(error, math.hypot(found.expected, taken_out), found.allowed + taken_out, True, found.precision)
+
+
+def _simulated(replay: Replay, pair: tuple[int, int, Layout], theirs: Array, error: float, bias: int) -> Judgement:
+    """The correction of `bias` is no longer in `theirs`."""
+    golden, (value, counterpart, _) = replay.golden, pair
     rounding, steps = rounding_of(replay, value, counterpart)
-    own = replay.tensor(value)
-    theirs, measured = with_outliers(replay, own, counterpart, layout), error
-    inside = 0.0
-    if not replay.suspect.can_rerun and replay.suspect.trace.grids:
-        error = relative_error(own, theirs)
-        inside = unsimulated_error(replay, replay.suspect.cone([counterpart], replay.taken), counterpart)
-        rounding.assumed = max(rounding.assumed, inside)
+    own, inside = replay.tensor(value), unsimulated_error(replay, counterpart)
+    rounding.assumed = max(rounding.assumed, inside)
     uncertain = _uncertain(golden, value, replay.anchors), _uncertain(replay.suspect, counterpart, replay.taken)
+    uncertain[1].pop(bias, None)
     stored_error = max((weight.error for side in uncertain for weight in side.values()), default=0.0)
     narrow = roundoff(rounding.dtype) > FLOAT32_ROUNDOFF
     longest = max(
@@ -172,6 +186,7 @@ def _simulated(replay: Replay, value: int, counterpart: int, layout: Layout, err
     )
     summing = FLOAT32_ROUNDOFF * math.sqrt(longest) / 4
     unit = max(roundoff(rounding.dtype), stored_error if stored_error < _COARSE else 0.0)
+    unit = max(unit, _FITTED) if stored_error and replay.suspect.corrected else unit
     floor = max(FLOAT32_FLOOR, summing, 2 * unit)
     margin = _QUANTIZED_MARGIN if rounding.quantized or rounding.assumed or stored_error >= _COARSE else _FLOAT_MARGIN
     if narrow and own.size >= _STEADY_SIZE:
@@ -180,7 +195,7 @@ def _simulated(replay: Replay, value: int, counterpart: int, layout: Layout, err
 
     expected, allowed, found, simulated = rounding.assumed, floor, Excess(0.0), []
     for seed in range(_MOST_SIMULATIONS):
-        if (result := _with_rounding(replay, (value, counterpart, layout), steps, rounding, uncertain, seed)) is None:
+        if (result := _with_rounding(replay, pair, steps, rounding, uncertain, bias, seed)) is None:
             continue
         simulated.append(result)
         expected = max(expected, relative_error(own, result))
@@ -201,7 +216,7 @@ def _simulated(replay: Replay, value: int, counterpart: int, layout: Layout, err
         return Judgement(error, math.nan, allowed, False, rounding.precision, unknown=True)
     if has_pattern:
         return Judgement(error, expected, error / 2, False, rounding.precision, pattern=found.text)
-    return Judgement(measured, expected, allowed + measured - error, error <= allowed, rounding.precision)
+    return Judgement(error, expected, allowed, error <= allowed, rounding.precision)
 
 
 def _uncertain(flow: Dataflow, target: int, boundary: Container[int]) -> dict[int, Uncertain]:
@@ -215,9 +230,13 @@ def _with_rounding(
     steps: list[int],
     rounding: Rounding,
     uncertain: tuple[dict[int, Uncertain], dict[int, Uncertain]],
+    fitted: int,
     seed: int,
 ) -> Array | None:
-    """The golden's result, moved as honest rounding would move it. None if that cannot be simulated."""
+    """The golden's result, moved as honest rounding would move it. None if that cannot be simulated.
+
+    Whatever passes for a correction of the bias `fitted` is left out, as it is of the suspect's result.
+    """
     golden, suspect = replay.golden, replay.suspect
     value, counterpart, layout = pair
     scale, chance = magnification(rounding), np.random.default_rng(seed)
@@ -234,9 +253,11 @@ def _with_rounding(
         if shaken[1]:
             moved = suspect.value_if(counterpart, shaken[1], replay.taken) - suspect.tensor(counterpart)
             moves.append(layout.arrange(moved, own.shape))
-        if not suspect.can_rerun and suspect.trace.grids:
-            theirs = suspect.cone([counterpart], replay.taken)
-            moves.append(layout.arrange(bias_corrections(suspect, theirs, counterpart, chance), own.shape))
-        return np.asarray(own + finite(functools.reduce(np.add, moves)))
+        if suspect.corrected and not suspect.can_rerun:
+            drawn = drawn_corrections(suspect, suspect.cone([counterpart], replay.taken), counterpart, fitted, chance)
+            moves.append(layout.arrange(drawn, own.shape))
+        moved = finite(functools.reduce(np.add, moves))
+        fit = fitted_correction(suspect, counterpart, layout, moved) if fitted != ABSENT else None
+        return np.asarray(own + (moved - fit[1] if fit else moved))
     except (StepError, ValueError):  # The second is for a result of another shape.
         return None

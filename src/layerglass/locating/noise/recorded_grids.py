@@ -1,4 +1,4 @@
-"""For a suspect that cannot run again: what its calibrated ranges and corrected biases do to a segment.
+"""For a suspect that cannot run again: what its calibrated ranges do to a segment.
 
 A model that can run again has all of that taken out instead.
 """
@@ -6,7 +6,6 @@ A model that can run again has all of that taken out instead.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -18,9 +17,6 @@ from layerglass.locating.anchors import Replay
 from layerglass.locating.noise.ranges import cuts, limits, without_outliers
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.trace import UNIFORM_ERROR, Grid
-
-_DEVIATIONS = 2
-"""The size of a simulated correction of a bias. One draw decides a whole channel, so none may be small by chance."""
 
 
 def with_outliers(replay: Replay, own: Array, counterpart: int, layout: Layout) -> Array:
@@ -46,13 +42,13 @@ def with_outliers(replay: Replay, own: Array, counterpart: int, layout: Layout) 
     return theirs
 
 
-def unsimulated_error(replay: Replay, steps: Sequence[int], counterpart: int) -> float:
+def unsimulated_error(replay: Replay, counterpart: int) -> float:
     """The rounding of those integer tensors inside a segment that the golden has no place for, each against its size.
 
     Such are a norm's variance, and a layer's input after it was scaled channel by channel.
     """
     suspect, errors = replay.suspect, []
-    for step in steps:
+    for step in suspect.cone([counterpart], replay.taken) if suspect.trace.grids and not suspect.can_rerun else ():
         made = suspect.outputs_of(step)[0]
         grid = suspect.trace.grids.get(made)
         is_quantizer = suspect.canonical[step] is Op.QUANTIZE
@@ -80,16 +76,3 @@ def _is_simulated(replay: Replay, value: int) -> bool:
             return suspect.is_layer(step)
         value = suspect.reads[step][0]
     return True
-
-
-def bias_corrections(suspect: Dataflow, steps: Sequence[int], counterpart: int, chance: np.random.Generator) -> Array:
-    """How far a quantizer's corrections of the biases in these steps may move the result, drawn at random."""
-    corrected, shape = suspect.real_forms().corrected, suspect.shapes[counterpart]
-    moved = np.zeros(shape, np.float32)
-    for step in steps if corrected else ():
-        for bias in {suspect.source[read] for read in suspect.reads[step]} & corrected.keys():
-            deviation, own_shape = widened(corrected[bias][1]), suspect.shapes[suspect.outputs_of(step)[0]]
-            offsets = _DEVIATIONS * deviation * chance.choice(np.float32([-1, 1]), deviation.shape)
-            if math.prod(own_shape) == moved.size:
-                moved += np.broadcast_to(offsets, own_shape).reshape(shape)
-    return moved

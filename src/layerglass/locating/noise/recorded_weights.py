@@ -47,6 +47,7 @@ class WithSuspectWeights(Dataflow):
 
 def with_suspect_weights(golden: Dataflow, suspect: Dataflow) -> Dataflow:
     """The golden as it is, if it rounds too or the suspect holds no rounding of its weights."""
+    suspect.corrected = {bias: size for bias, (_, size) in suspect.real_forms().corrected.items()}
     if not golden.is_float32:
         return golden
     given = WithSuspectWeights(golden, suspect)

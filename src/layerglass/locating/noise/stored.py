@@ -22,7 +22,7 @@ from layerglass.runtimes.trace import QuantizedWeight, RealForms, StepError
 _PACKINGS = ("int8", "uint8", "int16", "uint16", "int32", "uint32")
 _MOST_PER_WORD = 16
 _SMALLEST_PACKED = 16
-_MOST_DEVIATIONS = 4
+MOST_DEVIATIONS = 4
 SUBNORMAL_FLOAT16 = 2.0**-23
 """Twice the smallest float16. Converters also raise what is smaller to 1e-7."""
 
@@ -72,7 +72,7 @@ def _as_floats(flow: Dataflow, value: int) -> Stored:
 def _corrected(flow: Dataflow, value: int, deviation: Array) -> Stored:
     """As if it were rounded so coarsely that half a step holds any such correction."""
     stored = _as_floats(flow, value)
-    return Stored(stored.real, stored.step + np.float32(2 * _MOST_DEVIATIONS) * deviation)
+    return Stored(stored.real, stored.step + np.float32(2 * MOST_DEVIATIONS) * deviation)
 
 
 def _dequantized(load: Callable[[], QuantizedWeight | BlockWeight]) -> Stored:

@@ -46,6 +46,7 @@ class Unrounded(Dataflow):
         self.uncertain, self.inexact, self.tipped = built.uncertain, built.inexact, built.tipped
         self.weights, self.grids = built.weights, built.grids
         self.disowned = built.disowned
+        self.corrected = {bias: size for bias, (_, size) in built.corrected.items() if bias in self.uncertain}
         self.damage.update(built.damage)
         self.kept: set[int] = built.kept
         """The steps that still round or cut values off."""
@@ -93,6 +94,7 @@ class _Builder:
     def __init__(self, flow: Dataflow, golden: GoldenWeights | None) -> None:
         self._flow, self._golden = flow, golden
         self._forms = flow.real_forms()
+        self.corrected = self._forms.corrected
         self.grids = flow.trace.grids | self._forms.grids
         self._stored = stored_weights(flow, self._forms)
         self.weights: dict[int, Callable[[], Stored]] = {}

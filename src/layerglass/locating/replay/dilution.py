@@ -62,7 +62,8 @@ def find_diluted(replay: Replay, judge: Judge, value: int, match: Match) -> Pair
                 shows = abs(share - 1) < max(0.4, _SUREST * doubt) and (same_place or doubt < 0.4 / _SUREST)
             if shows:
                 inner = judge.accuse(replay, *pair)
-                if inner.error > (1 if inner.precision != "float32" else _CLEAR_EXCESS) * inner.allowed:
+                rounds = inner.precision != "float32" or bool(suspect.corrected)
+                if inner.error > (1 if rounds else _CLEAR_EXCESS) * inner.allowed:
                     return pair
     return None
 

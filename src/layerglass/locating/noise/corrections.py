@@ -1,0 +1,50 @@
+"""A quantizer may move a layer's bias to cancel its mean error. That is one offset for each channel, and no noise."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from layerglass.base.arrays import Array, finite, widened
+from layerglass.base.layouts import Layout
+from layerglass.graph import ABSENT
+from layerglass.locating.noise.stored import MOST_DEVIATIONS
+from layerglass.runtimes.dataflow import Dataflow
+
+_SIMULATED_DEVIATIONS = 2
+"""One draw decides a whole channel, so none may be small by chance."""
+
+
+def fitted_correction(
+    suspect: Dataflow, counterpart: int, layout: Layout, difference: Array
+) -> tuple[int, Array] | None:
+    """If the value is the sum with such a bias: the bias, and the part of `difference` that a correction explains."""
+    for bias in _corrected_in(suspect, suspect.producer[counterpart]):
+        shape, most = suspect.shapes[counterpart], MOST_DEVIATIONS * suspect.corrected[bias]
+        if most.ndim <= len(shape):
+            most = most.reshape(*[1] * (len(shape) - most.ndim), *most.shape)
+            shared = tuple(axis for axis, length in enumerate(most.shape) if length == 1)
+            offsets = layout.restore(finite(difference), shape).mean(shared, keepdims=True).clip(-most, most)
+            return bias, layout.arrange(np.broadcast_to(offsets, shape), difference.shape)
+    return None
+
+
+def drawn_corrections(
+    suspect: Dataflow, steps: Sequence[int], counterpart: int, fitted: int, chance: np.random.Generator
+) -> Array:
+    """For a suspect that cannot run again: how far the corrections inside these steps may move their result."""
+    moved = np.zeros(suspect.shapes[counterpart], np.float32)
+    for step in steps:
+        shape = suspect.shapes[suspect.outputs_of(step)[0]]
+        for bias in _corrected_in(suspect, step) - {fitted} if math.prod(shape) == moved.size else ():
+            deviation = widened(suspect.corrected[bias])
+            offsets = _SIMULATED_DEVIATIONS * deviation * chance.choice(np.array([-1, 1], np.float32), deviation.shape)
+            moved += np.broadcast_to(offsets, shape).reshape(moved.shape)
+    return moved
+
+
+def _corrected_in(suspect: Dataflow, step: int) -> set[int]:
+    reads = suspect.reads[step] if step != ABSENT and suspect.works[step] else ()
+    return {suspect.source[read] for read in reads} & suspect.corrected.keys()
