@@ -296,6 +296,17 @@ def test_a_capture_holds_the_fault(tmp_path):
     assert zoo.modules(layerglass.diff(model, tmp_path / "run")) == ["3.0"]
 
 
+@pytest.mark.parametrize(("factor", "saturates"), [(1.3, False), (5, True)])
+def test_a_capture_may_cut_off_what_the_live_model_may(tmp_path, factor, saturates):
+    from layerglass.capturing.one_run import capture_run
+
+    model, file, inputs = pair("cnn-static")
+    inputs = {"input": factor * inputs["input"]}
+    capture_run(open_model(file, Placement(), "model"), inputs, tmp_path / "run")
+    for report in (layerglass.diff(model, file, inputs), layerglass.diff(model, tmp_path / "run")):
+        assert (report.verdict == "diverged") == saturates, str(report)
+
+
 def test_a_file_that_litert_refuses_gets_the_reason(tmp_path):
     def edit(model, graph, conv):
         model.operatorCodes.append(schema.OperatorCodeT(OPS.CUSTOM, "MyConv", builtinCode=OPS.CUSTOM))

@@ -282,13 +282,42 @@ def test_a_fault_that_only_the_cache_shows_is_found(decoder, how):
 
 
 def test_a_capture_holds_the_fault(built, tmp_path):
-    from layerglass.capturing.one_run import capture_run
-
     model, file, inputs = built("vit", "int4")
-    capture_run(open_model(file, Placement(), "model"), inputs, tmp_path / "run")
+    captured(file, inputs, tmp_path / "run")
     assert layerglass.diff(model, tmp_path / "run").verdict == "noise"
     zoo.change(model, "blocks.1.attention.out.weight", torch.t)
     assert zoo.modules(layerglass.diff(model, tmp_path / "run")) == ["blocks.1.attention.out"]
+
+
+def captured(file, inputs, folder):
+    from layerglass.capturing.one_run import capture_run
+
+    capture_run(open_model(file, Placement(), "model"), inputs, folder)
+    return folder
+
+
+@pytest.mark.parametrize(("name", "form"), [("cnn", "int8"), ("vit", "int8"), ("vit", "int8 smoothed")])
+def test_a_capture_of_a_static_int8_model_passes_with_a_few_values_cut_off(built, tmp_path, name, form):
+    model, file, inputs = built(name, form)
+    run = captured(file, {key: 1.15 * x for key, x in inputs.items()}, tmp_path / "run")
+    assert layerglass.diff(model, run).culprits == []
+
+
+def test_a_corrected_bias_hides_no_wrong_gain_of_a_folded_norm(built, tmp_path):
+    model, file, inputs = built("cnn", "int8")
+    run = captured(file, inputs, tmp_path / "run")
+    zoo.change(model, "2.1.weight", lambda gain: 1.06 * gain)
+    for report in (layerglass.diff(model, file, inputs), layerglass.diff(model, run)):
+        assert [culprit.golden_module[:2] for culprit in report.culprits] == ["2."], str(report)
+
+
+@pytest.mark.parametrize("change", [lambda weight: 1.1 * weight, lambda weight: weight.flip(0)])
+def test_a_wrong_weight_of_a_smoothed_layer_is_one_fault_of_that_layer(built, change):
+    model, file, inputs = built("vit", "int8 smoothed")
+    zoo.change(model, "blocks.1.mlp.2.weight", change)
+    report = layerglass.diff(model, file, inputs)
+    found = [(one.operator, one.golden_module) for one in report.culprits if one.stage == "forward"]
+    assert found == [("MatMul", "blocks.1.mlp.2")], str(report)
 
 
 def test_what_cannot_run_gets_one_line_with_the_reason(built, tmp_path, monkeypatch):

@@ -21,7 +21,7 @@ def fitted_correction(
     suspect: Dataflow, counterpart: int, layout: Layout, difference: Array
 ) -> tuple[int, Array] | None:
     """If the value is the sum with such a bias: the bias, and the part of `difference` that a correction explains."""
-    for bias in _corrected_in(suspect, suspect.producer[counterpart]):
+    for bias in corrected_in(suspect, suspect.producer[counterpart]):
         shape, most = suspect.shapes[counterpart], MOST_DEVIATIONS * suspect.corrected[bias]
         if most.ndim <= len(shape):
             most = most.reshape(*[1] * (len(shape) - most.ndim), *most.shape)
@@ -38,13 +38,13 @@ def drawn_corrections(
     moved = np.zeros(suspect.shapes[counterpart], np.float32)
     for step in steps:
         shape = suspect.shapes[suspect.outputs_of(step)[0]]
-        for bias in _corrected_in(suspect, step) - {fitted} if math.prod(shape) == moved.size else ():
+        for bias in corrected_in(suspect, step) - {fitted} if math.prod(shape) == moved.size else ():
             deviation = widened(suspect.corrected[bias])
             offsets = _SIMULATED_DEVIATIONS * deviation * chance.choice(np.array([-1, 1], np.float32), deviation.shape)
             moved += np.broadcast_to(offsets, shape).reshape(moved.shape)
     return moved
 
 
-def _corrected_in(suspect: Dataflow, step: int) -> set[int]:
+def corrected_in(suspect: Dataflow, step: int) -> set[int]:
     reads = suspect.reads[step] if step != ABSENT and suspect.works[step] else ()
     return {suspect.source[read] for read in reads} & suspect.corrected.keys()

@@ -23,7 +23,7 @@ from layerglass.base.distance import gain, relative_error, without_padding
 from layerglass.base.layouts import Layout
 from layerglass.graph import ABSENT
 from layerglass.locating.anchors import Anchor, Replay
-from layerglass.locating.noise.corrections import drawn_corrections, fitted_correction
+from layerglass.locating.noise.corrections import corrected_in, drawn_corrections, fitted_correction
 from layerglass.locating.noise.recorded_grids import unsimulated_error, with_outliers
 from layerglass.locating.noise.residual import Excess, excess
 from layerglass.locating.noise.rounding import Rounding, Shadow, magnification
@@ -102,6 +102,7 @@ class Judge:
             root: anchor
             for root, anchor in anchors.items()
             if anchor.verifies and anchor.error > PLAIN_FLOAT32 and golden.producer[root] != ABSENT
+            if not corrected_in(replay.suspect, replay.suspect.producer[anchor.counterpart])  # Its bias is in it.
         }
         if first.passed or not noisy or self.tolerance is not None:
             return first

@@ -48,5 +48,7 @@ def cuts(tensor: Array, low: Any, high: Any, spacing: Any) -> list[Cut | None]:
 
 def without_outliers(tensor: Array, low: Any, high: Any, spacing: Any) -> Array:
     """Cut off at those ends of the range that hold all but a few of its values."""
-    ends = [None if cut else end for cut, end in zip(cuts(tensor, low, high, spacing), (low, high), strict=True)]
-    return tensor if ends[0] is None and ends[1] is None else np.asarray(tensor.clip(*ends), tensor.dtype)
+    ends: list[Any] = [
+        None if cut else end for cut, end in zip(cuts(tensor, low, high, spacing), (low, high), strict=True)
+    ]
+    return tensor if ends[0] is None and ends[1] is None else np.asarray(tensor.clip(ends[0], ends[1]), tensor.dtype)

@@ -25,7 +25,8 @@ from layerglass.base.distance import MASKED_BELOW, norm
 from layerglass.graph import ABSENT
 from layerglass.graph.operators import Op
 from layerglass.locating.anchors import Replay
-from layerglass.locating.noise.ranges import limits, saturates, without_outliers
+from layerglass.locating.noise.ranges import saturates
+from layerglass.locating.noise.recorded_grids import InputGrid, input_grid
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.trace import UNIFORM_ERROR
 
@@ -71,8 +72,8 @@ class Rounding:
     label: str = ""
     read_steps: dict[int, float] = field(default_factory=dict)
     """For each value that the segment quantizes: the spacing of the grid that it is put on."""
-    read_ranges: dict[int, tuple[float, float]] = field(default_factory=dict)
-    """The same for the ends of that grid, if the whole tensor has one."""
+    read_grids: dict[int, InputGrid] = field(default_factory=dict)
+    """The same with its range, for a suspect that cannot run again."""
     bits: int = 0
     """The width of the integers that its products round to, where their grids were not recorded."""
 
@@ -99,12 +100,13 @@ class Rounding:
         self.label = self.label or min(
             (flow.by_hand[step] for step in (*steps, *tables) if step in flow.by_hand), default=""
         )
+        smoothing: set[int] = set()  # Their grids are in other units than any tensor of the golden.
         for step in (step for step in steps if flow.canonical[step] is Op.QUANTIZE):
             if grid := trace.grids.get(flow.steps[step].outputs[0]):
-                self.read_steps[source := flow.source[flow.reads[step][0]]] = float(grid.scale.max())
-                if grid.scale.size == 1 and not flow.can_rerun:
-                    low, high = limits(grid, flow.tensor(flow.steps[step].outputs[0]))
-                    self.read_ranges[source] = low.item(), high.item()
+                self.read_steps[flow.source[flow.reads[step][0]]] = float(grid.scale.max())
+                if found := input_grid(flow, step):
+                    self.read_grids[found.value] = found
+                    smoothing |= {step} if found.factors is not None else set()
         for step in (*steps, *tables):
             if self.result and flow.is_layer(step):  # That range is an earlier tensor's, and would cut this one's off.
                 self.input_step, self.result = max(self.input_step, self.result[0]), None
@@ -112,7 +114,8 @@ class Rounding:
                 self.label = min(self.label or quantization.label, quantization.label)
                 self.input_step = max(self.input_step, quantization.input_step)
                 self.bits = min(self.bits or quantization.bits, quantization.bits or self.bits)
-                if quantization.result and (quantization.bits or quantization.weights or not self.result):
+                takes_over = quantization.bits or quantization.weights or not self.result
+                if quantization.result and takes_over and step not in smoothing:
                     self.result = quantization.result
                 for size, error in quantization.weights.items():
                     self.weights[size] = max(error, self.weights.get(size, 0.0))
@@ -223,9 +226,12 @@ class Shadow:
         size, bits = golden.sizes[golden.source[value]], self._rounding.bits
         if (anchor := self._replay.anchors.get(value)) and self._rounding.read_steps:
             source = self._replay.suspect.source[anchor.counterpart]
-            tensor = on_grid(tensor, spacing := self._rounding.read_steps.get(source, 0.0))
-            if (ends := self._rounding.read_ranges.get(source)) and _is_float(tensor):
-                tensor = without_outliers(tensor, *ends, spacing)
+            grids = self._rounding.read_grids
+            grid = grids.get(anchor.counterpart) or grids.get(source)
+            if grid and _is_float(tensor) and (grid.factors is None or grid.value == anchor.counterpart):
+                tensor = grid.rounded(widened(tensor), anchor.layout)
+            else:
+                tensor = on_grid(tensor, self._rounding.read_steps.get(source, 0.0))
         if golden.source[value] in golden.shared_weights:
             return tensor
         if bits and size not in weights and _is_float(tensor) and golden.is_matrix(value):

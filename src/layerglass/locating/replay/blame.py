@@ -20,6 +20,7 @@ from layerglass.locating.replay.faults import Fault
 from layerglass.locating.replay.narrowing import Origin, is_transposed
 from layerglass.locating.replay.nonfinite import count_unusable, first_broken
 from layerglass.locating.replay.positions import first_lookup, is_same_position, wrong_lookup
+from layerglass.locating.replay.smoothing import smoothing_before
 from layerglass.runtimes.dataflow import CONVERSIONS, Dataflow
 from layerglass.runtimes.trace import StepError
 
@@ -140,6 +141,10 @@ def _is_unusable(replay: Replay, value: int) -> bool:
 def _likeliest(replay: Replay, own_steps: list[int], working: list[int]) -> int:
     """The first step with a number of its own that the golden lacks; failing that, one whose operator it lacks."""
     golden, suspect = replay.golden, replay.suspect
+    if all(golden.is_layer(step) or golden.canonical[step] is Op.ADD for step in own_steps if golden.works[step]):
+        reads = (read for step in filter(suspect.is_layer, working) for read in suspect.reads[step])
+        smoothing = {smoothing_before(suspect, read) for read in reads}
+        working = [step for step in working if step not in smoothing]
     known = [number for step in own_steps for number in _numbers(golden, step)]
     for step in working:
         for number in _numbers(suspect, step):

@@ -8,6 +8,7 @@ import math
 from layerglass.base.arrays import PLAIN_FLOAT32, Array, finite, widened
 from layerglass.base.distance import dot, norm, relative_error
 from layerglass.locating.anchors import Replay
+from layerglass.locating.noise.corrections import corrected_in
 from layerglass.locating.noise.judge import Judge
 from layerglass.locating.replay.local_faults import find_local_fault
 from layerglass.locating.replay.resync import Pair, ranked_pairs
@@ -18,6 +19,7 @@ from layerglass.runtimes.trace import StepError
 _MOST_PAIRS = 16
 _MOST_VALUES = 24
 _CLEAR_EXCESS = 3
+_ALIKE = 0.3
 _SUREST = 6  # Standard errors; many, since a weight's rounding error repeats in every row.
 
 
@@ -60,7 +62,9 @@ def find_diluted(replay: Replay, judge: Judge, value: int, match: Match) -> Pair
                     golden.source[pair.value] in layer_inputs[0] and suspect.source[pair.counterpart] in layer_inputs[1]
                 )
                 shows = abs(share - 1) < max(0.4, _SUREST * doubt) and (same_place or doubt < 0.4 / _SUREST)
-            if shows:
+            # Later corrections of biases can drown the difference. But a right layer's sum would have found a match.
+            is_layer_result = corrected_in(suspect, suspect.producer[pair.counterpart]) and apart < _ALIKE
+            if shows or (is_layer_result and pair.counterpart not in replay.taken):
                 inner = judge.accuse(replay, *pair)
                 rounds = inner.precision != "float32" or bool(suspect.corrected)
                 if inner.error > (1 if rounds else _CLEAR_EXCESS) * inner.allowed:

@@ -19,6 +19,7 @@ from layerglass.locating.noise.judge import Judge, Judgement
 from layerglass.locating.pieces.trace import JoinedTrace, carried_in
 from layerglass.locating.replay.resync import Pair
 from layerglass.locating.replay.search import WEAKEST_ANCHOR
+from layerglass.locating.replay.smoothing import smoothing_before
 from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.trace import Kind, StepError
 
@@ -45,6 +46,8 @@ def narrow(replay: Replay, judge: Judge, pair: Pair, judgement: Judgement) -> li
     while pending:
         pair, judgement = pending.pop()
         causes = _Causes(replay, pair, judgement).find()
+        if len(causes) == 2 and any(_is_smoothed(replay, cause) for cause in causes):
+            causes = []
         if not causes:
             origins.append(Origin(pair, judgement))
         for cause in causes:
@@ -60,6 +63,12 @@ def narrow(replay: Replay, judge: Judge, pair: Pair, judgement: Judgement) -> li
                 elif len(causes) == 1:  # An error that counts as noise there grows beyond noise here.
                     origins.append(Origin(pair, judgement))
     return origins or [Origin(pair, judgement)]
+
+
+def _is_smoothed(replay: Replay, cause: Pair) -> bool:
+    """The other cause is then the layer's weight, which has the same factors."""
+    is_right = replay.golden.signal[cause.value] and not replay.unmatched_depth.get(cause.value)
+    return is_right and smoothing_before(replay.suspect, cause.counterpart) is not None
 
 
 def _reordered_by_weights(replay: Replay, judge: Judge, pair: Pair) -> list[Origin]:

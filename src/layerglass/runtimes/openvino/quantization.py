@@ -172,7 +172,8 @@ def real_forms(flow: Dataflow) -> RealForms:
 def _corrected_bias(flow: Dataflow, step: int) -> dict[int, tuple[int, Array]]:
     """NNCF runs each quantized layer on the mean of each input channel, and takes its error off the bias.
 
-    That error has two terms: the mean's own rounding times the weights, and the weights' rounding times the mean.
+    That error has three terms: the mean's own rounding times the weights, the weights' rounding times the mean, and
+    what a convolution's strides and borders see of the input that its mean does not show.
     """
     result, added = sorted(flow.steps[step].inputs, key=lambda value: not flow.signal[value])
     product, bias = flow.producer[flow.source[result]], flow.source[added]
@@ -198,7 +199,14 @@ def _corrected_bias(flow: Dataflow, step: int) -> dict[int, tuple[int, Array]]:
     # In a depthwise layer each output reads one channel, which may be far larger than the others.
     energy = np.square(data).mean((0, *range(2, data.ndim))) if spacing.ndim else np.square(data).mean()
     from_weights = np.square(scales if scales.size == channels else scales.max()) * weight[0].size * energy
-    deviation = np.asarray(UNIFORM_ERROR * np.sqrt(from_data + from_weights), np.float32)
+    variance = UNIFORM_ERROR**2 * (from_data + from_weights)
+    if window > 1 or max(node.attributes.get("strides", [1])) > 1:
+        axes = (0, *range(2, data.ndim))
+        evened = np.ascontiguousarray(np.broadcast_to(data.mean(axes, keepdims=True), data.shape))
+        (steady,) = flow.take(product, [evened.astype(flow.tensor(node.inputs[0]).dtype), flow.tensor(node.inputs[1])])
+        unseen = np.square(widened(steady).mean(axes) - widened(flow.tensor(node.outputs[0])).mean(axes))
+        variance = variance + np.maximum(unseen, unseen.mean()) / 4  # On other data, it differs in each channel.
+    deviation = np.asarray(np.sqrt(variance), np.float32)
     return {bias: (flow.source[node.inputs[1]], deviation.reshape(flow.shapes[bias]))}
 
 
