@@ -13,6 +13,7 @@ from layerglass.graph import ABSENT
 from layerglass.locating.noise.stored import MOST_DEVIATIONS
 from layerglass.runtimes.dataflow import Dataflow
 
+_TYPICAL_DEVIATIONS = 1.2
 _SIMULATED_DEVIATIONS = 2
 """One draw decides a whole channel, so none may be small by chance."""
 
@@ -27,6 +28,9 @@ def fitted_correction(
             most = most.reshape(*[1] * (len(shape) - most.ndim), *most.shape)
             shared = tuple(axis for axis, length in enumerate(most.shape) if length == 1)
             offsets = layout.restore(finite(difference), shape).mean(shared, keepdims=True).clip(-most, most)
+            # One channel may be far out, but not all of them.
+            typical = math.sqrt(np.square(MOST_DEVIATIONS * offsets / (most + 1e-30)).mean())
+            offsets = offsets * min(1.0, (_TYPICAL_DEVIATIONS + 3 / math.sqrt(offsets.size)) / (typical or 1.0))
             return bias, layout.arrange(np.broadcast_to(offsets, shape), difference.shape)
     return None
 

@@ -205,7 +205,7 @@ def _corrected_bias(flow: Dataflow, step: int) -> dict[int, tuple[int, Array]]:
         evened = np.ascontiguousarray(np.broadcast_to(data.mean(axes, keepdims=True), data.shape))
         (steady,) = flow.take(product, [evened.astype(flow.tensor(node.inputs[0]).dtype), flow.tensor(node.inputs[1])])
         unseen = np.square(widened(steady).mean(axes) - widened(flow.tensor(node.outputs[0])).mean(axes))
-        variance = variance + np.maximum(unseen, unseen.mean()) / 4  # On other data, it differs in each channel.
+        variance = variance + np.maximum(unseen, unseen.mean())  # On other data, it differs in each channel.
     deviation = np.asarray(np.sqrt(variance), np.float32)
     return {bias: (flow.source[node.inputs[1]], deviation.reshape(flow.shapes[bias]))}
 
