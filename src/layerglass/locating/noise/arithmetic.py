@@ -110,6 +110,7 @@ def _is_like_rounding(
         np.copyto(moved, tensor, where=tensor < MASKED_BELOW)
         return moved
 
+    error, expected, margin = relative_error(wanted, found), unit, _MARGIN + threshold(1) / math.sqrt(wanted.size)
     for really_rounds in (True, False):
         with contextlib.suppress(StepError):
             moved = [
@@ -124,11 +125,10 @@ def _is_like_rounding(
             result = exact(moved)[0].clip(*ends) if ends else exact(moved)[0]
             # An integer kernel may be one level off, as it scales in fixed point or looks functions up.
             simulated.append(shaken(result, spacing + summing / (2 * UNIFORM_ERROR)))
-    if not simulated:
-        return False
-    expected = max(unit, *(relative_error(wanted, one) for one in simulated))
-    margin = _MARGIN + threshold(1) / math.sqrt(wanted.size)
-    return relative_error(wanted, found) <= margin * expected and excess(wanted, found, simulated, unit).ratio <= 1
+            expected = max(expected, relative_error(wanted, simulated[-1]))
+            if error <= margin * expected and excess(wanted, found, simulated, unit).ratio <= 1:
+                return True
+    return False
 
 
 def _block_steps(activations: Array, block: int) -> Array:

@@ -30,6 +30,7 @@ _NEAREST_NORMS = 12
 _MISSES_TO_INHERIT = 3
 _MASKED_SAMPLE = 4096
 _BETTER = 0.999  # Of two equally good matches the earlier one is kept.
+_FINELY_FITTED = 2e-3
 _COARSE = 0.01  # More rounding than any 16-bit float does.
 WEAKEST_ANCHOR = 0.6
 """An error this large says nothing of two tensors being the same, even if noise explains it."""
@@ -108,6 +109,9 @@ class Search:
         self.reach = max(judge.tolerance or 0, 0.01 if float32 else WEAKEST_ANCHOR if quantized else 0.3)
         """The largest error at which two values are still worth judging."""
         self._usual = math.inf if quantized or judge.tolerance is not None else max(FLOAT32_FLOOR, 8 * coarsest)
+        errors = (weight.error for weight in suspect.uncertain.values())
+        self._fitted = 2 * max((error for error in errors if error < _FINELY_FITTED), default=0.0)
+        """A layer with a norm's gain folded in starts from before the latest anchor, and is this close at best."""
         self._by_size: dict[int, list[int]] = defaultdict(list)
         for value, size in enumerate(suspect.sizes):
             if suspect.signal[value] and suspect.real[value]:
@@ -185,18 +189,21 @@ class Search:
         counterparts = [
             counterpart
             for size, counterpart in near
-            if abs(size - drawn.norm) <= _very_close(suspect, counterpart) * size
+            if abs(size - drawn.norm) <= self._very_close(counterpart) * size
             and counterpart not in replay.taken
             and suspect.source[counterpart] not in replay.taken
             and replay.in_same_call(value, counterpart)
         ]
         candidate = self._closest(own, drawn, sorted(counterparts))
-        if candidate is None or candidate.error > _very_close(suspect, candidate.counterpart):
+        if candidate is None or candidate.error > self._very_close(candidate.counterpart):
             return None
         if _skips_layers(replay, value, candidate.counterpart):
             return None
         judgement = self._judge.weigh(replay, value, candidate.counterpart, candidate.layout)
         return Match(candidate.counterpart, candidate.layout, judgement) if judgement.passed else None
+
+    def _very_close(self, counterpart: int) -> float:
+        return max(FLOAT32_FLOOR, 2 * roundoff(self._suspect.values[counterpart].dtype), self._fitted)
 
     def other_choice(self, replay: Replay, value: int) -> int | None:
         """For indices or flags: the suspect's, if they differ only where rounding could tip the choice."""
@@ -312,7 +319,3 @@ def _skips_layers(replay: Replay, value: int, counterpart: int) -> bool:
     """Behind a branch that wrongly gives zeros, the next layer sees the same residual and makes the same values."""
     theirs = sum(map(replay.suspect.is_layer, replay.suspect.cone([counterpart], replay.taken)))
     return bool(theirs) and not any(map(replay.golden.is_layer, replay.golden.cone([value], replay.anchors)))
-
-
-def _very_close(suspect: Dataflow, counterpart: int) -> float:
-    return max(FLOAT32_FLOOR, 2 * roundoff(suspect.values[counterpart].dtype))
