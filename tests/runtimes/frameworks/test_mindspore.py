@@ -9,18 +9,14 @@ import numpy as np
 import ports
 import pytest
 import torch
+from calm_mindspore import ms
 from ports import HEADS, WIDTH, WORDS, assert_blames, assert_passes
 
 import layerglass
 from layerglass.runtimes.conformance import RuntimeConformance
 from layerglass.runtimes.mindspore import RUNTIME
 
-ms = pytest.importorskip("mindspore", reason="MindSpore is not installed")
 nn, ops = ms.nn, ms.ops
-# Its threads wait by spinning, which on a busy machine makes each small operator cost milliseconds.
-ms.runtime.dispatch_threads_num(1)
-ms.device_context.cpu.op_tuning.threads_num(1)
-ms.runtime.launch_blocking()
 DECODER, DECODER_WEIGHTS, IDS = ports.decoder()
 CNN, CNN_WEIGHTS, IMAGE = ports.cnn()
 _NAMES = {"gamma": "weight", "beta": "bias", "embedding_table": "weight"}

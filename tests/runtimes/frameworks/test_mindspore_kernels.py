@@ -5,14 +5,12 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from calm_mindspore import ms
 from torch.nn import functional
 
 import layerglass
 
-ms = pytest.importorskip("mindspore", reason="MindSpore is not installed")
 nn, ops = ms.nn, ms.ops
-# Its threads wait by spinning, which on a busy machine makes each small operator cost milliseconds.
-ms.runtime.launch_blocking()
 X, SEED = (np.random.default_rng(width).standard_normal((4, 12, width), np.float32) for width in (32, 16))
 PASSING = {"match", "noise"}
 
@@ -152,6 +150,13 @@ def test_captured_gradients_show_a_wrong_derivative_of_tanh(level, tmp_path):
 
     report = layerglass.diff(*captured(*pair(torch.nn.Tanh(), Tanh()), tmp_path, level, backward=True))
     assert (report.verdict, report.culprits[0].module, report.culprits[0].stage) == ("diverged", "up", "backward")
+
+
+def test_a_tanh_at_its_ends_excuses_no_wrong_gradient(tmp_path):
+    golden_act = Module(lambda x: x + torch.tanh(x.abs() + 5))
+    act = Cell(lambda x: 0.9 * x + ops.stop_gradient(0.1 * x) + ops.tanh(x.abs() + 5))
+    report = layerglass.diff(*captured(*pair(golden_act, act), tmp_path, "module", backward=True))
+    assert [(culprit.module, culprit.stage) for culprit in report.culprits[:1]] == [("up", "backward")]
 
 
 @pytest.mark.parametrize("level", ["op", "module"])

@@ -30,6 +30,8 @@ from layerglass.runtimes.mindspore.tensors import learns, named_tensors, stored_
 _FRAMES_KEPT = 8
 _GRADIENT_GROWTH = 3
 """The backward steps are not seen, so what approximate kernels do to a gradient is an estimate."""
+_MOST_IN_GRADIENTS = 5e-3
+"""The derivative of a tanh that is at its ends is all error. That must not excuse every other gradient."""
 
 
 class CellRecorder:
@@ -189,7 +191,8 @@ class _Step(Follower):
         """This rank's own gradient, before it is averaged."""
         path, _, key = name.rpartition(".")
         parent = next((self._first_calls[p] for p in enclosing_paths(path) if p in self._first_calls), None)
-        error = max([_GRADIENT_GROWTH * self.approximations.in_gradients, *self._unfollowed.values()])
+        error = min(_GRADIENT_GROWTH * self.approximations.in_gradients, _MOST_IN_GRADIENTS)
+        error = math.inf if math.inf in self._unfollowed.values() else error
         with self.pausing():
             outputs = {key: self._writer.array(to_array(gradient), Approximation(error, error) if error else None)}
         self._writer.call(
