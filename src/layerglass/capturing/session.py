@@ -163,6 +163,7 @@ class Capture:
             self._done = writer.failed or (self._first_overflow and writer.overflowed)
             if unused and finished and not (last and self._stepped):
                 other = " outside jit, or use `run`" * isinstance(self._recorder, TraceRecorder)
+                other = other or ", or pass eager=True if compiled code calls it" * (self._header["level"] != BY_HAND)
                 warnings.warn(
                     f"{self._folder}: nothing was recorded in step {self._step}; call the model{other}", stacklevel=3
                 )

@@ -9,8 +9,8 @@ import numpy as np
 import ports
 import pytest
 import torch
-from calm_mindspore import ms
 from ports import HEADS, WIDTH, WORDS, assert_blames, assert_passes
+from runtimes.frameworks.calm_mindspore import ms
 
 import layerglass
 from layerglass.runtimes.conformance import RuntimeConformance
@@ -256,3 +256,26 @@ def test_a_job_with_no_pytorch_is_captured(tmp_path):
         dict(zip(golden.state_dict(), map(torch.tensor, np.load(tmp_path / "weights.npz").values()), strict=True))
     )
     assert_blames(layerglass.diff(golden, tmp_path / "run"), ["1"], "epsilon", argument="epsilon=1e-5")
+
+
+@pytest.fixture
+def graph_mode():
+    ms.set_context(mode=ms.GRAPH_MODE)
+    yield
+    ms.set_context(mode=ms.PYNATIVE_MODE)
+
+
+def test_a_training_step_in_graph_mode_is_captured_with_eager(graph_mode, tmp_path):
+    cell, image = cnn(), ms.Tensor(IMAGE["image"])
+    step = nn.TrainOneStepCell(nn.WithLossCell(cell, nn.MSELoss()), nn.SGD(cell.trainable_params(), 0.0))
+    with pytest.warns(UserWarning, match="eager=True"), layerglass.capture(cell, tmp_path / "compiled"):
+        step(image, ops.zeros((len(image), 5)))
+    with layerglass.capture(cell, tmp_path / "eager", eager=True):
+        step(image, ops.zeros((len(image), 5)))
+    assert ms.get_context("mode") == ms.GRAPH_MODE
+    assert_passes(layerglass.diff(CNN, tmp_path / "eager"))
+
+
+def test_a_backward_pass_in_graph_mode_is_compared(graph_mode):
+    assert_passes(layerglass.diff(CNN, cnn(), IMAGE, backward=True))
+    assert [c.module for c in layerglass.diff(CNN, cnn("bias"), IMAGE, backward=True).culprits] == ["mix"]

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from calm_mindspore import ms
+from runtimes.frameworks.calm_mindspore import ms
 from torch.nn import functional
 
 import layerglass

@@ -17,6 +17,7 @@ from mindspore.ops.primitive import _run_op
 
 from layerglass.base.arrays import Array, dtype_name
 from layerglass.base.errors import one_line
+from layerglass.runtimes.mindspore.interception import pynative_mode
 from layerglass.runtimes.mindspore.tensors import mapped, named_tensors, to_array, to_tensor
 from layerglass.runtimes.trace import StepError
 
@@ -163,7 +164,8 @@ def as_tensors(arrays: Sequence[Array], exact: bool) -> list[Any]:
 
 def guarded(compute: Callable[[], Sequence[Any]]) -> list[Array]:
     try:
-        return [to_array(tensor).copy() for tensor in compute()]
+        with pynative_mode():
+            return [to_array(tensor).copy() for tensor in compute()]
     except (RuntimeError, ValueError, TypeError, IndexError) as error:
         raise StepError(reason(error)) from error
 

@@ -122,10 +122,23 @@ def is_compiled(cell: Any) -> bool:
 
 @contextlib.contextmanager
 def uncompiled() -> Iterator[None]:
-    """MindSpore reads this variable at each call of a jitted function, and of a cell in graph mode."""
+    """MindSpore reads this variable at each call of a jitted function.
+
+    It would also do for graph mode, but there `grad` then calls itself without end.
+    """
     before = os.environ.get("MS_JIT")
     os.environ["MS_JIT"] = "0"
     try:
-        yield
+        with pynative_mode():
+            yield
     finally:
         os.environ.pop("MS_JIT") if before is None else os.environ.update(MS_JIT=before)
+
+
+@contextlib.contextmanager
+def pynative_mode() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if ms.get_context("mode") == ms.GRAPH_MODE:
+            ms.set_context(mode=ms.PYNATIVE_MODE)
+            stack.callback(ms.set_context, mode=ms.GRAPH_MODE)
+        yield

@@ -19,7 +19,7 @@ from layerglass.runtimes.dataflow import Dataflow
 from layerglass.runtimes.inputs.nesting import non_tensors, rebuilt
 from layerglass.runtimes.mindspore.backward import add_backward, gradients
 from layerglass.runtimes.mindspore.calls import reason
-from layerglass.runtimes.mindspore.interception import is_compiled, is_graph_mode, uncompiled
+from layerglass.runtimes.mindspore.interception import is_compiled, is_graph_mode, pynative_mode, uncompiled
 from layerglass.runtimes.mindspore.tensors import (
     learns,
     mapped,
@@ -97,12 +97,16 @@ class MindSporeModel(Model):
         weights = {name: x for name, x in stored_tensors(self.cell).items() if learns(x)}
         seeds = {name: to_tensor(np.asarray(seed, outputs[name].dtype)) for name, seed in (self._seeds or {}).items()}
 
+        # Graph mode would compile our own code too, and cannot. So only the cell is compiled.
+        call = _jitted(self.cell) if is_graph_mode() else self.cell
+
         def forward(*tensors: Any) -> list[Any]:
             varied = dict(zip(map(id, floats.values()), tensors, strict=True))
-            results = named_tensors(self._forward(mapped(arguments, ms.Tensor, lambda x: varied.get(id(x), x))))
+            results = named_tensors(self._forward(mapped(arguments, ms.Tensor, lambda x: varied.get(id(x), x)), call))
             return [results[name] for name in seeds]
 
-        found = gradients(forward, list(floats.values()), list(weights.values()), list(seeds.values()))
+        with pynative_mode():
+            found = gradients(forward, list(floats.values()), list(weights.values()), list(seeds.values()))
         return {GRADIENT + name: to_array(x).copy() for name, x in zip((*floats, *weights), found, strict=True)}
 
     def trace(self, feeds: Mapping[str, Any], keep_all: bool) -> Trace:
@@ -160,7 +164,7 @@ class MindSporeModel(Model):
 
         return {name: rebuilt(name, feed, as_input) for name, feed in feeds.items()}, inputs
 
-    def _forward(self, arguments: Mapping[str, Any]) -> Any:
+    def _forward(self, arguments: Mapping[str, Any], call: Callable[..., Any] | None = None) -> Any:
         keywords, args = dict(arguments), []
         for parameter in self._signature:
             if parameter.kind is parameter.VAR_POSITIONAL:
@@ -169,7 +173,7 @@ class MindSporeModel(Model):
                 break
             else:
                 args.append(keywords.pop(parameter.name))
-        return self.cell(*args, **keywords)
+        return (self.cell if call is None else call)(*args, **keywords)
 
     @contextlib.contextmanager
     def _preserved(self) -> Iterator[None]:
@@ -182,3 +186,10 @@ class MindSporeModel(Model):
             for tensor, array in zip(stored, before, strict=True):
                 if to_array(tensor).tobytes() != array.tobytes():
                     (tensor.set_data if isinstance(tensor, ms.Parameter) else tensor.assign_value)(to_tensor(array))
+
+
+def _jitted(cell: Any) -> Any:
+    def call(*args: Any, **keywords: Any) -> Any:
+        return cell(*args, **keywords)
+
+    return ms.jit(call)
