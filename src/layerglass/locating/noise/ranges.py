@@ -47,8 +47,11 @@ def cuts(tensor: Array, low: Any, high: Any, spacing: Any) -> list[Cut | None]:
 
 
 def without_outliers(tensor: Array, low: Any, high: Any, spacing: Any) -> Array:
-    """Cut off at those ends of the range that hold all but a few of its values."""
-    ends: list[Any] = [
-        None if cut else end for cut, end in zip(cuts(tensor, low, high, spacing), (low, high), strict=True)
-    ]
-    return tensor if ends[0] is None and ends[1] is None else np.asarray(tensor.clip(ends[0], ends[1]), tensor.dtype)
+    """Cut off at those ends of the range that hold all but a few of its values.
+
+    If one end saturates, neither cuts: the error at the other end would excuse it.
+    """
+    lower, upper = found = cuts(tensor, low, high, spacing)
+    if (lower and upper) or any(cut and cut.saturates for cut in found):
+        return tensor
+    return np.asarray(tensor.clip(None if lower else low, None if upper else high), tensor.dtype)
