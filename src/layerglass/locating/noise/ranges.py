@@ -52,6 +52,6 @@ def without_outliers(tensor: Array, low: Any, high: Any, spacing: Any) -> Array:
     If one end saturates, neither cuts: the error at the other end would excuse it.
     """
     lower, upper = found = cuts(tensor, low, high, spacing)
-    if (lower and upper) or any(cut and cut.saturates for cut in found):
+    if any(cut and cut.saturates for cut in found):
         return tensor
-    return np.asarray(tensor.clip(None if lower else low, None if upper else high), tensor.dtype)
+    return np.asarray(tensor.clip(-np.inf if lower else low, np.inf if upper else high), tensor.dtype)
