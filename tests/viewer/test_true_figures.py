@@ -40,7 +40,8 @@ def report(pair):
 def int8(pair):
     from onnxruntime.quantization import quantize_dynamic
 
-    quantize_dynamic(pair[0], path := pair[0].with_name("int8.onnx"))
+    # With all 8 bits, one layer really saturates on x86 without VNNI.
+    quantize_dynamic(pair[0], path := pair[0].with_name("int8.onnx"), reduce_range=True)
     return layerglass.diff(pair[0], path, max_error=1e-6)
 
 
