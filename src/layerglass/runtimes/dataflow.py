@@ -101,6 +101,11 @@ class Dataflow:
         return Dataflow(self.model, self.feeds, self._keep_all, trace)
 
     def real_forms(self) -> RealForms:
+        return self._real_forms
+
+    @functools.cached_property
+    def _real_forms(self) -> RealForms:
+        """A runtime may run layers to find them."""
         return self.model.real_forms(self) if isinstance(self.model, Quantized) else RealForms()
 
     def _classify(self) -> None:

@@ -98,7 +98,8 @@ class Approximations:
 
     def note_slope(self, op: str, tensors: Sequence[Any]) -> None:
         """For a backward pass whose steps are not seen."""
-        if (slope := _SLOPES.get(plain_name(op))) and tensors and (x := to_array(tensors[0])).dtype == np.float32:
+        slope = _SLOPES.get(name) if (name := plain_name(op)) != "exp" else None  # That one's slope is its result.
+        if slope and tensors and (x := to_array(tensors[0])).dtype == np.float32:
             found = _wide(slope, x, lambda x: to_array(ms.ops.tanh(to_tensor(x.astype(np.float32)))))
             self.in_gradients = max(self.in_gradients, min(relative_error(_wide(slope, x, np.tanh), found), 1.0))
 
