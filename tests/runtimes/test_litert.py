@@ -296,7 +296,7 @@ def test_a_capture_holds_the_fault(tmp_path):
     assert zoo.modules(layerglass.diff(model, tmp_path / "run")) == ["3.0"]
 
 
-@pytest.mark.parametrize(("factor", "saturates"), [(1.5, False), (2, True), (5, True)])
+@pytest.mark.parametrize(("factor", "saturates"), [(1.5, False), (1.6, True), (1.9, True), (2, True), (5, True)])
 def test_a_capture_may_cut_off_what_the_live_model_may(tmp_path, factor, saturates):
     from layerglass.capturing.one_run import capture_run
 

@@ -161,21 +161,25 @@ def rounding_of(replay: Replay, value: int, counterpart: int) -> tuple[Rounding,
 def _calibrated(replay: Replay, value: int, counterpart: int, layout: Layout, error: float) -> Judgement:
     """What calibration rightly does to the value is taken out first, so that it excuses nothing else."""
     own, suspect, bias = replay.tensor(value), replay.suspect, ABSENT
-    theirs = with_outliers(replay, own, counterpart, layout)
+    theirs, saturates = with_outliers(replay, own, counterpart, layout)
     if suspect.corrected and (fit := fitted_correction(suspect, counterpart, layout, theirs - own)):
         bias, theirs = fit[0], theirs - fit[1]
     rest = relative_error(own, theirs) if bias != ABSENT or not suspect.can_rerun else error
-    found = _simulated(replay, (value, counterpart, layout), theirs, rest, bias)
+    found = _simulated(replay, (value, counterpart, layout), theirs, rest, bias, saturates)
     if not found.passed or not rest < error:
         return found
     taken_out = math.sqrt(error**2 - rest**2)
     return Judgement(error, math.hypot(found.expected, taken_out), found.allowed + taken_out, True, found.precision)
 
 
-def _simulated(replay: Replay, pair: tuple[int, int, Layout], theirs: Array, error: float, bias: int) -> Judgement:
+def _simulated(
+    replay: Replay, pair: tuple[int, int, Layout], theirs: Array, error: float, bias: int, saturates: bool
+) -> Judgement:
     """The correction of `bias` is no longer in `theirs`."""
     golden, (value, counterpart, _) = replay.golden, pair
     rounding, steps = rounding_of(replay, value, counterpart)
+    if saturates:  # What the input's range cuts off then excuses nothing, as in a model that can run again.
+        rounding.read_grids.clear()
     own, inside = replay.tensor(value), unsimulated_error(replay, counterpart)
     rounding.assumed = max(rounding.assumed, inside)
     uncertain = _uncertain(golden, value, replay.anchors), _uncertain(replay.suspect, counterpart, replay.taken)

@@ -54,16 +54,19 @@ def input_grid(flow: Dataflow, quantizer: int) -> InputGrid | None:
     return InputGrid(value, abs(grid.scale.item()), low.item(), high.item(), factors)
 
 
-def with_outliers(replay: Replay, own: Array, counterpart: int, layout: Layout) -> Array:
-    """The suspect's value in the golden's layout. The few values that its range cuts off are the golden's."""
+def with_outliers(replay: Replay, own: Array, counterpart: int, layout: Layout) -> tuple[Array, bool]:
+    """The suspect's value in the golden's layout, and whether its range is too narrow for the golden's.
+
+    The few values that a sound range cuts off are the golden's.
+    """
     suspect = replay.suspect
     theirs = layout.arrange(suspect.numbers(counterpart), own.shape)
     if suspect.can_rerun or own.dtype.kind != "f":
-        return theirs
+        return theirs, False
     levels = suspect.levels_behind(counterpart)
     grid = suspect.trace.grids.get(levels)
     if grid is None or (grid.scale.size > 1 and suspect.shapes[levels] != suspect.shapes[counterpart]):
-        return theirs
+        return theirs, False
     parts = np.abs(grid.scale), *limits(grid, suspect.tensor(levels))
     spacing, low, high = (
         x.reshape(()) if x.size == 1 else layout.arrange(np.broadcast_to(x, suspect.shapes[levels]), own.shape)
@@ -74,7 +77,7 @@ def with_outliers(replay: Replay, own: Array, counterpart: int, layout: Layout) 
         theirs = np.where((own < theirs) & (theirs < low + 1.5 * spacing), own, theirs)
     if upper is None:
         theirs = np.where((own > theirs) & (theirs > high - 1.5 * spacing), own, theirs)
-    return theirs
+    return theirs, any(cut and cut.saturates for cut in (lower, upper))
 
 
 def unsimulated_error(replay: Replay, counterpart: int) -> float:
