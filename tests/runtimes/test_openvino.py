@@ -303,6 +303,14 @@ def test_a_capture_of_a_static_int8_model_passes_with_a_few_values_cut_off(built
     assert layerglass.diff(model, run).culprits == []
 
 
+@pytest.mark.parametrize("form", ["int8", "int8 smoothed"])
+def test_a_bias_that_only_the_suspect_has_is_found_before_a_residual_sum(built, form):
+    model, file, inputs = built("vit", form)
+    zoo.change(model, "blocks.1.mlp.2.bias", torch.zeros_like)
+    found = [one.node for one in layerglass.diff(model, file, inputs).culprits if one.stage == "forward"]
+    assert len(found) == 1 and "blocks.1" in found[0], found
+
+
 def test_a_corrected_bias_hides_no_wrong_gain_of_a_folded_norm(built, tmp_path):
     model, file, inputs = built("cnn", "int8")
     run = captured(file, inputs, tmp_path / "run")

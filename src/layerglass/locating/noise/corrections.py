@@ -10,6 +10,8 @@ import numpy as np
 from layerglass.base.arrays import Array, finite, widened
 from layerglass.base.layouts import Layout
 from layerglass.graph import ABSENT
+from layerglass.graph.operators import Op
+from layerglass.locating.anchors import Replay
 from layerglass.locating.noise.stored import MOST_DEVIATIONS
 from layerglass.runtimes.dataflow import Dataflow
 
@@ -18,11 +20,10 @@ _SIMULATED_DEVIATIONS = 2
 """One draw decides a whole channel, so none may be small by chance."""
 
 
-def fitted_correction(
-    suspect: Dataflow, counterpart: int, layout: Layout, difference: Array
-) -> tuple[int, Array] | None:
-    """If the value is the sum with such a bias: the bias, and the part of `difference` that a correction explains."""
-    for bias in corrected_in(suspect, suspect.producer[counterpart]):
+def fitted_correction(replay: Replay, counterpart: int, layout: Layout, difference: Array) -> tuple[int, Array] | None:
+    """If the value is a sum with such a bias: the bias, and the part of `difference` that a correction explains."""
+    suspect = replay.suspect
+    for bias in _added_to(replay, counterpart):
         shape, most = suspect.shapes[counterpart], MOST_DEVIATIONS * suspect.corrected[bias]
         if most.ndim <= len(shape):
             most = most.reshape(*[1] * (len(shape) - most.ndim), *most.shape)
@@ -33,6 +34,18 @@ def fitted_correction(
             offsets = offsets * min(1.0, (_TYPICAL_DEVIATIONS + 3 / math.sqrt(offsets.size)) / (typical or 1.0))
             return bias, layout.arrange(np.broadcast_to(offsets, shape), difference.shape)
     return None
+
+
+def _added_to(replay: Replay, counterpart: int) -> set[int]:
+    """Also through a residual sum: a bias that is missing on one side is in no anchor before that."""
+    suspect = replay.suspect
+    step = suspect.producer[counterpart]
+    if (own := corrected_in(suspect, step)) or step == ABSENT or suspect.canonical[step] is not Op.ADD:
+        return own
+    terms = (read for read in suspect.reads[step] if suspect.shapes[read] == suspect.shapes[counterpart])
+    return {
+        bias for term in terms if term not in replay.taken for bias in corrected_in(suspect, suspect.producer[term])
+    }
 
 
 def drawn_corrections(

@@ -162,7 +162,7 @@ def _calibrated(replay: Replay, value: int, counterpart: int, layout: Layout, er
     """What calibration rightly does to the value is taken out first, so that it excuses nothing else."""
     own, suspect, bias = replay.tensor(value), replay.suspect, ABSENT
     theirs, saturates = with_outliers(replay, own, counterpart, layout)
-    if suspect.corrected and (fit := fitted_correction(suspect, counterpart, layout, theirs - own)):
+    if suspect.corrected and (fit := fitted_correction(replay, counterpart, layout, theirs - own)):
         bias, theirs = fit[0], theirs - fit[1]
     rest = relative_error(own, theirs) if bias != ABSENT or not suspect.can_rerun else error
     found = _simulated(replay, (value, counterpart, layout), theirs, rest, bias, saturates)
@@ -262,7 +262,7 @@ def _with_rounding(
             drawn = drawn_corrections(suspect, suspect.cone([counterpart], replay.taken), counterpart, fitted, chance)
             moves.append(layout.arrange(drawn, own.shape))
         moved = finite(functools.reduce(np.add, moves))
-        fit = fitted_correction(suspect, counterpart, layout, moved) if fitted != ABSENT else None
+        fit = fitted_correction(replay, counterpart, layout, moved) if fitted != ABSENT else None
         return np.asarray(own + (moved - fit[1] if fit else moved))
     except (StepError, ValueError):  # The second is for a result of another shape.
         return None
